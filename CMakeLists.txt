@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.22)
+project(shardfit VERSION 0.1.0 LANGUAGES C CXX)
+
+option(SHARDFIT_TESTS "Build the C++ tests" ON)
+option(SHARDFIT_WERROR "Treat compiler warnings as errors" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Torch.cmake)
+include(cmake/Folder.cmake)
+
+add_subdirectory(src)
+if(SHARDFIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

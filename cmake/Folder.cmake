@@ -1,0 +1,19 @@
+# shardfit_folder(NAME [USES folder...] [LINKS library...] [PRIVATE library...])
+#
+# Makes the static library shardfit_NAME from src/NAME. Its include path shows only its own folder and those that it
+# USES, so an include against the direction of the dependencies does not compile.
+function(shardfit_folder name)
+  cmake_parse_arguments(arg "" "" "USES;LINKS;PRIVATE" ${ARGN})
+  set(folder "${PROJECT_SOURCE_DIR}/src/${name}")
+  set(root "${PROJECT_BINARY_DIR}/include-roots/${name}")
+  file(MAKE_DIRECTORY "${root}")
+  file(CREATE_LINK "${folder}" "${root}/${name}" SYMBOLIC)
+
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cc" "${folder}/*.h")
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  add_library(shardfit_${name} STATIC ${sources})
+  set_target_properties(shardfit_${name} PROPERTIES LINKER_LANGUAGE CXX)
+  target_include_directories(shardfit_${name} PUBLIC "${root}")
+  list(TRANSFORM arg_USES PREPEND shardfit_)
+  target_link_libraries(shardfit_${name} PUBLIC ${arg_USES} ${arg_LINKS} PRIVATE ${arg_PRIVATE})
+endfunction()

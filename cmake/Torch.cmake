@@ -1,0 +1,37 @@
+# libtorch from the torch wheel. Defines torch::cpu and, if the wheel is a CUDA build, torch::cuda.
+# The wheel's own TorchConfig.cmake is not used: it demands nvcc, and links CUDA into everything.
+if(NOT SHARDFIT_PYTHON)
+  find_program(SHARDFIT_PYTHON python3 HINTS "${PROJECT_SOURCE_DIR}/.venv/bin" REQUIRED
+               DOC "The Python whose torch wheel provides libtorch")
+endif()
+execute_process(
+  COMMAND "${SHARDFIT_PYTHON}" -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE torch_missing ERROR_QUIET)
+if(torch_missing)
+  message(FATAL_ERROR "${SHARDFIT_PYTHON} has no torch. Run `make build`, or set -DSHARDFIT_PYTHON.")
+endif()
+
+add_library(torch::cpu INTERFACE IMPORTED)
+target_include_directories(torch::cpu INTERFACE "${torch_root}/include" "${SHARDFIT_GLOO_INCLUDE}")
+# The wheel's headers bring their own fmt, which hides the system's and has no library.
+target_compile_definitions(torch::cpu INTERFACE USE_DISTRIBUTED USE_C10D_GLOO FMT_HEADER_ONLY)
+target_link_libraries(torch::cpu INTERFACE "${torch_root}/lib/libtorch_cpu.so" "${torch_root}/lib/libc10.so"
+                                           OpenMP::OpenMP_CXX)
+target_link_options(torch::cpu INTERFACE "LINKER:--allow-shlib-undefined")
+
+if(EXISTS "${torch_root}/lib/libtorch_cuda.so")
+  cmake_path(GET torch_root PARENT_PATH site_packages)
+  file(GLOB cuda_includes "${site_packages}/nvidia/cu[0-9]*/include" "${site_packages}/nvidia/cuda_*/include"
+       "${site_packages}/nvidia/nccl/include")
+  file(GLOB cudart "${site_packages}/nvidia/*/lib/libcudart.so.*")
+  find_path(SHARDFIT_CUDA_CRT crt/host_config.h HINTS ${cuda_includes} "$ENV{CUDA_HOME}/include")
+  if(SHARDFIT_CUDA_CRT AND cudart)
+    add_library(torch::cuda INTERFACE IMPORTED)
+    target_include_directories(torch::cuda INTERFACE ${cuda_includes} "${SHARDFIT_CUDA_CRT}")
+    target_compile_definitions(torch::cuda INTERFACE USE_C10D_NCCL)
+    target_link_libraries(torch::cuda INTERFACE torch::cpu "${torch_root}/lib/libtorch_cuda.so"
+                                                "${torch_root}/lib/libc10_cuda.so" ${cudart})
+  else()
+    message(WARNING "Building without CUDA: its headers are incomplete. Run `pip install nvidia-cuda-crt`.")
+  endif()
+endif()

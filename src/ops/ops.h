@@ -1,0 +1,122 @@
+// The kernels. Each runs on the calling thread's stream, writes into tensors that the caller owns, and never waits for
+// the device. CPU tensors get the tuned form (ops/cpu.h); CUDA tensors get ATen's fused kernel where there is one, and
+// otherwise the portable form (ops/portable.h).
+//
+// T tokens, H hidden size, I MLP width, h query heads, g key/value heads, d head size, S targets, V ids of one tile.
+// Tensors are contiguous and of the compute type (fp32, bf16 or fp16) unless said otherwise; arithmetic is fp32.
+// Weight gradients are fp32 and are added to. Any count may be 0. Results do not depend on timing on a CPU.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "device/tensor.h"
+
+namespace shardfit::ops {
+
+// ---- Matrix products
+
+enum class Into { kReplace, kAdd };
+
+// out[M,N] = a[M,K] b[K,N], or +=. a and b share a type, and may be transposed views or row or column slices. out has
+// their type or fp32. `scratch` is fp32 with kWidenElements (base/scratch.h), and is used only for 16 bits on a CPU.
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch);
+
+void add_bias(const Tensor& x, const Tensor& bias);           // x[T,N] += bias[N]
+void bias_backward(const Tensor& d_bias, const Tensor& d_y);  // d_bias[N] += the column sums of d_y[T,N]
+
+// ---- RMSNorm
+
+// y[T,H] = x / sqrt(mean(x^2) + epsilon) * weight[H]
+void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon);
+
+// d_x += the gradient through the norm, which suits a residual stream. d_weight[H] += its gradient.
+void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
+                       const Tensor& weight, double epsilon);
+
+// ---- Rotary embedding
+
+// Rotates, in place, the first `heads` heads (h + g) of each row of qkv[T,(h+2g)d], pairing element i with i + d/2.
+// table[P,d] is fp32: for each position d/2 cosines, then d/2 sines. positions[T] is int32.
+// The backward is the same call with `inverse` set.
+void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse);
+
+// ---- SwiGLU
+
+// y[T,I] = silu(gate) * up, where gate_up[T,2I] has the gate in its first I columns.
+void swiglu(const Tensor& y, const Tensor& gate_up);
+
+// In place: gate_up becomes its gradient, and d_y becomes y, which the next matrix's weight gradient needs.
+void swiglu_backward(const Tensor& gate_up, const Tensor& d_y);
+
+// ---- Causal attention within each row of a pack
+
+struct AttentionShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  int compute_capability = 0;  // Picks the CUDA kernel; see cuda_attention_kernel() in base/scratch.h.
+};
+
+struct PackedRows {
+  std::vector<int32_t> bounds;  // rows + 1 token offsets, from 0 to T. No row is empty.
+  Tensor device_bounds;         // The same, int32, in device memory.
+};
+
+// out[T,hd] from qkv[T,(h+2g)d]. log_sums[h,T] is fp32, for the backward.
+void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
+               const AttentionShape& shape);
+
+// Overwrites qkv with its gradient.
+void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
+                        const PackedRows& rows, const AttentionShape& shape);
+
+// ---- Rows by index, for the embedding and for picking out the scored positions. Indices are int32 [n].
+
+// to[to_rows[i]] = from[from_rows[i]]. An undefined index tensor means i. to_rows has no repeats.
+void copy_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows);
+
+// to[to_rows[i]] += from[from_rows[i]], where `to` is fp32 and to_rows may repeat.
+void add_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows);
+
+// ---- Cross-entropy, one vocabulary tile at a time. logits[S,V] are of ids first_id onwards; labels[S] is int32.
+
+// Folds the tile into log_sums[S] (fp32; -inf before the first tile), and writes to picked[S] (fp32) the logit of each
+// label that lies in it. A NaN or +inf logit makes that target's loss non-finite.
+void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
+                        int64_t first_id);
+
+// total[1] += sum(log_sums - picked), in fp64.
+void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked);
+
+// In place: logits become (softmax - one_hot) * scale, given the log_sums of all tiles.
+void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
+                            double scale);
+
+// ---- Flat arrays
+
+// to = from, between any two of the three types, rounding to nearest. The shapes are equal.
+void convert(const Tensor& to, const Tensor& from);
+
+// to += from, where `from` is fp32 and `to` fp32 or bf16. A bf16 sum is rounded stochastically, by random bits that are
+// a function of `seed` and first_index + i alone.
+void accumulate(const Tensor& to, const Tensor& from, std::uint64_t seed, int64_t first_index);
+
+// total[1] += sum(x^2), in fp64. x is fp32 or bf16. Non-finite if any element is, and only then.
+void add_squares(const Tensor& total, const Tensor& x);
+
+struct AdamStep {
+  double learning_rate = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  double weight_decay = 0;
+  double gradient_scale = 1;  // From clipping.
+  int64_t step = 1;           // From 1.
+};
+
+// torch.optim.AdamW in one pass. All are fp32, except that the gradient, which is only read, may be bf16.
+void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
+           const AdamStep& step);
+
+}  // namespace shardfit::ops

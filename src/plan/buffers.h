@@ -1,0 +1,50 @@
+// The buffer list: everything that a rank holds. `plan` prints it, and `train` allocates exactly it, once.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "hub/model_spec.h"
+#include "plan/hardware.h"
+#include "plan/layout.h"
+#include "plan/placement.h"
+
+namespace shardfit {
+
+enum class Category { kWeights, kGradients, kMoments, kActivations, kCommunication, kReserve };
+
+// For how long a buffer's content matters. The memory itself is held from start to end.
+enum class Lifetime { kRun, kStep, kSweep, kLayer, kPass };
+
+std::string_view name_of(Category category);
+std::string_view name_of(Lifetime lifetime);
+
+// Known by name and tier together. A reserve is not allocated: it is what libraries take on their own.
+struct Buffer {
+  std::string_view name;  // A literal.
+  Category category = Category::kReserve;
+  Tier tier = Tier::kDevice;
+  Lifetime lifetime = Lifetime::kRun;
+  Bytes size;  // Positive; a multiple of 4096 unless a reserve.
+};
+
+// What the sizes follow from, besides the placement. Holds references.
+struct BufferInputs {
+  const ModelSpec& spec;
+  const ModelLayout& layout;
+  DeviceKind kind;
+  const RankHardware& hardware;
+  int64_t longest_row;  // Tokens.
+  Bytes data;           // The tokenised rows, which every process holds.
+};
+
+// Takes microseconds, so a search may call it freely.
+std::vector<Buffer> list_buffers(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank);
+
+// Host memory of the process that starts a node's ranks and waits for them. There is none with a single rank.
+Bytes launcher_memory(Bytes data);
+
+Bytes total(const std::vector<Buffer>& buffers, Tier tier);
+Bytes total(const std::vector<Buffer>& buffers, Tier tier, Category category);
+
+}  // namespace shardfit

@@ -1,0 +1,64 @@
+// Where everything lives during a run. A placement changes memory and speed, and the result by rounding only.
+#pragma once
+
+#include "base/dtype.h"
+#include "data/dealing.h"
+
+namespace shardfit {
+
+// A flat array over the tiers: its first `device` elements, then `host`, then `disk`. Multiples of kBlockElements.
+struct Spread {
+  int64_t device = 0;
+  int64_t host = 0;
+  int64_t disk = 0;
+
+  int64_t total() const { return device + host + disk; }
+  bool offloaded() const { return host + disk > 0; }
+  friend bool operator==(const Spread&, const Spread&) = default;
+};
+
+// What all ranks agree on.
+//
+// The state is four arrays, each a concatenation of groups: whole ones, or this rank's shard of each.
+//   masters    fp32. Shards, but whole where they double as the weights that fp32 stages 0 to 2 compute with.
+//   replica    The compute type, whole. Only in 16-bit stages 0 to 2; stage 3 casts the masters as it gathers them.
+//   gradients  Whole in stages 0 and 1, otherwise shards.
+//   moments    Two fp32 arrays that are spread alike. Shards.
+// In stage 0 a rank's "shard" is the whole group.
+struct Placement {
+  int ranks = 1;
+  int stage = 0;
+  DType compute = DType::kFloat32;
+  DType gradient = DType::kFloat32;  // bf16 only where narrow_gradients_possible().
+  SweepLimits limits;
+
+  int shards() const { return stage == 0 ? 1 : ranks; }
+  bool has_replica() const { return stage < 3 && compute != DType::kFloat32; }
+  bool whole_masters() const { return shards() == 1 || (stage < 3 && !has_replica()); }
+  bool whole_gradients() const { return shards() == 1 || stage == 1; }
+  bool narrow_gradients_possible() const { return compute == DType::kBFloat16 && (ranks == 1 || stage >= 2); }
+
+  // The lengths of the arrays, given the elements of all groups.
+  int64_t master_elements(int64_t all) const { return whole_masters() ? all : all / shards(); }
+  int64_t replica_elements(int64_t all) const { return has_replica() ? all : 0; }
+  int64_t gradient_elements(int64_t all) const { return whole_gradients() ? all : all / shards(); }
+  int64_t moment_elements(int64_t all) const { return all / shards(); }
+};
+
+// What each rank chooses for itself, to suit its memory.
+struct RankPlacement {
+  Spread masters;
+  Spread replica;
+  Spread gradients;
+  Spread moments;
+  int64_t kept_layers = 0;  // The last this many keep their activations. The others are recomputed.
+  int64_t kept_tiles = 0;   // The first this many vocabulary tiles keep their logits, likewise.
+  // The inputs of the first `disk_inputs` layers wait on disk, and of the next `host_inputs` on the host.
+  int64_t disk_inputs = 0;
+  int64_t host_inputs = 0;
+
+  int64_t offloaded_inputs() const { return disk_inputs + host_inputs; }
+  friend bool operator==(const RankPlacement&, const RankPlacement&) = default;
+};
+
+}  // namespace shardfit

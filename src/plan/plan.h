@@ -1,0 +1,55 @@
+// What a job will hold in each tier, and why.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/job.h"
+#include "plan/buffers.h"
+
+namespace shardfit {
+
+// The sizes of a job's rows.
+struct Workload {
+  std::vector<RowSize> train;
+  std::vector<RowSize> evaluation;
+  Bytes data;            // What the tokenised rows take in each process.
+  bool assumed = false;  // Nothing was tokenised: every row is taken to be as long as cutoff_len allows.
+};
+
+struct RankPlan {
+  RankPlacement placement;
+  std::vector<Buffer> buffers;
+  Bytes device;  // Peaks, reserves included.
+  Bytes host;
+  Bytes disk;
+};
+
+struct Plan {
+  bool fits = false;  // If not, the rest describes the placement that comes nearest.
+  Hardware hardware;
+  Placement placement;
+  std::vector<RankPlan> ranks;
+  int64_t longest_row = 0;  // Tokens, evaluation rows included.
+  int64_t parameters = 0;
+  int64_t trainable_parameters = 0;
+  Bytes host;                     // Of the fullest node, the launcher included.
+  Bytes offload_disk;             // Of the fullest node.
+  Bytes output_disk;              // The model and the checkpoints that exist at one time.
+  double offloaded_fraction = 0;  // Of the bytes of weights, gradients and moments.
+
+  double step_seconds = 0;                     // An estimate.
+  std::optional<double> literal_step_seconds;  // The same for what the job's files say to the letter.
+  bool literal_fits = false;
+
+  std::vector<std::string> reasons;  // What was chosen and why, in plain words.
+  std::vector<std::string> warnings;
+  std::vector<std::string> shortfalls;    // If it does not fit: one for each tier that is too small.
+  std::vector<std::string> alternatives;  // If it does not fit: the nearest settings that do, ready to paste.
+};
+
+// Deterministic, so every rank can make the same plan for itself.
+Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware);
+
+}  // namespace shardfit

@@ -1,0 +1,18 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+# Each folder here tests the folder of the same name in src/, as one program.
+file(GLOB folders CONFIGURE_DEPENDS LIST_DIRECTORIES true RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" "*")
+foreach(folder IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cc")
+  if(NOT sources OR NOT TARGET shardfit_${folder})
+    continue()
+  endif()
+  add_executable(${folder}_test ${sources})
+  target_include_directories(${folder}_test PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_compile_definitions(${folder}_test PRIVATE SHARDFIT_SHARED_DIR="${PROJECT_SOURCE_DIR}/../shared")
+  target_compile_options(${folder}_test PRIVATE -O0)  # Halves the time to build; the code under test is optimised.
+  target_link_libraries(${folder}_test PRIVATE shardfit_${folder} GTest::gmock_main rapidcheck)
+  add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
+  set_tests_properties(${folder} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1" TIMEOUT 600)
+endforeach()
