@@ -28,6 +28,18 @@ struct Buffer {
   Bytes size;  // Positive; a multiple of 4096 unless a reserve.
 };
 
+// Every buffer, and every equal part of one, starts on a disk block.
+constexpr int64_t kBufferAlignment = 4096;
+
+// Two slots let the transfer for one group overlap the arithmetic on its neighbour.
+constexpr int64_t kRingSlots = 2;
+// An offloaded layer input is on its way, or read, or written.
+constexpr int64_t kInputRingSlots = 3;
+// The host update holds up to four slots, while one set fills and another drains.
+constexpr int64_t kStagingSlots = 12;
+// The fp64 sums that each rank shares at the end of a step.
+constexpr int64_t kSumsPerRank = 8;
+
 // What the sizes follow from, besides the placement. Holds references.
 struct BufferInputs {
   const ModelSpec& spec;

@@ -1,0 +1,171 @@
+#include "plan/buffers.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/scratch.h"
+#include "plan/reserve.h"
+
+namespace shardfit {
+namespace {
+
+constexpr Bytes kFloat = size_of(DType::kFloat32);
+constexpr Bytes kIndex{4};
+constexpr Bytes kDouble{8};
+
+constexpr Bytes aligned(Bytes size) { return {round_up(size.count, kBufferAlignment)}; }
+
+class Lister {
+ public:
+  Lister(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank)
+      : inputs_(inputs), spec_(inputs.spec), layout_(inputs.layout), placement_(placement), rank_(rank) {}
+
+  std::vector<Buffer> list() && {
+    buffers_.reserve(64);
+    state();
+    communication();
+    layers();
+    head();
+    list_reserves(inputs_, placement_, buffers_);
+    return std::move(buffers_);
+  }
+
+ private:
+  void add(std::string_view name, Category category, Tier tier, Lifetime lifetime, Bytes size) {
+    if (size.count > 0) buffers_.push_back({name, category, tier, lifetime, aligned(size)});
+  }
+
+  void activation(std::string_view name, Lifetime lifetime, Bytes size) {
+    add(name, Category::kActivations, Tier::kDevice, lifetime, size);
+  }
+
+  void spread(std::string_view name, Category category, Lifetime lifetime, const Spread& parts, Bytes each) {
+    add(name, category, Tier::kDevice, lifetime, each * parts.device);
+    add(name, category, Tier::kHost, lifetime, each * parts.host);
+    add(name, category, Tier::kDisk, lifetime, each * parts.disk);
+  }
+
+  void state() {
+    spread("masters", Category::kWeights, Lifetime::kRun, rank_.masters, kFloat);
+    spread("replica", Category::kWeights, Lifetime::kRun, rank_.replica, element_);
+    spread("gradients", Category::kGradients, Lifetime::kStep, rank_.gradients, size_of(placement_.gradient));
+    spread("first_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloat);
+    spread("second_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloat);
+  }
+
+  void communication() {
+    const auto transfer = [&](std::string_view name, Tier tier, Bytes size) {
+      add(name, Category::kCommunication, tier, Lifetime::kLayer, size);
+    };
+    const int64_t group = layout_.largest_group;
+
+    // A group that lies whole on the device, in the right type, is used where it is. Any other needs a ring slot.
+    const bool weights_in_place =
+        placement_.has_replica()
+            ? !rank_.replica.offloaded()
+            : placement_.whole_masters() && placement_.compute == DType::kFloat32 && !rank_.masters.offloaded();
+    const bool gradients_in_place =
+        placement_.whole_gradients() && placement_.gradient == DType::kFloat32 && !rank_.gradients.offloaded();
+    if (!weights_in_place) transfer("weight_ring", Tier::kDevice, element_ * group * kRingSlots);
+    if (!gradients_in_place) transfer("gradient_ring", Tier::kDevice, kFloat * group * kRingSlots);
+    if (inputs_.kind == DeviceKind::kCpu && placement_.ranks > 1) {
+      transfer("received_shard", Tier::kDevice, kFloat * (group / placement_.ranks));
+    }
+
+    // Loading and saving pass through the staging slots too. A slot is large enough to reach its link's full rate.
+    const std::array spreads = {rank_.masters, rank_.replica, rank_.gradients, rank_.moments};
+    const bool disk = rank_.disk_inputs > 0 || std::ranges::any_of(spreads, [](Spread s) { return s.disk > 0; });
+    const Bytes slot = inputs_.kind == DeviceKind::kCuda ? mib(16) : disk ? mib(4) : mib(1);
+    transfer("staging", Tier::kHost, std::min(slot, kFloat * group) * kStagingSlots);
+
+    const Bytes sums = kDouble * (kSumsPerRank * placement_.ranks);
+    transfer("sums", Tier::kDevice, sums);
+    transfer("sums", Tier::kHost, sums + kDouble);
+  }
+
+  void layers() {
+    const SweepLimits& limits = placement_.limits;
+    const Bytes input = aligned(element_ * (limits.tokens * spec_.hidden));
+    // One more than there are layers: the last one's output, which then holds the gradient of the residual stream.
+    spread("layer_inputs", Category::kActivations, Lifetime::kSweep,
+           {spec_.layers + 1 - rank_.offloaded_inputs(), rank_.host_inputs, rank_.disk_inputs}, input);
+    activation("input_ring", Lifetime::kLayer, input * std::min(rank_.offloaded_inputs(), kInputRingSlots));
+
+    // What a layer's backward needs: a sweep's worth for each kept layer, and one pass's worth for all the others.
+    const int64_t saved =
+        rank_.kept_layers * limits.tokens + (rank_.kept_layers < spec_.layers ? limits.pass_tokens : 0);
+    activation("saved_qkv", Lifetime::kSweep, element_ * (saved * spec_.qkv_width()));
+    activation("saved_attention", Lifetime::kSweep, element_ * (saved * spec_.attention_width()));
+    activation("saved_log_sums", Lifetime::kSweep, kFloat * (saved * spec_.heads));
+    activation("saved_residual", Lifetime::kSweep, element_ * (saved * spec_.hidden));
+    activation("saved_mlp_in", Lifetime::kSweep, element_ * (saved * spec_.mlp_in_width()));
+
+    const int64_t pass = limits.pass_tokens;
+    activation("normed", Lifetime::kPass, element_ * (pass * spec_.hidden));
+    activation("mlp_activation", Lifetime::kPass, element_ * (pass * spec_.mlp));
+    activation("branch_gradient", Lifetime::kPass, element_ * (pass * std::max(spec_.hidden, spec_.attention_width())));
+    if (inputs_.kind == DeviceKind::kCpu && placement_.compute != DType::kFloat32) {
+      activation("widened_panels", Lifetime::kPass, kFloat * kWidenElements);
+    }
+    activation("rotary_table", Lifetime::kRun, kFloat * (inputs_.longest_row * spec_.head_dim));
+
+    // Three for each token, two for each target, and the bounds of rows and passes. The host fills one copy while the
+    // other is uploaded.
+    const Bytes indices = aligned(kIndex * (3 * limits.tokens + 2 * limits.targets + 2 * limits.rows));
+    activation("indices", Lifetime::kSweep, indices);
+    add("indices", Category::kActivations, Tier::kHost, Lifetime::kSweep, indices * kRingSlots);
+  }
+
+  void head() {
+    const int64_t targets = placement_.limits.targets;
+    activation("head_input", Lifetime::kSweep, element_ * (targets * spec_.hidden));
+    activation("head_normed", Lifetime::kSweep, element_ * (targets * spec_.hidden));
+    activation("head_gradient", Lifetime::kSweep, kFloat * (targets * spec_.hidden));
+    activation("target_sums", Lifetime::kSweep, kFloat * (2 * targets));
+    const int64_t chunk =
+        rank_.kept_tiles < std::ssize(layout_.tiles) ? std::min(targets, placement_.limits.pass_tokens) : 0;
+    activation("logits", Lifetime::kSweep, element_ * ((rank_.kept_tiles * targets + chunk) * layout_.tiles[0].ids));
+  }
+
+  const BufferInputs& inputs_;
+  const ModelSpec& spec_;
+  const ModelLayout& layout_;
+  const Placement& placement_;
+  const RankPlacement& rank_;
+  const Bytes element_ = size_of(placement_.compute);
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace
+
+std::string_view name_of(Category category) {
+  constexpr std::array kNames = {"weights", "gradients", "moments", "activations", "communication", "reserve"};
+  return kNames.at(static_cast<int>(category));
+}
+
+std::string_view name_of(Lifetime lifetime) {
+  constexpr std::array kNames = {"run", "step", "sweep", "layer", "pass"};
+  return kNames.at(static_cast<int>(lifetime));
+}
+
+std::vector<Buffer> list_buffers(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank) {
+  return Lister(inputs, placement, rank).list();
+}
+
+Bytes total(const std::vector<Buffer>& buffers, Tier tier) {
+  Bytes sum;
+  for (const Buffer& buffer : buffers) {
+    if (buffer.tier == tier) sum += buffer.size;
+  }
+  return sum;
+}
+
+Bytes total(const std::vector<Buffer>& buffers, Tier tier, Category category) {
+  Bytes sum;
+  for (const Buffer& buffer : buffers) {
+    if (buffer.tier == tier && buffer.category == category) sum += buffer.size;
+  }
+  return sum;
+}
+
+}  // namespace shardfit
