@@ -40,7 +40,7 @@ using SweepRows = std::vector<RowList>;  // The passes of one sweep; none of the
 std::vector<RowList> deal_rows(std::span<const RowSize> sizes, const RowList& rows, int ranks, const RowCost& cost);
 
 // For each rank, its sweeps. All ranks get the same number: what the fullest needs. Since ranks wait for each other at
-// every layer, each spreads its rows evenly over that many. A sweep may have no pass.
+// every layer, each spreads its rows evenly over that many. There is at least one; a sweep may have no pass.
 std::vector<std::vector<SweepRows>> pack_sweeps(std::span<const RowSize> sizes, const std::vector<RowList>& shares,
                                                 const SweepLimits& limits, const RowCost& cost);
 

@@ -28,6 +28,7 @@ class StepSchedule {
   int64_t rows_;
   int ranks_;
   int64_t rows_per_step_ = 0;
+  int64_t rows_per_epoch_ = 0;  // Fewer than rows_ with drop_last.
   int64_t steps_per_epoch_ = 0;
   int64_t total_steps_ = 0;
   int64_t shuffled_epoch_ = -1;
