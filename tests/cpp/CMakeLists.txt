@@ -16,3 +16,7 @@ foreach(folder IN LISTS folders)
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1" TIMEOUT 600)
 endforeach()
+
+# The Python tests compare this program's ids with those of the tokenizers library.
+add_executable(encode tools/encode.cc)
+target_link_libraries(encode PRIVATE shardfit_tokenizer)
