@@ -1,0 +1,45 @@
+// The headers of safetensors files, and the index of a sharded model.
+//
+// A file is a little-endian 64-bit length, that many bytes of JSON, and then the tensors.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/files.h"
+#include "hub/model_spec.h"
+
+namespace shardfit {
+
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kShardIndexFile = "model.safetensors.index.json";  // Counts only if there is no kWeightsFile.
+constexpr Bytes kMaxSafetensorsHeader = mib(32);
+
+struct SafetensorsEntry {
+  std::string type_name;       // "BF16", "I64", ...
+  std::optional<DType> dtype;  // Empty for a type that shardfit does not compute with.
+  std::vector<int64_t> shape;
+  Bytes offset;  // From the start of the file.
+  Bytes size;
+};
+
+// By tensor name. The tensors are checked to cover the rest of the file exactly. Throws UserError.
+std::map<std::string, SafetensorsEntry> read_safetensors_header(const Path& path);
+
+// The bytes that precede `tensors` when these are stored back to back in that order. The size is a multiple of 8.
+std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype);
+
+// From tensor name to the name of its shard, which stays inside the index's folder. Throws UserError.
+std::map<std::string, std::string> read_shard_index(const Path& path);
+
+// True for a relative path of printable text with no empty, "." or ".." part.
+bool stays_inside_folder(std::string_view name);
+
+// The message for a model, called `where`, that has PyTorch's pickled weights and no others.
+std::string only_pickled_weights(const std::string& where);
+
+}  // namespace shardfit
