@@ -13,10 +13,14 @@ namespace shardfit {
 
 constexpr int32_t kNoLabel = -100;
 
+// The positions t of a row whose labels[t + 1] is not kNoLabel.
+int32_t count_targets(std::span<const int32_t> labels);
+
 // Rows of tokens, stored back to back. Labels are not shifted: position t is scored against labels[t + 1].
 class TokenRows {
  public:
   void add(std::span<const int32_t> ids, std::span<const int32_t> labels, const std::string& file, int64_t line);
+  TokenRows select(const RowList& rows) const;  // A copy of those rows, in that order, with no spare capacity.
 
   int64_t count() const { return std::ssize(sizes_); }
   std::span<const int32_t> ids(int64_t row) const;
@@ -31,6 +35,8 @@ class TokenRows {
     int64_t line;
     int32_t file;
   };
+  void append(std::span<const int32_t> ids, std::span<const int32_t> labels, int64_t line, int32_t file);
+
   std::vector<int32_t> ids_;
   std::vector<int32_t> labels_;
   std::vector<RowSize> sizes_;
@@ -58,10 +64,11 @@ struct Dataset {
 // Throws UserError, also when no training row is left.
 Dataset load_dataset(const DataSettings& settings, const Tokenizer& tokenizer, int64_t vocabulary, int threads);
 
-// The first `count` rows in file order, before any split.
+// The first `count` usable rows in file order, before any split, as `train`.
 Dataset preview_dataset(const DataSettings& settings, const Tokenizer& tokenizer, int64_t vocabulary, int64_t count);
 
-// The numbers of rows, for planning without a tokenizer.
+// The numbers of rows, for planning without a tokenizer. Rows that only a template or the cutoff would leave out
+// are counted.
 struct RowCounts {
   int64_t train = 0;
   int64_t evaluation = 0;

@@ -1,0 +1,46 @@
+// LLaMA-Factory's dataset_info.json: where each data set is, and what its fields are called.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "config/job.h"
+
+namespace shardfit {
+
+// The fields of a row. An empty name is unset.
+struct Columns {
+  std::string prompt = "instruction";
+  std::string query = "input";
+  std::string response = "output";
+  std::string history;
+  std::string messages = "conversations";
+  std::string system;
+  std::string tools;
+};
+
+// The fields of a ShareGPT message, and the names of its roles. An empty name is unset.
+struct Tags {
+  std::string role = "from";
+  std::string content = "value";
+  std::string user = "human";
+  std::string assistant = "gpt";
+  std::string observation = "observation";
+  std::string function = "function_call";
+  std::string system = "system";
+};
+
+enum class Formatting { kAlpaca, kShareGpt };
+
+struct DataSource {
+  std::string label;  // Opens a message: `data/dataset_info.json: data set "name"`.
+  std::vector<Path> files;
+  Formatting formatting = Formatting::kAlpaca;
+  Columns columns;  // Those that the formatting does not read are unset.
+  Tags tags;
+};
+
+// The job's data sets in order, each once. Entries that the job does not name are not checked. Throws UserError.
+std::vector<DataSource> find_sources(const DataSettings& settings, std::vector<std::string>& warnings);
+
+}  // namespace shardfit

@@ -1,0 +1,35 @@
+// JSON from data files: read within fixed limits, and written as Python writes it.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+
+namespace shardfit {
+
+constexpr std::size_t kMaxJsonKeys = 1000;  // In one object, which finds a key by linear search.
+
+class JsonFault : public std::runtime_error {
+ public:
+  JsonFault(const std::string& reason, std::size_t at) : std::runtime_error(reason), offset(at) {}
+
+  std::size_t offset;  // Of the byte at fault: the text's size if it ends too soon, 0 if a limit was passed.
+};
+
+// Strict JSON, within kMaxJsonDepth and kMaxJsonKeys. An integer beyond 64 bits keeps its digits, as a binary value.
+// Throws JsonFault.
+Json parse_data_json(std::string_view text);
+
+// Python's json.dumps(value, indent=indent, ensure_ascii=False).
+std::string python_json(const Json& value, std::optional<int> indent = std::nullopt);
+
+// The member of that name; null if there is none, or if `value` is no object.
+const Json& member(const Json& value, std::string_view name);
+
+// Null, "", [] or {}.
+bool is_blank(const Json& value);
+
+}  // namespace shardfit

@@ -1,0 +1,51 @@
+// Keeps account of one data set as it is read: the rows left out, and fields that do not agree with its columns.
+#pragma once
+
+#include <bitset>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "data/dataset_info.h"
+
+namespace shardfit {
+
+class RowAudit {
+ public:
+  using Fields = std::bitset<16>;  // Which of the watched fields a row has.
+
+  explicit RowAudit(const DataSource& source);  // `source` must outlive this.
+
+  Fields fields_of(const Json& row) const;  // May be called from any thread.
+
+  // Each row, in file order. `fault` is why it is left out, or empty.
+  void record(const Path& file, int64_t line, Fields fields, const std::string& fault);
+
+  int64_t rows() const { return rows_; }
+
+  // Throws UserError if no row is kept, or if all were read and none has one of the columns.
+  void conclude(bool read_all, std::vector<std::string>& warnings) const;
+
+ private:
+  struct Watched {
+    std::string field;
+    std::string column;  // Its key in "columns".
+    bool mapped;         // If not, the name suggests that the field was meant to be read.
+  };
+  struct Fault {
+    std::string cause;
+    int64_t count = 0;
+    std::vector<std::string> places;  // The first few.
+
+    std::string describe() const;
+  };
+
+  const DataSource& source_;
+  std::vector<Watched> watched_;
+  Fields seen_;
+  std::vector<Fault> faults_;
+  int64_t rows_ = 0;
+  int64_t kept_ = 0;
+};
+
+}  // namespace shardfit
