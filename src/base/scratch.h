@@ -1,6 +1,8 @@
 // The memory that kernels take beyond their operands. ops/ keeps within it, and plan/ counts it.
 #pragma once
 
+#include <algorithm>
+
 #include "base/dtype.h"
 
 namespace shardfit {
@@ -20,6 +22,50 @@ constexpr AttentionKernel cuda_attention_kernel(DType compute, int64_t head_dim,
   // FlashAttention's backward is not dependable above 192 on every card.
   const bool flash = compute != DType::kFloat32 && compute_capability >= 80 && head_dim <= 192;
   return flash ? AttentionKernel::kFlash : AttentionKernel::kEfficient;
+}
+
+// ---- What attention allocates at its peak, which is in the backward
+
+struct AttentionLoad {
+  DType compute = DType::kFloat32;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  int64_t tokens = 0;       // Of one pass.
+  int64_t rows = 0;         // Of one pass.
+  int64_t longest_row = 0;  // Tokens.
+};
+
+// One row's gradient in fp32; in a 16-bit job also its widened qkv, out and d_out; two blocks of scores a thread.
+constexpr Bytes cpu_attention_temporaries(const AttentionLoad& load, int64_t threads) {
+  const int64_t qkv = (load.heads + 2 * load.kv_heads) * load.head_dim;
+  const int64_t widened = load.compute == DType::kFloat32 ? 0 : qkv + 2 * load.heads * load.head_dim;
+  return Bytes{4} * (load.longest_row * (qkv + widened + load.heads)) + (mib(1) + Bytes{4096}) * threads;
+}
+
+// The figures for kFlash and kEfficient follow from those kernels' sources, and were not measured.
+constexpr Bytes cuda_attention_temporaries(AttentionKernel kernel, const AttentionLoad& load) {
+  const int64_t h = load.heads;
+  const int64_t g = load.kv_heads;
+  const int64_t d = load.head_dim;
+  const Bytes element = size_of(load.compute);
+  if (kernel == AttentionKernel::kFlash) {
+    // The gradients; those of k and v for every query head; fp32 sums for q, with each row padded by 128 tokens.
+    const int64_t padded_d = round_up(d, d > 128 ? 64 : 32);
+    return element * (load.tokens * (h + 2 * g + (g < h ? 2 * h : 0)) * d) +
+           Bytes{4} * ((load.tokens + 128 * load.rows) * h * (padded_d + 1));
+  }
+  if (kernel == AttentionKernel::kEfficient) {
+    // For one row: the gradients; repeated k and v; an fp32 workspace for q, and for k and v if the head is large;
+    // d_out * out with its two widened factors.
+    const int64_t tokens = round_up(load.longest_row, 128);
+    return element * (tokens * (g < h ? 5 : 3) * h * d) +
+           Bytes{4} * (tokens * h * ((d > 128 ? 3 : 1) * round_up(d, 128) + 3 * d + 4));
+  }
+  // One row's k and v and their gradients in fp32, and the slices of a tile.
+  const int64_t per_query = h * std::max(load.longest_row, d);
+  const int64_t slice = std::min(std::max(kPortableSliceElements, per_query), per_query * load.longest_row);
+  return Bytes{4} * (4 * load.longest_row * g * d + kPortableTemporaries * slice);
 }
 
 }  // namespace shardfit

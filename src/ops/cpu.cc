@@ -1,0 +1,283 @@
+#include "ops/cpu.h"
+
+#include <ATen/Parallel.h>
+#include <c10/util/FunctionRef.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+
+#include "base/error.h"
+#include "ops/kernels.h"
+#include "ops/rounding_noise.h"
+
+namespace shardfit::ops::cpu {
+namespace {
+
+using kernels::flat_kernels;
+using kernels::pair_kernels;
+using kernels::row_kernels;
+
+constexpr int64_t kGrain = 16384;  // The fewest elements that are worth a thread.
+
+// The addresses of a tensor's elements.
+class Elements {
+ public:
+  explicit Elements(const Tensor& x)
+      : data_(static_cast<char*>(x.data_ptr())), size_(x.element_size()), stride_(x.dim() == 2 ? x.stride(0) : 0) {}
+
+  void* operator[](int64_t index) const { return data_ + index * size_; }
+  void* row(int64_t index, int64_t column = 0) const { return (*this)[index * stride_ + column]; }
+
+ private:
+  char* data_;
+  int64_t size_;
+  int64_t stride_;
+};
+
+// Indices into `rows` rows, checked before any is used. An undefined tensor means 0, 1, 2, ...
+class RowIndices {
+ public:
+  RowIndices(const Tensor& indices, int64_t rows)
+      : data_(indices.defined() ? indices.const_data_ptr<int32_t>() : nullptr) {
+    const auto in_range = [rows](int32_t index) { return index >= 0 && index < rows; };
+    SHARDFIT_ASSERT(data_ == nullptr || std::all_of(data_, data_ + indices.numel(), in_range));
+  }
+
+  int64_t operator[](int64_t i) const { return data_ != nullptr ? data_[i] : i; }
+
+ private:
+  const int32_t* data_;
+};
+
+// Calls body(first, length) on each thread's share of `count` items, each of `cost` elements.
+void share_out(int64_t count, int64_t cost, c10::function_ref<void(int64_t, int64_t)> body) {
+  at::parallel_for(0, count, ceil_div(kGrain, cost), [&](int64_t begin, int64_t end) { body(begin, end - begin); });
+}
+
+template <class Body>
+void for_each_row(int64_t rows, int64_t width, const Body& body) {
+  share_out(rows, width, [&](int64_t first, int64_t count) {
+    for (int64_t row = first; row < first + count; ++row) body(row);
+  });
+}
+
+// For sums over rows: calls body(row, first column, columns). A thread owns whole cache lines of columns and takes the
+// rows in order, so it needs no partial sums and no lock.
+template <class Body>
+void for_each_row_in_order(int64_t rows, int64_t width, const Body& body) {
+  constexpr int64_t kStrip = 64;
+  share_out(ceil_div(width, kStrip), rows * kStrip, [&](int64_t strip, int64_t strips) {
+    const int64_t column = strip * kStrip;
+    for (int64_t row = 0; row < rows; ++row) body(row, column, std::min(strips * kStrip, width - column));
+  });
+}
+
+void add_bias(const Tensor& x, const Tensor& bias) {
+  const auto add = pair_kernels(dtype_of(x), dtype_of(x)).add;
+  const Elements xs(x), biases(bias);
+  const int64_t width = x.size(1);
+  for_each_row(x.size(0), width, [&](int64_t row) { add(xs.row(row), biases[0], width); });
+}
+
+void bias_backward(const Tensor& d_bias, const Tensor& d_y) {
+  const auto add = pair_kernels(DType::kFloat32, dtype_of(d_y)).add;
+  const Elements sums(d_bias), d_ys(d_y);
+  for_each_row_in_order(d_y.size(0), d_y.size(1),
+                        [&](int64_t row, int64_t column, int64_t n) { add(sums[column], d_ys.row(row, column), n); });
+}
+
+void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon) {
+  const auto norm = row_kernels(dtype_of(x)).rms_norm;
+  const Elements ys(y), xs(x), weights(weight);
+  const int64_t width = x.size(1);
+  for_each_row(x.size(0), width,
+               [&](int64_t row) { norm(ys.row(row), xs.row(row), weights[0], width, static_cast<float>(epsilon)); });
+}
+
+// Block by block, so that the sum for d_weight finds its rows in the cache.
+void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
+                       const Tensor& weight, double epsilon) {
+  constexpr int64_t kBlockRows = 256;
+  const auto loops = row_kernels(dtype_of(x));
+  const Elements d_xs(d_x), d_ys(d_y), xs(x), weights(weight);
+  auto* sums = d_weight.data_ptr<float>();
+  const int64_t width = x.size(1);
+  std::array<float, kBlockRows> scales{};
+  for (int64_t first = 0; first < x.size(0); first += kBlockRows) {
+    const int64_t rows = std::min(kBlockRows, x.size(0) - first);
+    for_each_row(rows, width, [&](int64_t i) {
+      scales[i] = loops.rms_norm_backward(d_xs.row(first + i), d_ys.row(first + i), xs.row(first + i), weights[0],
+                                          width, static_cast<float>(epsilon));
+    });
+    for_each_row_in_order(rows, width, [&](int64_t i, int64_t column, int64_t n) {
+      loops.add_product(sums + column, d_ys.row(first + i, column), xs.row(first + i, column), scales[i], n);
+    });
+  }
+}
+
+void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse) {
+  const auto rotate = row_kernels(dtype_of(qkv)).rotary;
+  const Elements tokens(qkv);
+  const RowIndices position(positions, table.size(0));
+  const auto* angles = table.const_data_ptr<float>();
+  const int64_t head_dim = table.size(1);
+  for_each_row(qkv.size(0), heads * head_dim, [&](int64_t row) {
+    rotate(tokens.row(row), heads, head_dim, angles + position[row] * head_dim, inverse ? -1.0F : 1.0F);
+  });
+}
+
+void swiglu(const Tensor& y, const Tensor& gate_up) {
+  const auto forward = row_kernels(dtype_of(y)).swiglu;
+  const Elements ys(y), inputs(gate_up);
+  const int64_t width = y.size(1);
+  for_each_row(y.size(0), width, [&](int64_t row) { forward(ys.row(row), inputs.row(row), width); });
+}
+
+void swiglu_backward(const Tensor& gate_up, const Tensor& d_y) {
+  const auto backward = row_kernels(dtype_of(d_y)).swiglu_backward;
+  const Elements inputs(gate_up), d_ys(d_y);
+  const int64_t width = d_y.size(1);
+  for_each_row(d_y.size(0), width, [&](int64_t row) { backward(inputs.row(row), d_ys.row(row), width); });
+}
+
+void copy_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  const auto copy = pair_kernels(dtype_of(to), dtype_of(from)).convert;
+  const Elements targets(to), sources(from);
+  const RowIndices target(to_rows, to.size(0)), source(from_rows, from.size(0));
+  const int64_t width = to.size(1);
+  for_each_row(moved_rows(to_rows, from, from_rows), width,
+               [&](int64_t i) { copy(targets.row(target[i]), sources.row(source[i]), width); });
+}
+
+void add_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  const auto add = pair_kernels(DType::kFloat32, dtype_of(from)).add;
+  const Elements targets(to), sources(from);
+  const RowIndices target(to_rows, to.size(0)), source(from_rows, from.size(0));
+  for_each_row_in_order(moved_rows(to_rows, from, from_rows), to.size(1), [&](int64_t i, int64_t column, int64_t n) {
+    add(targets.row(target[i], column), sources.row(source[i], column), n);
+  });
+}
+
+void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
+                        int64_t first_id) {
+  const auto fold = row_kernels(dtype_of(logits)).fold_log_sum;
+  const auto widen = pair_kernels(DType::kFloat32, dtype_of(logits)).convert;
+  const Elements tile(logits), picks(picked);
+  auto* sums = log_sums.data_ptr<float>();
+  const auto* ids = labels.const_data_ptr<int32_t>();
+  const int64_t width = logits.size(1);
+  for_each_row(logits.size(0), width, [&](int64_t row) {
+    sums[row] = fold(sums[row], tile.row(row), width);
+    const int64_t column = ids[row] - first_id;
+    if (column >= 0 && column < width) widen(picks[row], tile.row(row, column), 1);
+  });
+}
+
+void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked) {
+  const auto* sums = log_sums.const_data_ptr<float>();
+  const auto* picks = picked.const_data_ptr<float>();
+  double loss = 0;
+  for (int64_t i = 0, count = picked.numel(); i < count; ++i) loss += static_cast<double>(sums[i]) - picks[i];
+  *total.data_ptr<double>() += loss;
+}
+
+void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
+                            double scale) {
+  const auto backward = row_kernels(dtype_of(logits)).cross_entropy_backward;
+  const Elements tile(logits);
+  const auto* sums = log_sums.const_data_ptr<float>();
+  const auto* ids = labels.const_data_ptr<int32_t>();
+  const int64_t width = logits.size(1);
+  for_each_row(logits.size(0), width, [&](int64_t row) {
+    backward(tile.row(row), width, sums[row], ids[row] - first_id, static_cast<float>(scale));
+  });
+}
+
+void convert(const Tensor& to, const Tensor& from) {
+  const auto copy = pair_kernels(dtype_of(to), dtype_of(from)).convert;
+  const Elements targets(to), sources(from);
+  share_out(to.numel(), 1, [&](int64_t first, int64_t n) { copy(targets[first], sources[first], n); });
+}
+
+void accumulate(const Tensor& to, const Tensor& from, std::uint64_t seed, int64_t first_index) {
+  const Elements sums(to), terms(from);
+  if (to.scalar_type() == at::kFloat) {
+    const auto add = pair_kernels(DType::kFloat32, DType::kFloat32).add;
+    share_out(to.numel(), 1, [&](int64_t first, int64_t n) { add(sums[first], terms[first], n); });
+    return;
+  }
+  const auto add = flat_kernels(DType::kFloat32).add_stochastically;
+  share_out(to.numel(), 1, [&](int64_t first, int64_t count) {
+    for_each_noise_run(seed, first_index + first, count, [&](int64_t offset, int64_t n, std::uint32_t counter) {
+      add(sums[first + offset], terms[first + offset], n, counter);
+    });
+  });
+}
+
+void add_squares(const Tensor& total, const Tensor& x) { *total.data_ptr<double>() += sum_squares(x); }
+
+void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
+           const AdamStep& step) {
+  const auto steps = static_cast<double>(step.step);
+  const kernels::AdamFactors factors{
+      .gradient_scale = static_cast<float>(step.gradient_scale),
+      .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
+      .one_minus_beta1 = static_cast<float>(1 - step.beta1),
+      .beta2 = static_cast<float>(step.beta2),
+      .one_minus_beta2 = static_cast<float>(1 - step.beta2),
+      .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, steps))),
+      .epsilon = static_cast<float>(step.epsilon),
+      .step_size = static_cast<float>(step.learning_rate / (1 - std::pow(step.beta1, steps))),
+  };
+  const auto update = flat_kernels(dtype_of(gradient)).adamw;
+  auto* w = weights.data_ptr<float>();
+  auto* m = first_moment.data_ptr<float>();
+  auto* v = second_moment.data_ptr<float>();
+  const Elements g(gradient);
+  share_out(weights.numel(), 1,
+            [&](int64_t first, int64_t n) { update(w + first, m + first, v + first, g[first], n, factors); });
+}
+
+}  // namespace
+
+void convert_matrix(const Tensor& to, const Tensor& from) {
+  const auto copy = pair_kernels(dtype_of(to), dtype_of(from)).convert;
+  const Elements targets(to), sources(from);
+  const int64_t width = to.size(1);
+  SHARDFIT_ASSERT(width == 1 || (to.stride(1) == 1 && from.stride(1) == 1));
+  for_each_row(to.size(0), width, [&](int64_t row) { copy(targets.row(row), sources.row(row), width); });
+}
+
+double sum_squares(const Tensor& x) {
+  const auto sum = flat_kernels(dtype_of(x)).sum_squares;
+  const Elements xs(x);
+  return at::parallel_reduce(
+      0, x.numel(), kGrain, 0.0, [&](int64_t begin, int64_t end, double) { return sum(xs[begin], end - begin); },
+      std::plus());
+}
+
+const Form kForm{
+    .matmul = matmul,
+    .add_bias = add_bias,
+    .bias_backward = bias_backward,
+    .rms_norm = rms_norm,
+    .rms_norm_backward = rms_norm_backward,
+    .rotary = rotary,
+    .swiglu = swiglu,
+    .swiglu_backward = swiglu_backward,
+    .attention = attention,
+    .attention_backward = attention_backward,
+    .copy_rows = copy_rows,
+    .add_rows = add_rows,
+    .cross_entropy_tile = cross_entropy_tile,
+    .add_loss = add_loss,
+    .cross_entropy_backward = cross_entropy_backward,
+    .convert = convert,
+    .accumulate = accumulate,
+    .add_squares = add_squares,
+    .adamw = adamw,
+};
+
+}  // namespace shardfit::ops::cpu

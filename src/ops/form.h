@@ -1,0 +1,44 @@
+// One implementation of all the ops. ops.cc checks the operands, returns early if they are empty, and picks a form.
+// Each member does what ops/ops.h says of the function of its name.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace shardfit::ops {
+
+struct Form {
+  decltype(&ops::matmul) matmul;
+  decltype(&ops::add_bias) add_bias;
+  decltype(&ops::bias_backward) bias_backward;
+  decltype(&ops::rms_norm) rms_norm;
+  decltype(&ops::rms_norm_backward) rms_norm_backward;
+  decltype(&ops::rotary) rotary;
+  decltype(&ops::swiglu) swiglu;
+  decltype(&ops::swiglu_backward) swiglu_backward;
+  decltype(&ops::attention) attention;
+  decltype(&ops::attention_backward) attention_backward;
+  decltype(&ops::copy_rows) copy_rows;
+  decltype(&ops::add_rows) add_rows;
+  decltype(&ops::cross_entropy_tile) cross_entropy_tile;
+  decltype(&ops::add_loss) add_loss;
+  decltype(&ops::cross_entropy_backward) cross_entropy_backward;
+  decltype(&ops::convert) convert;
+  decltype(&ops::accumulate) accumulate;
+  decltype(&ops::add_squares) add_squares;
+  decltype(&ops::adamw) adamw;
+};
+
+// Whether CPU tensors take the portable form. It starts as true if SHARDFIT_PORTABLE_OPS=1. For tests.
+void use_portable_form_on_cpu(bool portable);
+
+inline DType dtype_of(const Tensor& x) {
+  const at::ScalarType type = x.scalar_type();
+  return type == at::kFloat ? DType::kFloat32 : type == at::kBFloat16 ? DType::kBFloat16 : DType::kFloat16;
+}
+
+// How many rows copy_rows() and add_rows() move.
+inline int64_t moved_rows(const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  return (to_rows.defined() ? to_rows : from_rows.defined() ? from_rows : from).size(0);
+}
+
+}  // namespace shardfit::ops

@@ -1,0 +1,222 @@
+#include "ops/ops.h"
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+#include "base/error.h"
+#include "base/scratch.h"
+#include "base/text.h"
+#include "device/tier_check.h"
+#include "ops/cpu.h"
+#include "ops/portable.h"
+
+namespace shardfit::ops {
+namespace {
+
+std::atomic<bool>& portable_on_cpu() {
+  static std::atomic<bool> portable = environment("SHARDFIT_PORTABLE_OPS") == "1";
+  return portable;
+}
+
+// Checks where the operands live, and returns the form for that place. The first operand must be defined.
+const Form& form_for(const char* op, std::initializer_list<const Tensor*> operands) {
+  check_operands(op, operands);
+  const Tensor& first = **operands.begin();
+  SHARDFIT_ASSERT(first.defined());
+  for (const Tensor* operand : operands) {
+    if (operand->defined() && operand->numel() > 0 && first.numel() > 0 && operand->device() != first.device()) {
+      throw std::logic_error(std::string(op) + " was given operands on two devices. This is a bug in shardfit.");
+    }
+  }
+  return first.is_cpu() && !portable_on_cpu() ? cpu::kForm : portable::kForm;
+}
+
+bool has_type(const Tensor& x, std::initializer_list<at::ScalarType> types) {
+  return x.defined() && std::ranges::find(types, x.scalar_type()) != types.end();
+}
+
+bool is_real(const Tensor& x) { return has_type(x, {at::kFloat, at::kBFloat16, at::kHalf}); }
+bool is_matrix(const Tensor& x) { return is_real(x) && x.dim() == 2 && x.is_contiguous(); }
+bool is_gradient(const Tensor& x) { return has_type(x, {at::kFloat, at::kBFloat16}) && x.is_contiguous(); }
+bool is_total(const Tensor& x) { return has_type(x, {at::kDouble}) && x.numel() == 1; }
+
+bool is(const Tensor& x, at::ScalarType type, at::IntArrayRef sizes) {
+  return has_type(x, {type}) && x.sizes() == sizes && x.is_contiguous();
+}
+
+bool is_like(const Tensor& x, const Tensor& model) { return is(x, model.scalar_type(), model.sizes()); }
+
+// What BLAS takes without a copy.
+bool is_blas_matrix(const Tensor& x) {
+  return is_real(x) && x.dim() == 2 && (x.numel() <= 1 || x.stride(0) == 1 || x.stride(1) == 1);
+}
+
+void check_attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
+                     const AttentionShape& shape) {
+  SHARDFIT_ASSERT(shape.heads > 0 && shape.kv_heads > 0 && shape.head_dim > 0 && shape.heads % shape.kv_heads == 0);
+  SHARDFIT_ASSERT(is_matrix(qkv) && qkv.size(1) == (shape.heads + 2 * shape.kv_heads) * shape.head_dim);
+  const int64_t tokens = qkv.size(0);
+  SHARDFIT_ASSERT(is(out, qkv.scalar_type(), {tokens, shape.heads * shape.head_dim}));
+  SHARDFIT_ASSERT(is(log_sums, at::kFloat, {shape.heads, tokens}));
+  if (tokens == 0) return;
+  SHARDFIT_ASSERT(!rows.bounds.empty() && rows.bounds.front() == 0 && rows.bounds.back() == tokens);
+  SHARDFIT_ASSERT(std::ranges::adjacent_find(rows.bounds, std::greater_equal()) == rows.bounds.end());
+  SHARDFIT_ASSERT(is(rows.device_bounds, at::kInt, {std::ssize(rows.bounds)}));
+}
+
+// Returns whether there is anything to move.
+bool check_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  SHARDFIT_ASSERT(is_matrix(to) && is_matrix(from) && to.size(1) == from.size(1));
+  const int64_t count = moved_rows(to_rows, from, from_rows);
+  SHARDFIT_ASSERT(to_rows.defined() ? is(to_rows, at::kInt, {count}) : count <= to.size(0));
+  SHARDFIT_ASSERT(from_rows.defined() ? is(from_rows, at::kInt, {count}) : count <= from.size(0));
+  return count > 0 && to.size(1) > 0;
+}
+
+}  // namespace
+
+void use_portable_form_on_cpu(bool portable) { portable_on_cpu() = portable; }
+
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
+  const Form& form = form_for("matmul", {&out, &a, &b, &scratch});
+  SHARDFIT_ASSERT(is_blas_matrix(out) && is_blas_matrix(a) && is_blas_matrix(b));
+  SHARDFIT_ASSERT(a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1));
+  SHARDFIT_ASSERT(has_type(b, {a.scalar_type()}) && has_type(out, {a.scalar_type(), at::kFloat}));
+  if (out.numel() == 0) return;
+  if (a.size(1) == 0) {
+    if (into == Into::kReplace) out.zero_();
+    return;
+  }
+  if (out.is_cpu() && a.scalar_type() != at::kFloat) {
+    SHARDFIT_ASSERT(has_type(scratch, {at::kFloat}) && scratch.is_contiguous() && scratch.numel() >= kWidenElements);
+  }
+  form.matmul(out, a, b, into, scratch);
+}
+
+void add_bias(const Tensor& x, const Tensor& bias) {
+  const Form& form = form_for("add_bias", {&x, &bias});
+  SHARDFIT_ASSERT(is_matrix(x) && is(bias, x.scalar_type(), {x.size(1)}));
+  if (x.numel() > 0) form.add_bias(x, bias);
+}
+
+void bias_backward(const Tensor& d_bias, const Tensor& d_y) {
+  const Form& form = form_for("bias_backward", {&d_bias, &d_y});
+  SHARDFIT_ASSERT(is_matrix(d_y) && is(d_bias, at::kFloat, {d_y.size(1)}));
+  if (d_y.numel() > 0) form.bias_backward(d_bias, d_y);
+}
+
+void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon) {
+  const Form& form = form_for("rms_norm", {&y, &x, &weight});
+  SHARDFIT_ASSERT(is_matrix(x) && is_like(y, x) && is(weight, x.scalar_type(), {x.size(1)}));
+  if (x.numel() > 0) form.rms_norm(y, x, weight, epsilon);
+}
+
+void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
+                       const Tensor& weight, double epsilon) {
+  const Form& form = form_for("rms_norm_backward", {&d_x, &d_weight, &d_y, &x, &weight});
+  SHARDFIT_ASSERT(is_matrix(x) && is_like(d_x, x) && is_like(d_y, x));
+  SHARDFIT_ASSERT(is(weight, x.scalar_type(), {x.size(1)}) && is(d_weight, at::kFloat, {x.size(1)}));
+  if (x.numel() == 0) return;
+  SHARDFIT_ASSERT(d_x.const_data_ptr() != d_y.const_data_ptr() && d_x.const_data_ptr() != x.const_data_ptr());
+  form.rms_norm_backward(d_x, d_weight, d_y, x, weight, epsilon);
+}
+
+void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse) {
+  const Form& form = form_for("rotary", {&qkv, &table, &positions});
+  SHARDFIT_ASSERT(is_matrix(qkv) && is(positions, at::kInt, {qkv.size(0)}));
+  SHARDFIT_ASSERT(is_matrix(table) && has_type(table, {at::kFloat}) && table.size(1) % 2 == 0);
+  SHARDFIT_ASSERT(heads >= 0 && heads * table.size(1) <= qkv.size(1));
+  if (qkv.size(0) * heads * table.size(1) > 0) form.rotary(qkv, heads, table, positions, inverse);
+}
+
+void swiglu(const Tensor& y, const Tensor& gate_up) {
+  const Form& form = form_for("swiglu", {&y, &gate_up});
+  SHARDFIT_ASSERT(is_matrix(y) && is(gate_up, y.scalar_type(), {y.size(0), 2 * y.size(1)}));
+  if (y.numel() > 0) form.swiglu(y, gate_up);
+}
+
+void swiglu_backward(const Tensor& gate_up, const Tensor& d_y) {
+  const Form& form = form_for("swiglu_backward", {&gate_up, &d_y});
+  SHARDFIT_ASSERT(is_matrix(d_y) && is(gate_up, d_y.scalar_type(), {d_y.size(0), 2 * d_y.size(1)}));
+  if (d_y.numel() > 0) form.swiglu_backward(gate_up, d_y);
+}
+
+void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
+               const AttentionShape& shape) {
+  const Form& form = form_for("attention", {&out, &log_sums, &qkv, &rows.device_bounds});
+  check_attention(out, log_sums, qkv, rows, shape);
+  if (qkv.numel() > 0) form.attention(out, log_sums, qkv, rows, shape);
+}
+
+void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
+                        const PackedRows& rows, const AttentionShape& shape) {
+  const Form& form = form_for("attention_backward", {&qkv, &d_out, &out, &log_sums, &rows.device_bounds});
+  check_attention(out, log_sums, qkv, rows, shape);
+  SHARDFIT_ASSERT(is_like(d_out, out));
+  if (qkv.numel() > 0) form.attention_backward(qkv, d_out, out, log_sums, rows, shape);
+}
+
+void copy_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  const Form& form = form_for("copy_rows", {&to, &to_rows, &from, &from_rows});
+  if (check_rows(to, to_rows, from, from_rows)) form.copy_rows(to, to_rows, from, from_rows);
+}
+
+void add_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  const Form& form = form_for("add_rows", {&to, &to_rows, &from, &from_rows});
+  SHARDFIT_ASSERT(has_type(to, {at::kFloat}));
+  if (check_rows(to, to_rows, from, from_rows)) form.add_rows(to, to_rows, from, from_rows);
+}
+
+void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
+                        int64_t first_id) {
+  const Form& form = form_for("cross_entropy_tile", {&log_sums, &picked, &logits, &labels});
+  SHARDFIT_ASSERT(is_matrix(logits) && is(labels, at::kInt, {logits.size(0)}));
+  SHARDFIT_ASSERT(is(log_sums, at::kFloat, {logits.size(0)}) && is_like(picked, log_sums));
+  if (logits.numel() > 0) form.cross_entropy_tile(log_sums, picked, logits, labels, first_id);
+}
+
+void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked) {
+  const Form& form = form_for("add_loss", {&total, &log_sums, &picked});
+  SHARDFIT_ASSERT(is_total(total) && is(log_sums, at::kFloat, {log_sums.numel()}) && is_like(picked, log_sums));
+  if (picked.numel() > 0) form.add_loss(total, log_sums, picked);
+}
+
+void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
+                            double scale) {
+  const Form& form = form_for("cross_entropy_backward", {&logits, &log_sums, &labels});
+  SHARDFIT_ASSERT(is_matrix(logits) && is(labels, at::kInt, {logits.size(0)}));
+  SHARDFIT_ASSERT(is(log_sums, at::kFloat, {logits.size(0)}));
+  if (logits.numel() > 0) form.cross_entropy_backward(logits, log_sums, labels, first_id, scale);
+}
+
+void convert(const Tensor& to, const Tensor& from) {
+  const Form& form = form_for("convert", {&to, &from});
+  SHARDFIT_ASSERT(is_real(to) && is_real(from) && to.sizes() == from.sizes());
+  SHARDFIT_ASSERT(to.is_contiguous() && from.is_contiguous());
+  if (to.numel() > 0) form.convert(to, from);
+}
+
+void accumulate(const Tensor& to, const Tensor& from, std::uint64_t seed, int64_t first_index) {
+  const Form& form = form_for("accumulate", {&to, &from});
+  SHARDFIT_ASSERT(is_gradient(to) && is(from, at::kFloat, to.sizes()) && first_index >= 0);
+  if (to.numel() > 0) form.accumulate(to, from, seed, first_index);
+}
+
+void add_squares(const Tensor& total, const Tensor& x) {
+  const Form& form = form_for("add_squares", {&total, &x});
+  SHARDFIT_ASSERT(is_total(total) && is_gradient(x));
+  if (x.numel() > 0) form.add_squares(total, x);
+}
+
+void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
+           const AdamStep& step) {
+  const Form& form = form_for("adamw", {&weights, &first_moment, &second_moment, &gradient});
+  SHARDFIT_ASSERT(is_gradient(gradient) && is(weights, at::kFloat, gradient.sizes()) && step.step >= 1);
+  SHARDFIT_ASSERT(is_like(first_moment, weights) && is_like(second_moment, weights));
+  if (weights.numel() > 0) form.adamw(weights, first_moment, second_moment, gradient, step);
+}
+
+}  // namespace shardfit::ops

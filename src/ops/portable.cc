@@ -1,0 +1,261 @@
+#include "ops/portable.h"
+
+#include <ATen/ops/addcmul.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/logaddexp.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/rms_norm.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+
+#include <algorithm>
+
+#include "ops/private_aten.h"
+#include "ops/rounding_noise.h"
+
+namespace shardfit::ops::portable {
+namespace {
+
+// A range of the first dimension.
+struct Slice {
+  int64_t first;
+  int64_t count;
+
+  Tensor operator()(const Tensor& x) const { return x.narrow(0, first, count); }
+  Tensor flat(const Tensor& x) const { return (*this)(x.view(-1)); }
+};
+
+std::vector<Slice> slices(int64_t rows, int64_t width = 1) {
+  const int64_t step = std::max<int64_t>(1, kPortableSliceElements / width);
+  std::vector<Slice> all;
+  for (int64_t first = 0; first < rows; first += step) all.push_back({first, std::min(step, rows - first)});
+  return all;
+}
+
+std::vector<Slice> slices(const Tensor& matrix) { return slices(matrix.size(0), matrix.size(1)); }
+
+// to = from * factor in fp32 and in one pass, whatever the types. A scalar in host memory may join any operation.
+void scale_into(Tensor to, const Tensor& from, double factor) {
+  at::mul_out(to, from, at::scalar_tensor(factor, at::kFloat));
+}
+
+void add_bias(const Tensor& x, const Tensor& bias) { x.add_(bias); }
+
+void bias_backward(const Tensor& d_bias, const Tensor& d_y) {
+  for (const Slice slice : slices(d_y)) d_bias.add_(slice(d_y).sum(0, false, at::kFloat));
+}
+
+// On CUDA, at::rms_norm is one fused kernel.
+void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon) {
+  for (const Slice slice : slices(x)) slice(y).copy_(at::rms_norm(slice(x), {x.size(1)}, weight, epsilon));
+}
+
+// ATen's fused backward is of no use here: it rounds the weight's gradient to the compute type.
+void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
+                       const Tensor& weight, double epsilon) {
+  const Tensor wide_weight = weight.to(at::kFloat);
+  const auto width = static_cast<double>(x.size(1));
+  for (const Slice slice : slices(x)) {
+    const Tensor scale =
+        at::linalg_vector_norm(slice(x), 2, 1, true, at::kFloat).square_().div_(width).add_(epsilon).rsqrt_();
+    const Tensor normed = slice(x).mul(scale);
+    const Tensor products = slice(d_y).mul(normed);
+    d_weight.add_(products.sum(0));
+    const Tensor along_x = products.mv(wide_weight).unsqueeze(1);
+    slice(d_x).addcmul_(slice(d_y).mul(wide_weight).addcmul_(normed, along_x, -1 / width), scale);
+  }
+}
+
+void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse) {
+  const int64_t half = table.size(1) / 2;
+  const double direction = inverse ? -1 : 1;
+  for (const Slice slice : slices(qkv)) {
+    const Tensor angles = table.index_select(0, slice(positions)).view({slice.count, 1, 2, half});
+    const Tensor cosine = angles.select(2, 0);
+    const Tensor sine = angles.select(2, 1);
+    const Tensor pairs = slice(qkv).narrow(1, 0, heads * 2 * half).view({slice.count, heads, 2, half});
+    Tensor low = pairs.select(2, 0);
+    Tensor high = pairs.select(2, 1);
+    const Tensor new_low = low.mul(cosine).addcmul_(high, sine, -direction);
+    at::addcmul_out(high, high.mul(cosine), low, sine, direction);
+    low.copy_(new_low);
+  }
+}
+
+void swiglu(const Tensor& y, const Tensor& gate_up) {
+  const int64_t width = y.size(1);
+  Tensor result = y;
+  at::silu_out(result, gate_up.narrow(1, 0, width)).mul_(gate_up.narrow(1, width, width));
+}
+
+void swiglu_backward(const Tensor& gate_up, const Tensor& d_y) {
+  const int64_t width = d_y.size(1);
+  for (const Slice slice : slices(d_y)) {
+    Tensor gate = slice(gate_up).narrow(1, 0, width);
+    Tensor up = slice(gate_up).narrow(1, width, width);
+    const Tensor upstream = slice(d_y);
+    const Tensor silu = at::silu(gate);
+    at::silu_backward_out(gate, upstream.mul(up), gate);
+    const Tensor y = silu.mul(up);
+    at::mul_out(up, upstream, silu);
+    upstream.copy_(y);
+  }
+}
+
+AttentionKernel kernel_for(const Tensor& qkv, const AttentionShape& shape) {
+  if (!qkv.is_cuda()) return AttentionKernel::kPortable;
+  return cuda_attention_kernel(dtype_of(qkv), shape.head_dim, shape.compute_capability);
+}
+
+void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
+               const AttentionShape& shape) {
+  attention_with(kernel_for(qkv, shape), out, log_sums, qkv, rows, shape);
+}
+
+void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
+                        const PackedRows& rows, const AttentionShape& shape) {
+  attention_backward_with(kernel_for(qkv, shape), qkv, d_out, out, log_sums, rows, shape);
+}
+
+Tensor source_rows(const Tensor& from, const Tensor& from_rows, Slice slice) {
+  return from_rows.defined() ? from.index_select(0, slice(from_rows)) : slice(from);
+}
+
+void copy_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  for (const Slice slice : slices(moved_rows(to_rows, from, from_rows), to.size(1))) {
+    const Tensor rows = source_rows(from, from_rows, slice);
+    if (to_rows.defined()) {
+      to.index_copy_(0, slice(to_rows).to(at::kLong), rows.to(to.scalar_type()));
+    } else {
+      slice(to).copy_(rows);
+    }
+  }
+}
+
+void add_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  for (const Slice slice : slices(moved_rows(to_rows, from, from_rows), to.size(1))) {
+    const Tensor rows = source_rows(from, from_rows, slice);
+    if (to_rows.defined()) {
+      to.index_add_(0, slice(to_rows), rows.to(at::kFloat));
+    } else {
+      slice(to).add_(rows);
+    }
+  }
+}
+
+// Where each label lies in a tile. On CUDA an index out of range is fatal, so every label gets a valid column.
+struct LabelColumns {
+  Tensor column;  // [S,1], int64
+  Tensor inside;  // [S,1], bool
+};
+
+LabelColumns label_columns(const Tensor& labels, int64_t first_id, int64_t width) {
+  const Tensor offset = labels.to(at::kLong).sub_(first_id).unsqueeze(1);
+  const Tensor column = offset.clamp(0, width - 1);
+  return {column, column.eq(offset)};
+}
+
+void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
+                        int64_t first_id) {
+  for (const Slice slice : slices(logits)) {
+    const Tensor tile = slice(logits);
+    // A maximum that is not finite shifts nothing, and shows in the sum instead.
+    const Tensor shift = tile.amax(1).to(at::kFloat).nan_to_num_(0, 0, 0);
+    Tensor sums = slice(log_sums);
+    at::logaddexp_out(sums, sums, tile.sub(shift.unsqueeze(1)).exp_().sum(1).log_().add_(shift));
+
+    const LabelColumns label = label_columns(slice(labels), first_id, logits.size(1));
+    const Tensor picks = slice(picked).unsqueeze(1);
+    picks.copy_(tile.gather(1, label.column).to(at::kFloat).where(label.inside, picks));
+  }
+}
+
+void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked) {
+  for (const Slice slice : slices(picked.numel()))
+    total.add_(slice(log_sums).to(at::kDouble).sub_(slice(picked)).sum());
+}
+
+void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
+                            double scale) {
+  for (const Slice slice : slices(logits)) {
+    const Tensor gradient = slice(logits).sub(slice(log_sums).unsqueeze(1)).exp_();
+    const LabelColumns label = label_columns(slice(labels), first_id, logits.size(1));
+    gradient.scatter_add_(1, label.column, label.inside.to(at::kFloat).neg_());
+    scale_into(slice(logits), gradient, scale);
+  }
+}
+
+void convert(const Tensor& to, const Tensor& from) { to.copy_(from, /*non_blocking=*/true); }
+
+// int32 [count], each below 2^16.
+Tensor rounding_noise(std::uint32_t counter, int64_t count, at::Device device) {
+  Tensor x = at::arange(count, at::TensorOptions(device).dtype(at::kInt));
+  x.add_(static_cast<int32_t>(counter)).mul_(kNoiseSpread);
+  for (const NoiseRound round : kNoiseRounds) x.bitwise_xor_(x.bitwise_right_shift(round.shift)).mul_(round.multiplier);
+  return x.bitwise_right_shift_(16).bitwise_and_(0xffff);
+}
+
+void accumulate(const Tensor& to, const Tensor& from, std::uint64_t seed, int64_t first_index) {
+  if (to.scalar_type() == at::kFloat) {
+    to.add_(from);
+    return;
+  }
+  for (const Slice slice : slices(to.numel())) {
+    for_each_noise_run(seed, first_index + slice.first, slice.count, [&](int64_t offset, int64_t n, uint32_t counter) {
+      const Slice run{slice.first + offset, n};
+      const Tensor sum = run.flat(from).add(run.flat(to));
+      const Tensor bits = rounding_noise(counter, n, to.device()).add_(sum.view(at::kInt)).bitwise_and_(-0x10000);
+      // The noise can carry a NaN's bits over into those of zero.
+      run.flat(to).copy_(sum.where(sum.isnan(), bits.view(at::kFloat)));
+    });
+  }
+}
+
+void add_squares(const Tensor& total, const Tensor& x) {
+  for (const Slice slice : slices(x.numel())) {
+    const Tensor wide = slice.flat(x).to(at::kDouble);
+    total.add_(wide.dot(wide));
+  }
+}
+
+// ATen's kernel takes fp32 gradients only, and would scale them in place.
+void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
+           const AdamStep& step) {
+  for (const Slice slice : slices(weights.numel())) {
+    Tensor scaled = slice.flat(gradient);
+    if (scaled.scalar_type() != at::kFloat) {
+      scaled = scaled.to(at::kFloat).mul_(step.gradient_scale);
+    } else if (step.gradient_scale != 1) {
+      scaled = scaled.mul(step.gradient_scale);
+    }
+    private_aten::adamw(slice.flat(weights), slice.flat(first_moment), slice.flat(second_moment), scaled, step);
+  }
+}
+
+}  // namespace
+
+const Form kForm{
+    .matmul = matmul,
+    .add_bias = add_bias,
+    .bias_backward = bias_backward,
+    .rms_norm = rms_norm,
+    .rms_norm_backward = rms_norm_backward,
+    .rotary = rotary,
+    .swiglu = swiglu,
+    .swiglu_backward = swiglu_backward,
+    .attention = attention,
+    .attention_backward = attention_backward,
+    .copy_rows = copy_rows,
+    .add_rows = add_rows,
+    .cross_entropy_tile = cross_entropy_tile,
+    .add_loss = add_loss,
+    .cross_entropy_backward = cross_entropy_backward,
+    .convert = convert,
+    .accumulate = accumulate,
+    .add_squares = add_squares,
+    .adamw = adamw,
+};
+
+}  // namespace shardfit::ops::portable

@@ -1,0 +1,37 @@
+// The only calls of ATen's private operators, whose conventions may change with any release of torch.
+// All attention here is causal, scaled by 1 / sqrt(d), and allocates its results.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace shardfit::ops::private_aten {
+
+// Queries [T,h,d], keys and values [T,g,d], or their gradients. Only the last stride must be 1.
+struct Heads {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+};
+
+struct Attended {
+  Tensor out;       // [T,h,d]
+  Tensor log_sums;  // [h,T], fp32
+};
+
+// CPU, one row, fp32.
+Attended cpu_attention(const Heads& in);
+Heads cpu_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out);
+
+// CUDA from sm80, all rows of a pack, 16 bits.
+Attended flash_attention(const Heads& in, const PackedRows& rows);
+Heads flash_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out, const PackedRows& rows);
+
+// CUDA, one row, g = h.
+Attended efficient_attention(const Heads& in);
+Heads efficient_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out);
+
+// All fp32. The gradient is taken as it is: step.gradient_scale is not applied.
+void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
+           const AdamStep& step);
+
+}  // namespace shardfit::ops::private_aten
