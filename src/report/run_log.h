@@ -54,6 +54,7 @@ class RunLog {
   void write_state(const Path& folder) const;  // trainer_state.json, as it stands.
 
   // Writes the state and the result files, and prints a summary that ends with planned beside measured memory.
+  // A final evaluation that add_evaluation() has not seen is logged first.
   void finish(const RunTotals& totals);
 
  private:

@@ -1,0 +1,208 @@
+#include "report/run_log.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "base/text.h"
+#include "report/progress.h"
+#include "support/files.h"
+
+namespace shardfit {
+namespace {
+
+using nlohmann::json;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::EndsWith;
+using testing::HasSubstr;
+using testing::Not;
+
+// Sends stderr to `path` while it lives.
+class Redirect {
+ public:
+  explicit Redirect(const Path& path) : saved_(dup(STDERR_FILENO)) {
+    const File file(open(path.c_str(), O_WRONLY | O_CREAT | O_NOCTTY, 0600), path);
+    dup2(file.descriptor(), STDERR_FILENO);
+  }
+  ~Redirect() {
+    dup2(saved_, STDERR_FILENO);
+    close(saved_);
+  }
+
+ private:
+  int saved_;
+};
+
+class RunLogTest : public testing::Test {
+ protected:
+  RunLogTest() {
+    job_.output.dir = dir_.path() / "out";
+    job_.output.log.steps = 2;
+  }
+
+  static StepRecord step(int64_t k, double loss) {
+    return {k, k / 4.0, loss, k / 7.0, k * 1e-5, /*skipped=*/!std::isfinite(loss), 3, 100, 1e6, mib(90)};
+  }
+
+  void run(const std::vector<double>& losses) {
+    RunLog log(job_, std::ssize(losses), 4);
+    for (int64_t k = 1; k <= std::ssize(losses); ++k) log.add_step(step(k, losses[k - 1]));
+    log.finish(totals_);
+  }
+
+  json read(const char* name) const { return json::parse(read_file(job_.output.dir / name)); }
+  json history() const { return read("trainer_state.json")["log_history"]; }
+  std::string printed() const { return read_file(dir_.path() / "stderr"); }
+
+  json lines() const {
+    json all = json::array();
+    for (const std::string& line : split_list(read_file(job_.output.dir / "trainer_log.jsonl"), '\n')) {
+      all.push_back(json::parse(line));
+    }
+    return all;
+  }
+
+  std::vector<int> steps_with_loss() const {
+    std::vector<int> steps;
+    for (const json& entry : history()) {
+      if (entry.contains("loss")) steps.push_back(entry["step"]);
+    }
+    return steps;
+  }
+
+  test::TempDir dir_;
+  Redirect redirect_{dir_.path() / "stderr"};
+  Job job_;
+  RunTotals totals_{2.0, {300, 200}, {mib(100), mib(200)}, {mib(90), mib(150)}, std::nullopt};
+};
+
+TEST(Cadence, CountsStepsEpochsOrAShareRoundedUp) {
+  using enum Cadence::Unit;
+  EXPECT_EQ(period_of({kNever, 5}, 33, 11), 0);
+  EXPECT_EQ(period_of({kEpoch, 5}, 33, 11), 11);
+  EXPECT_EQ(period_of({kSteps, 5}, 33, 11), 5);
+  EXPECT_EQ(period_of({kSteps, 0.1}, 33, 11), 4);
+  EXPECT_EQ(period_of({kSteps, 0}, 33, 11), 0);
+  EXPECT_GT(period_of({kSteps, 1e300}, 33, 11), 33);
+}
+
+TEST_F(RunLogTest, LogsTheUnroundedMeanOfEachWindow) {
+  run({1.0 / 3, 1.0 / 7, 4, 5, 6});
+  EXPECT_THAT(steps_with_loss(), ElementsAre(2, 4));
+  EXPECT_EQ(history()[0], json({{"step", 2},
+                                {"epoch", 0.5},
+                                {"loss", (1.0 / 3 + 1.0 / 7) / 2},
+                                {"grad_norm", 2 / 7.0},
+                                {"learning_rate", 2e-5}}));
+  EXPECT_EQ(history()[1]["loss"], 4.5);
+  EXPECT_EQ(history()[2]["train_loss"], (1.0 / 3 + 1.0 / 7 + 4 + 5 + 6) / 5);
+  EXPECT_THAT(printed(), AllOf(HasSubstr("step 4/5  loss 4.5000"), HasSubstr("step 5/5  loss 6.0000"),
+                               Not(HasSubstr("\r")), Not(HasSubstr("\x1b"))));
+}
+
+TEST_F(RunLogTest, LogsTheFirstStepAndAnUnfinishedEpochWhenAsked) {
+  job_.output.log.unit = Cadence::Unit::kEpoch;
+  job_.output.log_first_step = true;
+  run({9, 1, 2, 3, 7, 8});
+  EXPECT_THAT(steps_with_loss(), ElementsAre(1, 4, 6));
+  EXPECT_EQ(history()[1]["loss"], 2);
+}
+
+TEST_F(RunLogTest, ASkippedStepIsInTheFileAtOnce) {
+  RunLog log(job_, 3, 4);
+  log.add_step(step(1, NAN));
+  json line = lines().at(0);
+  for (const char* timing : {"elapsed_time", "remaining_time", "throughput"}) EXPECT_EQ(line.erase(timing), 1);
+  EXPECT_EQ(line, json::parse(R"({"current_steps": 1, "total_steps": 3, "skipped": true, "epoch": 0.25,
+                                  "percentage": 33.33, "total_tokens": 100})"));
+}
+
+TEST_F(RunLogTest, SkippedStepsAreCountedAndLeftOutOfEveryMean) {
+  run({3, INFINITY, NAN, NAN, 1, 2});
+  EXPECT_THAT(steps_with_loss(), ElementsAre(2, 6));
+  EXPECT_EQ(history()[0], json({{"step", 2}, {"epoch", 0.5}, {"skipped", true}}));
+  EXPECT_EQ(history()[1]["loss"], 3);
+  EXPECT_EQ(history()[1]["grad_norm"], 1 / 7.0);
+  EXPECT_EQ(read("train_results.json")["train_loss"], 2);
+  EXPECT_EQ(read("train_results.json")["skipped_steps"], 3);
+  EXPECT_THAT(printed(), HasSubstr("warning: 3 of 6 steps"));
+}
+
+TEST_F(RunLogTest, ARunWithNoGoodStepHasNoLossAnywhere) {
+  run({NAN, NAN, NAN});
+  for (const char* name : {"trainer_log.jsonl", "trainer_state.json", "train_results.json", "all_results.json"}) {
+    EXPECT_THAT(read_file(job_.output.dir / name), Not(HasSubstr("loss"))) << name;
+  }
+}
+
+TEST_F(RunLogTest, AnEvaluationLossThatIsNotFiniteIsNullWithOneWarning) {
+  totals_.final_evaluation = {1, 0.25, INFINITY, 10, 0.5};
+  RunLog log(job_, 1, 4);
+  log.add_step(step(1, 2));
+  log.add_evaluation(*totals_.final_evaluation);
+  log.finish(totals_);
+  EXPECT_EQ(history().size(), 2);
+  for (const json& entry : {history()[0], lines()[0], read("eval_results.json"), read("all_results.json")}) {
+    EXPECT_TRUE(entry.at("eval_loss").is_null());
+  }
+  EXPECT_THAT(printed(), HasSubstr("warning: the evaluation loss at step 1"));
+  EXPECT_EQ(printed().find("warning"), printed().rfind("warning"));
+}
+
+TEST_F(RunLogTest, ResultsHoldTheTotalsOfThisRunOnly) {
+  totals_.final_evaluation = {2, 0.5, 1.25, 10, 0.5};
+  run({1, 2});
+  json expected = json::parse(R"({"epoch": 0.5, "skipped_steps": 0, "total_flos": 2e6, "train_loss": 1.5,
+      "train_runtime": 2, "train_samples_per_second": 3, "train_steps_per_second": 1, "train_tokens": 500,
+      "rank_tokens": [300, 200], "planned_peak_bytes": [104857600, 209715200],
+      "measured_peak_bytes": [94371840, 157286400]})");
+  EXPECT_EQ(read("train_results.json"), expected);
+  expected.update({{"eval_loss", 1.25}, {"eval_runtime", 0.5}, {"eval_samples_per_second", 20}});
+  EXPECT_EQ(read("all_results.json"), expected);
+  EXPECT_THAT(printed(), EndsWith("rank 1: planned 200.0 MiB, measured 150.0 MiB (75.0%)\n"));
+
+  totals_.final_evaluation.reset();
+  run({1, 2});
+  EXPECT_EQ(read("all_results.json"), read("train_results.json"));
+  EXPECT_EQ(lines().size(), 2);
+  EXPECT_FALSE(std::filesystem::exists(job_.output.dir / "eval_results.json"));
+}
+
+TEST_F(RunLogTest, OfManyRanksTheSummaryShowsTheFullest) {
+  totals_.planned_peaks = totals_.measured_peaks = std::vector(64, gib(1));
+  totals_.measured_peaks[41] = gib(2);
+  run({1});
+  EXPECT_THAT(printed(), EndsWith("rank 41, the fullest of 64: planned 1.00 GiB, measured 2.00 GiB (200.0%)\n"));
+}
+
+TEST_F(RunLogTest, ALongStepStillPrintsLines) {
+  Progress progress(10, std::chrono::milliseconds(1));
+  progress.advance({3, 1.5, 100, mib(1)});
+  const std::string line = "step  3/10  loss 1.5000";
+  for (int tries = 0; tries < 10'000 && printed().find(line) == std::string::npos; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  EXPECT_THAT(printed(), HasSubstr(line));
+}
+
+TEST_F(RunLogTest, ATerminalGetsTheBarAndTheLines) {
+  const File terminal(posix_openpt(O_RDWR | O_NOCTTY), "terminal");
+  if (terminal.descriptor() < 0) GTEST_SKIP() << "there are no pseudo-terminals";
+  ASSERT_EQ(unlockpt(terminal.descriptor()), 0);
+  setenv("TERM", "xterm", 1);
+  {
+    const Redirect redirect(ptsname(terminal.descriptor()));
+    run({1, 2});
+  }
+  std::string shown;
+  for (char byte = 0; ::read(terminal.descriptor(), &byte, 1) == 1;) shown += byte;
+  EXPECT_THAT(shown, AllOf(HasSubstr("█████░░░░░ 1/2  loss 1.0000"), HasSubstr("tokens/s  90.0 MiB  0:00:00 left"),
+                           HasSubstr("step 2/2  loss 1.5000")));
+}
+
+}  // namespace
+}  // namespace shardfit
