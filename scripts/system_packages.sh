@@ -1,0 +1,86 @@
+#!/usr/bin/env bash
+# Installs the tools and libraries that are missing; with --dev, also those of the tests and linters.
+# It looks for the things themselves, so it makes no difference where they came from.
+set -euo pipefail
+
+# Debian's package, then a command or a <header> that shows its presence.
+needs=(
+  "g++ ${CXX:-c++}"
+  "cmake cmake"
+  "ninja-build ninja"
+  "pkg-config pkg-config"
+  "libcurl4-openssl-dev <curl/curl.h>"
+  "libfmt-dev <fmt/core.h>"
+  "libgloo-dev <gloo/algorithm.h>"
+  "libhwy-dev <hwy/highway.h>"
+  "libonig-dev <oniguruma.h>"
+  "libssl-dev <openssl/evp.h>"
+  "libutf8proc-dev <utf8proc.h>"
+  "libyaml-cpp-dev <yaml-cpp/yaml.h>"
+  "nlohmann-json3-dev <nlohmann/json.hpp>"
+)
+dev_needs=(
+  "clang-format clang-format"
+  "clang-tidy clang-tidy"
+  "libgmock-dev <gmock/gmock.h>"
+  "libgtest-dev <gtest/gtest.h>"
+  "librapidcheck-dev <rapidcheck.h>"
+)
+# These only shorten a build. They come along with other packages, but are no reason to call apt.
+extras=(ccache mold)
+
+# clang-tidy cannot parse the omp.h of g++, and needs its own.
+tidy_has_openmp() {
+  local tidy
+  tidy=$(command -v clang-tidy) || return 1
+  compgen -G "$(dirname "$(readlink -f "$tidy")")/../lib*/clang/*/include/omp.h" >/dev/null
+}
+
+# Prints a package a line. One run of the preprocessor looks for all the headers.
+find_missing() {
+  local need package sign probe="" libraries=() compiler
+  for need in "${needs[@]}"; do
+    read -r package sign _ <<<"$need"
+    if [[ $sign == "<"* ]]; then
+      probe+="#if !__has_include($sign)"$'\n'"$package"$'\n#endif\n'
+      libraries+=("$package")
+    else
+      command -v "$sign" >/dev/null || echo "$package"
+    fi
+  done
+  read -ra compiler <<<"${CXX:-c++} ${CPPFLAGS:-} ${CXXFLAGS:-}"
+  "${compiler[@]}" -E -P -x c++ - <<<"$probe" 2>/dev/null || printf '%s\n' "${libraries[@]}"
+  [[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || echo python3-venv
+  ! $dev || tidy_has_openmp || echo libomp-dev
+}
+
+cd "$(dirname "$0")/.."
+dev=false
+if [[ ${1:-} == --dev ]]; then
+  dev=true
+  needs+=("${dev_needs[@]}")
+fi
+read -ra missing <<<"$(find_missing | xargs)"
+((${#missing[@]} > 0)) || exit 0
+
+if [[ -n ${CONDA_PREFIX:-} ]]; then
+  echo "note: a conda environment is active, so apt is not used. Not found, by Debian's names: ${missing[*]}." >&2
+  echo "If the build fails, see environment.yml and docs/install.md." >&2
+  exit 0
+fi
+
+as_root=()
+((EUID == 0)) || as_root=(sudo -n)
+if ! command -v apt-get >/dev/null || ! "${as_root[@]}" true 2>/dev/null; then
+  cat >&2 <<END
+error: some packages are missing, and installing them takes apt and root. On Debian or Ubuntu, run
+  sudo apt-get install ${missing[*]} ${extras[*]}
+Elsewhere, or without root, use the conda environment in environment.yml. See docs/install.md.
+END
+  exit 1
+fi
+
+echo "Installing ${missing[*]} ${extras[*]}" >&2
+apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+"${apt[@]}" update || echo "warning: some package lists could not be updated" >&2
+"${apt[@]}" install -y --no-install-recommends "${missing[@]}" "${extras[@]}"
