@@ -1,0 +1,47 @@
+"""Runs shardfit under the measure.py of a folder of benchmark jobs."""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAM = ROOT / "build/shardfit"
+
+
+class RunFailed(Exception):
+    """Its text is the end of what the run printed."""
+
+
+def parse_arguments(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Adds --folder, and ends the script unless that folder and the program are there."""
+    parser.add_argument(
+        "--folder", type=Path, default=ROOT.parent / "shared/bench", help="holds measure.py (default: ../shared/bench)"
+    )
+    arguments = parser.parse_args(words)
+    arguments.folder = arguments.folder.resolve()
+    if not (arguments.folder / "measure.py").exists():
+        parser.error(f"{arguments.folder} has no measure.py. Name the folder of benchmark jobs with --folder.")
+    if not PROGRAM.exists():
+        parser.error(f"{PROGRAM} is missing. Run `make build`.")
+    return arguments
+
+
+def output_of(command: Sequence[object], folder: Path, env: dict[str, str] | None = None) -> str:
+    result = subprocess.run([str(word) for word in command], cwd=folder, env=env, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise RunFailed("\n".join((result.stdout + result.stderr).splitlines()[-20:]))
+    return result.stdout
+
+
+def train(folder: Path, arguments: Sequence[object]) -> int:
+    """Returns the peak memory of all the run's processes together, in MiB."""
+    printed = output_of([sys.executable, "measure.py", PROGRAM, "train", *arguments], folder)
+    return int(json.loads(printed.splitlines()[-1])["peak_mib"])
+
+
+def read_json(file: Path) -> Any:
+    return json.loads(file.read_text())
