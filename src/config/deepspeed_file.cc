@@ -1,0 +1,165 @@
+#include "config/deepspeed_file.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace shardfit::config {
+namespace {
+
+// The keys of one block, space-separated. A key that is a block itself has a row of its own.
+struct Block {
+  std::string_view prefix;
+  std::string_view honoured;
+  std::string_view no_effect{};
+};
+
+// Loss scaling means nothing while fp16 cannot be trained. Older files also have these keys under bf16.
+constexpr std::string_view kPrecisionTuning =
+    "loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale auto_cast "
+    "immediate_grad_update check_grad_overflow";
+
+constexpr Block kBlocks[] = {
+    {"",
+     "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping fp16 bf16 bfloat16 "
+     "optimizer scheduler zero_optimization data_types tensor_parallel",
+     "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer communication_data_type prescale_gradients "
+     "seq_parallel_communication_data_type fp32_allreduce gradient_predivide_factor sparse_gradients disable_allgather "
+     "allgather_size steps_per_print wall_clock_breakdown memory_breakdown dump_state tensorboard csv_monitor wandb "
+     "comet flops_profiler comms_logger timers activation_checkpointing aio checkpoint nebula compile graph_harvesting "
+     "dataloader_drop_last use_data_before_expert_parallelism"},
+    {"fp16.", "enabled", kPrecisionTuning},
+    {"bf16.", "enabled", kPrecisionTuning},
+    {"bfloat16.", "enabled", kPrecisionTuning},
+    {"data_types.", "grad_accum_dtype"},
+    {"tensor_parallel.", "", "tp_overlap_comm tp tp_size tp_grain_size"},
+    {"optimizer.", "type params", "legacy_fusion"},
+    {"optimizer.params.", "lr betas eps weight_decay adam_w_mode torch_adam bias_correction", "fused foreach"},
+    {"scheduler.", "type params"},
+    {"zero_optimization.", "stage offload_optimizer offload_param cpu_offload cpu_offload_param",
+     "overlap_comm contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce reduce_bucket_size "
+     "allgather_bucket_size allgather_partitions round_robin_gradients ignore_unused_parameters sub_group_size "
+     "stage3_prefetch_bucket_size prefetch_bucket_size stage3_param_persistence_threshold param_persistence_threshold "
+     "stage3_model_persistence_threshold model_persistence_threshold stage3_max_live_parameters max_live_parameters "
+     "stage3_max_reuse_distance max_reuse_distance stage3_gather_16bit_weights_on_model_save "
+     "gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save stage3_module_granularity_threshold "
+     "module_granularity_threshold stage3_use_all_reduce_for_fetch_params use_all_reduce_for_fetch_params leaf_module "
+     "memory_efficient_linear load_from_fp32_weights elastic_checkpoint legacy_stage1 cpu_offload_use_pin_memory "
+     "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather pipeline_loading_checkpoint "
+     "override_module_apply log_trace_cache_warnings enable_sanity_checks"},
+    {"zero_optimization.offload_optimizer.", "device ratio nvme_path",
+     "pin_memory buffer_count pipeline pipeline_read pipeline_write fast_init super_offload cpuadam_cores_perc"},
+    {"zero_optimization.offload_param.", "device nvme_path", "pin_memory buffer_count buffer_size max_in_cpu"},
+};
+
+// What shows that a feature is on.
+enum class On { kWhenSet, kWhenEnabled, kAboveOne };
+
+// Features that change the maths.
+struct Feature {
+  std::string_view paths;
+  On on;
+  std::string_view remedy;
+};
+
+constexpr Feature kFeatures[] = {
+    {"amp torch_autocast", On::kWhenEnabled, "Remove it, and use bf16."},
+    {"fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states "
+     "data_types.buffer_dtype",
+     On::kWhenSet, "Remove it: the state is kept in fp32, and offloaded if it does not fit."},
+    {"zero_optimization.zero_quantized_weights zero_optimization.zero_quantized_nontrainable_weights "
+     "zero_optimization.zero_quantized_gradients zero_optimization.zeropp_loco_param",
+     On::kWhenSet, "Remove it to send weights and gradients unquantised."},
+    {"zero_optimization.zenflow optimizer.params.amsgrad optimizer.params.maximize", On::kWhenSet,
+     "Remove it to use plain AdamW."},
+    {"optimizer.params.max_grad_norm", On::kWhenSet, "Use gradient_clipping, at the top level."},
+    {"tensor_parallel.autotp_size sequence_parallel_size", On::kAboveOne,
+     "Remove it, and use stage 3 to shard the weights."},
+    {"pipeline", On::kWhenSet, "Remove it, and use stage 3 to shard the weights."},
+    {"sparse_attention", On::kWhenSet, "Remove it to use the model's own attention."},
+    {"elasticity compression_training data_efficiency curriculum_learning progressive_layer_drop hybrid_engine "
+     "autotuning eigenvalue quantize_training",
+     On::kWhenEnabled, "Remove it to train without."},
+};
+
+const Block* find_block(std::string_view prefix) {
+  const Block* found = std::ranges::find(kBlocks, prefix, &Block::prefix);
+  return found == std::end(kBlocks) ? nullptr : found;
+}
+
+bool is_on(const Value& value, On on) {
+  if (value.is_empty() || value.is_auto() || value.flag() == false) return false;
+  if (on == On::kAboveOne) return value.number() != 1;
+  if (on == On::kWhenSet || !value.is_map()) return true;
+  return std::ranges::any_of(value.items, [](const Value& item) {
+    return (item.name == "enabled" || item.is_map()) && is_on(item, On::kWhenEnabled);
+  });
+}
+
+std::string hint_for_unknown(const std::string& name, const Block& block) {
+  for (const Block& other : kBlocks) {
+    if (!is_one_of(name, other.honoured) && !is_one_of(name, other.no_effect)) continue;
+    if (other.prefix.empty()) return " It belongs at the top level.";
+    return fmt::format(" It belongs in {}.", other.prefix.substr(0, other.prefix.size() - 1));
+  }
+  const std::string hint = did_you_mean(name, split_list(fmt::format("{} {}", block.honoured, block.no_effect), ' '));
+  return hint.empty() ? " Remove it, or start its name with _ to keep it as a comment." : hint;
+}
+
+}  // namespace
+
+DeepSpeedFile::DeepSpeedFile(const Value& root, Problems& problems) { read_block(root, "", problems); }
+
+const Value* DeepSpeedFile::find(std::string_view path) const {
+  const auto found = values_.find(path);
+  return found == values_.end() ? nullptr : &found->second;
+}
+
+const Value* DeepSpeedFile::literal(std::string_view path) const {
+  const Value* value = find(path);
+  return value == nullptr || value->is_auto() ? nullptr : value;
+}
+
+void DeepSpeedFile::add_without_effect(std::string_view name) {
+  if (std::ranges::find(without_effect_, name) == without_effect_.end()) without_effect_.emplace_back(name);
+}
+
+void DeepSpeedFile::read_block(const Value& block, const std::string& prefix, Problems& problems) {
+  // Another optimizer is refused by name; its parameters would only add noise.
+  const Value* type = prefix == "optimizer." ? block.find("type") : nullptr;
+  const bool is_foreign = type != nullptr && !is_one_of(lower(type->text), "adam adamw");
+  for (const Value& item : block.items) {
+    if (item.kind == Value::Kind::kNull || item.name.starts_with('_') || (is_foreign && &item != type)) continue;
+    read_entry(item, prefix, problems);
+  }
+}
+
+void DeepSpeedFile::read_entry(Value value, const std::string& prefix, Problems& problems) {
+  const Block& block = *find_block(prefix);
+  const std::string name = value.name;
+  const std::string path = prefix + name;
+  value.name = path;
+
+  for (const Feature& feature : kFeatures) {
+    if (!is_one_of(path, feature.paths)) continue;
+    if (is_on(value, feature.on)) problems.add(value, fmt::format("this is not supported yet. {}", feature.remedy));
+    return;
+  }
+  if (is_one_of(name, block.no_effect)) {
+    add_without_effect(name);
+  } else if (!is_one_of(name, block.honoured)) {
+    problems.add(value, "DeepSpeed has no such key here." + hint_for_unknown(name, block));
+  } else if (find_block(path + '.') == nullptr || (path == "zero_optimization" && value.flag())) {
+    values_[path] = std::move(value);
+  } else if (!value.is_map()) {
+    problems.expected(value, "a block in braces");
+  } else if (!value.is_empty()) {
+    read_block(value, path + '.', problems);
+    value.items.clear();
+    values_[path] = std::move(value);
+  }
+}
+
+}  // namespace shardfit::config

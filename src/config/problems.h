@@ -1,0 +1,28 @@
+// Collects what is wrong with a job, so that the user can correct all of it at once.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "config/value.h"
+
+namespace shardfit::config {
+
+class Problems {
+ public:
+  // These throw once there are so many problems that the input is probably not a job at all.
+  void add(std::string message);                           // The message starts with its place.
+  void add(const Value& value, std::string_view message);  // "job.yaml:7: key: message".
+
+  // "job.yaml:7: key: expected `what`, but found ...", then `hint`.
+  void expected(const Value& value, std::string_view what, std::string_view hint = "");
+
+  // Throws one UserError that lists them all.
+  void throw_if_any() const;
+
+ private:
+  std::vector<std::string> messages_;
+};
+
+}  // namespace shardfit::config
