@@ -1,0 +1,189 @@
+#include <rapidcheck.h>
+
+#include "jobs.h"
+
+namespace shardfit::test {
+namespace {
+
+class DeepSpeedTest : public JobTest {
+ protected:
+  Job with(const std::string& json, const std::string& lines = "", Purpose purpose = Purpose::kTrain) {
+    dir_.write("ds.json", json);
+    return load(lines, {"deepspeed=ds.json"}, purpose);
+  }
+  std::string refused_with(const std::string& json, const std::string& lines = "") {
+    return refusal([&] { with(json, lines); });
+  }
+};
+
+TEST_F(DeepSpeedTest, AutoTakesTheJobsValueAndALiteralBeatsADefault) {
+  const Job job = with(R"({ // A comment.
+    "_comment": "a", "_comment": "b", "gradient_accumulation_steps": 4, "train_micro_batch_size_per_gpu": "auto",
+    "gradient_clipping": "auto", /* more */ "bf16": {"enabled": true}, "steps_per_print": 5,
+    "optimizer": {"type": "Adam", "params": {"lr": "auto", "betas": [0.8, 0.95], "eps": "auto", "weight_decay": 0.1}},
+    "zero_optimization": {"stage": "3", "overlap_comm": true,},})",
+                       "per_device_train_batch_size: 3\nlearning_rate: 1e-4\nmax_grad_norm: 2\nweight_decay: 1e-1");
+  EXPECT_EQ(job.batch.rows_per_rank, 3);
+  EXPECT_EQ(job.batch.accumulation, 4);
+  EXPECT_EQ(job.optimizer.max_grad_norm, 2);
+  EXPECT_EQ(job.optimizer.learning_rate, 1e-4);
+  EXPECT_EQ(job.optimizer.beta1, 0.8);
+  EXPECT_EQ(job.optimizer.beta2, 0.95);
+  EXPECT_TRUE(job.optimizer.decay_everything);
+  EXPECT_EQ(job.compute, DType::kBFloat16);
+  EXPECT_EQ(job.zero.stage, 3);
+  EXPECT_EQ(job.origins.at("bf16"), (dir_.path() / "ds.json:3").string());
+  EXPECT_THAT(job.notes, ElementsAre(HasSubstr("no effect: steps_per_print, overlap_comm.")));
+  EXPECT_THAT(job.warnings, IsEmpty());
+}
+
+TEST_F(DeepSpeedTest, ExplicitValuesThatDisagreeAreBothNamed) {
+  EXPECT_THAT(refused_with("{\n\"gradient_clipping\": 0.5\n}", "max_grad_norm: 1.0"),
+              AllOf(HasSubstr("ds.json:2: gradient_clipping: this is 0.5, but max_grad_norm is 1.0 at"),
+                    HasSubstr("job.yaml:6")));
+  EXPECT_THAT(refused_with(R"({"optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
+                               "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 2e-4}}})"),
+              AllOf(HasSubstr("optimizer.params.lr"), HasSubstr("scheduler.params.warmup_max_lr")));
+}
+
+TEST_F(DeepSpeedTest, TheBatchTriangleHoldsOrTheJobIsRefused) {
+  EXPECT_TRUE(rc::check([this] {
+    const int total = *rc::gen::inRange(1, 50);
+    const int ranks = *rc::gen::inRange(1, 4);
+    const int rows = *rc::gen::inRange(0, 4);  // 0: not given.
+    const int accumulation = *rc::gen::inRange(0, 4);
+    const auto text = [](int value) { return value == 0 ? "null" : std::to_string(value); };
+    const std::string json =
+        "{\"train_batch_size\": " + text(total) + ", \"gradient_accumulation_steps\": " + text(accumulation) + "}";
+    const std::string lines = "nproc: " + text(ranks) + "\nper_device_train_batch_size: " + text(rows);
+
+    for (int g = 1; g <= total; ++g) {  // The solution with the least accumulation.
+      const int m = total / g / ranks;
+      if (m * g * ranks != total || (rows != 0 && m != rows) || (accumulation != 0 && g != accumulation)) continue;
+      const Job job = with(json, lines);
+      RC_ASSERT(job.batch.rows_per_rank == m && job.batch.accumulation == g);
+      return;
+    }
+    RC_ASSERT(refused_with(json, lines).find("ds.json:1: train_batch_size") != std::string::npos);
+  }));
+}
+
+TEST_F(DeepSpeedTest, RanksAreNotCountedFromBrokenResources) {
+  EXPECT_THAT(refused_with(R"({"train_batch_size": 7})", "nproc: two"), Not(HasSubstr("train_batch_size")));
+  EXPECT_EQ(times_counted_, 0);
+}
+
+TEST_F(DeepSpeedTest, BlocksUseTheirOwnDefaultsAndSaySo) {
+  const Job job = with(R"({"optimizer": {"type": "AdamW", "params": {"torch_adam": true}}})", "adam_beta2: 0.95");
+  EXPECT_EQ(job.optimizer.learning_rate, 1e-3);
+  EXPECT_EQ(job.optimizer.beta2, 0.999);
+  EXPECT_EQ(job.optimizer.weight_decay, 0.01);
+  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("no lr"), HasSubstr("adam_beta2 is 0.95"), HasSubstr("0.01")));
+
+  const Job decay = with(R"({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}})",
+                         "learning_rate: 1e-5\nlr_scheduler_type: cosine");
+  EXPECT_EQ(decay.schedule.type, "WarmupDecayLR");
+  EXPECT_EQ(decay.schedule.warmup_steps, 1000);
+  EXPECT_EQ(decay.schedule.numbers.at("total_num_steps"), 9);
+  EXPECT_EQ(decay.optimizer.learning_rate, 1e-3);
+  EXPECT_EQ(decay.batch.max_steps, 0);
+  EXPECT_FALSE(decay.optimizer.decay_everything);
+  EXPECT_THAT(decay.warnings, testing::SizeIs(3));
+
+  const Job peak = with(R"({"optimizer": {"type": "AdamW"}, "scheduler": {"type": "WarmupLR",
+                            "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}})",
+                        "warmup_ratio: 0.1");
+  EXPECT_EQ(peak.optimizer.learning_rate, 5e-5);
+  EXPECT_EQ(peak.schedule.warmup_ratio, 0.1);
+  EXPECT_THAT(peak.schedule.numbers, IsEmpty());
+}
+
+TEST_F(DeepSpeedTest, OffloadIsReadInOldAndNewSpellings) {
+  const Job job = with(R"({"data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"stage": 3,
+    "offload_optimizer": {"device": "cpu", "ratio": 0.3}, "offload_param": {"device": "nvme", "nvme_path": "/fast"}}})");
+  EXPECT_EQ(job.zero.optimizer_tier, Tier::kHost);
+  EXPECT_EQ(job.zero.optimizer_ratio, 0.3);
+  EXPECT_EQ(job.zero.parameter_tier, Tier::kDisk);
+  EXPECT_EQ(job.resources.offload_dir, "/fast");
+  EXPECT_EQ(job.zero.gradient_dtype, DType::kFloat32);
+
+  const Job old = with(R"({"zero_optimization": {"stage": 2, "cpu_offload": true, "cpu_offload_param": true}})");
+  EXPECT_EQ(old.zero.optimizer_tier, Tier::kHost);
+  EXPECT_EQ(old.zero.parameter_tier, Tier::kDevice);
+  EXPECT_THAT(old.notes, ElementsAre(HasSubstr("offload_param (at this stage)")));
+  EXPECT_EQ(with(R"({"zero_optimization": true})").zero.stage, 1);
+  EXPECT_EQ(load("", {"--deepspeed", R"({"zero_optimization": {"stage": "auto"}})"}).zero.stage, 2);
+  EXPECT_EQ(load("deepspeed:\n  zero_optimization: {stage: 3}").zero.stage, 3);
+}
+
+TEST_F(DeepSpeedTest, EachMistakeGivesOneMessage) {
+  const std::pair<const char*, const char*> mistakes[] = {
+      {"{\n\"a\": 1\n\"b\": 2}", "ds.json:3:"},
+      {"", "not valid JSON"},
+      {"{} /* open", "not valid JSON"},
+      {"[]", "a JSON object"},
+      {R"({"gradient_clipping": 1e999})", "too large"},
+      {R"({"gradient_clipping": 1, "gradient_clipping": 1})", "already set"},
+      {R"({"gradient_cliping": 1})", "Did you mean \"gradient_clipping\""},
+      {R"({"offload_optimizer": {"device": "cpu"}})", "belongs in zero_optimization"},
+      {R"({"train_batch_size": 0})", "a whole number"},
+      {R"({"bf16": true})", "a block in braces"},
+      {R"({"fp16": {"enabled": true}})", "fp16 is not supported yet"},
+      {R"({"zero_optimization": {"stage": 4}})", "from 0 to 3"},
+      {R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}})", "needs a folder"},
+      {R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "gpu"}}})", "none, cpu or nvme"},
+      {R"({"optimizer": {"type": "Lamb", "params": {"max_coeff": 1}}})", "\"Lamb\" is not supported"},
+      {R"({"optimizer": {"type": "Adam", "params": {"adam_w_mode": false, "weight_decay": 0.1}}})", "adam_w_mode"},
+      {R"({"optimizer": {"type": "Adam", "params": {"betas": [0.9]}}})", "two numbers"},
+      {R"({"scheduler": {"type": "OneCycle"}})", "\"OneCycle\" is not supported"},
+      {R"({"scheduler": {"type": "WarmupCosineLR", "params": {"warmup_max_lr": 1}}})", "no such parameter"},
+      {R"({"data_types": {"grad_accum_dtype": "bf16"}})", "need a bf16 job"},
+      {R"({"compression_training": {"a": {"b": {"enabled": true}}}})", "compression_training: this is not supported"},
+  };
+  for (const auto& [json, message] : mistakes) {
+    EXPECT_THAT(refused_with(json), AllOf(HasSubstr(message), HasSubstr("ds.json"), Not(HasSubstr("\n")))) << json;
+  }
+  EXPECT_THAT(refused("deepspeed: absent.json"), HasSubstr("job.yaml:6: deepspeed: there is no file"));
+  EXPECT_EQ(refused_with(R"({"amp": {"enabled": false, "opt_level": "O1"}, "tensor_parallel": {"autotp_size": 1},
+                             "zero_optimization": {"zero_quantized_weights": false}})"),
+            "");
+}
+
+TEST_F(DeepSpeedTest, DamagedFilesLoadOrAreRefusedWithTheirName) {
+  const std::string json = R"({"train_batch_size": 8, "optimizer": {"type": "Adam", "params": {"betas": [0.9, 0.99]}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 3}}, "zero_optimization": {"stage": 3}})";
+  const std::string yaml = "lr_scheduler_kwargs: {}\ntemplate: 'a'\nreport_to:\n  - none\nseed: &a 1\ndata_seed: *a\n";
+  EXPECT_TRUE(rc::check([&] {
+    const bool damage_json = *rc::gen::arbitrary<bool>();
+    std::string text = damage_json ? json : yaml;
+    for (int edits = *rc::gen::inRange(1, 4); edits > 0; --edits) {
+      const auto at = *rc::gen::resize(100, rc::gen::inRange<std::size_t>(0, text.size()));
+      text[at] = *rc::gen::elementOf(std::string("{}[],:\"'#&*!|>-?\\/ \t\n0x"));
+    }
+    const std::string message = refused_with(damage_json ? text : json, damage_json ? yaml : text);
+    RC_ASSERT(message.empty() || message.find(dir_.path().string()) != std::string::npos);
+  }));
+}
+
+TEST_F(DeepSpeedTest, EveryCorpusFileLoadsOrIsRefusedForANamedFeature) {
+  SKIP_WITHOUT_SHARED();
+  const std::map<std::string, std::string> features = {{"dsexamples_lamb_sparse_attention", "sparse_attention:"},
+                                                       {"llamafactory_z2_autotp", "autotp_size:"},
+                                                       {"llavanext_z3_zeropp", "zero_quantized_weights:"}};
+  int files = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(shared_dir() / "corpus/deepspeed")) {
+    if (entry.path().extension() != ".json") continue;
+    ++files;
+    const std::string message = refused("nproc: 1", {"--deepspeed", entry.path()}, Purpose::kPlan);
+    const auto feature = features.find(entry.path().stem());
+    if (feature == features.end()) {
+      EXPECT_EQ(message, "");
+    } else {
+      EXPECT_THAT(message, AllOf(HasSubstr(feature->second), Not(HasSubstr("no such key"))));
+    }
+  }
+  EXPECT_GE(files, 22);
+}
+
+}  // namespace
+}  // namespace shardfit::test
