@@ -111,7 +111,7 @@ std::optional<RawRow> RowReader::next() {
   if (state_ == State::kInArray) {
     if (byte != ',' && byte != ']') expected("a comma or the closing ]");
     advance();
-    skip_space();
+    if (skip_space() == ']' && byte == ',') expected("another row after the comma");
     if (byte == ',') return read_object();
     state_ = State::kAfterArray;
   }
