@@ -1,9 +1,11 @@
 """Runs build/shardfit, or the program that SHARDFIT_PROGRAM names, as a user would."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("SHARDFIT_PROGRAM", ROOT / "build/shardfit")).resolve()
 SHARED = ROOT.parent / "shared"
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="there is no ../shared folder beside the checkout")
 
@@ -36,7 +39,11 @@ def started(*args, env=None, cwd=None, launcher=()):
             yield process
         finally:
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                process.terminate()  # torchrun's workers are in sessions of their own, which only it can stop.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def finished(process, timeout=120):
@@ -50,6 +57,15 @@ def run(*args, env=None, check=True, cwd=None, launcher=(), timeout=120):
     if check and result.returncode != 0:
         pytest.fail(f"{' '.join(result.args)}\nended with status {result.returncode}:\n{result.stderr}", pytrace=False)
     return result
+
+
+def plan(*args, **options):
+    """What `plan --json` prints, whether or not the job fits."""
+    result = run("plan", *args, "--json", check=False, **options)
+    assert result.returncode in (0, 3), result.stderr
+    printed = json.loads(result.stdout)
+    assert printed["fits"] == (result.returncode == 0)
+    return printed
 
 
 def only_error(result):

@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen2Config
 
@@ -94,13 +95,20 @@ def _save_model(name, folder):
     model.save_pretrained(folder, max_shard_size="300KB" if name == "biased" else "1GB")
 
 
+def overwrite_weight(folder, name, index, value):
+    """In a model of one weight file."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    tensors[name][index] = value
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
 def _make_conversations():
     """For each data set, its rows as (system text or None, [(question, answer), ...])."""
     writer = Writer(2)
     return {
         # With six rows a step, an epoch's last step has a single row.
         "short": [(None, [(writer.text(2, 12), writer.text(1, 30))]) for _ in range(19)],
-        "long": [(None, [(writer.text(100, 200), writer.text(450, 550))]) for _ in range(6)],
+        "long": [(None, [(writer.text(100, 200), writer.text(600, 700))]) for _ in range(6)],
         "chats": [
             (
                 writer.text(3, 6) if row % 2 else None,
