@@ -63,6 +63,9 @@ std::string read_settings_text(const Path& path) {
   for (std::size_t at = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < bytes.size(); ++at) {
     if (bytes.compare(at, 2, "\r\n") != 0) text += bytes[at] == '\r' ? '\n' : bytes[at];
   }
+  if (text.starts_with("```")) {
+    throw UserError(fmt::format("{}:1: the text is inside a Markdown fence. Remove the ``` lines.", path.string()));
+  }
   return text;
 }
 

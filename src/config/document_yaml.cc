@@ -63,6 +63,26 @@ class YamlEvents : public YAML::EventHandler {
   std::vector<YAML::anchor_t> open_anchors_;
 };
 
+// Called once the text is known to be broken: the parser notices these slips late, and blames something else.
+void throw_if_a_colon_is_mistyped(const std::string& text, const Source& source) {
+  std::istringstream lines(text);
+  std::size_t number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    ++number;
+    const std::size_t end = line.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_");
+    if (end == 0 || end == std::string::npos) continue;
+    const std::string_view rest = std::string_view(line).substr(end);
+    const char* slip = nullptr;
+    if (rest.size() > 1 && rest[0] == ':' && rest[1] != ' ' && rest[1] != '\t') slip = "no space after its colon";
+    if (rest.starts_with(":\u00A0")) slip = "a no-break space after its colon";
+    if (rest.starts_with("\uFF1A")) slip = "a full-width colon";
+    if (rest.starts_with('=')) slip = "= in place of a colon";
+    if (slip == nullptr) continue;
+    throw UserError(
+        fmt::format("{}: this is not valid YAML: the key has {}. Write `key: value`.", source.origin(number), slip));
+  }
+}
+
 }  // namespace
 
 Value parse_yaml_document(const std::string& text, const Source& source, Problems& problems) {
@@ -79,6 +99,7 @@ Value parse_yaml_document(const std::string& text, const Source& source, Problem
       if (!parser.HandleNextDocument(events)) return result;
       Value document = tree.take();
       if (document.kind == Value::Kind::kNull) continue;
+      if (!document.is_map() || result.kind != Value::Kind::kNull) throw_if_a_colon_is_mistyped(text, source);
       if (result.kind != Value::Kind::kNull) {
         throw UserError(fmt::format(
             "{}: a second YAML document starts here. Remove the `---` or check the indentation.", document.origin));
@@ -90,6 +111,7 @@ Value parse_yaml_document(const std::string& text, const Source& source, Problem
     if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR) {
       throw UserError(fmt::format("{}: this is not valid YAML: a quote is never closed. Close it.", source.name));
     }
+    throw_if_a_colon_is_mistyped(text, source);
     const std::size_t last_line = std::max<std::size_t>(1, std::ranges::count(text, '\n') + !text.ends_with('\n'));
     throw UserError(fmt::format("{}: this is not valid YAML: {}. Correct it at or just before that line.",
                                 source.origin(std::min(line_of(error.mark), last_line)), printable(error.msg)));

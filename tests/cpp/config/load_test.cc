@@ -148,6 +148,8 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
       {"template: \"a\nseed: 1\n", "quote is never closed"},
       {"template: a\n  seed: 1", "job.yaml:7: this is not valid YAML"},
       {"template: caf\xE9", "job.yaml:6: this text is not UTF-8"},
+      {"seed:\u00A01\nbf16: true", "job.yaml:6: this is not valid YAML: the key has a no-break space"},
+      {"seed:1\nbf16: true", "job.yaml:6: this is not valid YAML: the key has no space"},
       {"---\nseed: 1", "second YAML document"},
       {"a: &a [*a]", "its own anchor"},
       {"a: " + std::string(100, '[') + std::string(100, ']'), "too large"},
