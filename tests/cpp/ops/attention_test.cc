@@ -1,0 +1,254 @@
+// Attention in every form. ATen's two CUDA kernels get stand-ins on the CPU, which enforce what the real ones demand or
+// silently assume, so that the calls and the layouts around them are tested without a GPU.
+#include <ATen/ops/mm.h>
+#include <torch/library.h>
+
+#include <thread>
+
+#include "base/error.h"
+#include "ops/allocation_probe.h"
+#include "ops/harness.h"
+#include "ops/portable.h"
+
+namespace shardfit::ops::test {
+namespace {
+
+using Bounds = std::vector<int32_t>;
+
+// From q[T,h,d], k and v [T,g,d], all fp64: out[T,h,d] and log_sums[h,T]. One dense mask covers the whole pack.
+std::pair<Tensor, Tensor> reference(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds) {
+  const Tensor hidden = at::full({q.size(0), q.size(0)}, true, at::kBool);
+  for (std::size_t i = 1; i < bounds.size(); ++i) {
+    hidden.slice(0, bounds[i - 1], bounds[i]).slice(1, bounds[i - 1], bounds[i]).triu_(1);
+  }
+  const auto per_query_head = [&](const Tensor& x) {
+    return x.repeat_interleave(q.size(1) / x.size(1), 1).transpose(0, 1);
+  };
+  const Tensor scores =
+      (per_query_head(q).bmm(per_query_head(k).mT()) / std::sqrt(q.size(2))).masked_fill(hidden, -kInfinity);
+  return {scores.softmax(2).bmm(per_query_head(v)).transpose(0, 1), scores.logsumexp(2)};
+}
+
+// ---- The stand-ins
+
+using Maybe = const std::optional<Tensor>&;
+using MaybeSize = std::optional<c10::SymInt>;
+
+bool absent(Maybe x) { return !x || !x->defined(); }
+
+std::pair<Tensor, Tensor> stand_in_forward(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds) {
+  for (const Tensor& x : {q, k, v}) {
+    SHARDFIT_ASSERT(x.dim() == 3 && x.stride(2) == 1 && x.size(2) % 8 == 0 && x.stride(0) % 8 == 0);
+    SHARDFIT_ASSERT(x.scalar_type() == q.scalar_type() && x.size(0) == bounds.back());
+  }
+  const auto [out, log_sums] = reference(q.to(at::kDouble), k.to(at::kDouble), v.to(at::kDouble), bounds);
+  return {out.to(q.scalar_type()).contiguous(), log_sums.to(at::kFloat).contiguous()};
+}
+
+Tensors stand_in_backward(const Tensor& d_out, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                          const Tensor& log_sums, const Bounds& bounds) {
+  const auto forward = stand_in_forward(q, k, v, bounds);
+  SHARDFIT_ASSERT(out.is_contiguous() && out.equal(forward.first) && log_sums.equal(forward.second));
+  Tensors results;
+  std::thread([&] {  // The dispatcher has switched autograd off on this thread.
+    const Tensors leaves{leaf(q), leaf(k), leaf(v)};
+    reference(leaves[0], leaves[1], leaves[2], bounds).first.backward(d_out.to(at::kDouble));
+    for (const Tensor& x : leaves) results.push_back(x.grad().to(q.scalar_type()).contiguous());
+  })
+      .join();
+  return results;
+}
+
+Bounds flash_bounds(const Tensor& q, const Tensor& of_q, const Tensor& of_k, const c10::SymInt& max_q,
+                    const c10::SymInt& max_k) {
+  SHARDFIT_ASSERT(q.element_size() == 2 && of_q.numel() > 1 && of_q.is_contiguous() && of_q.equal(of_k));
+  SHARDFIT_ASSERT(max_q == max_k && max_q > 1 && max_q >= of_q.diff().max().item<int64_t>());
+  return {of_q.data_ptr<int32_t>(), of_q.data_ptr<int32_t>() + of_q.numel()};
+}
+
+// The dispatcher fixes these signatures.
+// NOLINTBEGIN(performance-unnecessary-value-param)
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(const Tensor& q, const Tensor& k, const Tensor& v,
+                                                                 Maybe of_q, Maybe of_k, c10::SymInt max_q,
+                                                                 c10::SymInt max_k, double dropout, bool causal,
+                                                                 bool debug, std::optional<double> scale,
+                                                                 MaybeSize left, MaybeSize right, Maybe used,
+                                                                 Maybe alibi) {
+  SHARDFIT_ASSERT(dropout == 0 && causal && !debug && !scale && !left && !right && absent(used) && absent(alibi));
+  const Bounds bounds = flash_bounds(q, of_q.value_or(Tensor()), of_k.value_or(Tensor()), max_q, max_k);
+  const auto [out, log_sums] = stand_in_forward(q, k, v, bounds);
+  return {out, log_sums, {}, {}, {}};
+}
+
+std::tuple<Tensor, Tensor, Tensor> flash_backward(const Tensor& d_out, const Tensor& q, const Tensor& k,
+                                                  const Tensor& v, const Tensor& out, const Tensor& log_sums,
+                                                  const Tensor& of_q, const Tensor& of_k, c10::SymInt max_q,
+                                                  c10::SymInt max_k, double dropout, bool causal, const Tensor& rng,
+                                                  const Tensor& unused, std::optional<double> scale, MaybeSize left,
+                                                  MaybeSize right) {
+  SHARDFIT_ASSERT(dropout == 0 && causal && !scale && !left && !right && log_sums.is_contiguous());
+  SHARDFIT_ASSERT(rng.scalar_type() == at::kUInt64 && rng.numel() == 2 && unused.scalar_type() == at::kUInt64);
+  const Tensors d = stand_in_backward(d_out, q, k, v, out, log_sums, flash_bounds(q, of_q, of_k, max_q, max_k));
+  return {d[0], d[1], d[2]};
+}
+
+Bounds efficient_bounds(const Tensor& q, const Tensor& k, const Tensor& v) {
+  SHARDFIT_ASSERT(q.dim() == 4 && q.size(0) == 1 && k.sizes() == q.sizes() && v.sizes() == q.sizes());
+  return {0, static_cast<int32_t>(q.size(1))};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt> efficient_forward(
+    const Tensor& q, const Tensor& k, const Tensor& v, Maybe bias, Maybe of_q, Maybe of_k, MaybeSize, MaybeSize,
+    double dropout, int64_t mask, bool want_log_sums, std::optional<double> scale, Maybe used,
+    std::optional<int64_t> window) {
+  SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && absent(used) && !scale && !window);
+  SHARDFIT_ASSERT(dropout == 0 && mask == 1 && want_log_sums);
+  const auto [out, log_sums] = stand_in_forward(q[0], k[0], v[0], efficient_bounds(q, k, v));
+  const Tensor padded = at::cat({log_sums, at::full({q.size(2), -q.size(1) & 31}, kInfinity)}, 1);
+  return {out.unsqueeze(0), padded.unsqueeze(0), {}, {}, q.size(1), q.size(1)};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> efficient_backward(
+    const Tensor& d_out, const Tensor& q, const Tensor& k, const Tensor& v, Maybe bias, const Tensor& out, Maybe of_q,
+    Maybe of_k, c10::SymInt max_q, c10::SymInt max_k, const Tensor& log_sums, double dropout, const Tensor& seed,
+    const Tensor& offset, int64_t mask, bool want_d_bias, std::optional<double> scale, std::optional<int64_t>,
+    std::optional<int64_t> window, bool shared) {
+  const int64_t tokens = q.size(1);
+  SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && !want_d_bias && !scale && !window && !shared);
+  SHARDFIT_ASSERT(dropout == 0 && mask == 1 && max_q == tokens && max_k == tokens && seed.dim() + offset.dim() == 0);
+  SHARDFIT_ASSERT(log_sums.is_contiguous() && log_sums.size(2) == round_up(tokens, 32));
+  SHARDFIT_ASSERT(log_sums.slice(2, tokens).eq(kInfinity).all().item<bool>());
+  const Tensors d =
+      stand_in_backward(d_out[0], q[0], k[0], v[0], out[0], log_sums[0].slice(1, 0, tokens), efficient_bounds(q, k, v));
+  return {d[0].unsqueeze(0), d[1].unsqueeze(0), d[2].unsqueeze(0), {}};
+}
+// NOLINTEND(performance-unnecessary-value-param)
+
+TORCH_LIBRARY_IMPL(aten, CPU, library) {
+  library.impl("_flash_attention_forward", flash_forward);
+  library.impl("_flash_attention_backward", flash_backward);
+  library.impl("_efficient_attention_forward", efficient_forward);
+  library.impl("_efficient_attention_backward", efficient_backward);
+}
+
+// ---- The tests
+
+struct Pack {
+  AttentionShape shape;
+  Bounds bounds;
+
+  int64_t tokens() const { return bounds.back(); }
+  int64_t qkv_width() const { return (shape.heads + 2 * shape.kv_heads) * shape.head_dim; }
+  int64_t out_width() const { return shape.heads * shape.head_dim; }
+};
+
+// 80 if the card multiplies bf16 into fp32, which came with that generation; else 75.
+int compute_capability() {
+  if (!at::hasCUDA()) return 0;
+  const Tensor x = at::zeros({8, 8}, at::device(at::kCUDA).dtype(at::kBFloat16));
+  try {
+    return at::mm(x, x, at::kFloat).defined() ? 80 : 75;
+  } catch (const c10::Error&) {
+    return 75;
+  }
+}
+
+class Attention : public OpTest {
+ protected:
+  // out, log_sums and the gradient: through the public ops, or with the given kernel.
+  Tensors run(const Pack& pack, const Tensor& qkv, const Tensor& d_out, std::optional<AttentionKernel> kernel = {}) {
+    AttentionShape shape = pack.shape;
+    shape.compute_capability = compute_capability();
+    const PackedRows rows{pack.bounds, place(at::tensor(pack.bounds))};
+    const Tensor out = garbage(d_out.sizes()), log_sums = garbage({shape.heads, pack.tokens()}, at::kFloat);
+    const Tensor gradient = place(qkv);
+    if (kernel) {
+      portable::attention_with(*kernel, out, log_sums, gradient, rows, shape);
+      portable::attention_backward_with(*kernel, gradient, place(d_out), out, log_sums, rows, shape);
+    } else {
+      attention(out, log_sums, gradient, rows, shape);
+      attention_backward(gradient, place(d_out), out, log_sums, rows, shape);
+    }
+    return {out, log_sums, gradient};
+  }
+
+  void expect_autograd(const Pack& pack, std::optional<AttentionKernel> kernel = {}) {
+    const auto [h, g, d, capability] = pack.shape;
+    SCOPED_TRACE(testing::Message() << h << '/' << g << " heads of " << d << ", " << pack.tokens() << " tokens");
+    const Tensor qkv = random({pack.tokens(), pack.qkv_width()}), d_out = random({pack.tokens(), pack.out_width()});
+    const Tensor x = leaf(qkv);
+    const Tensors heads = x.view({pack.tokens(), h + 2 * g, d}).split_with_sizes({h, g, g}, 1);
+    const auto [out, log_sums] = reference(heads[0], heads[1], heads[2], pack.bounds);
+    out.flatten(1).backward(d_out.to(at::kDouble));
+    // The backward starts from the rounded `out`, and the CUDA kernels round their probabilities.
+    expect_results([&] { return run(pack, qkv, d_out, kernel); }, {out.flatten(1), log_sums, x.grad()},
+                   {.of_largest = 1});
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, Attention, testing::ValuesIn(variants()), testing::PrintToStringParamName());
+
+const std::vector<Pack>& packs() {
+  static const std::vector<Pack> all{
+      {{1, 1, 8}, {0, 1}},     {{4, 2, 8}, {0, 1, 2, 3}},      {{3, 3, 16}, {0, 32, 33, 50}},
+      {{4, 1, 8}, {0, 5, 40}}, {{6, 2, 24}, {0, 70, 71, 108}},
+  };
+  return all;
+}
+
+TEST_P(Attention, AgreesWithAutogradAndNeverCrossesRows) {
+  for (const Pack& pack : packs()) expect_autograd(pack);
+  expect_autograd({{2, 1, 8}, {0}});
+  expect_autograd({{6, 3, 5}, {0, 19, 22}});  // No CUDA kernel takes this head size.
+  expect_autograd({{2, 1, 8}, {0, 3, 530}});  // Several blocks of keys.
+}
+
+TEST_P(Attention, NonFiniteInputsStayNonFinite) {
+  for (const double bad : {kNaN, kInfinity}) {
+    for (const int32_t tokens : {3, 40}) {
+      for (const int64_t column : {0, 8, 16}) {  // In q, k and v.
+        const Tensor qkv = random({tokens, 24}).abs_();
+        qkv[1][column].fill_(bad);
+        const Tensors results = run({{1, 1, 8}, {0, tokens}}, qkv, random({tokens, 8}));
+        EXPECT_FALSE(all_finite(results[0]) || all_finite(results[2])) << bad << " at " << column << " of " << tokens;
+      }
+    }
+  }
+}
+
+class AttentionKernels : public Attention {};
+INSTANTIATE_TEST_SUITE_P(, AttentionKernels,
+                         testing::Values(Variant{"portable", DType::kFloat32}, Variant{"portable", DType::kBFloat16}),
+                         testing::PrintToStringParamName());
+
+TEST_P(AttentionKernels, TheCudaKernelsAreCalledAsTheyDemand) {
+  for (const Pack& pack : packs()) {
+    expect_autograd(pack, AttentionKernel::kEfficient);
+    if (type() != at::kFloat) expect_autograd(pack, AttentionKernel::kFlash);
+  }
+}
+
+TEST_P(AttentionKernels, ALongRowAgreesAcrossTilesAndKeepsWithinThePlannedTemporaries) {
+  constexpr int32_t kLong = 1100;
+  const Pack pack{{8, 2, 32}, {0, 7, 7 + kLong}};
+  static_assert(8 * kLong * kLong > kPortableSliceElements);
+  const AttentionLoad load{GetParam().type, 8, 2, 32, pack.tokens(), 2, kLong};
+  const Tensor qkv = random({pack.tokens(), pack.qkv_width()}), d_out = random({pack.tokens(), pack.out_width()});
+  const PackedRows rows{pack.bounds, at::tensor(pack.bounds)};
+  const auto measure = [&](Tensors& results) {
+    results = {garbage(d_out.sizes()), garbage({8, pack.tokens()}, at::kFloat), place(qkv)};
+    return AllocationProbe::peak_of([&] {
+      attention(results[0], results[1], results[2], rows, pack.shape);
+      attention_backward(results[2], d_out, results[0], results[1], rows, pack.shape);
+    });
+  };
+  Tensors tiled, fused;
+  EXPECT_LE(measure(tiled), cuda_attention_temporaries(AttentionKernel::kPortable, load).count);
+  use_portable_form_on_cpu(false);
+  const int64_t peak = measure(fused), planned = cpu_attention_temporaries(load, at::get_num_threads()).count;
+  EXPECT_LE(peak, planned);
+  EXPECT_GE(peak, planned * 9 / 10);
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(is_close(tiled[i], fused[i], {2, 2})) << "result " << i;
+}
+
+}  // namespace
+}  // namespace shardfit::ops::test
