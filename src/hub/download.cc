@@ -41,7 +41,7 @@ class Progress {
     const double rate = static_cast<double>(received_.count) / std::chrono::duration<double>(now - start_).count();
     std::string text = fmt::format("{:3}%  {} of {}", 100 * done.count / std::max<int64_t>(total_.count, 1),
                                    format_bytes(done), format_bytes(total_));
-    if (rate >= 1) {
+    if (rate >= 1 && now - start_ >= 1s) {  // Earlier, the rate says little.
       const auto left = static_cast<int64_t>(static_cast<double>((total_ - done).count) / rate);
       text += fmt::format("  {}/s  {}:{:02} left", format_bytes({static_cast<int64_t>(rate)}), left / 60, left % 60);
     }

@@ -1,0 +1,176 @@
+#include <fstream>
+
+#include "base/text.h"
+#include "hub/estimate.h"
+#include "tiny_config.h"
+
+namespace shardfit {
+namespace {
+
+using test::refusal;
+using test::tiny_spec;
+using testing::AllOf;
+using testing::HasSubstr;
+using Cases = std::vector<std::pair<std::string, std::string>>;
+
+ModelSpec corpus_spec(const std::string& name) {
+  return read_model_spec(test::shared_dir() / "corpus/models" / name / "config.json");
+}
+
+TEST(ModelSpec, CountsEqualThePublishedOnes) {
+  SKIP_WITHOUT_SHARED();
+  std::ifstream table(test::shared_dir() / "corpus/models/SOURCES.tsv");
+  std::string line;
+  std::getline(table, line);
+  int models = 0;
+  for (; std::getline(table, line); ++models) {
+    const std::vector<std::string> cells = split_list(line, '\t');
+    SCOPED_TRACE(cells[0]);
+    const ModelSpec spec = corpus_spec(cells[0]);
+    int64_t listed = 0;
+    for (const TensorSpec& tensor : spec.all_tensors()) listed += tensor.elements();
+    EXPECT_EQ(spec.parameters(), std::stoll(cells[3]));
+    EXPECT_EQ(listed, spec.parameters());
+    EXPECT_THAT(explain_estimate(spec, 3, 1, 1), HasSubstr(with_commas(std::stoll(cells[2])) + " parameters of the"));
+    EXPECT_EQ(std::ssize(spec.rotary_frequencies), spec.head_dim / 2);
+    EXPECT_EQ(spec.cannot_train.empty(), spec.model_type == "llama" || spec.model_type == "qwen2");
+  }
+  EXPECT_GE(models, 9);
+}
+
+TEST(ModelSpec, TensorsOfOneRoleAreAdjacentAndInOrder) {
+  std::vector<std::string> found;
+  for (const TensorSpec& tensor :
+       tiny_spec(R"("attention_bias": true, "mlp_bias": true, "head_dim": 6)").layer_tensors) {
+    found.push_back(tensor.name.substr(tensor.name.starts_with("self_attn.") ? 10 : 0));
+    for (const int64_t extent : tensor.shape) found.back() += " " + std::to_string(extent);
+  }
+  EXPECT_EQ(join(found),
+            "q_proj.weight 24 48, k_proj.weight 12 48, v_proj.weight 12 48, o_proj.weight 48 24, "
+            "mlp.gate_proj.weight 20 48, mlp.up_proj.weight 20 48, mlp.down_proj.weight 48 20, "
+            "input_layernorm.weight 48, post_attention_layernorm.weight 48, q_proj.bias 24, k_proj.bias 12, "
+            "v_proj.bias 12, o_proj.bias 48, mlp.gate_proj.bias 20, mlp.up_proj.bias 20, mlp.down_proj.bias 48");
+}
+
+TEST(ModelSpec, PaddingIdIsTheRowThatPyTorchWouldSkip) {
+  EXPECT_EQ(tiny_spec(R"("pad_token_id": null)").padding_id, std::nullopt);
+  EXPECT_EQ(tiny_spec(R"("pad_token_id": -1)").padding_id, 9);
+  EXPECT_EQ(tiny_spec(R"("model_type": "qwen2", "pad_token_id": 2)").padding_id, 2);
+}
+
+// The figures are those of ROPE_INIT_FUNCTIONS in transformers 4.57.6, for a head of 12.
+TEST(ModelSpec, RotaryEqualsThatOfTransformersInBothForms) {
+  struct Case {
+    std::string scaling;
+    double multiplier;
+    std::vector<float> frequencies;
+  };
+  for (const Case& c : std::vector<Case>{
+           {R"("rope_type": "default")",
+            1,
+            {1, 0.215443447, 0.046415884, 0.00999999978, 0.00215443433, 0.000464158948}},
+           {R"("type": "linear", "factor": 3)",
+            1,
+            {0.333333343, 0.0718144849, 0.0154719613, 0.00333333318, 0.000718144758, 0.000154719644}},
+           {R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+               "original_max_position_embeddings": 1024)",
+            1,
+            {1, 0.215443447, 0.046415884, 0.00308676064, 0.000269304292, 5.80198684e-05}},
+           {R"("rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1024)",
+            1.138629436111989,
+            {1, 0.215443447, 0.0348119102, 0.00499999989, 0.000538608583, 0.000116039737}},
+           {R"("rope_type": "yarn", "factor": 3, "truncate": false, "beta_fast": 16, "beta_slow": 2, "mscale": 0.7,
+               "mscale_all_dim": 1.3)",
+            0.9423209599636414,
+            {1, 0.215443447, 0.046415884, 0.00712143909, 0.000718144758, 0.000154719659}}}) {
+    for (const char* form : {R"("rope_scaling": {)", R"("rope_theta": 5, "rope_parameters": {"rope_theta": 1e4,)"}) {
+      const ModelSpec spec = tiny_spec(form + c.scaling + "}");
+      EXPECT_THAT(spec.rotary_frequencies, testing::Pointwise(testing::FloatEq(), c.frequencies)) << form << c.scaling;
+      EXPECT_DOUBLE_EQ(spec.rotary_multiplier, c.multiplier);
+      EXPECT_EQ(spec.cannot_train, "");
+    }
+  }
+}
+
+TEST(ModelSpec, WhatCannotBeComputedIsPlannedButNotTrained) {
+  const std::string window = R"("model_type": "qwen2", "sliding_window": 8, "max_window_layers": )";
+  EXPECT_EQ(tiny_spec(window + "0").cannot_train, "");
+  EXPECT_EQ(tiny_spec(window + R"(2, "use_sliding_window": true)").cannot_train, "");
+  for (const auto& [changes, words] :
+       Cases{{window + R"(1, "use_sliding_window": true)", "sliding window"},
+             {window + R"(2, "layer_types": ["full_attention", "sliding_attention"])", "sliding window"},
+             {R"("model_type": "mistral")", "llama, qwen2"},
+             {R"("hidden_act": "gelu")", "hidden_act"},
+             {R"("attention_dropout": 0.1)", "attention_dropout"},
+             {R"("rope_scaling": {"type": "dynamic", "factor": 2})", "rope_scaling.type"},
+             {R"("rope_parameters": {"rope_type": "longrope"})", "longrope"},
+             {R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 2})", "hides"},
+             {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+             {R"("quantization_config": {"bits": 4})", "quantized"},
+             {R"("head_dim": 7)", "odd"}}) {
+    EXPECT_THAT(tiny_spec(changes).cannot_train, AllOf(HasSubstr("config.json: "), HasSubstr(words))) << changes;
+  }
+}
+
+TEST(ModelSpec, NonsenseIsRefusedByName) {
+  for (const auto& c :
+       Cases{{R"("model_type": "bert")", "\"bert\". Choose a model of a type that can be trained (llama, qwen2)"},
+             {R"("model_type": null)", "model_type is missing"},
+             {R"("model_type": "chatglm", "ffn_hidden_size": 8)", "ChatGLM2"},
+             {R"("hidden_size": null)", "hidden_size is missing"},
+             {R"("hidden_size": "48")", "hidden_size is \"48\""},
+             {R"("hidden_size": 2)", "heads of size 0"},
+             {R"("num_attention_heads": 0)", "num_attention_heads is 0"},
+             {R"("num_key_value_heads": 3)", "must divide"},
+             {R"("num_hidden_layers": 18446744073709551615)", "num_hidden_layers"},
+             {R"("vocab_size": 10.5)", "vocab_size"},
+             {R"("pad_token_id": 10)", "pad_token_id"},
+             {R"("rms_norm_eps": -1)", "rms_norm_eps"},
+             {R"("tie_word_embeddings": "false")", "true or false"},
+             {R"("rope_theta": 1)", "rope_theta"},
+             {R"("rope_scaling": {"factor": 2})", "rope_scaling.rope_type is missing"},
+             {R"("rope_scaling": {"type": "linear", "factor": 0})", "rope_scaling.factor"},
+             {R"("hidden_size": 131072, "num_attention_heads": 4096, "head_dim": 4096, "num_hidden_layers": 1024)",
+              "the limit is"}}) {
+    EXPECT_THAT(refusal([&] { tiny_spec(c.first); }), AllOf(HasSubstr("config.json: "), HasSubstr(c.second)));
+  }
+}
+
+// The tables are the output of DeepSpeed 0.20.3.
+TEST(Estimate, PrintsWhatDeepSpeedPrints) {
+  SKIP_WITHOUT_SHARED();
+  EXPECT_EQ(deepspeed_estimate(corpus_spec("chatglm-6b"), 3, 4, 1),
+            R"(Estimated memory needed for params, optim states and gradients for a:
+HW: Setup with 1 node, 4 GPUs per node.
+SW: Model with 6173M total params, 534M largest layer params.
+  per CPU  |  per GPU |   Options
+  155.23GB |   1.99GB | offload_param=OffloadDeviceEnum.cpu, offload_optimizer=OffloadDeviceEnum.cpu, zero_init=1
+  155.23GB |   1.99GB | offload_param=OffloadDeviceEnum.cpu, offload_optimizer=OffloadDeviceEnum.cpu, zero_init=0
+  137.98GB |   4.87GB | offload_param=none, offload_optimizer=OffloadDeviceEnum.cpu, zero_init=1
+  137.98GB |   4.87GB | offload_param=none, offload_optimizer=OffloadDeviceEnum.cpu, zero_init=0
+   11.95GB |  27.86GB | offload_param=none, offload_optimizer=none, zero_init=1
+  137.98GB |  27.86GB | offload_param=none, offload_optimizer=none, zero_init=0
+)");
+  const ModelSpec large = corpus_spec("DeepSeek-R1-Distill-Llama-70B");
+  EXPECT_THAT(deepspeed_estimate(large, 3, 8, 1),
+              AllOf(HasSubstr("\n 1774.12GB |   3.91GB |"), HasSubstr("\n 1577.00GB |  20.34GB |"),
+                    HasSubstr("\n   46.97GB | 151.76GB |"), HasSubstr("\n 3154.00GB | 151.76GB |")));
+  EXPECT_EQ(deepspeed_estimate(large, 2, 8, 2), R"(Estimated memory needed for params, optim states and gradients for a:
+HW: Setup with 2 nodes, 8 GPUs per node.
+SW: Model with 70553M total params.
+  per CPU  |  per GPU |   Options
+ 6307.99GB | 131.42GB | offload_optimizer=OffloadDeviceEnum.cpu
+ 3154.00GB | 205.34GB | offload_optimizer=none
+)");
+  EXPECT_THAT(explain_estimate(large, 3, 8, 1), AllOf(HasSubstr(" 3.91 with"), HasSubstr(" 20.34 with"),
+                                                      HasSubstr(" 151.76 with"), HasSubstr("activations")));
+  EXPECT_THAT(explain_estimate(large, 2, 8, 2), AllOf(HasSubstr(" 131.42 with"), HasSubstr(" 205.34 with")));
+}
+
+TEST(Estimate, RefusesWhatDeepSpeedHasNoTableFor) {
+  EXPECT_THAT(refusal([] { deepspeed_estimate(tiny_spec(), 1, 1, 1); }), HasSubstr("stage 1"));
+  EXPECT_THAT(refusal([] { explain_estimate(tiny_spec(), 3, 0, 1); }), HasSubstr("num_gpus_per_node is 0"));
+}
+
+}  // namespace
+}  // namespace shardfit
