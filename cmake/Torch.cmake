@@ -15,9 +15,19 @@ add_library(torch::cpu INTERFACE IMPORTED)
 target_include_directories(torch::cpu INTERFACE "${torch_root}/include" "${SHARDFIT_GLOO_INCLUDE}")
 # The wheel's headers bring their own fmt, which hides the system's and has no library.
 target_compile_definitions(torch::cpu INTERFACE USE_DISTRIBUTED USE_C10D_GLOO FMT_HEADER_ONLY)
-target_link_libraries(torch::cpu INTERFACE "${torch_root}/lib/libtorch_cpu.so" "${torch_root}/lib/libc10.so"
-                                           OpenMP::OpenMP_CXX)
+target_link_libraries(torch::cpu INTERFACE "${torch_root}/lib/libtorch_cpu.so" "${torch_root}/lib/libc10.so")
+# at::parallel_for is inline OpenMP code, and must share the wheel's own thread pool.
+if(EXISTS "${torch_root}/lib/libgomp.so.1")
+  target_compile_options(torch::cpu INTERFACE ${OpenMP_CXX_FLAGS})
+  target_link_libraries(torch::cpu INTERFACE "${torch_root}/lib/libgomp.so.1")
+else()
+  target_link_libraries(torch::cpu INTERFACE OpenMP::OpenMP_CXX)
+endif()
 target_link_options(torch::cpu INTERFACE "LINKER:--allow-shlib-undefined")
+
+# c10d's process groups include the C++ front end.
+add_library(torch::process_groups INTERFACE IMPORTED)
+target_include_directories(torch::process_groups INTERFACE "${torch_root}/include/torch/csrc/api/include")
 
 if(EXISTS "${torch_root}/lib/libtorch_cuda.so")
   cmake_path(GET torch_root PARENT_PATH site_packages)

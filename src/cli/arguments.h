@@ -1,0 +1,20 @@
+// A command's own options. What is left over is a job's, for config/ to read.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/units.h"
+
+namespace shardfit {
+
+using Arguments = std::vector<std::string>;
+
+// Removes `--name`, and says whether it was there.
+bool take_flag(Arguments& arguments, std::string_view name);
+
+// Removes `--name N` or `--name=N`. Throws UserError unless N is from `least` to `most`.
+int64_t take_number(Arguments& arguments, std::string_view name, int64_t least, int64_t most, int64_t absent);
+
+}  // namespace shardfit

@@ -1,0 +1,29 @@
+#include "cli/inputs.h"
+
+#include <cstdio>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace shardfit {
+
+Path locate(const ModelSettings& model, ModelFiles files, bool show_progress) {
+  return locate_model({model.name_or_path, model.revision, model.cache_dir, files, show_progress});
+}
+
+Workload workload_of(const Dataset& dataset) {
+  return {dataset.train.sizes(), dataset.evaluation.sizes(), dataset.train.memory() + dataset.evaluation.memory()};
+}
+
+void log_remarks(const std::vector<std::string>& notes, const std::vector<std::string>& warnings) {
+  for (const std::string& note : notes) log_note(note);
+  for (const std::string& warning : warnings) log_warning(warning);
+}
+
+void print_result(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw RunError("cannot write to standard output: " + system_error_text() + ".");
+  }
+}
+
+}  // namespace shardfit

@@ -1,0 +1,65 @@
+// `preview`: rows as the model sees them.
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/inputs.h"
+#include "config/load.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int64_t kDefaultRows = 3;
+constexpr int64_t kMostRows = 1'000'000'000;
+
+// A row's text must not be able to steer the terminal.
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const char letter : text) {
+    const auto byte = static_cast<unsigned char>(letter);
+    const bool control = (byte < 0x20 && letter != '\n' && letter != '\t') || byte == 0x7F;
+    shown += control ? fmt::format("\\x{:02x}", byte) : std::string(1, letter);
+  }
+  return shown;
+}
+
+std::string as_text(const TokenRows& rows, int64_t row, const Tokenizer& tokenizer) {
+  const bool colored = isatty(STDOUT_FILENO) == 1 && !environment("NO_COLOR");
+  const auto ids = rows.ids(row);
+  const auto labels = rows.labels(row);
+  std::string text = fmt::format("--- {}: {}, {} learned ({})\n", rows.origin(row), counted(std::ssize(ids), "token"),
+                                 rows.sizes()[row].targets, colored ? "green" : "in ⟦ ⟧");
+  for (std::size_t begin = 0, end = 0; begin < ids.size(); begin = end) {
+    const bool learned = labels[begin] != kNoLabel;
+    while (end < ids.size() && (labels[end] != kNoLabel) == learned) ++end;
+    const std::string piece = printable(tokenizer.decode(ids.subspan(begin, end - begin)));
+    text += !learned ? piece : colored ? "\x1b[32m" + piece + "\x1b[0m" : "⟦" + piece + "⟧";
+  }
+  return text + "\n";
+}
+
+std::string as_json_line(const TokenRows& rows, int64_t row) {
+  return fmt::format("{{\"input_ids\": [{}], \"labels\": [{}]}}\n", fmt::join(rows.ids(row), ", "),
+                     fmt::join(rows.labels(row), ", "));
+}
+
+}  // namespace
+
+int preview_command(Arguments arguments) {
+  const bool as_json = take_flag(arguments, "json");
+  const int64_t count = take_number(arguments, "rows", 1, kMostRows, kDefaultRows);
+  const Job job = load_job(arguments, Purpose::kPreview, local_rank_count);
+  const Path folder = locate(job.model, ModelFiles::kTokenizer);
+  const ModelSpec spec = read_model_spec(folder / "config.json");
+  const Tokenizer tokenizer(folder);
+  const Dataset dataset = preview_dataset(job.data, tokenizer, spec.vocabulary, count);
+  log_remarks({}, dataset.warnings);
+  for (int64_t row = 0; row < dataset.train.count(); ++row) {
+    print_result(as_json ? as_json_line(dataset.train, row) : as_text(dataset.train, row, tokenizer));
+  }
+  return kExitDone;
+}
+
+}  // namespace shardfit

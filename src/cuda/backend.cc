@@ -1,0 +1,88 @@
+#include <ATen/Context.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+#include <c10/cuda/CUDAEvent.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cuda/cuda.h"
+
+namespace shardfit {
+namespace {
+
+class CudaMarker : public DeviceMarker {
+ public:
+  CudaMarker() { event_.record(c10::cuda::getCurrentCUDAStream()); }
+  void block_stream() override { event_.block(c10::cuda::getCurrentCUDAStream()); }
+  void block_host() override { event_.synchronize(); }
+
+ private:
+  // Without the second flag a waiting thread would spin, on a core that the host update needs.
+  c10::cuda::CUDAEvent event_{cudaEventDisableTiming | cudaEventBlockingSync};
+};
+
+// PyTorch's own pinned allocator rounds sizes up to a power of two.
+Tensor pin(const Tensor& pages) {
+  const cudaError_t result = cudaHostRegister(pages.data_ptr(), pages.nbytes(), cudaHostRegisterPortable);
+  if (result != cudaSuccess) {
+    cudaGetLastError();  // Or the next kernel launch would report it.
+    throw DoesNotFit(fmt::format("cannot pin {} of host memory: {}. Give a lower --host-memory and an --offload-dir.",
+                                 format_bytes({pages.numel()}), cudaGetErrorString(result)));
+  }
+  // The deleter holds `pages`, so they are unmapped after they are unregistered.
+  return at::from_blob(
+      pages.data_ptr(), pages.sizes(), [pages](void* address) { cudaHostUnregister(address); }, at::kByte);
+}
+
+class CudaBackend : public Backend {
+ public:
+  explicit CudaBackend(int device) : device_(static_cast<c10::DeviceIndex>(device)) {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    c10::cuda::set_device(device_);
+    at::globalContext().setAllowBF16ReductionCuBLAS(false);
+    at::globalContext().setAllowFP16ReductionCuBLAS(false);
+  }
+
+  void attach_thread(bool device_queue) override {
+    c10::cuda::set_device(device_);  // A new thread starts on device 0 and the default stream.
+    if (device_queue) c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device_));
+  }
+
+  std::unique_ptr<DeviceMarker> mark() override { return std::make_unique<CudaMarker>(); }
+
+  Tensor allocate(Tier tier, Bytes size) override {
+    if (tier == Tier::kHost) return pin(map_pages(size));
+    try {
+      Tensor arena = at::zeros({size.count}, at::TensorOptions(at::kByte).device(at::kCUDA, device_));
+      c10::cuda::device_synchronize();  // Pool streams do not wait for the default stream, which zeroes it.
+      return arena;
+    } catch (const c10::OutOfMemoryError&) {
+      throw DoesNotFit(fmt::format(
+          "GPU {} no longer has the {} that the plan needs. Stop what has taken it, or give a lower --device-memory.",
+          static_cast<int>(device_), format_bytes(size)));
+    }
+  }
+
+  // Of the whole card. The caching allocator gives nothing back, so a reading between steps includes their peak.
+  Bytes measured_peak() override {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    return peak_ = std::max(peak_, Bytes{static_cast<int64_t>(total - free)});
+  }
+
+ private:
+  c10::DeviceIndex device_;
+  Bytes peak_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique<CudaBackend>(device); }
+
+}  // namespace shardfit

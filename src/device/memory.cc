@@ -1,0 +1,43 @@
+#include "device/memory.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "device/offload_file.h"
+
+namespace shardfit {
+
+Memory::Memory(Backend& backend, const std::vector<BufferRequest>& requests, const Path& offload_folder) {
+  std::map<Tier, Bytes> used;
+  for (const auto& [name, tier, size] : requests) {
+    const bool is_new = extents_.insert({{name, tier}, {used[tier], size}}).second;
+    SHARDFIT_ASSERT(is_new);
+    used[tier] += size;
+  }
+  if (used[Tier::kDisk].count > 0) file_ = create_offload_file(offload_folder, used[Tier::kDisk]);
+  for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
+    SHARDFIT_ASSERT(used[tier].count > 0);
+    arenas_[tier] = backend.allocate(tier, used[tier]);
+    checked_ranges_.emplace_back(tier, arenas_[tier].const_data_ptr(), used[tier]);
+  }
+}
+
+Memory::Extent Memory::extent(std::string_view name, Tier tier) const {
+  const auto found = extents_.find({name, tier});
+  return found == extents_.end() ? Extent{} : found->second;
+}
+
+Tensor Memory::buffer(std::string_view name, at::ScalarType type, Tier tier) const {
+  const auto [offset, size] = extent(name, tier);
+  return arenas_.at(tier).view(type).narrow(0, offset.count / static_cast<int64_t>(at::elementSize(type)),
+                                            size.count / static_cast<int64_t>(at::elementSize(type)));
+}
+
+TieredArray Memory::array(std::string_view name, DType type) const {
+  const auto [offset, size] = extent(name, Tier::kDisk);
+  return {buffer(name, scalar_type(type)),
+          buffer(name, scalar_type(type), Tier::kHost),
+          {file_ ? &*file_ : nullptr, offset, size}};
+}
+
+}  // namespace shardfit

@@ -1,0 +1,51 @@
+#include "device/offload_file.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <string>
+
+#include "base/error.h"
+
+namespace shardfit {
+namespace {
+
+constexpr std::string_view kPrefix = "shardfit-offload-";
+
+// Left by a process that was killed between making its file and unlinking it. A live run loses nothing by this.
+void remove_stale_files(const Path& folder) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    if (entry.path().filename().string().starts_with(kPrefix)) ::unlink(entry.path().c_str());
+  }
+}
+
+[[noreturn]] void fail(const Path& folder, Bytes size) {
+  throw RunError(
+      fmt::format("{}: cannot claim {} for offloaded state: {}. Free some space there, or give another --offload-dir.",
+                  folder.string(), format_bytes(size), system_error_text()));
+}
+
+}  // namespace
+
+File create_offload_file(const Path& folder, Bytes size) {
+  std::error_code ignored;  // Making the file reports whatever is wrong with its folder.
+  std::filesystem::create_directories(folder, ignored);
+  remove_stale_files(folder);
+
+  std::string name = folder / fmt::format("{}XXXXXX", kPrefix);
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor < 0) fail(folder, size);
+  File file(descriptor, name);
+  ::unlink(name.c_str());
+
+  errno = posix_fallocate(descriptor, 0, size.count);
+  if (errno != 0) fail(folder, size);
+  fcntl(descriptor, F_SETFL, O_DIRECT);  // Where this is refused, the page cache stays in between.
+  return file;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,44 @@
+// The border between the program and the engine, which is a module: one for CPUs and one for CUDA.
+//
+// Only a process that trains loads one. So `plan` and `preview` start at once, the launcher stays small and may fork,
+// a CPU run never maps CUDA, and libtorch_cuda is loaded before the first ATen call, as it must be.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "config/job.h"
+#include "data/dataset.h"
+#include "hub/weight_index.h"
+#include "launch/launcher.h"
+#include "plan/plan.h"
+
+namespace shardfit {
+
+// A job with its inputs read and checked.
+struct PreparedJob {
+  Job job;
+  Path model_folder;
+  ModelSpec spec;
+  WeightIndex weights;
+  Dataset dataset;
+};
+
+// Sends one text to all ranks, and returns those of all, in rank order.
+using ShareText = std::function<std::vector<std::string>(const std::string&)>;
+
+struct RankRequest {
+  const PreparedJob& prepared;
+  World world;
+  std::function<Plan(const ShareText&)> plan;  // Called once the ranks have met. Gives all the same plan, which fits.
+  FailRank fail;
+};
+
+// Loads the module for `kind` and trains this rank's share of the job.
+void run_engine(DeviceKind kind, const RankRequest& request);
+
+}  // namespace shardfit
+
+// What each module exports.
+extern "C" void shardfit_train_rank(const shardfit::RankRequest& request);

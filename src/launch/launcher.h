@@ -1,0 +1,22 @@
+// Starts the ranks of one machine, and sees that a failure is reported once.
+#pragma once
+
+#include <exception>
+#include <functional>
+
+#include "launch/world.h"
+
+namespace shardfit {
+
+// Reports an error and ends the process there and then. A rank that fails must not unwind: its threads may be waiting
+// for other ranks, which would also report the closed connections before the cause.
+using FailRank = std::function<void(const std::exception&)>;
+
+// Runs `body` in `ranks` forked processes, or in this one if there is one rank, and returns the exit status. The first
+// failure stops all ranks. The caller has no other thread, and has loaded neither libtorch nor CUDA.
+int launch_ranks(int ranks, const std::function<void(const World&, const FailRank&)>& body);
+
+// The FailRank of a process that another launcher started, or that is alone.
+[[noreturn]] void fail_rank(const World& world, const std::exception& error);
+
+}  // namespace shardfit

@@ -1,0 +1,91 @@
+#include "model/head.h"
+
+#include <limits>
+
+namespace shardfit {
+
+using ops::Into;
+
+Head::Head(const ModelContext& context)
+    : context_(context),
+      input_(context.activations("head_input")),
+      normed_(context.activations("head_normed")),
+      gradient_(context.memory.buffer("head_gradient", at::kFloat)),
+      logits_(context.activations("logits")),
+      panels_(context.memory.buffer("widened_panels", at::kFloat)) {
+  const Tensor sums =
+      matrix_at(context.memory.buffer("target_sums", at::kFloat), 0, 2, context.placement.limits.targets);
+  log_sums_ = sums[0];
+  picked_ = sums[1];
+}
+
+std::vector<Range> Head::chunks(const Batch& batch) const {
+  // Even chunks: a small remainder would multiply slowly.
+  const int64_t count = ceil_div(batch.targets, context_.placement.limits.pass_tokens);
+  return chunks_of({0, batch.targets}, count == 0 ? 1 : ceil_div(batch.targets, count));
+}
+
+Tensor Head::rows(const Tensor& flat, Range targets) const {
+  return matrix_at(flat, targets.begin * context_.spec.hidden, targets.size(), context_.spec.hidden);
+}
+
+// A kept tile has room for all targets. The others share room for one chunk, after those.
+Tensor Head::logits(int64_t tile, Range targets) const {
+  const int64_t kept = context_.rank.kept_tiles;
+  const int64_t ids = context_.layout.tiles[tile].ids;
+  const int64_t room = context_.placement.limits.targets * context_.layout.tiles[0].ids;
+  return matrix_at(logits_, tile < kept ? tile * room + targets.begin * ids : kept * room, targets.size(), ids);
+}
+
+void Head::start(const Batch& batch, const Tensor& norm_weights, const Tensor& x) const {
+  const Range all{0, batch.targets};
+  ops::copy_rows(rows(input_, all), {}, x, batch.target_tokens);
+  ops::rms_norm(rows(normed_, all), rows(input_, all), norm_weights.narrow(0, 0, context_.spec.hidden),
+                context_.spec.norm_epsilon);
+  slice(log_sums_, all).fill_(-std::numeric_limits<float>::infinity());
+}
+
+void Head::forward(const Batch& batch, int64_t tile, const Tensor& weights) const {
+  const VocabularyTile& ids = context_.layout.tiles[tile];
+  const Tensor matrix = matrix_at(weights, 0, ids.ids, context_.spec.hidden);
+  for (const Range chunk : chunks(batch)) {
+    const Tensor scores = logits(tile, chunk);
+    ops::matmul(scores, rows(normed_, chunk), matrix.t(), Into::kReplace, panels_);
+    ops::cross_entropy_tile(slice(log_sums_, chunk), slice(picked_, chunk), scores, slice(batch.labels, chunk),
+                            ids.first_id);
+  }
+}
+
+void Head::add_loss(const Batch& batch, const Tensor& total) const {
+  ops::add_loss(total, slice(log_sums_, {0, batch.targets}), slice(picked_, {0, batch.targets}));
+}
+
+void Head::backward(const Batch& batch, int64_t tile, const Tensor& weights, const Tensor& gradient,
+                    double scale) const {
+  const VocabularyTile& ids = context_.layout.tiles[tile];
+  const Tensor matrix = matrix_at(weights, 0, ids.ids, context_.spec.hidden);
+  const Tensor d_matrix = matrix_at(gradient, 0, ids.ids, context_.spec.hidden);
+  for (const Range chunk : chunks(batch)) {
+    const Tensor scores = logits(tile, chunk);
+    const Tensor normed = rows(normed_, chunk);
+    if (tile >= context_.rank.kept_tiles) ops::matmul(scores, normed, matrix.t(), Into::kReplace, panels_);
+    ops::cross_entropy_backward(scores, slice(log_sums_, chunk), slice(batch.labels, chunk), ids.first_id, scale);
+    ops::matmul(d_matrix, scores.t(), normed, Into::kAdd, panels_);
+    ops::matmul(rows(gradient_, chunk), scores, matrix, tile == 0 ? Into::kReplace : Into::kAdd, panels_);
+  }
+}
+
+void Head::finish(const Batch& batch, const Tensor& norm_weights, const Tensor& norm_gradient,
+                  const Tensor& d_x) const {
+  const Range all{0, batch.targets};
+  const Range hidden{0, context_.spec.hidden};
+  // Each buffer is reused as soon as its content has served.
+  const Tensor d_normed = rows(normed_, all);
+  ops::convert(d_normed, rows(gradient_, all));
+  const Tensor d_input = rows(gradient_.view(d_x.scalar_type()), all).zero_();
+  ops::rms_norm_backward(d_input, slice(norm_gradient, hidden), d_normed, rows(input_, all),
+                         slice(norm_weights, hidden), context_.spec.norm_epsilon);
+  ops::copy_rows(d_x.zero_(), batch.target_tokens, d_input, {});
+}
+
+}  // namespace shardfit

@@ -1,0 +1,61 @@
+#include "train/layer_inputs.h"
+
+#include "base/error.h"
+#include "plan/buffers.h"
+
+namespace shardfit {
+
+LayerInputs::LayerInputs(const ModelContext& context, Mover& mover)
+    : mover_(mover),
+      rank_(context.rank),
+      layers_(context.spec.layers),
+      hidden_(context.spec.hidden),
+      stored_(context.memory.array("layer_inputs", context.placement.compute)),
+      stride_(stored_.size() / (layers_ + 1)),
+      saved_(rank_.offloaded_inputs()) {
+  const Tensor ring = context.activations("input_ring");
+  for (const Range slot : chunks_of({0, ring.numel()}, stride_)) ring_.push_back({{slice(ring, slot)}});
+}
+
+void LayerInputs::start_sweep(int64_t tokens) { tokens_ = tokens; }
+
+// The array has the device's inputs first, then the host's, then the disk's: that is, the last layer's first.
+Range LayerInputs::range_of(int64_t index) const {
+  const int64_t block = kBufferAlignment / static_cast<int64_t>(at::elementSize(stored_.type()));
+  return Range{0, round_up(tokens_ * hidden_, block)}.shifted((layers_ - index) * stride_);
+}
+
+Lease LayerInputs::create(int64_t index) {
+  if (offloaded(index)) slot_of(index).holds = index;
+  return get(index);
+}
+
+Lease LayerInputs::get(int64_t index) const {
+  if (!offloaded(index)) {
+    const Range range = Range{0, stride_}.shifted(range_of(index).begin);
+    return {matrix_at(stored_.view(Tier::kDevice, range), 0, tokens_, hidden_)};
+  }
+  const Slot& slot = ring_[index % std::ssize(ring_)];
+  SHARDFIT_ASSERT(slot.holds == index);
+  return {matrix_at(slot.tensor, 0, tokens_, hidden_), slot.ready};
+}
+
+void LayerInputs::save(int64_t index, const Event& written) {
+  if (!offloaded(index)) return;
+  const Range range = range_of(index);
+  saved_[index] = mover_.store(stored_, range, slot_of(index).tensor.narrow(0, 0, range.size()), written);
+}
+
+void LayerInputs::prefetch(int64_t index) {
+  if (index < 0 || !offloaded(index) || slot_of(index).holds == index) return;
+  Slot& slot = slot_of(index);
+  const Range range = range_of(index);
+  slot.ready = mover_.fetch(slot.tensor.narrow(0, 0, range.size()), stored_, range, slot.ready + saved_[index]);
+  slot.holds = index;
+}
+
+void LayerInputs::release(int64_t index, const Event& last_use) {
+  if (offloaded(index)) slot_of(index).ready += last_use + saved_[index];
+}
+
+}  // namespace shardfit

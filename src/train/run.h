@@ -1,0 +1,20 @@
+// A rank's life, from meeting the others to the saved model. The engine modules differ only in what they pass here.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "comm/rendezvous.h"
+#include "device/backend.h"
+#include "launch/engine.h"
+
+namespace shardfit {
+
+struct Platform {
+  std::function<std::unique_ptr<Backend>(const World&)> backend;
+  std::function<std::unique_ptr<Collectives>(const Rendezvous&)> connect;  // Called for two ranks or more.
+};
+
+void run_rank(const RankRequest& request, const Platform& platform);
+
+}  // namespace shardfit

@@ -1,0 +1,38 @@
+// The few numbers that all ranks must agree on after a step. Sharing them is the step's one wait for the device.
+#pragma once
+
+#include <vector>
+
+#include "zero/sharding.h"
+
+namespace shardfit {
+
+class StepSums {
+ public:
+  struct Totals {
+    double loss = 0;           // Summed over targets.
+    double squares = 0;        // Of the gradient.
+    std::vector<Bytes> peaks;  // Each rank's measured memory.
+  };
+
+  explicit StepSums(const RankContext& context);
+
+  // fp64 [1], for one stream each to add to.
+  Tensor loss() const { return own_.narrow(0, kLoss, 1); }
+  Tensor device_squares() const { return own_.narrow(0, kDeviceSquares, 1); }
+  Tensor host_squares() const { return host_squares_; }
+
+  // Waits for all queued work on all ranks, and starts the sums afresh. Every rank gets the same bits.
+  Totals collect(Bytes own_peak);
+
+ private:
+  enum Column { kLoss, kDeviceSquares, kHostSquares, kPeak };
+
+  RankContext context_;
+  Tensor device_;  // [ranks x kSumsPerRank]
+  Tensor own_;
+  Tensor host_;
+  Tensor host_squares_;
+};
+
+}  // namespace shardfit

@@ -1,0 +1,57 @@
+// The gradients of a step: summed over passes in fp32, over ranks, and into this rank's stored share.
+//
+// All ranks make the same calls in the same order, because finishing a group may be a collective.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "zero/ring.h"
+#include "zero/sharding.h"
+
+namespace shardfit {
+
+class Gradients {
+ public:
+  // The squares of the finished, owned gradients are added to `device_squares` or `host_squares` (fp64 [1]), by where
+  // they are stored.
+  Gradients(const RankContext& context, Tensor device_squares, Tensor host_squares, std::uint64_t seed);
+
+  const TieredArray& stored() const { return stored_; }
+  Range owned_range(int group) const;
+
+  // Forgets the last step's gradients. The caller orders this step's backward after the update that reads them.
+  void start_step();
+
+  // A flat fp32 group for the compute stream to add to. One is open at a time.
+  Tensor open(int group);
+
+  // Takes what was added. `last` says that this step will add no more to the group; it is then reduced and complete.
+  void close(int group, const Event& added, bool last);
+
+ private:
+  struct Deposit {
+    Range range;  // In the stored array.
+    Tensor source;
+    bool replace;
+    bool measure;
+  };
+
+  Event reduce(const Tensor& whole, const Event& after);
+  Event deposit(int group, const Deposit& deposit, const Event& after);
+  static void combine(const Tensor& stored, const Deposit& part, const Tensor& squares, std::uint64_t seed);
+
+  RankContext context_;
+  TieredArray stored_;
+  Ring ring_;
+  Tensor received_;
+  Tensor device_squares_;
+  Tensor host_squares_;
+  std::uint64_t rounding_seed_;  // Counts deposits.
+  std::vector<bool> started_;    // For each group: it holds a part of this step's sum.
+  std::vector<Event> settled_;   // For each group: what was deposited has arrived.
+  Tensor open_;
+  Lease* open_slot_ = nullptr;
+};
+
+}  // namespace shardfit

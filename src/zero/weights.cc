@@ -1,0 +1,75 @@
+#include "zero/weights.h"
+
+namespace shardfit {
+
+Weights::Weights(const RankContext& context)
+    : context_(context),
+      masters_(context.memory.array("masters", DType::kFloat32)),
+      replica_(context.memory.array("replica", context.sharding.placement().compute)),
+      ring_(context.memory.buffer("weight_ring", replica_.type())),
+      published_(context.sharding.group_count()) {}
+
+Range Weights::owned_masters(int group) const {
+  return context_.sharding.owned_in(context_.sharding.placement().whole_masters(), group);
+}
+
+Event Weights::gather_from_masters(int group, const Tensor& whole, const Event& after) {
+  Event own = context_.mover.fetch(slice(whole, context_.sharding.owned(group)), masters_, owned_masters(group), after);
+  if (context_.sharding.placement().shards() == 1) return own;
+  return context_.streams.exchange.run(own, [this, whole] { context_.collectives.all_gather(whole); });
+}
+
+void Weights::publish(int group, const Event& written) {
+  SHARDFIT_ASSERT(gathered_.empty());
+  const Placement& placement = context_.sharding.placement();
+  const Range range = context_.sharding.whole(group);
+  if (placement.stage == 3 || (placement.shards() == 1 && !placement.has_replica())) {
+    published_[group] = written;
+  } else if (whole_copy().holds(Tier::kDevice, range)) {
+    published_[group] = gather_from_masters(group, whole_copy().view(Tier::kDevice, range), written);
+  } else {
+    Lease& slot = ring_.next();
+    const Tensor whole = slot.tensor.narrow(0, 0, range.size());
+    const Event gathered = gather_from_masters(group, whole, written + slot.ready);
+    published_[group] = slot.ready = context_.mover.store(whole_copy(), range, whole, gathered);
+  }
+}
+
+void Weights::expect(const std::vector<int>& groups) {
+  expected_.insert(expected_.end(), groups.begin(), groups.end());
+  prefetch();
+}
+
+void Weights::prefetch() {
+  const Placement& placement = context_.sharding.placement();
+  const bool kept_whole = placement.stage < 3 || placement.shards() == 1;
+  for (; !expected_.empty() && std::ssize(gathered_) < kRingSlots; expected_.pop_front()) {
+    const int group = expected_.front();
+    const Range range = context_.sharding.whole(group);
+    if (kept_whole && whole_copy().type() == scalar_type(placement.compute) &&
+        whole_copy().holds(Tier::kDevice, range)) {
+      gathered_.push_back({group, {whole_copy().view(Tier::kDevice, range), published_[group]}, nullptr});
+      continue;
+    }
+    Lease& slot = ring_.next();
+    const Tensor whole = slot.tensor.narrow(0, 0, range.size());
+    const Event after = published_[group] + slot.ready;
+    const Event filled =
+        kept_whole ? context_.mover.fetch(whole, whole_copy(), range, after) : gather_from_masters(group, whole, after);
+    gathered_.push_back({group, {whole, filled}, &slot});
+  }
+}
+
+Lease Weights::acquire(int group) {
+  SHARDFIT_ASSERT(!gathered_.empty() && gathered_.front().group == group);
+  return gathered_.front().lease;
+}
+
+void Weights::release(const Event& last_use) {
+  const Gathered& held = gathered_.front();
+  if (held.slot != nullptr) held.slot->ready = held.lease.ready + last_use;
+  gathered_.pop_front();
+  prefetch();
+}
+
+}  // namespace shardfit
