@@ -30,6 +30,7 @@ struct RankHardware {
   int compute_capability = 0;  // 90 for sm90; 0 on a CPU.
   int threads = 1;             // This rank's share of the cores.
   Rates rates;
+  std::optional<Bytes> capacity;  // What the card has free, whatever --device-memory says. Empty on a CPU.
 
   friend bool operator==(const RankHardware&, const RankHardware&) = default;
 };
@@ -39,6 +40,10 @@ struct NodeHardware {
   std::optional<Bytes> offload_disk;  // Free in the offload folder. Empty: unlimited. Unused without such a folder.
   std::optional<Bytes> output_disk;   // Free where the results go. Empty: unlimited.
   bool one_disk = false;              // Both folders are on one file system.
+  std::optional<Bytes> memory;        // The RAM that is really available. Empty if the node is only described.
+  bool pooled = false;                // A CPU whose RAM the user has not divided: the host may take from the ranks.
+
+  friend bool operator==(const NodeHardware&, const NodeHardware&) = default;
 };
 
 struct Hardware {
@@ -62,6 +67,13 @@ Hardware probe_hardware(const Job& job, int local_ranks);
 
 // From --gpus and --nodes. Throws UserError.
 Hardware describe_hardware(const ResourceSettings& resources);
+
+// Sets the ranks' and the hosts' budgets from --device-memory and --host-memory, within `capacity` and `memory`.
+// The two functions above end with this. Throws UserError.
+Hardware with_budgets(Hardware hardware, const ResourceSettings& resources);
+
+// For each node, its global ranks.
+std::vector<std::vector<int>> ranks_by_node(const Hardware& hardware);
 
 // For ranks that an outside launcher started: each sends what it found for itself, and all join the same reports,
 // given in rank order.

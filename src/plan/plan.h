@@ -18,6 +18,8 @@ struct Workload {
   bool assumed = false;  // Nothing was tokenised: every row is taken to be as long as cutoff_len allows.
 };
 
+Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t cutoff_len);
+
 struct RankPlan {
   RankPlacement placement;
   std::vector<Buffer> buffers;
@@ -28,10 +30,11 @@ struct RankPlan {
 
 struct Plan {
   bool fits = false;  // If not, the rest describes the placement that comes nearest.
-  Hardware hardware;
+  Hardware hardware;  // As given, except that a pooled node's RAM may be divided anew.
   Placement placement;
   std::vector<RankPlan> ranks;
   int64_t longest_row = 0;  // Tokens, evaluation rows included.
+  int64_t layers = 0;
   int64_t parameters = 0;
   int64_t trainable_parameters = 0;
   Bytes host;                     // Of the fullest node, the launcher included.
@@ -39,6 +42,7 @@ struct Plan {
   Bytes output_disk;              // The model and the checkpoints that exist at one time.
   double offloaded_fraction = 0;  // Of the bytes of weights, gradients and moments.
 
+  int64_t sweeps = 0;                          // The most in any step that was sampled.
   double step_seconds = 0;                     // An estimate.
   std::optional<double> literal_step_seconds;  // The same for what the job's files say to the letter.
   bool literal_fits = false;

@@ -1,0 +1,86 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "plan/alternatives.h"
+#include "plan/explain.h"
+#include "plan/search.h"
+
+namespace shardfit {
+namespace {
+
+// As TokenRows stores them: an id and a label for each token, and a size and a place for each row.
+constexpr Bytes kStoredToken{8};
+constexpr Bytes kStoredRow{32};
+
+// Keeps absurd settings from overflowing the sums.
+Bytes capped_product(Bytes each, int64_t count) {
+  return {static_cast<int64_t>(std::min(static_cast<double>(each.count) * count, 0x1p50))};
+}
+
+// The last step is always saved. The oldest checkpoint goes only once its successor is whole.
+int64_t checkpoints_at_once(const OutputSettings& output, const Demand& demand) {
+  if (output.save.unit == Cadence::Unit::kNever) return 0;
+  const double steps = output.save.steps;
+  const double every = output.save.unit == Cadence::Unit::kEpoch ? demand.steps_per_epoch
+                       : steps < 1                               ? std::ceil(steps * demand.total_steps)
+                                                                 : std::floor(steps);
+  const auto saves = static_cast<int64_t>(std::ceil(demand.total_steps / std::max(every, 1.0)));
+  return output.save_total_limit > 0 && output.save_total_limit < saves ? output.save_total_limit + 1 : saves;
+}
+
+}  // namespace
+
+Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t cutoff_len) {
+  const auto tokens = static_cast<int32_t>(std::clamp<int64_t>(cutoff_len, 1, std::numeric_limits<int32_t>::max()));
+  const RowSize row{tokens, std::max(tokens - 1, 1)};
+  return {.train = std::vector(train_rows, row),
+          .evaluation = std::vector(evaluation_rows, row),
+          .data = capped_product(kStoredToken * tokens + kStoredRow, train_rows + evaluation_rows),
+          .assumed = true};
+}
+
+Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware) {
+  const int ranks = static_cast<int>(hardware.ranks.size());
+  const ModelLayout layout = lay_out(spec, ranks);
+  const Demand demand = measure_demand(job.batch, spec, workload, ranks);
+  const Problem problem{job, spec, layout, demand};
+
+  Plan plan;
+  const Hardware literal_hardware = divide_pool(problem, hardware, /*literal=*/true);
+  const Cluster literal_cluster(problem, literal_hardware);
+  const Choice literal{literal_outcome(literal_cluster), shape_of(demand, micro_batch_limits(demand, job.batch))};
+  plan.literal_step_seconds = literal_cluster.seconds(literal.outcome, literal.shape);
+  plan.literal_fits = literal.outcome.fits;
+
+  plan.hardware = divide_pool(problem, hardware, job.resources.exact_placement);
+  const Cluster cluster(problem, plan.hardware);
+  const auto [outcome, shape] = job.resources.exact_placement ? literal : search(cluster);
+  plan.fits = outcome.fits;
+  plan.placement = outcome.placement;
+  for (int rank = 0; rank < ranks; ++rank) plan.ranks.push_back(cluster.plan_of(outcome, rank));
+  for (int node = 0; node < std::ssize(hardware.nodes); ++node) {
+    const NodeUse use = cluster.use_of(outcome, node);
+    plan.host = std::max(plan.host, use.host);
+    plan.offload_disk = std::max(plan.offload_disk, use.disk);
+  }
+  plan.longest_row = demand.longest_row;
+  plan.layers = spec.layers;
+  plan.parameters = plan.trainable_parameters = spec.parameters();
+  plan.output_disk = capped_product(saved_model_bytes(problem), 1 + checkpoints_at_once(job.output, demand));
+  plan.offloaded_fraction = outcome.offloaded_fraction;
+  plan.sweeps = shape.most_sweeps;
+  plan.step_seconds = cluster.seconds(outcome, shape);
+
+  plan.reasons = list_reasons(problem, plan, workload.assumed);
+  plan.warnings = list_warnings(problem, plan);
+  if (!plan.fits) {
+    plan.shortfalls = list_shortfalls(cluster, outcome);
+    plan.alternatives = find_alternatives(problem, hardware);
+  }
+  return plan;
+}
+
+}  // namespace shardfit
