@@ -1,6 +1,6 @@
 // The kernels. Each runs on the calling thread's stream, writes into tensors that the caller owns, and never waits for
 // the device. CPU tensors get the tuned form (ops/cpu.h); CUDA tensors get ATen's fused kernel where there is one, and
-// otherwise the portable form (ops/portable.h).
+// otherwise the portable form (ops/portable.h). SHARDFIT_PORTABLE_OPS=1 gives CPU tensors the portable form too.
 //
 // T tokens, H hidden size, I MLP width, h query heads, g key/value heads, d head size, S targets, V ids of one tile.
 // Tensors are contiguous and of the compute type (fp32, bf16 or fp16) unless said otherwise; arithmetic is fp32.
@@ -31,6 +31,7 @@ void bias_backward(const Tensor& d_bias, const Tensor& d_y);  // d_bias[N] += th
 void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon);
 
 // d_x += the gradient through the norm, which suits a residual stream. d_weight[H] += its gradient.
+// d_x is neither d_y nor x.
 void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
                        const Tensor& weight, double epsilon);
 
@@ -74,6 +75,7 @@ void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& ou
 // ---- Rows by index, for the embedding and for picking out the scored positions. Indices are int32 [n].
 
 // to[to_rows[i]] = from[from_rows[i]]. An undefined index tensor means i. to_rows has no repeats.
+// The two types may differ.
 void copy_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows);
 
 // to[to_rows[i]] += from[from_rows[i]], where `to` is fp32 and to_rows may repeat.

@@ -1,6 +1,8 @@
 // The ops on flat arrays, and what holds for all ops: checked operands and bounded temporaries.
 #include <gmock/gmock.h>
+#include <rapidcheck.h>
 
+#include <cstdlib>
 #include <thread>
 
 #include "device/tier_check.h"
@@ -141,6 +143,18 @@ TEST_P(StochasticRounding, IsUnbiasedAndIndependentAcrossSeedsAndElements) {
     expect_rate(coins * rounded_up(0.5, 1, 7, lag), 0.25);
 }
 
+TEST_P(StochasticRounding, DependsOnTheSeedAndTheIndexAlone) {
+  const Tensor start = random({100}), terms = at::randn({100});
+  EXPECT_TRUE(rc::check([&](std::uint64_t seed, std::uint16_t upper_half) {
+    const int64_t first = ((upper_half + int64_t{1}) << 32) + *rc::gen::inRange(-150, 50);
+    const int64_t begin = *rc::gen::inRange(0, 101), end = *rc::gen::inRange<int64_t>(begin, 101);
+    const Tensor whole = place(start), part = place(start.slice(0, begin, end));
+    accumulate(whole, place(terms), seed, first);
+    accumulate(part, place(terms.slice(0, begin, end)), seed, first + begin);
+    return part.equal(whole.slice(0, begin, end));
+  }));
+}
+
 // ---- All ops
 
 // Calls each op but attention once, on operands of rows x width. `allocate` makes every operand.
@@ -205,6 +219,18 @@ TEST(EveryOp, KeepsWithinItsTemporariesAndAgreesAcrossSlices) {
     EXPECT_TRUE(is_close(end(got), end(want), {.of_each = 4}));
     got.copy_(want);  // So that roundings do not add up from op to op.
   }
+}
+
+TEST(EveryOp, TakesThePortableFormIfTheEnvironmentSaysSo) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A fresh process, which has not read the variable yet.
+  const auto exit_with_form = [](const char* setting) {
+    setenv("SHARDFIT_PORTABLE_OPS", setting, 1);
+    const Tensor total = at::zeros({1}, at::kDouble), x = at::zeros({8});
+    std::_Exit(AllocationProbe::peak_of([&] { add_squares(total, x); }) > 0 ? 11
+                                                                            : 10);  // The tuned form allocates nothing.
+  };
+  EXPECT_EXIT(exit_with_form("0"), testing::ExitedWithCode(10), "");
+  EXPECT_EXIT(exit_with_form("1"), testing::ExitedWithCode(11), "");
 }
 
 TEST(EveryOp, RefusesEachOperandFromAnotherTier) {

@@ -25,7 +25,8 @@ TEST_P(LayerOps, MatmulTakesEveryLayoutAndSumsInFp32) {
     const Tensor view = garbage({stored.size(0), stored.size(1) + 3}, x.scalar_type()).narrow(1, 1, stored.size(1));
     return transposed ? view.copy_(stored).t() : view.copy_(stored);
   };
-  for (const auto& [m, k, n] : shapes) {
+  for (const auto& shape : shapes) {
+    const int64_t m = shape[0], k = shape[1], n = shape[2];
     const Tensor a = random({m, k}), b = random({k, n}), start = random({m, n});
     const Tensor product = a.to(at::kDouble).mm(b.to(at::kDouble));
     for (int layout = 0; layout < 4; ++layout) {
