@@ -43,36 +43,40 @@ struct Variant {
 };
 
 // A change gives nothing where it does not apply.
-using Change = std::optional<Variant> (*)(Variant);
+using Change = std::optional<Variant> (*)(const Variant&);
 
 // --- Changes that are either made or not.
 
-std::optional<Variant> automatic_placement(Variant variant) {
-  if (!variant.job.resources.exact_placement) return std::nullopt;
+std::optional<Variant> automatic_placement(const Variant& base) {
+  if (!base.job.resources.exact_placement) return std::nullopt;
+  Variant variant = base;
   variant.job.resources.exact_placement = false;
   variant.flags.emplace_back("--placement auto");
   return variant;
 }
 
 // Without an offload folder, the hardware describes the disk of the current one.
-std::optional<Variant> use_disk(Variant variant) {
-  if (!variant.job.resources.offload_dir.empty()) return std::nullopt;
+std::optional<Variant> use_disk(const Variant& base) {
+  if (!base.job.resources.offload_dir.empty()) return std::nullopt;
+  Variant variant = base;
   variant.job.resources.offload_dir = "offload";
   variant.flags.emplace_back("--offload-dir offload");
   return variant;
 }
 
-std::optional<Variant> stage_three(Variant variant) {
-  if (variant.job.zero.stage.value_or(3) == 3) return std::nullopt;
+std::optional<Variant> stage_three(const Variant& base) {
+  if (base.job.zero.stage.value_or(3) == 3) return std::nullopt;
+  Variant variant = base;
   variant.job.zero.stage = 3;
   variant.raises_stage = true;
   return variant;
 }
 
-std::optional<Variant> use_bf16(Variant variant) {
-  const bool supported = variant.hardware.kind == DeviceKind::kCpu ||
-                         std::ranges::all_of(variant.hardware.ranks, has_bf16, &RankHardware::compute_capability);
-  if (!supported || variant.job.compute == DType::kBFloat16) return std::nullopt;
+std::optional<Variant> use_bf16(const Variant& base) {
+  const bool supported = base.hardware.kind == DeviceKind::kCpu ||
+                         std::ranges::all_of(base.hardware.ranks, has_bf16, &RankHardware::compute_capability);
+  if (!supported || base.job.compute == DType::kBFloat16) return std::nullopt;
+  Variant variant = base;
   variant.flags.emplace_back(variant.job.compute == DType::kFloat16 ? "--bf16 true --fp16 false" : "--bf16 true");
   variant.job.compute = DType::kBFloat16;
   return variant;
@@ -122,22 +126,22 @@ Variant with_device(Variant variant, Bytes size) {
 }
 
 // Budgets are capped at what is really there, so these never suggest memory that the machine lacks.
-std::optional<Variant> more_host_memory(Variant variant) {
+std::optional<Variant> more_host_memory(const Variant& variant) {
   return least_change(kRoundSizes, [&](int64_t n) { return with_host(variant, round_size(n)); });
 }
 
-std::optional<Variant> more_device_memory(Variant variant) {
+std::optional<Variant> more_device_memory(const Variant& variant) {
   return least_change(kRoundSizes, [&](int64_t n) { return with_device(variant, round_size(n)); });
 }
 
-std::optional<Variant> more_of_both(Variant variant) {
+std::optional<Variant> more_of_both(const Variant& variant) {
   const std::optional<Variant> roomy = more_device_memory(with_host(variant, kLargestSize));
   if (!roomy) return std::nullopt;
-  return more_host_memory(with_device(std::move(variant), roomy->job.resources.device_memory[0]));
+  return more_host_memory(with_device(variant, roomy->job.resources.device_memory[0]));
 }
 
 // Cutting a row never adds targets. An exact placement depends on more than the longest row, so it is left out.
-std::optional<Variant> shorter_rows(Variant variant) {
+std::optional<Variant> shorter_rows(const Variant& variant) {
   if (variant.job.resources.exact_placement) return std::nullopt;
   const int64_t cutoffs = (variant.demand.longest_row - 1) / kShortestCutoff;
   return least_change(cutoffs, [&](int64_t n) {
@@ -151,7 +155,7 @@ std::optional<Variant> shorter_rows(Variant variant) {
 }
 
 // Only for described hardware: first a fuller node, where its cards are alike, then more nodes.
-std::optional<Variant> more_gpus(Variant variant) {
+std::optional<Variant> more_gpus(const Variant& variant) {
   const ResourceSettings& resources = variant.job.resources;
   if (!variant.hardware.described || resources.gpus.empty() || resources.exact_placement) return std::nullopt;
   const auto redescribed = [&](const std::string& gpus, int nodes, std::string flag) {

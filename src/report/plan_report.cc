@@ -84,7 +84,7 @@ Entry node_entry(const Plan& plan, Tier tier) {
 }
 
 std::string table(const std::vector<Entry>& entries) {
-  const bool small = std::ranges::all_of(entries, [](const Entry& entry) { return entry.sum() < gib(1); });
+  const bool small = std::ranges::all_of(entries, [](const Entry& entry) { return entry.sum() < gib(4); });
   const auto cell = [&](Bytes size) {
     if (size.count == 0) return std::string("-");
     return small ? fmt::format("{:.1f}", size.count / 0x1p20) : fmt::format("{:.2f}", size.count / 0x1p30);
