@@ -17,15 +17,106 @@ struct ModelSettings {
   Path cache_dir;  // Empty: the standard Hugging Face cache.
 };
 
+// What is learned from a row.
+enum class Task {
+  kChat,      // The answers of a conversation.
+  kPretrain,  // Every token of a plain text.
+  kEmbedding  // That some texts are alike, and others are not.
+};
+
+// Whose rules turn a file into tokens: row formats, the meaning of template names, labels and the validation split.
+enum class DataRules { kLlamaFactory, kSwift };
+
+// What becomes of a row that is longer than cutoff_len.
+enum class Overlong { kCutEachTurn, kDrop, kKeepStart, kKeepEnd, kSplit };
+
+enum class Mixing { kConcatenate, kInterleaveUnder, kInterleaveOver };
+
+// A chat template that the job file describes. In the first three, {x} stands for the message.
+struct CustomTemplate {
+  std::string system;
+  std::string user;
+  std::string assistant;
+  std::string prefix;
+  std::string stop;  // The token that ends an answer. Empty: the tokenizer's eos.
+};
+
 struct DataSettings {
-  Path dir = "data";  // Holds dataset_info.json.
-  std::vector<std::string> datasets;
-  std::string template_name;  // Empty if the job names none.
-  std::optional<std::string> default_system;
-  int64_t cutoff_len = 2048;
+  Task task = Task::kChat;
+  DataRules rules = DataRules::kLlamaFactory;
+  Path dir = "data";                  // Holds dataset_info.json.
+  std::vector<std::string> datasets;  // Registry names or paths, as given: under ms-swift's rules also "path#N".
+  std::vector<std::string> evaluation_datasets;
+  std::map<std::string, std::string> renamed_columns;  // Old name to new.
+  Mixing mixing = Mixing::kConcatenate;
+  std::vector<double> interleave_probabilities;
   std::optional<int64_t> max_samples;  // The first n rows of each data set.
   double val_size = 0;                 // Below 1 a share of the rows, otherwise a count.
-  int64_t split_seed = 42;
+  int64_t split_seed = 42;             // Also of sampling and mixing.
+  bool shuffle_on_load = false;        // ms-swift's dataset_shuffle.
+  bool strict = false;                 // A bad row is an error, not a warning.
+
+  std::string template_name;  // Empty: the custom one, or else the model's own.
+  std::optional<CustomTemplate> custom_template;
+  bool use_chat_template = true;
+  std::optional<std::string> default_system;
+  bool enable_thinking = true;
+  bool train_on_prompt = false;
+  bool mask_history = false;
+  bool learn_empty_thoughts = true;  // Off with ms-swift's loss_scale +ignore_empty_think.
+
+  int64_t cutoff_len = 2048;  // As written, before packing lowers it. 0: the model's own limit.
+  Overlong overlong = Overlong::kCutEachTurn;
+  bool packing = false;
+  bool packing_written = false;  // The job says so itself; LLaMA-Factory then lowers cutoff_len by 1.
+  bool neat_packing = false;
+  int64_t packing_length = 0;  // 0: cutoff_len.
+
+  std::vector<std::string> added_tokens;
+  std::vector<std::string> added_special_tokens;
+  bool overwrite_cache = false;
+};
+
+enum class Method { kFull, kFreeze, kLora };
+
+// Which weights are trained. Module names are as PEFT matches them: the whole name, or its end after a dot.
+struct TuningSettings {
+  Method method = Method::kFull;
+
+  int64_t lora_rank = 8;
+  double lora_alpha = 16;
+  double lora_dropout = 0;
+  bool rank_stabilized = false;            // rsLoRA: the scale is alpha / sqrt(rank).
+  double lora_b_rate = 1;                  // LoRA+: multiplies the learning rate of each B.
+  std::vector<std::string> lora_targets;   // Empty: every linear layer but the head.
+  std::string lora_target_regex;           // If given, wins over the list.
+  std::vector<std::string> trained_whole;  // Modules, beside the adapters or the unfrozen layers.
+  std::vector<Path> adapters;              // To start from.
+  bool create_new_adapter = false;
+
+  // LLaMA-Factory's freeze tuning.
+  int64_t trained_layers = 2;                // The last n; if negative, the first.
+  std::vector<std::string> trained_modules;  // Of those layers. Empty: all.
+
+  // ms-swift's freezing within full tuning. Prefixes of tensor names.
+  std::vector<std::string> frozen_prefixes;
+  double frozen_ratio = 0;
+  std::vector<std::string> trained_prefixes;  // These win.
+};
+
+enum class EmbeddingLoss { kInfoNce, kCosineSimilarity, kContrastive, kOnlineContrastive };
+
+struct EmbeddingSettings {
+  EmbeddingLoss loss = EmbeddingLoss::kInfoNce;
+  double temperature = 0.1;
+  bool use_batch = true;    // Other rows' texts are negatives too:
+  bool whole_step = false;  // those of the whole step, not only of one micro-batch on all ranks.
+  std::optional<int64_t> hard_negatives;
+  bool mask_fake_negatives = false;
+  double fake_negative_margin = 0.1;
+  bool include_qq = false;
+  bool include_dd = false;
+  std::map<int64_t, double> mrl_dims;  // The weight of the loss on each prefix of the vector. Empty: the whole vector.
 };
 
 // Which rows make up each step. These set the maths only, never the memory.
@@ -35,6 +126,8 @@ struct BatchSettings {
   double epochs = 3;
   int64_t max_steps = 0;  // If positive, wins over epochs.
   bool drop_last = false;
+  bool drop_uneven = false;  // ms-swift leaves out each epoch's last rows that do not divide among the ranks.
+  bool shuffle = true;
   int64_t shuffle_seed = 42;
 };
 
@@ -97,11 +190,18 @@ struct OutputSettings {
   Cadence save{Cadence::Unit::kSteps, 500};
   int64_t save_total_limit = 0;  // 0: keep all.
   bool save_only_model = false;
+
+  // ms-swift's layout: args.json and logging.jsonl are written too, and the result is the last checkpoint.
+  bool result_in_checkpoint = false;
+  bool add_version = false;    // The run gets a new folder v<k>-<time> inside `dir`.
+  std::string arguments_json;  // For args.json: the resolved keys, as the text of one JSON object.
 };
 
 struct Job {
   ModelSettings model;
   DataSettings data;
+  TuningSettings tuning;
+  EmbeddingSettings embedding;
   BatchSettings batch;
   OptimizerSettings optimizer;
   ScheduleSettings schedule;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "config/job.h"
-#include "data/dealing.h"
+#include "data/examples.h"
 #include "tokenizer/tokenizer.h"
 
 namespace shardfit {
@@ -55,6 +55,8 @@ struct ChatFormat {
 struct Dataset {
   TokenRows train;  // In the order that the step schedule indexes. Every row has at least one target.
   TokenRows evaluation;
+  Examples train_examples;
+  Examples evaluation_examples;
   ChatFormat chat;
   std::vector<std::string> notes;  // Rows kept and cut.
   std::vector<std::string> warnings;

@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "base/dtype.h"
 #include "base/files.h"
+#include "base/functions.h"
 
 namespace shardfit {
 
@@ -22,7 +24,19 @@ enum class Role {
   kAttentionOutBias,
   kMlpInBias,
   kMlpOutBias,
-  kOther,  // Only in families that cannot be trained yet.
+  kAttentionNormBias,
+  kMlpNormBias,
+  kQueryNorm,  // [head_dim], before the rotation.
+  kKeyNorm,
+  kAttentionPostNorm,  // On a branch's output, before it joins the residual stream.
+  kMlpPostNorm,
+  kOther,  // Outside the layers.
+};
+
+// The rotation of q and k by position.
+struct Rotary {
+  std::vector<float> frequencies;  // Radians per position, scaling applied. Twice as many dimensions are rotated.
+  double multiplier = 1;           // On cos and sin.
 };
 
 struct TensorSpec {
@@ -45,13 +59,41 @@ struct ModelSpec {
   int64_t max_positions = 0;
   bool gated_mlp = true;
   double norm_epsilon = 0;
-  std::vector<float> rotary_frequencies;  // [head_dim / 2], radians per position, scaling applied.
-  double rotary_multiplier = 1;           // On cos and sin.
-  std::optional<int64_t> padding_id;      // This embedding row gets no gradient from the look-up.
+  NormKind norm = NormKind::kRms;
+  Activation activation = Activation::kSilu;
+  DType stored_dtype = DType::kFloat32;  // Of the weight files; the widest, if they mix types.
+
+  Rotary rotary;                        // No frequencies: none.
+  std::optional<Rotary> window_rotary;  // Takes its place in layers that have a window.
+  std::optional<Rotary> long_rotary;    // Takes its place in rows of more than `long_rotary_above` tokens.
+  int64_t long_rotary_above = 0;
+  bool rotary_pairs = false;   // Pairs element 2i with 2i + 1, not i with i + half.
+  int64_t position_limit = 0;  // If positive, no row may be longer.
+
+  std::vector<int64_t> windows;  // For each layer, how many keys a query sees, itself included; 0 is all. May be empty.
+  double attention_scale = 0;    // 0: 1 / sqrt(head_dim).
+  double score_cap = 0;          // c tanh(z / c); 0 is none.
+  double logit_cap = 0;
+  double embedding_scale = 1;
+  double embedding_dropout = 0;
+  double attention_dropout = 0;
+  double residual_dropout = 0;  // On each branch's output.
+  bool transposed = false;      // The layers' matrices are stored [in, out].
+
+  // The first ChatGLM. What precedes `prefix_end_id` in a row attends both ways, and each half of a head is rotated by
+  // its own position, the first of which stops at `mask_ids` (by preference).
+  std::optional<int64_t> prefix_end_id;
+  std::vector<int64_t> mask_ids;
+  bool qkv_by_head = false;          // The fused matrix gives q, k and v of one head after another.
+  double normed_residual_scale = 0;  // If positive, the residual is the normed input times this.
+
+  std::optional<int64_t> padding_id;  // This embedding row gets no gradient from the look-up.
 
   TensorSpec embedding;                   // [vocabulary, hidden]
   std::optional<TensorSpec> head;         // Empty if tied to the embedding.
-  std::vector<TensorSpec> final_norm;     // The weight first.
+  std::optional<TensorSpec> positions;    // A learned [max_positions, hidden] table that is added to the embedding.
+  bool has_output = true;                 // False for an embedding model: then `head` is empty, and nothing is tied.
+  std::vector<TensorSpec> final_norm;     // The weight first, then the bias if there is one.
   std::string layer_prefix;               // "model.layers."
   std::vector<TensorSpec> layer_tensors;  // Of one layer, sorted by role, named without prefix and index.
 
@@ -63,7 +105,7 @@ struct ModelSpec {
   int64_t mlp_in_width() const { return gated_mlp ? 2 * mlp : mlp; }
 
   std::vector<TensorSpec> tensors_of_layer(int64_t layer) const;  // With their full names.
-  std::vector<TensorSpec> all_tensors() const;  // Embedding, layers, final norm, head. A tied matrix comes once.
+  std::vector<TensorSpec> all_tensors() const;  // Embeddings, layers, final norm, head. A tied matrix comes once.
   int64_t parameters() const;
 };
 

@@ -15,6 +15,9 @@ struct StoredTensor {
   Path file;
   Bytes offset;  // Of its first element, from the start of the file.
   DType dtype = DType::kFloat32;
+  int64_t elements = 0;  // In the file, row-major.
+  // For a vocabulary that has grown: the row that each row beyond those elements starts as.
+  std::vector<float> new_row;
 };
 
 // By the names of ModelSpec::all_tensors(); it has exactly those.

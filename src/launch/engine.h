@@ -21,7 +21,8 @@ struct PreparedJob {
   Job job;
   Path model_folder;
   ModelSpec spec;
-  WeightIndex weights;
+  Tuning tuning;
+  WeightIndex weights;  // Of the spec's tensors, and of an adapter to start from. Any other adapter starts afresh.
   Dataset dataset;
 };
 

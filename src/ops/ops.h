@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/functions.h"
 #include "device/tensor.h"
 
 namespace shardfit::ops {
@@ -19,36 +20,63 @@ namespace shardfit::ops {
 enum class Into { kReplace, kAdd };
 
 // out[M,N] = a[M,K] b[K,N], or +=. a and b share a type, and may be transposed views or row or column slices. out has
-// their type or fp32. `scratch` is fp32 with kWidenElements (base/scratch.h), and is used only for 16 bits on a CPU.
+// their type or fp32, and may be a row or column slice. `scratch` is fp32 with kWidenElements (base/scratch.h), and is
+// used only for 16 bits on a CPU.
 void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch);
 
 void add_bias(const Tensor& x, const Tensor& bias);           // x[T,N] += bias[N]
 void bias_backward(const Tensor& d_bias, const Tensor& d_y);  // d_bias[N] += the column sums of d_y[T,N]
 
-// ---- RMSNorm
+// ---- Norms
 
-// y[T,H] = x / sqrt(mean(x^2) + epsilon) * weight[H]
-void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon);
+struct Norm {
+  NormKind kind = NormKind::kRms;
+  double epsilon = 0;
+  Tensor weight;  // [H]
+  Tensor bias;    // [H]; undefined unless the kind has one.
+};
 
-// d_x += the gradient through the norm, which suits a residual stream. d_weight[H] += its gradient.
-// d_x is neither d_y nor x.
-void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
-                       const Tensor& weight, double epsilon);
+void norm(const Tensor& y, const Tensor& x, const Norm& norm);  // Over each row of x[T,H].
+
+// d_x += the gradient through the norm, which suits a residual stream. d_x is neither d_y nor x.
+// d_weight[H] and d_bias[H] += their gradients; each is undefined where it is not wanted.
+void norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_bias, const Tensor& d_y, const Tensor& x,
+                   const Norm& norm);
 
 // ---- Rotary embedding
 
-// Rotates, in place, the first `heads` heads (h + g) of each row of qkv[T,(h+2g)d], pairing element i with i + d/2.
-// table[P,d] is fp32: for each position d/2 cosines, then d/2 sines. positions[T] is int32.
+struct RotaryShape {
+  int64_t heads = 0;  // The first this many of each row are rotated: h + g.
+  int64_t head_dim = 0;
+  int64_t first = 0;   // The first of the r rotated dimensions of each head.
+  bool pairs = false;  // Pairs element 2i with 2i + 1, not i with i + r/2.
+};
+
+// In place on qkv[T,(h+2g)d]. table[P,r] is fp32: for each position r/2 cosines, then r/2 sines. positions[T] is int32.
 // The backward is the same call with `inverse` set.
-void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse);
+void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, const Tensor& positions, bool inverse);
 
-// ---- SwiGLU
+// ---- The MLP's activation
 
-// y[T,I] = silu(gate) * up, where gate_up[T,2I] has the gate in its first I columns.
-void swiglu(const Tensor& y, const Tensor& gate_up);
+// y[T,I] = f(gate) * up, where x[T,2I] has the gate in its first I columns; or, if x is [T,I], y = f(x).
+void activate(const Tensor& y, const Tensor& x, Activation f);
 
-// In place: gate_up becomes its gradient, and d_y becomes y, which the next matrix's weight gradient needs.
-void swiglu_backward(const Tensor& gate_up, const Tensor& d_y);
+// In place: x becomes its gradient, and d_y becomes y, which the next matrix's weight gradient needs.
+void activate_backward(const Tensor& x, const Tensor& d_y, Activation f);
+
+// ---- Dropout
+
+// A mask that is a function of each token's key, the site and the column alone, so it does not depend on the layout.
+struct Dropout {
+  double probability = 0;  // Below 1.
+  Tensor keys;             // [T], int32: random bits for each token.
+  std::uint32_t site = 0;
+
+  bool active() const { return probability > 0 && keys.defined(); }
+};
+
+// to[T,N] = from[T,N] * mask / (1 - probability), or +=. The two may be the same tensor. It is its own backward.
+void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into into);
 
 // ---- Causal attention within each row of a pack
 
@@ -57,11 +85,16 @@ struct AttentionShape {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
   int compute_capability = 0;  // Picks the CUDA kernel; see cuda_attention_kernel() in base/scratch.h.
+  double scale = 0;            // 0: 1 / sqrt(d).
+  int64_t window = 0;          // How many keys a query sees, itself included. 0: all.
+  double score_cap = 0;        // c tanh(z / c); 0 is none.
+  Dropout dropout;             // On the probabilities, by the query's key, the head and the key's position.
 };
 
 struct PackedRows {
-  std::vector<int32_t> bounds;  // rows + 1 token offsets, from 0 to T. No row is empty.
-  Tensor device_bounds;         // The same, int32, in device memory.
+  std::vector<int32_t> bounds;    // rows + 1 token offsets, from 0 to T. No row is empty.
+  Tensor device_bounds;           // The same, int32, in device memory.
+  std::vector<int32_t> prefixes;  // For each row, how many leading keys all its queries see. Empty: none.
 };
 
 // out[T,hd] from qkv[T,(h+2g)d]. log_sums[h,T] is fp32, for the backward.
@@ -92,8 +125,12 @@ void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tens
 void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked);
 
 // In place: logits become (softmax - one_hot) * scale, given the log_sums of all tiles.
+// If they came from soft_cap(), give its `cap`, and the gradient is of what went into that.
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale);
+                            double scale, double cap = 0);
+
+// In place: x = cap * tanh(x / cap).
+void soft_cap(const Tensor& x, double cap);
 
 // ---- Flat arrays
 

@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "config/job.h"
+#include "data/examples.h"
 #include "plan/buffers.h"
+#include "plan/tuning.h"
 
 namespace shardfit {
 
@@ -16,6 +18,8 @@ struct Workload {
   std::vector<RowSize> evaluation;
   Bytes data;            // What the tokenised rows take in each process.
   bool assumed = false;  // Nothing was tokenised: every row is taken to be as long as cutoff_len allows.
+  Examples train_examples;
+  Examples evaluation_examples;
 };
 
 Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t cutoff_len);
@@ -54,6 +58,7 @@ struct Plan {
 };
 
 // Deterministic, so every rank can make the same plan for itself.
-Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware);
+Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware,
+               const Tuning& tuning = {});
 
 }  // namespace shardfit

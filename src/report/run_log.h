@@ -2,6 +2,7 @@
 // A value that is not finite is never written as a number.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -29,12 +30,14 @@ struct EvaluationRecord {
   double loss = 0;  // Per target; may be non-finite.
   int64_t rows = 0;
   double seconds = 0;
+  std::map<std::string, double> metrics;  // Further ones, by their names in the log without "eval_".
 };
 
 // The lists have an entry for each rank.
 struct RunTotals {
   double seconds = 0;  // From the start of the first step to the end of the last.
   std::vector<int64_t> rank_tokens;
+  std::vector<double> rank_busy_seconds;  // In which its compute stream was at work.
   std::vector<Bytes> planned_peaks;
   std::vector<Bytes> measured_peaks;
   std::optional<EvaluationRecord> final_evaluation;

@@ -1,0 +1,31 @@
+// Which of a model's tensors are trained, and which adapters are added to it. The default is full tuning.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "base/units.h"
+
+namespace shardfit {
+
+// y += scale * B(A(dropout(x))), where A is [rank, in] and B is [out, rank].
+struct Adapter {
+  int64_t rank = 0;
+  double scale = 0;
+};
+
+struct Tuning {
+  // Full tensor names. Tensors of one role in one layer are all frozen or all trained; so are the final norm's.
+  std::set<std::string> frozen;
+  std::map<std::string, Adapter> adapters;  // By the name of the layer's matrix, which is frozen.
+  double dropout = 0;
+  double b_rate = 1;  // Multiplies the learning rate of each B.
+};
+
+// "x.q_proj.weight" gives "x.q_proj.lora_A.weight": the name in a WeightIndex, and to a ModelWriter.
+inline std::string adapter_tensor(const std::string& matrix, char letter) {
+  return matrix.substr(0, matrix.rfind('.')) + ".lora_" + letter + ".weight";
+}
+
+}  // namespace shardfit
