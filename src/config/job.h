@@ -160,6 +160,7 @@ struct ZeroSettings {
 
 struct ResourceSettings {
   std::optional<int> nproc;
+  bool one_rank_by_default = false;  // ms-swift's rule: without nproc or NPROC_PER_NODE one rank, not one for each GPU.
   std::optional<DeviceKind> device;
   std::vector<Bytes> device_memory;  // Empty, one for all ranks, or one for each local rank.
   std::optional<Bytes> host_memory;  // Of one node.
@@ -209,9 +210,11 @@ struct Job {
   ResourceSettings resources;
   OutputSettings output;
   DType compute = DType::kFloat32;
+  bool compute_from_model = false;  // The job names no precision: bf16 for a bf16 model, otherwise fp32.
   int64_t seed = 42;
 
   std::map<std::string, std::string> origins;  // For each key that was given, where: "job.yaml:7", "the command line".
+  std::map<std::string, std::string> given;    // For the same keys, the value as a message would quote it.
   std::vector<std::string> notes;              // Such as the keys that have no effect.
   std::vector<std::string> warnings;
 };
