@@ -1,6 +1,7 @@
 // A job's rows as the model sees them.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,32 +17,38 @@ constexpr int32_t kNoLabel = -100;
 // The positions t of a row whose labels[t + 1] is not kNoLabel.
 int32_t count_targets(std::span<const int32_t> labels);
 
-// Rows of tokens, stored back to back. Labels are not shifted: position t is scored against labels[t + 1].
+struct RowPlace;
+struct TokenFile;
+
+// A view of rows in a memory-mapped file, which it keeps alive. Labels are not shifted: position t is scored against
+// labels[t + 1]. A text to embed has one target, its last position, and labels that mean nothing.
 class TokenRows {
  public:
-  void add(std::span<const int32_t> ids, std::span<const int32_t> labels, const std::string& file, int64_t line);
-  TokenRows select(const RowList& rows) const;  // A copy of those rows, in that order, with no spare capacity.
+  TokenRows() = default;
+  TokenRows(std::shared_ptr<const TokenFile> file, const RowPlace* places, int64_t count);  // `places` lie in `file`.
 
   int64_t count() const { return std::ssize(sizes_); }
   std::span<const int32_t> ids(int64_t row) const;
   std::span<const int32_t> labels(int64_t row) const;
   const std::vector<RowSize>& sizes() const { return sizes_; }
   std::string origin(int64_t row) const;  // "data/file.json:12"
-  Bytes memory() const;                   // What this object holds on the heap.
+  Bytes memory() const;                   // What this object holds on the heap: a RowSize for each row.
 
  private:
-  struct Place {
-    int64_t first_token;
-    int64_t line;
-    int32_t file;
-  };
-  void append(std::span<const int32_t> ids, std::span<const int32_t> labels, int64_t line, int32_t file);
+  const RowPlace& place(int64_t row) const;
 
-  std::vector<int32_t> ids_;
-  std::vector<int32_t> labels_;
+  std::shared_ptr<const TokenFile> file_;
+  const RowPlace* places_ = nullptr;
   std::vector<RowSize> sizes_;
-  std::vector<Place> places_;
-  std::vector<std::string> files_;
+};
+
+// What turning texts into rows needs to know of the model.
+struct ModelFacts {
+  int64_t vocabulary = 0;  // Every id is below this.
+  std::string model_type;
+  std::string name;
+  int64_t max_positions = 0;   // The cutoff, where cutoff_len is 0.
+  int64_t position_limit = 0;  // If positive, no row may be longer: the cutoff is lowered to it.
 };
 
 // What the saved model needs so that it is prompted, and stops, as it was trained.
@@ -50,6 +57,7 @@ struct ChatFormat {
   int32_t pad_id = 0;
   std::vector<int32_t> stop_ids;  // eos first.
   std::string jinja;              // Renders a conversation as the training rows were rendered.
+  std::string template_name;
 };
 
 struct Dataset {
@@ -62,12 +70,20 @@ struct Dataset {
   std::vector<std::string> warnings;
 };
 
-// Reads, splits and tokenises on `threads` threads, all joined on return. Every id is below `vocabulary`.
-// Throws UserError, also when no training row is left.
-Dataset load_dataset(const DataSettings& settings, const Tokenizer& tokenizer, int64_t vocabulary, int threads);
+// Maps the job's rows from the token cache, after reading, splitting and tokenising them on `threads` threads, all
+// joined on return, if they are not there yet. Throws UserError, also when no training row is left.
+Dataset load_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
+                     const ModelFacts& model, int threads);
 
-// The first `count` usable rows in file order, before any split, as `train`.
-Dataset preview_dataset(const DataSettings& settings, const Tokenizer& tokenizer, int64_t vocabulary, int64_t count);
+// The first `count` usable rows in file order, before any sampling, split or packing, as `train`. For embeddings,
+// `count` examples.
+Dataset preview_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
+                        const ModelFacts& model, int64_t count);
+
+// Every text of a file in order, as `train`, to be embedded: plain lines, or rows with a text, query or messages field.
+// None is dropped or merged; overlong ones are cut, with a warning. Throws UserError for a row that has no text.
+Dataset load_texts(const Path& file, const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& model,
+                   int threads);
 
 // The numbers of rows, for planning without a tokenizer. Rows that only a template or the cutoff would leave out
 // are counted.
