@@ -97,6 +97,15 @@ struct ModelSpec {
   std::string layer_prefix;               // "model.layers."
   std::vector<TensorSpec> layer_tensors;  // Of one layer, sorted by role, named without prefix and index.
 
+  // transformers' language model holds its base model under `base_prefix`. The names above start with `stored_prefix`
+  // in its place, which differs only after fit_to_weights.
+  std::string base_prefix;  // "model."
+  std::string stored_prefix;
+  std::string head_module = "lm_head";  // In transformers' language model, whether tied or not.
+
+  std::string vocabulary_key = "vocab_size";  // Where config.json gives `vocabulary`.
+  int64_t stored_vocabulary = 0;              // The rows in the weight files: fewer after grow_vocabulary.
+
   // Empty if the model can be trained. Otherwise the whole message that refuses it; it can still be planned.
   std::string cannot_train;
 
@@ -107,6 +116,10 @@ struct ModelSpec {
   std::vector<TensorSpec> tensors_of_layer(int64_t layer) const;  // With their full names.
   std::vector<TensorSpec> all_tensors() const;  // Embeddings, layers, final norm, head. A tied matrix comes once.
   int64_t parameters() const;
+
+  // What transformers calls one of these tensors or modules in AutoModelForCausalLM, and in AutoModel.
+  std::string name_in_language_model(const std::string& name) const;
+  std::string name_in_base_model(const std::string& name) const;
 };
 
 // Throws UserError for a missing or broken file, an unknown model type, or sizes that make no sense.

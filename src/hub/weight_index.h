@@ -1,4 +1,4 @@
-// Where each tensor of a model lies in its safetensors files.
+// Where each tensor of a model lies in its weight files: safetensors, or PyTorch's .bin.
 #pragma once
 
 #include <map>
@@ -23,8 +23,26 @@ struct StoredTensor {
 // By the names of ModelSpec::all_tensors(); it has exactly those.
 using WeightIndex = std::map<std::string, StoredTensor>;
 
-// Reads headers only. Throws UserError for a missing, truncated or malformed file, and for a tensor that is absent, of
-// another shape than `spec` says, of an unsupported type, or unexpected.
+// Reads headers only. Renames the tensors of `spec` as the files name them (without "model.", say), so that a saved
+// model keeps the source's names, and sets stored_dtype. Throws UserError for a missing, truncated or malformed file.
+void fit_to_weights(const Path& model_folder, ModelSpec& spec);
+
+// Makes room for `tokens` ids. A vocabulary that is too small grows to the next multiple of 64; no other changes.
+void grow_vocabulary(ModelSpec& spec, int64_t tokens);
+
+// Reads headers only, unless the vocabulary has grown: `new_row` is then the mean of the stored rows. A stored head is
+// ignored where `spec` has no output. Throws UserError for a missing, truncated or malformed file, and for a tensor
+// that is absent, of another shape than `spec` says, of an unsupported type, or unexpected.
 WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec);
+
+struct StoredEntry {
+  std::string name;
+  std::vector<int64_t> shape;
+  StoredTensor tensor;
+};
+
+// The tensors of one safetensors or .bin file, such as an adapter, by name. Throws UserError for a missing, truncated
+// or malformed file, and for a tensor of an unsupported type.
+std::map<std::string, StoredEntry> read_weight_file(const Path& file);
 
 }  // namespace shardfit
