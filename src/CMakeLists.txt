@@ -6,8 +6,10 @@ shardfit_folder(tokenizer USES base PRIVATE fmt::fmt PkgConfig::onig PkgConfig::
 shardfit_folder(data USES config tokenizer PRIVATE fmt::fmt)
 shardfit_folder(plan USES data hub PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 shardfit_folder(report USES plan PRIVATE fmt::fmt)
-shardfit_folder(launch USES plan PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
-shardfit_folder(cli USES launch report PRIVATE fmt::fmt)
+shardfit_folder(tuning USES plan PRIVATE fmt::fmt PkgConfig::onig)
+shardfit_folder(launch USES tuning PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
+shardfit_folder(output USES launch PRIVATE fmt::fmt)
+shardfit_folder(cli USES output report PRIVATE fmt::fmt)
 
 # These do:
 shardfit_folder(device USES base LINKS torch::cpu)
@@ -15,7 +17,7 @@ shardfit_folder(ops USES device PRIVATE PkgConfig::hwy)
 shardfit_folder(comm USES device launch PRIVATE torch::process_groups)
 shardfit_folder(model USES ops plan)
 shardfit_folder(zero USES comm ops)
-shardfit_folder(checkpoint USES zero)
+shardfit_folder(checkpoint USES zero output)
 shardfit_folder(train USES checkpoint model report)
 
 add_executable(shardfit cli/main.cc)

@@ -13,6 +13,7 @@
 #include "hub/weight_index.h"
 #include "launch/launcher.h"
 #include "plan/plan.h"
+#include "tuning/lora_config.h"
 
 namespace shardfit {
 
@@ -24,6 +25,8 @@ struct PreparedJob {
   Tuning tuning;
   WeightIndex weights;  // Of the spec's tensors, and of an adapter to start from. Any other adapter starts afresh.
   Dataset dataset;
+  LoraConfig lora;    // What a saved adapter says of itself. Unused unless the tuning has adapters.
+  Path vectors_file;  // If given, nothing is trained: the vectors of dataset.train's rows are written there.
 };
 
 // Sends one text to all ranks, and returns those of all, in rank order.

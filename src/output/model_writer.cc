@@ -1,4 +1,4 @@
-#include "checkpoint/model_writer.h"
+#include "output/model_writer.h"
 
 #include <fmt/core.h>
 

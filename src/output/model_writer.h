@@ -1,0 +1,52 @@
+// The files of a saved model or adapter. They are made in a hidden folder, and moved into place once they are complete.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "launch/engine.h"
+
+namespace shardfit {
+
+constexpr Bytes kDefaultShardSize{5'000'000'000};  // The Trainer's. A larger tensor gets a shard of its own.
+
+class ModelWriter {
+ public:
+  // Writes everything but the values of the weights: for LoRA a PEFT adapter, otherwise the whole model.
+  // All methods throw RunError.
+  ModelWriter(const PreparedJob& prepared, Path folder, Bytes shard_size = kDefaultShardSize);
+
+  // If so, write() must be given every tensor of the spec. Otherwise only those that are trained, adapters included.
+  bool wants_frozen() const { return wants_frozen_; }
+
+  // `tensor` is a name of the spec, or an adapter_tensor(). `values` are in the job's compute type.
+  // Several threads may write at once.
+  void write(const std::string& tensor, int64_t first_element, const void* values, int64_t elements) const;
+
+  void commit();
+  void discard() noexcept;
+
+ private:
+  struct Place {
+    std::size_t file;
+    Bytes offset;
+  };
+  struct SavedTensor {
+    std::string name;  // As write() gets it.
+    TensorSpec in_file;
+  };
+
+  void start_adapter(const PreparedJob& prepared);
+  void start_model(const PreparedJob& prepared, Bytes shard_size);
+  void start_file(const std::string& name, const std::vector<SavedTensor>& tensors);
+
+  Path folder_;
+  Path partial_;
+  DType dtype_;
+  bool wants_frozen_;
+  std::vector<File> files_;
+  std::map<std::string, Place> places_;
+};
+
+}  // namespace shardfit
