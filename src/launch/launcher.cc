@@ -136,8 +136,13 @@ int report(Children::Ending ending, const FirstError& first) {
 
 }  // namespace
 
-int launch_ranks(int ranks, const std::function<void(const World&, const FailRank&)>& body) {
-  World world{.size = ranks, .local_size = ranks};
+int launch_ranks(const Nodes& nodes, int ranks, const std::function<void(const World&, const FailRank&)>& body) {
+  const int first_rank = nodes.index * ranks;
+  World world{.rank = first_rank, .size = nodes.count * ranks, .local_size = ranks, .node = nodes.index};
+  if (nodes.count > 1) {
+    world.address = nodes.address;
+    world.port = nodes.port;
+  }
   if (ranks == 1) {
     body(world, [&world](const std::exception& error) { fail_rank(world, error); });
     return kExitDone;
@@ -145,12 +150,14 @@ int launch_ranks(int ranks, const std::function<void(const World&, const FailRan
 
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, as a parent may leave it, exit statuses would be lost.
   const std::shared_ptr<FirstError> first = share_first_error();
-  const File listener = listen_on_loopback(world);
+  std::optional<File> listener;
+  if (nodes.count == 1) listener = listen_on_loopback(world);
   const pid_t launcher = getpid();
   std::fflush(nullptr);
   Children children;
-  for (int rank = 0; rank < ranks; ++rank) {
-    world.rank = world.local_rank = rank;
+  for (int rank = first_rank; rank < first_rank + ranks; ++rank) {
+    world.rank = rank;
+    world.local_rank = rank - first_rank;
     const pid_t pid = fork();
     if (pid < 0) throw RunError(fmt::format("cannot start rank {}: {}.", rank, system_error_text()));
     if (pid == 0) run_child(world, launcher, *first, body);

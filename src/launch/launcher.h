@@ -13,8 +13,9 @@ namespace shardfit {
 using FailRank = std::function<void(const std::exception&)>;
 
 // Runs `body` in `ranks` forked processes, or in this one if there is one rank, and returns the exit status. The first
-// failure stops all ranks. The caller has no other thread, and has loaded neither libtorch nor CUDA.
-int launch_ranks(int ranks, const std::function<void(const World&, const FailRank&)>& body);
+// failure stops all ranks of this node. The caller has no other thread, and has loaded neither libtorch nor CUDA.
+// Every one of `nodes` must start the same number: node n has the ranks from n * `ranks`, and rank 0 serves the store.
+int launch_ranks(const Nodes& nodes, int ranks, const std::function<void(const World&, const FailRank&)>& body);
 
 // The FailRank of a process that another launcher started, or that is alone.
 [[noreturn]] void fail_rank(const World& world, const std::exception& error);

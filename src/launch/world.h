@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace shardfit {
 
@@ -11,7 +12,10 @@ struct World {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
-  int node = 0;
+  int node = 0;  // From 0, without gaps. The ranks of one node share its memory.
+  // False if the launcher does not say which ranks are together, as mpirun across hosts does not. `node` is then 0, and
+  // has to come from the host names that the ranks share: see nodes_by_host().
+  bool node_known = true;
 
   std::string address = "127.0.0.1";  // Of the store through which the ranks find each other.
   int port = 0;
@@ -20,8 +24,24 @@ struct World {
   std::string attempt = "0";           // torchrun's store outlives a restart, and so do its keys.
 };
 
-// What torchrun, or a launcher that sets the same variables, says. Empty if none started this process.
+// The machines of a job on each of which the user starts shardfit once, and shardfit starts the ranks.
+struct Nodes {
+  int count = 1;
+  int index = 0;
+  std::string address;  // Of node 0. These two are set only for several nodes.
+  int port = 0;
+};
+
+// What torchrun, deepspeed, mpirun or srun says. Empty if none started this process.
 // Throws UserError for variables that are incomplete or contradict each other.
 std::optional<World> world_from_environment();
+
+// From NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT. Throws UserError.
+Nodes nodes_from_environment();
+
+std::string host_name();
+
+// Each rank's node, given each rank's host_name(). Hosts are numbered in the order of their first ranks.
+std::vector<int> nodes_by_host(const std::vector<std::string>& hosts);
 
 }  // namespace shardfit

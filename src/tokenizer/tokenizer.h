@@ -1,4 +1,6 @@
-// Text to ids and back, as the `tokenizers` library does it from the same tokenizer.json.
+// Text to ids and back, from the files in a model's folder: tokenizer.json as the `tokenizers` library reads it, or
+// else a SentencePiece model, tiktoken ranks, or vocab.json with merges.txt, as the model's own Python class reads
+// them.
 //
 // Character classes and NFC follow the Unicode versions of the installed Oniguruma and utf8proc. Text may split
 // differently from that library around letters and digits newer than those, and around marks newer than its own NFC
@@ -16,20 +18,38 @@
 
 namespace shardfit {
 
-// The roles that tokenizer_config.json and special_tokens_map.json give, as text. Empty where there is none.
+// The roles that tokenizer_config.json and special_tokens_map.json give, as text, or else the tokenizer's class. Empty
+// where there is none: the first Qwen has none at all.
 struct SpecialTokens {
   std::string bos;
   std::string eos;
   std::string pad;
 };
 
+// What transformers puts around one text when add_special_tokens is on.
+struct Framing {
+  std::vector<int32_t> leading;   // Llama: BOS. ChatGLM2 and later: [gMASK], sop.
+  std::vector<int32_t> trailing;  // ChatGLM-6B: [gMASK], <sop>.
+  bool add_bos_token = false;     // The attribute of that name: tokenizer_config.json's value, or its class's default.
+};
+
+// A token that the job asked for.
+struct NewToken {
+  int32_t id = 0;
+  std::string text;
+  bool special = false;  // Sought in the raw text; the others are sought in the normalized text.
+};
+
 // Immutable once loaded: any number of threads may use it at once.
 class Tokenizer {
  public:
-  static bool exists_in(const Path& model_folder);  // Whether it has a tokenizer.json.
+  static bool exists_in(const Path& model_folder);  // Whether it has a tokenizer in any supported form.
 
   // Throws UserError for missing or broken files, and names any part of the pipeline that is not supported.
-  explicit Tokenizer(const Path& model_folder);
+  // The tokens are added as by transformers' add_tokens(), the plain ones first: one that the tokenizer has keeps its
+  // id, and the others take the next ids.
+  explicit Tokenizer(const Path& model_folder, const std::vector<std::string>& added_tokens = {},
+                     const std::vector<std::string>& added_special_tokens = {});
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
   ~Tokenizer();
@@ -42,9 +62,22 @@ class Tokenizer {
   std::string decode(std::span<const int32_t> ids) const;
 
   std::optional<int32_t> id_of(std::string_view token) const;
-  int32_t size() const;  // The largest id, plus one.
+  std::optional<std::string> token_of(int32_t id) const;  // As the vocabulary spells it: the reverse of id_of().
+  int32_t size() const;                                   // The largest id, plus one.
   const SpecialTokens& special_tokens() const;
+  const Framing& framing() const;
   const std::string& chat_template() const;  // The model's own Jinja text, or empty.
+
+  // Those of the constructor's tokens that were not added tokens already, in order.
+  const std::vector<NewToken>& new_tokens() const;
+
+  // A digest, in hexadecimal, of the content of every file that was read and of the new tokens. Reads the files again.
+  std::string fingerprint() const;
+
+  // Copies the vocabulary's files into `folder`, with the new tokens in tokenizer.json and added_tokens.json.
+  // tokenizer_config.json and special_tokens_map.json are the caller's: where the first has an "added_tokens_decoder",
+  // transformers reads no added_tokens.json, so new_tokens() must go there as well. Throws RunError.
+  void save(const Path& folder) const;
 
  private:
   struct Parts;
