@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
-#include "config/keys.h"
 
 namespace shardfit::config {
 namespace {
@@ -12,75 +11,110 @@ bool has_job_extension(const std::string& word) {
   return is_one_of(lower(Path(word).extension().string()), ".yaml .yml .json");
 }
 
-// The name of a job file may hold a `=`, as in runs/lr=1e-4.yaml.
-bool is_assignment(const std::string& word) {
-  const std::size_t equals = word.find('=');
-  if (equals == std::string::npos) return false;
-  std::error_code ignored;
-  return find_key(word.substr(0, equals)) != nullptr || !std::filesystem::is_regular_file(word, ignored);
-}
-
 Value setting(std::string name, std::string text) {
   if (text == "null") return {.name = std::move(name), .origin = std::string(kCommandLine)};
   return scalar(std::move(name), kCommandLine, std::move(text));
 }
 
-Value assignment(const std::string& word) {
-  const std::size_t equals = word.find('=');
-  return setting(word.substr(0, equals), word.substr(equals + 1));
-}
+bool is_option(const std::string& word) { return word.starts_with("--") && word.size() > 2; }
 
-// The flag that --no_NAME switches off, or null.
-const Key* negated_flag(const std::string& name) {
-  if (find_key(name) != nullptr || !(name.starts_with("no_") || name.starts_with("no-"))) return nullptr;
-  const Key* key = find_key(name.substr(3));
-  return key != nullptr && key->type == Type::kFlag ? key : nullptr;
-}
+class Parser {
+ public:
+  Parser(const std::vector<std::string>& words, const KeyTable& keys, Problems& problems)
+      : words_(words), keys_(keys), problems_(problems) {}
 
-// Reads `--name` and perhaps `next`, the word after it (null at the end). Returns whether it used that word.
-bool read_option(const std::string& name, const std::string* next, CommandLine& line, Problems& problems) {
-  if (const Key* negated = negated_flag(name)) {
-    line.settings.push_back(setting(std::string(negated->name), "false"));
-    return false;
+  CommandLine parse() {
+    while (next_ < words_.size()) {
+      const bool is_first = next_ == 0;
+      const std::string& word = words_[next_++];
+      if (is_option(word) && word.find('=') == std::string::npos) {
+        read_option(word.substr(2));
+      } else if (is_option(word) || is_assignment(word)) {
+        const std::size_t start = is_option(word) ? 2 : 0;
+        const std::size_t equals = word.find('=');
+        line_.settings.push_back(setting(word.substr(start, equals - start), word.substr(equals + 1)));
+      } else if (line_.job_file.empty() && !word.empty() && !word.starts_with('-') &&
+                 (is_first || has_job_extension(word))) {
+        line_.job_file = word;
+      } else {
+        problems_.add(fmt::format("{}: {} belongs to no key. Give one job file, then key=value or --key value; {}.",
+                                  kCommandLine, in_quotes(word),
+                                  keys_.is_swift ? "put quotes around a value with spaces"
+                                                 : "the items of a list have commas between them, and no spaces"));
+      }
+    }
+    return std::move(line_);
   }
-  const Key* key = find_key(name);
-  const bool may_stand_alone = key == nullptr || key->type == Type::kFlag || key->type == Type::kFlagOrWord;
-  bool has_value = next != nullptr && !next->starts_with("--");
-  if (has_value && may_stand_alone) {
-    const bool is_job_file = key != nullptr && has_job_extension(*next);
-    has_value = next->find('=') == std::string::npos && !is_job_file;
+
+ private:
+  bool assigns_known_key(const std::string& word) const {
+    const std::size_t equals = word.find('=');
+    return equals != std::string::npos && keys_.find(word.substr(0, equals)) != nullptr;
   }
-  if (has_value || may_stand_alone) {
-    line.settings.push_back(setting(name, has_value ? *next : "true"));
-  } else {
-    problems.add(fmt::format("{}: --{} needs a value after it.", kCommandLine, name));
+
+  // The name of a job file may hold a `=`, as in runs/lr=1e-4.yaml.
+  bool is_assignment(const std::string& word) const {
+    std::error_code ignored;
+    return assigns_known_key(word) ||
+           (word.find('=') != std::string::npos && !std::filesystem::is_regular_file(word, ignored));
   }
-  return has_value;
-}
+
+  // The flag that --no_NAME switches off, or null.
+  const Key* negated_flag(const std::string& name) const {
+    if (keys_.find(name) != nullptr || !(name.starts_with("no_") || name.starts_with("no-"))) return nullptr;
+    const Key* key = keys_.find(name.substr(3));
+    return key != nullptr && key->type == Type::kFlag ? key : nullptr;
+  }
+
+  // `key` is null if it is unknown: its words are taken too, so that it gives one message.
+  bool takes_several_words(const Key* key) const {
+    if (key == nullptr) return keys_.is_swift;
+    return key->type == Type::kWords ||
+           (keys_.is_swift && key->role != Role::kHonoured && key->type == Type::kAnything);
+  }
+
+  bool has_word() const { return next_ < words_.size() && !words_[next_].starts_with("--"); }
+
+  // Reads `--name`, and the words that are its value.
+  void read_option(const std::string& name) {
+    if (const Key* negated = negated_flag(name)) {
+      line_.settings.push_back(setting(std::string(negated->name), "false"));
+      return;
+    }
+    const Key* key = keys_.find(name);
+    const bool may_stand_alone = key == nullptr || key->type == Type::kFlag || key->type == Type::kFlagOrWord;
+    bool has_value = has_word();
+    if (has_value && may_stand_alone) {
+      const bool is_job_file = key != nullptr && has_job_extension(words_[next_]);
+      has_value = words_[next_].find('=') == std::string::npos && !is_job_file;
+    }
+    if (!has_value && !may_stand_alone) {
+      problems_.add(fmt::format("{}: --{} needs a value after it.", kCommandLine, name));
+      return;
+    }
+    Value value = setting(name, has_value ? words_[next_++] : "true");
+    while (has_value && takes_several_words(key) && has_word() && !assigns_known_key(words_[next_])) {
+      if (value.kind != Value::Kind::kList) {
+        value.kind = Value::Kind::kList;
+        value.items.push_back(scalar("", kCommandLine, words_[next_ - 1]));
+        value.text.clear();
+      }
+      value.items.push_back(scalar("", kCommandLine, words_[next_++]));
+    }
+    line_.settings.push_back(std::move(value));
+  }
+
+  const std::vector<std::string>& words_;
+  const KeyTable& keys_;
+  Problems& problems_;
+  std::size_t next_ = 0;
+  CommandLine line_;
+};
 
 }  // namespace
 
-CommandLine parse_command_line(const std::vector<std::string>& arguments, Problems& problems) {
-  CommandLine line;
-  for (std::size_t at = 0; at < arguments.size(); ++at) {
-    const std::string& word = arguments[at];
-    const bool is_option = word.starts_with("--") && word.size() > 2;
-    if (is_option && word.find('=') == std::string::npos) {
-      const std::string* next = at + 1 < arguments.size() ? &arguments[at + 1] : nullptr;
-      if (read_option(word.substr(2), next, line, problems)) ++at;
-    } else if (is_option || is_assignment(word)) {
-      line.settings.push_back(assignment(is_option ? word.substr(2) : word));
-    } else if (line.job_file.empty() && !word.empty() && !word.starts_with('-') &&
-               (at == 0 || has_job_extension(word))) {
-      line.job_file = word;
-    } else {
-      problems.add(fmt::format(
-          "{}: {} belongs to no key. Give one job file, then key=value or --key value; the items of a list have commas "
-          "between them, and no spaces.",
-          kCommandLine, in_quotes(word)));
-    }
-  }
-  return line;
+CommandLine parse_command_line(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems) {
+  return Parser(arguments, keys, problems).parse();
 }
 
 }  // namespace shardfit::config

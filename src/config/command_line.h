@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "config/keys.h"
 #include "config/problems.h"
 
 namespace shardfit::config {
@@ -14,6 +15,6 @@ struct CommandLine {
   std::vector<Value> settings;  // In the order given. Keys may be unknown.
 };
 
-CommandLine parse_command_line(const std::vector<std::string>& arguments, Problems& problems);
+CommandLine parse_command_line(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems);
 
 }  // namespace shardfit::config

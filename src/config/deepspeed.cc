@@ -22,10 +22,52 @@ constexpr std::pair<std::string_view, std::string_view> kSharedKeys[] = {
     {"bf16.enabled", "bf16"},
     {"bfloat16.enabled", "bf16"},
     {"fp16.enabled", "fp16"},
+    {"tensor_parallel.autotp_size", "deepspeed_autotp_size"},
+    {"sequence_parallel_size", "sequence_parallel_size"},
     {"optimizer.params.lr", "learning_rate"},
     {"optimizer.params.eps", "adam_epsilon"},
     {"optimizer.params.weight_decay", "weight_decay"},
 };
+
+// Configurations that the peers ship. All else in those files is "auto", or has no effect here.
+struct Preset {
+  std::string_view names;  // ms-swift's.
+  std::string_view file;   // LLaMA-Factory's, in the folder examples/deepspeed of its checkout.
+  int stage;
+  bool offloads = false;  // The optimizer, and in stage 3 the weights too.
+};
+
+constexpr Preset kPresets[] = {
+    {"zero0", "ds_z0_config.json", 0},
+    {"zero1", "ds_z1_config.json", 1},
+    {"zero2 default-zero2", "ds_z2_config.json", 2},
+    {"zero3 default-zero3", "ds_z3_config.json", 3},
+    {"zero2_offload zero2-offload", "ds_z2_offload_config.json", 2, true},
+    {"zero3_offload zero3-offload", "ds_z3_offload_config.json", 3, true},
+};
+
+// What `setting` stands for, given that there is no such file.
+DeepSpeedSettings read_preset(const Value& setting, Problems& problems) {
+  for (const Preset& preset : kPresets) {
+    const bool is_example = ("/" + setting.text).ends_with(fmt::format("/examples/deepspeed/{}", preset.file));
+    if (!is_example && !is_one_of(setting.text, preset.names)) continue;
+    if (is_example) {
+      problems.notes.push_back(
+          fmt::format("There is no file {}, so LLaMA-Factory's example of that name is used: stage {}, {} offload.",
+                      in_quotes(setting.text, 400), preset.stage, preset.offloads ? "with" : "without"));
+    }
+    DeepSpeedSettings result;
+    result.zero.stage = preset.stage;
+    if (preset.offloads) result.zero.optimizer_tier = Tier::kHost;
+    if (preset.offloads && preset.stage == 3) result.zero.parameter_tier = Tier::kHost;
+    return result;
+  }
+  problems.add(setting,
+               fmt::format("there is no file {}. Correct the path, name a preset (zero0 to zero3, zero2_offload or "
+                           "zero3_offload), or remove the key to let the planner choose the stage.",
+                           in_quotes(setting.text, 400)));
+  return {};
+}
 
 Value renamed(Value value, std::string name) {
   value.name = std::move(name);
@@ -47,7 +89,8 @@ class Reader {
     read_zero();
     read_gradient_dtype();
     if (!file_.without_effect().empty()) {
-      result_.notes.push_back(fmt::format("These keys of {} have no effect: {}.", name, join(file_.without_effect())));
+      problems_.notes.push_back(
+          fmt::format("These keys of {} have no effect: {}.", name, join(file_.without_effect())));
     }
     return std::move(result_);
   }
@@ -73,7 +116,7 @@ class Reader {
     const Value value = scalar(std::string(parameter), block.origin, fallback);
     if (settings_.cite(key).number() != value.number()) {
       const Value* unused = settings_.given(key);
-      result_.warnings.push_back(
+      problems_.warnings.push_back(
           fmt::format("{}: {} has no {}, so DeepSpeed's default of {} applies, {}. Add \"{}\": \"auto\" to use {}.",
                       block.origin, block.name, parameter, fallback,
                       unused != nullptr ? "although " + stated(*unused) : fmt::format("not the default of {}", key),
@@ -85,8 +128,9 @@ class Reader {
   void warn_if_unused(std::string_view key, const Value& winner) {
     const Value* value = settings_.given(key);
     if (value == nullptr || value->number() == 0) return;
-    result_.warnings.push_back(fmt::format("{}: {} is not used, because {} at {} takes its place. Remove one of them.",
-                                           value->origin, value->name, winner.name, winner.origin));
+    problems_.warnings.push_back(
+        fmt::format("{}: {} is not used, because {} at {} takes its place. Remove one of them.", value->origin,
+                    value->name, winner.name, winner.origin));
   }
 
   // Returns whether the schedule has a peak rate of its own, which leaves the optimizer's unused.
@@ -238,11 +282,8 @@ class Reader {
     if (is_one_of(word, "fp32 float32 torch.float32 float")) type = DType::kFloat32;
     if (is_one_of(word, "bf16 bfloat16 torch.bfloat16")) type = DType::kBFloat16;
     if (is_one_of(word, "fp16 float16 torch.float16 half")) type = DType::kFloat16;
-    if (!type) {
-      problems_.expected(*value, "fp32, bf16 or fp16");
-    } else if (*type != DType::kFloat32 && !settings_.flag(name_of(*type))) {
-      problems_.add(*value, fmt::format("{0} gradients need a {0} job. Set `{0}: true`, or use fp32.", name_of(*type)));
-    }
+    if (!type) problems_.expected(*value, "fp32, bf16 or fp16");
+    result_.gradient_dtype = *value;
   }
 
   DeepSpeedFile file_;
@@ -263,11 +304,10 @@ DeepSpeedSettings read_deepspeed(Settings& settings, Problems& problems) {
       root = parse_json_document(setting->text, {setting->origin, /*has_lines=*/false}, problems);
     } else if (setting->is_scalar()) {
       const Path path = settings.input_path("deepspeed");
-      if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
-        throw UserError(
-            fmt::format("{}: deepspeed: there is no file {}. Correct the path, or remove the key to let "
-                        "the planner choose the stage.",
-                        setting->origin, in_quotes(setting->text, 400)));
+      // A folder that is called zero3 is somebody's output, and does not hide the preset.
+      if (std::error_code ignored;
+          !std::filesystem::exists(path, ignored) || std::filesystem::is_directory(path, ignored)) {
+        return read_preset(*setting, problems);
       }
       name = path.string();
       root = parse_json_document(read_settings_text(path), {name}, problems);

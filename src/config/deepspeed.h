@@ -15,8 +15,7 @@ struct DeepSpeedSettings {
   bool has_optimizer = false;
   std::optional<ScheduleSettings> schedule;  // Its warm-up fields are left to the job.
   std::optional<Value> train_batch_size;     // A literal.
-  std::vector<std::string> notes;
-  std::vector<std::string> warnings;
+  std::optional<Value> gradient_dtype;       // As written, for a message.
 };
 
 // Reads the configuration that the key `deepspeed` gives, if any. Its literals go into `settings`.

@@ -24,7 +24,7 @@ constexpr std::string_view kPrecisionTuning =
 constexpr Block kBlocks[] = {
     {"",
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping fp16 bf16 bfloat16 "
-     "optimizer scheduler zero_optimization data_types tensor_parallel",
+     "optimizer scheduler zero_optimization data_types tensor_parallel sequence_parallel_size",
      "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer communication_data_type prescale_gradients "
      "seq_parallel_communication_data_type fp32_allreduce gradient_predivide_factor sparse_gradients disable_allgather "
      "allgather_size steps_per_print wall_clock_breakdown memory_breakdown dump_state tensorboard csv_monitor wandb "
@@ -34,7 +34,7 @@ constexpr Block kBlocks[] = {
     {"bf16.", "enabled", kPrecisionTuning},
     {"bfloat16.", "enabled", kPrecisionTuning},
     {"data_types.", "grad_accum_dtype"},
-    {"tensor_parallel.", "", "tp_overlap_comm tp tp_size tp_grain_size"},
+    {"tensor_parallel.", "autotp_size", "tp_overlap_comm tp tp_size tp_grain_size"},
     {"optimizer.", "type params", "legacy_fusion"},
     {"optimizer.params.", "lr betas eps weight_decay adam_w_mode torch_adam bias_correction", "fused foreach"},
     {"scheduler.", "type params"},
@@ -55,7 +55,7 @@ constexpr Block kBlocks[] = {
 };
 
 // What shows that a feature is on.
-enum class On { kWhenSet, kWhenEnabled, kAboveOne };
+enum class On { kWhenSet, kWhenEnabled };
 
 // Features that change the maths.
 struct Feature {
@@ -75,8 +75,6 @@ constexpr Feature kFeatures[] = {
     {"zero_optimization.zenflow optimizer.params.amsgrad optimizer.params.maximize", On::kWhenSet,
      "Remove it to use plain AdamW."},
     {"optimizer.params.max_grad_norm", On::kWhenSet, "Use gradient_clipping, at the top level."},
-    {"tensor_parallel.autotp_size sequence_parallel_size", On::kAboveOne,
-     "Remove it, and use stage 3 to shard the weights."},
     {"pipeline", On::kWhenSet, "Remove it, and use stage 3 to shard the weights."},
     {"sparse_attention", On::kWhenSet, "Remove it to use the model's own attention."},
     {"elasticity compression_training data_efficiency curriculum_learning progressive_layer_drop hybrid_engine "
@@ -91,21 +89,35 @@ const Block* find_block(std::string_view prefix) {
 
 bool is_on(const Value& value, On on) {
   if (value.is_empty() || value.is_auto() || value.flag() == false) return false;
-  if (on == On::kAboveOne) return value.number() != 1;
   if (on == On::kWhenSet || !value.is_map()) return true;
   return std::ranges::any_of(value.items, [](const Value& item) {
     return (item.name == "enabled" || item.is_map()) && is_on(item, On::kWhenEnabled);
   });
 }
 
+bool has_no_effect_anywhere(const std::string& name) {
+  return std::ranges::any_of(kBlocks, [&](const Block& block) { return is_one_of(name, block.no_effect); });
+}
+
+// Empty if the name is like none that DeepSpeed knows.
 std::string hint_for_unknown(const std::string& name, const Block& block) {
   for (const Block& other : kBlocks) {
     if (!is_one_of(name, other.honoured) && !is_one_of(name, other.no_effect)) continue;
     if (other.prefix.empty()) return " It belongs at the top level.";
     return fmt::format(" It belongs in {}.", other.prefix.substr(0, other.prefix.size() - 1));
   }
-  const std::string hint = did_you_mean(name, split_list(fmt::format("{} {}", block.honoured, block.no_effect), ' '));
-  return hint.empty() ? " Remove it, or start its name with _ to keep it as a comment." : hint;
+  return did_you_mean(name, split_list(fmt::format("{} {}", block.honoured, block.no_effect), ' '));
+}
+
+// DeepSpeed passes over unknown keys at the top level, so working files have them. A slip is an error all the same.
+void report_unknown(const Value& value, const std::string& name, const Block& block, Problems& problems) {
+  const std::string hint = hint_for_unknown(name, block);
+  if (hint.empty() && block.prefix.empty()) {
+    problems.warn(value, "DeepSpeed has no such key, and ignores it. So does shardfit.");
+  } else {
+    problems.add(value, "DeepSpeed has no such key here." +
+                            (hint.empty() ? " Remove it, or start its name with _ to keep it as a comment." : hint));
+  }
 }
 
 }  // namespace
@@ -147,10 +159,12 @@ void DeepSpeedFile::read_entry(Value value, const std::string& prefix, Problems&
     if (is_on(value, feature.on)) problems.add(value, fmt::format("this is not supported yet. {}", feature.remedy));
     return;
   }
-  if (is_one_of(name, block.no_effect)) {
-    add_without_effect(name);
-  } else if (!is_one_of(name, block.honoured)) {
-    problems.add(value, "DeepSpeed has no such key here." + hint_for_unknown(name, block));
+  if (!is_one_of(name, block.honoured)) {
+    if (has_no_effect_anywhere(name)) {
+      add_without_effect(name);
+    } else {
+      report_unknown(value, name, block, problems);
+    }
   } else if (find_block(path + '.') == nullptr || (path == "zero_optimization" && value.flag())) {
     values_[path] = std::move(value);
   } else if (!value.is_map()) {

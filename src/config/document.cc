@@ -20,9 +20,16 @@ void append_utf8(std::string& text, char32_t point) {
   for (int left = tail - 1; left >= 0; --left) text += static_cast<char>(0x80U | (point >> (6 * left) & 0x3FU));
 }
 
-// `bytes` starts with a byte-order mark, which is kept. PowerShell's `>` writes such files.
+// PowerShell's `>` writes such files. Without a byte-order mark, the first two letters are taken to be ASCII.
+bool is_utf16(std::string_view bytes) {
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return true;
+  return bytes.size() >= 4 && (bytes[0] == 0) != (bytes[1] == 0) && (bytes[0] == 0) == (bytes[2] == 0) &&
+         (bytes[1] == 0) == (bytes[3] == 0);
+}
+
+// A byte-order mark is kept.
 std::string from_utf16(std::string_view bytes) {
-  const std::size_t high = bytes.front() == '\xFF' ? 1 : 0;
+  const std::size_t high = bytes[0] == '\xFF' || bytes[1] == 0 ? 1 : 0;
   const auto unit = [&](std::size_t at) -> char32_t {
     return static_cast<unsigned char>(bytes[at + high]) << 8U | static_cast<unsigned char>(bytes[at + 1 - high]);
   };
@@ -53,9 +60,9 @@ bool looks_like_utf8(std::string_view text) {
 
 std::string Source::origin(std::size_t line) const { return has_lines ? fmt::format("{}:{}", name, line) : name; }
 
-std::string read_settings_text(const Path& path) {
+std::string read_text_file(const Path& path) {
   std::string bytes = read_file(path, kMaxFileSize);
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) bytes = from_utf16(bytes);
+  if (is_utf16(bytes)) bytes = from_utf16(bytes);
   if (bytes.find('\0') != std::string::npos) {
     throw UserError(fmt::format("{}: this is not a text file. Check the path, or save it as UTF-8.", path.string()));
   }
@@ -63,6 +70,11 @@ std::string read_settings_text(const Path& path) {
   for (std::size_t at = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < bytes.size(); ++at) {
     if (bytes.compare(at, 2, "\r\n") != 0) text += bytes[at] == '\r' ? '\n' : bytes[at];
   }
+  return text;
+}
+
+std::string read_settings_text(const Path& path) {
+  std::string text = read_text_file(path);
   if (text.starts_with("```")) {
     throw UserError(fmt::format("{}:1: the text is inside a Markdown fence. Remove the ``` lines.", path.string()));
   }

@@ -18,7 +18,10 @@ struct Source {
   std::string origin(std::size_t line) const;
 };
 
-// A file of settings, at most 1 MiB, as UTF-8 with \n line ends and no byte-order mark.
+// A file of at most 1 MiB, as UTF-8 with \n line ends and no byte-order mark.
+std::string read_text_file(const Path& path);
+
+// The same, for YAML or JSON.
 std::string read_settings_text(const Path& path);
 
 Value parse_yaml_document(const std::string& text, const Source& source, Problems& problems);

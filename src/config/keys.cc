@@ -3,11 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <map>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "config/load.h"
 
 namespace shardfit::config {
 namespace {
@@ -20,23 +18,6 @@ std::vector<std::string_view> words_of(std::string_view text) {
     text.remove_prefix(words.back().size());
   }
   return words;
-}
-
-const std::map<std::string_view, Key>& keys_by_name() {
-  static const auto table = [] {
-    std::map<std::string_view, Key> keys;
-    const auto add = [&keys](const std::vector<Key>& more) {
-      for (const Key& key : more) {
-        const bool is_new = keys.emplace(key.name, key).second;
-        SHARDFIT_ASSERT(is_new);
-      }
-    };
-    for (const Section& section : honoured_keys()) add(section.keys);
-    for (const KeyGroup& group : no_effect_keys()) add(keys_of(group, Role::kNoEffect));
-    for (const KeyGroup& group : unsupported_keys()) add(keys_of(group, Role::kUnsupported));
-    return keys;
-  }();
-  return table;
 }
 
 // Appends `text` to `line`, continuing on new lines that are indented as far as `line` is long.
@@ -55,63 +36,111 @@ std::string wrapped(std::string line, std::string_view text) {
   return result + line + '\n';
 }
 
+KeyTable indexed(KeyTable table) {
+  table.index();
+  return table;
+}
+
 }  // namespace
 
-std::vector<Key> keys_of(const KeyGroup& group, Role role) {
-  std::vector<Key> keys;
+Key Key::formerly(std::string_view names) const {
+  Key key = *this;
+  key.other_names = names;
+  return key;
+}
+
+Key flag_key(std::string_view name, std::string_view meaning, std::string_view fallback) {
+  return {name, Type::kFlag, fallback, meaning};
+}
+
+Key text_key(std::string_view name, std::string_view fallback, std::string_view meaning) {
+  return {name, Type::kText, fallback, meaning};
+}
+
+Key number_key(std::string_view name, std::string_view fallback, Range range, std::string_view meaning) {
+  return {name, Type::kNumber, fallback, meaning, range};
+}
+
+Key choice_key(std::string_view name, std::string_view fallback, std::string_view meaning, std::string_view choices,
+               std::string_view unsupported) {
+  return {name, Type::kChoice, fallback, meaning, {}, choices, unsupported};
+}
+
+std::vector<Key> KeyGroup::keys() const {
+  std::vector<Key> result;
   const auto add = [&](std::string_view entries, Type type, std::string_view fallback) {
     for (const std::string_view entry : words_of(entries)) {
       const std::size_t equals = entry.find('=');
-      Key key{.name = entry.substr(0, equals), .type = type, .meaning = group.explanation, .role = role};
+      Key key{.name = entry.substr(0, equals), .type = type, .meaning = explanation, .role = role};
       key.fallback = equals == std::string_view::npos ? fallback : entry.substr(equals + 1);
       // A flag whose default is a word takes words too.
       if (type == Type::kFlag && !is_one_of(key.fallback, "true false")) key.type = Type::kFlagOrWord;
-      keys.push_back(key);
+      result.push_back(key);
     }
   };
-  add(group.flags, Type::kFlag, "false");
-  add(group.others, Type::kAnything, "");
-  return keys;
+  add(flags, Type::kFlag, "false");
+  add(others, Type::kAnything, "");
+  return result;
 }
 
-const Key* find_key(std::string_view name) {
+void KeyTable::index() {
+  const auto add = [this](std::string_view name, const Key& key) {
+    const bool is_new = by_name.emplace(name, key).second;
+    SHARDFIT_ASSERT(is_new);
+  };
+  for (const Section& section : sections) {
+    for (const Key& key : section.keys) {
+      add(key.name, key);
+      for (const std::string_view name : words_of(key.other_names)) add(name, key);
+    }
+  }
+  for (const KeyGroup& group : groups) {
+    for (const Key& key : group.keys()) add(key.name, key);
+  }
+}
+
+const Key* KeyTable::find(std::string_view name) const {
   std::string spelling(name);
   std::ranges::replace(spelling, '-', '_');
-  if (spelling == "evaluation_strategy") spelling = "eval_strategy";
-  const auto found = keys_by_name().find(spelling);
-  return found == keys_by_name().end() ? nullptr : &found->second;
+  const auto found = by_name.find(spelling);
+  return found == by_name.end() ? nullptr : &by_name.at(found->second.name);
 }
 
-std::vector<std::string> all_key_names() {
-  std::vector<std::string> names;
-  for (const auto& [name, key] : keys_by_name()) names.emplace_back(name);
+std::vector<std::string> KeyTable::names() const {
+  std::vector<std::string> result;
+  result.reserve(by_name.size());
+  for (const auto& [name, key] : by_name) result.emplace_back(name);
   // Of two names that are equally close to a slip, the first is suggested.
-  std::ranges::stable_partition(names, [](const std::string& name) { return find_key(name)->role == Role::kHonoured; });
-  return names;
+  std::ranges::stable_partition(result,
+                                [this](const std::string& name) { return find(name)->role == Role::kHonoured; });
+  return result;
+}
+
+const KeyTable& keys_of(Dialect dialect) {
+  static const KeyTable llamafactory = indexed(llamafactory_keys());
+  static const KeyTable sft = indexed(swift_keys(/*pretraining=*/false));
+  static const KeyTable pretraining = indexed(swift_keys(/*pretraining=*/true));
+  return dialect == Dialect::kLlamaFactory ? llamafactory : dialect == Dialect::kSwift ? sft : pretraining;
 }
 
 std::string full_meaning(const Key& key) {
-  if (key.type != Type::kChoice) return std::string(key.meaning);
-  return fmt::format("{}: {}.", key.meaning, alternatives(key.choices));
+  std::string text(key.meaning);
+  if (key.type == Type::kChoice) text += fmt::format(": {}.", alternatives(key.choices));
+  if (!key.other_names.empty()) text += fmt::format(" Also spelled {}.", alternatives(key.other_names));
+  return text;
 }
 
-}  // namespace shardfit::config
-
-namespace shardfit {
-
-std::string describe_keys() {
+std::string describe(const KeyTable& table) {
   std::string text;
-  for (const config::Section& section : config::honoured_keys()) {
+  for (const Section& section : table.sections) {
     text += fmt::format("{}:\n", section.title);
-    for (const config::Key& key : section.keys) {
+    for (const Key& key : section.keys) {
       const std::string fallback = key.fallback.empty() ? "" : fmt::format(" Default: {}.", key.fallback);
-      text += config::wrapped(fmt::format("  {:<31}", key.name), config::full_meaning(key) + fallback);
+      text += wrapped(fmt::format("  {:<31}", key.name), full_meaning(key) + fallback);
     }
     text += '\n';
   }
-  return text +
-         "Write a key in the job file, as key=value or as --key value; - may stand for _. Other keys of\n"
-         "LLaMA-Factory are reported as having no effect, or refused when they are switched on.\n";
+  return text;
 }
 
-}  // namespace shardfit
+}  // namespace shardfit::config

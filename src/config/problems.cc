@@ -24,6 +24,10 @@ void Problems::add(const Value& value, std::string_view message) {
   add(fmt::format("{}: {}: {}", value.origin, printable(value.name), message));
 }
 
+void Problems::warn(const Value& value, std::string_view message) {
+  warnings.push_back(fmt::format("{}: {}: {}", value.origin, printable(value.name), message));
+}
+
 void Problems::expected(const Value& value, std::string_view what, std::string_view hint) {
   add(value, fmt::format("expected {}, but found {}.{}", what, value.shown(), hint));
 }

@@ -21,6 +21,11 @@ class Problems {
   // Throws one UserError that lists them all.
   void throw_if_any() const;
 
+  // What the user should know of a job that runs all the same. A warning starts as add() does.
+  void warn(const Value& value, std::string_view message);
+  std::vector<std::string> warnings;
+  std::vector<std::string> notes;
+
  private:
   std::vector<std::string> messages_;
 };

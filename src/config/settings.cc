@@ -3,25 +3,28 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/command_line.h"
 #include "config/document.h"
 
 namespace shardfit::config {
 namespace {
 
-const Key& declared(std::string_view name) {
-  const Key* key = find_key(name);
-  SHARDFIT_ASSERT(key != nullptr && key->role == Role::kHonoured);
-  return *key;
+// A JSON object starts with a quoted key, where a YAML map in braces need not. A .json file may start with a comment.
+bool is_json(std::string_view text, const Path& path) {
+  text = trim(text);
+  if (text.starts_with('{') && trim(text.substr(1)).starts_with('"')) return true;
+  return lower(path.extension().string()) == ".json" && text.find_first_of("{[/") < text.find(':');
 }
 
 std::vector<Value> read_job_file(const Path& path, Problems& problems) {
   const std::string text = read_settings_text(path);
   const Source source{path.string()};
-  Value root = lower(path.extension().string()) == ".json" ? parse_json_document(text, source, problems)
-                                                           : parse_yaml_document(text, source, problems);
+  Value root =
+      is_json(text, path) ? parse_json_document(text, source, problems) : parse_yaml_document(text, source, problems);
   if (!root.is_map()) {
     throw UserError(fmt::format("{}: expected lines of `key: value`, but found {}. Check that this is the job file.",
                                 source.name, root.shown()));
@@ -50,12 +53,49 @@ bool is_off(const Key& key, const Value& value) {
   return value.flag() == false || value.number() == 0 || value.text == "none";
 }
 
-std::vector<std::string> items_of(const Value& value) {
-  std::vector<std::string> items = split_list(value.text);
-  for (const Value& item : value.items) {
-    for (std::string& part : split_list(item.text)) items.push_back(std::move(part));
-  }
+std::vector<std::string> items_of(const Key& key, const Value& value) {
+  std::vector<std::string> items;
+  const auto add = [&](const std::string& text) {
+    if (key.type != Type::kWords) {
+      for (std::string& part : split_list(text)) items.push_back(std::move(part));
+    } else if (!text.empty()) {
+      items.push_back(text);
+    }
+  };
+  add(value.text);
+  for (const Value& item : value.items) add(item.text);
   return items;
+}
+
+// As in ms-swift, a variable that is set already keeps its value. The launcher and the ranks read them.
+void set_variables(const Value& variables, Problems& problems) {
+  if (!variables.is_map() && !variables.is_empty()) {
+    problems.expected(variables, "a map of environment variables");
+    return;
+  }
+  for (const Value& variable : variables.items) {
+    if (variable.kind == Value::Kind::kNull) continue;
+    if (!variable.is_scalar() || setenv(variable.name.c_str(), variable.text.c_str(), /*replace=*/0) != 0) {
+      problems.add(variable, "this cannot be an environment variable. Write `NAME: value`.");
+    } else if (environment(variable.name.c_str()).value_or("") != variable.text) {
+      problems.warn(variable, "this is not used, because the variable is set already, to another value.");
+    }
+  }
+}
+
+Path with_home(const std::string& written) {
+  const std::optional<std::string> home = environment("HOME");
+  return written.starts_with("~/") && home ? *home + written.substr(1) : written;
+}
+
+std::string hint_for_unknown(const std::string& name, const KeyTable& keys) {
+  const Key* foreign = keys_of(keys.is_swift ? Dialect::kLlamaFactory : Dialect::kSwift).find(name);
+  std::string hint = did_you_mean(name, keys.names());
+  if (foreign != nullptr && foreign->role == Role::kHonoured) {
+    hint += keys.is_swift ? " It is a key of LLaMA-Factory, whose jobs `shardfit train` runs."
+                          : " It is a key of ms-swift, whose jobs `shardfit sft` runs.";
+  }
+  return hint.empty() ? " Remove it; --help lists the keys." : hint;
 }
 
 }  // namespace
@@ -65,13 +105,23 @@ std::string stated(const Value& value) {
                      value.origin);
 }
 
-Settings::Settings(const CommandLine& line, Problems& problems) : problems_(problems), job_file_(line.job_file) {
+Settings::Settings(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems)
+    : keys_(keys), problems_(problems) {
+  const CommandLine line = parse_command_line(arguments, keys, problems);
+  job_file_ = line.job_file;
   using Entry = std::pair<const Key*, Value>;
   std::vector<Entry> entries;
   const auto gather = [&](const std::vector<Value>& values, bool later_wins) {
     for (const Value& value : values) {
-      const Key* key = known_key(value);
-      if (key == nullptr) continue;
+      const Key* key = keys.find(value.name);
+      if (key == nullptr) {
+        if (keys.is_swift && value.name == "ENV") {
+          set_variables(value, problems);
+        } else {
+          unknown_.push_back(value);
+        }
+        continue;
+      }
       const auto earlier = std::ranges::find(entries, key, &Entry::first);
       if (earlier == entries.end()) {
         entries.emplace_back(key, value);
@@ -88,24 +138,25 @@ Settings::Settings(const CommandLine& line, Problems& problems) : problems_(prob
   for (auto& [key, value] : entries) account_for(*key, std::move(value));
 }
 
-const Key* Settings::known_key(const Value& value) {
-  if (const Key* key = find_key(value.name)) return key;
-  const std::string hint = did_you_mean(value.name, all_key_names());
-  problems_.add(value, "there is no such key." + (hint.empty() ? " Remove it; --help lists the keys." : hint));
-  return nullptr;
+const Key& Settings::declared(std::string_view name) const {
+  const Key* key = keys_.find(name);
+  SHARDFIT_ASSERT(key != nullptr && key->role == Role::kHonoured);
+  return *key;
 }
 
 void Settings::account_for(const Key& key, Value value) {
   if (is_unset(key, value)) return;
+  // Only a flag's value is shown: others may be secrets.
+  const std::string what = key.type == Type::kFlag ? value.text : "this";
   if (!check(key, value)) {
     broken_.insert(key.name);
   } else if (key.role == Role::kHonoured) {
     values_[key.name] = std::move(value);
   } else if (key.role == Role::kNoEffect) {
     without_effect_.emplace_back(key.name);
+  } else if (key.role == Role::kNotDone && !is_off(key, value)) {
+    problems_.warn(value, fmt::format("{} is not acted on. {}", what, key.meaning));
   } else if (!is_off(key, value)) {
-    // Only a flag's value is shown: others may be secrets.
-    const std::string what = key.type == Type::kFlag ? value.text : "this";
     problems_.add(value, fmt::format("{} is not supported yet. {}", what, key.meaning));
   }
 }
@@ -128,7 +179,9 @@ bool Settings::check(const Key& key, Value& value) {
     case Type::kProse:
       return require(value.is_scalar(), "text (put it in quotes)");
     case Type::kList:
-      return require(is_list && !items_of(value).empty(), "names with commas between them");
+      return require(is_list && !items_of(key, value).empty(), "names with commas between them");
+    case Type::kWords:
+      return require(is_list && !items_of(key, value).empty(), "one item, or a list of them");
     case Type::kSize:
     case Type::kSizes:
       return require(is_list, "a size such as 24GiB") && check_sizes(key, value);
@@ -159,7 +212,7 @@ bool Settings::check_sizes(const Key& key, const Value& value) {
     constexpr int64_t kLeastBareCount = 4096;  // A bare "24" or "640" has lost its unit.
     return parse_bytes(item).value_or(Bytes{}).count >= (parse_integer(item) ? kLeastBareCount : 1);
   };
-  const std::vector<std::string> items = items_of(value);
+  const std::vector<std::string> items = items_of(key, value);
   const bool several = key.type == Type::kSizes;
   if (!items.empty() && (several || items.size() == 1) && std::ranges::all_of(items, is_size)) return true;
   problems_.expected(value, several ? "sizes with units, such as 24GiB or 15GiB,12GiB" : "a size such as 128GiB");
@@ -174,22 +227,41 @@ const Value* Settings::given(std::string_view key) const {
 Value Settings::cite(std::string_view key) const {
   if (const Value* value = given(key)) return *value;
   const std::string job = job_file_.empty() ? std::string(kCommandLine) : job_file_.string();
-  return scalar(std::string(key), job, std::string(declared(key).fallback));
+  const auto derived = defaults_.find(key);
+  return scalar(std::string(key), job,
+                derived != defaults_.end() ? derived->second : std::string(declared(key).fallback));
 }
 
 std::string Settings::text(std::string_view key) const { return cite(key).text; }
 bool Settings::flag(std::string_view key) const { return cite(key).flag() == true; }
 double Settings::number(std::string_view key) const { return cite(key).number().value_or(0); }
-std::vector<std::string> Settings::list(std::string_view key) const { return items_of(cite(key)); }
+std::vector<std::string> Settings::list(std::string_view key) const { return items_of(declared(key), cite(key)); }
 
-Path Settings::path(std::string_view key) const {
-  const std::string written = text(key);
-  const std::optional<std::string> home = environment("HOME");
-  return written.starts_with("~/") && home ? *home + written.substr(1) : written;
+Value Settings::map(std::string_view key, std::string_view expected) {
+  Value value = cite(key);
+  if (value.is_map() || value.is_empty()) return value;
+  Value parsed;
+  try {
+    if (trim(value.text).starts_with('{')) {  // YAML, which also takes Python's quotes and bare keys.
+      parsed = parse_yaml_document(value.text, {value.origin, /*has_lines=*/false}, problems_);
+    } else if (value.text.ends_with(".json")) {
+      const Path file = locate(value.text);
+      parsed = parse_json_document(read_settings_text(file), {file.string()}, problems_);
+    }
+  } catch (const UserError& error) {
+    if (value.text.ends_with(".json")) refuse(key, error.what());
+  }
+  if (!parsed.is_map()) {
+    refuse(key, fmt::format("expected {}, but found {}.", expected, value.shown()));
+    parsed.items.clear();
+  }
+  return {.kind = Value::Kind::kMap, .name = value.name, .origin = value.origin, .items = std::move(parsed.items)};
 }
 
-Path Settings::input_path(std::string_view key) const {
-  Path here = path(key);
+Path Settings::path(std::string_view key) const { return with_home(text(key)); }
+
+Path Settings::locate(const std::string& written) const {
+  Path here = with_home(written);
   std::error_code ignored;
   if (here.empty() || job_file_.empty() || std::filesystem::exists(here, ignored)) return here;
   Path beside = job_file_.parent_path() / here;
@@ -218,10 +290,33 @@ void Settings::refuse(std::string_view key, std::string_view message) {
   values_.erase(key);
 }
 
-std::map<std::string, std::string> Settings::origins() const {
-  std::map<std::string, std::string> result;
-  for (const auto& [name, value] : values_) result.emplace(name, value.origin);
-  return result;
+void Settings::require(std::string_view key, std::string_view remedy) {
+  if (given(key) == nullptr) refuse(key, fmt::format("this key is missing. {}", remedy));
+}
+
+void Settings::set_aside(std::string_view keys) {
+  for (const std::string& key : split_list(keys, ' ')) {
+    if (values_.erase(declared(key).name) != 0) without_effect_.push_back(key);
+  }
+}
+
+void Settings::report_unknown_keys(bool allowed) {
+  constexpr std::size_t kMaxWarnings = 50;
+  for (std::size_t at = 0; at < unknown_.size(); ++at) {
+    const Value& value = unknown_[at];
+    if (!allowed) {
+      problems_.add(value, "there is no such key." + hint_for_unknown(value.name, keys_));
+    } else if (at < kMaxWarnings) {
+      problems_.warn(value, "there is no such key, so it is ignored." + did_you_mean(value.name, keys_.names()));
+    } else {
+      without_effect_.push_back(printable(value.name));
+    }
+  }
+}
+
+void Settings::report_keys_without_effect() {
+  if (without_effect_.empty()) return;
+  problems_.notes.insert(problems_.notes.begin(), fmt::format("These keys have no effect: {}.", join(without_effect_)));
 }
 
 }  // namespace shardfit::config

@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "config/command_line.h"
 #include "config/job.h"
 #include "config/keys.h"
 #include "config/problems.h"
@@ -18,8 +17,10 @@ namespace shardfit::config {
 // across keys pass over broken ones, so that one mistake gives one message.
 class Settings {
  public:
-  // Reads the job file too. Throws UserError if that cannot be parsed.
-  Settings(const CommandLine& line, Problems& problems);
+  // Reads the job file too, and sets the variables of its ENV. Throws UserError if the file cannot be parsed.
+  Settings(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems);
+
+  const KeyTable& keys() const { return keys_; }
 
   const Value* given(std::string_view key) const;  // Null if the key is left to its default, or broken.
   bool broken(std::string_view key) const { return broken_.contains(key); }
@@ -29,34 +30,49 @@ class Settings {
   double number(std::string_view key) const;
   int64_t integer(std::string_view key) const { return static_cast<int64_t>(number(key)); }
   std::vector<std::string> list(std::string_view key) const;
+  // A map in the job file, in JSON text or in a .json file. Has no items if it is absent, or after reporting it.
+  Value map(std::string_view key, std::string_view expected);
 
   Path path(std::string_view key) const;  // With ~/ expanded.
   // Relative to the working folder; beside the job file if it is only there.
-  Path input_path(std::string_view key) const;
+  Path input_path(std::string_view key) const { return locate(text(key)); }
+  Path locate(const std::string& written) const;
 
   // Takes a DeepSpeed file's literal for `key`, or reports that it disagrees with an explicit value.
   void adopt(std::string_view key, const Value& literal);
   // Sets `key`, whatever it was.
   void replace(std::string_view key, Value value);
+  // For a default that follows from other keys.
+  void set_default(std::string_view key, std::string text) { defaults_[declared(key).name] = std::move(text); }
+  // Lists those of the space-separated `keys` that are given as without effect. They then read as their defaults.
+  void set_aside(std::string_view keys);
 
   // The key as written, with its origin; for a key left to its default, the job file stands as the origin.
   Value cite(std::string_view key) const;
   void refuse(std::string_view key, std::string_view message);
+  void require(std::string_view key, std::string_view remedy);
 
-  std::map<std::string, std::string> origins() const;
-  const std::vector<std::string>& without_effect() const { return without_effect_; }
+  // As errors, or as one warning.
+  void report_unknown_keys(bool allowed);
+  // Puts the list of keys without effect first among the notes.
+  void report_keys_without_effect();
+
+  const std::map<std::string_view, Value>& all_given() const { return values_; }
 
  private:
-  const Key* known_key(const Value& value);
+  const Key& declared(std::string_view name) const;
   void account_for(const Key& key, Value value);
   bool check(const Key& key, Value& value);
   bool check_choice(const Key& key, Value& value);
   bool check_sizes(const Key& key, const Value& value);
 
+  const KeyTable& keys_;
   Problems& problems_;
   Path job_file_;
   std::map<std::string_view, Value> values_;  // By the names in the key table.
+  std::map<std::string_view, std::string> defaults_;
   std::set<std::string_view> broken_;
+  std::vector<Value> unknown_;
   std::vector<std::string> without_effect_;
 };
 

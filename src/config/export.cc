@@ -1,0 +1,167 @@
+// The keys of `export`, which are those of both peers at once.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "config/dialects.h"
+#include "config/load.h"
+#include "config/trainer.h"
+
+namespace shardfit {
+namespace config {
+namespace {
+
+// Keys that mean the same as in a training job.
+Section borrowed(std::string_view title, Dialect dialect, std::string_view names) {
+  Section section{title, {}};
+  for (const Section& source : keys_of(dialect).sections) {
+    for (const Key& key : source.keys) {
+      if (is_one_of(key.name, names)) section.keys.push_back(key.formerly(""));
+    }
+  }
+  return section;
+}
+
+KeyTable make_export_keys() {
+  KeyTable table;
+  table.sections = {
+      {"Export",
+       {
+           text_key("model_name_or_path", "", "The model, if not the one that the adapter names.")
+               .formerly("model model_id_or_path"),
+           Key{"adapter_name_or_path", Type::kList, "", "The folders of the adapters, with commas between them."}
+               .formerly("checkpoint_dir"),
+           Key{"adapters", Type::kWords, "", "The same, as several words."}.formerly("ckpt_dir"),
+           flag_key("merge_lora", "Adapters are always merged.", "true"),
+           text_key("export_dir", "", "Where the model goes, if not in <the first adapter>-merged."),
+           text_key("output_dir", "", "The same, on the command line or beside adapters."),
+           flag_key("exist_ok", "Replace a model that is already there.").formerly("overwrite"),
+           number_key("export_size", "5", {.high = 1e6, .open_low = true}, "The size of a file of weights, in GB."),
+           {"max_shard_size", Type::kSize, "", "The same, with a unit."},
+           choice_key("infer_dtype", "auto", "The type of the weights; auto keeps the model's",
+                      "auto bfloat16 bf16 float16 fp16 float32 fp32")
+               .formerly("torch_dtype dtype"),
+       }},
+      borrowed("As in a LLaMA-Factory job", Dialect::kLlamaFactory,
+               "model_revision cache_dir adapter_folder template default_system enable_thinking add_tokens "
+               "add_special_tokens template_user template_assistant template_system template_prefix template_stop"),
+      borrowed("As in an ms-swift job", Dialect::kSwift, "model_type system use_chat_template new_special_tokens"),
+  };
+  table.groups = {
+      {Role::kUnsupported, "Export a merged model first, and convert that with the other tool.",
+       "to_ollama to_mcore to_hf to_peft_format to_cached_dataset",
+       "export_quantization_bit quantization_bit quant_bits quant_method"},
+      {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
+      {Role::kNotDone, "The model is written to a folder, as safetensors.",
+       "export_legacy_format safe_serialization=true push_to_hub", "export_hub_model_id"},
+      {Role::kNoEffect, "They are options of a feature that is off", "test_convert_precision save_missing_weights",
+       "quant_n_samples quant_batch_size group_size template_mode mcore_model mcore_adapter thread_count "
+       "test_convert_dtype commit_message merge_device_map"},
+  };
+  table.index();
+  // People export with the file that they trained with, and a line or two more.
+  for (const Dialect dialect : {Dialect::kLlamaFactory, Dialect::kSwift}) {
+    for (const auto& [name, key] : keys_of(dialect).by_name) {
+      const bool is_flag = key.type == Type::kFlag || key.type == Type::kFlagOrWord;
+      table.by_name.emplace(
+          name, Key{.name = name, .type = is_flag ? Type::kFlagOrWord : Type::kAnything, .role = Role::kNoEffect});
+    }
+  }
+  return table;
+}
+
+std::optional<DType> read_dtype(const Settings& settings) {
+  const std::string name = settings.text("infer_dtype");
+  if (name == "auto") return std::nullopt;
+  return name.starts_with('b') ? DType::kBFloat16 : name.ends_with("16") ? DType::kFloat16 : DType::kFloat32;
+}
+
+DataSettings read_template(Settings& settings, bool is_swift) {
+  DataSettings data;
+  if (is_swift) {
+    settings.set_aside("default_system enable_thinking");
+    read_swift_template(settings, data);
+    data.added_tokens = settings.list("add_tokens");
+    for (std::string& token : settings.list("add_special_tokens"))
+      data.added_special_tokens.push_back(std::move(token));
+    return data;
+  }
+  // In LLaMA-Factory, new_special_tokens is the older name of add_special_tokens.
+  if (const Value* older = settings.given("new_special_tokens")) settings.adopt("add_special_tokens", *older);
+  settings.set_aside("model_type system use_chat_template");
+  read_llamafactory_template(settings, data);
+  return data;
+}
+
+Path read_folder(Settings& settings, const std::vector<Path>& adapters, bool is_swift) {
+  // In a LLaMA-Factory file, output_dir is the training run's own folder.
+  const bool output_dir_is_meant = is_swift || settings.cite("output_dir").origin == kCommandLine;
+  if (settings.given("export_dir") != nullptr || !output_dir_is_meant) settings.set_aside("output_dir");
+  for (const std::string_view key : {"export_dir", "output_dir"}) {
+    if (settings.given(key) != nullptr) return settings.path(key);
+  }
+  if (adapters.empty()) return {};
+  Path folder = adapters.front().lexically_normal();
+  if (is_one_of(folder.filename().string(), ". ..") || folder.string().ends_with("../")) {
+    folder = std::filesystem::absolute(folder).lexically_normal();
+  }
+  if (!folder.has_filename()) folder = folder.parent_path();
+  return folder += "-merged";
+}
+
+}  // namespace
+
+const KeyTable& export_keys() {
+  static const KeyTable table = make_export_keys();
+  return table;
+}
+
+}  // namespace config
+
+ExportJob load_export_job(const std::vector<std::string>& arguments) {
+  using namespace config;
+  Problems problems;
+  Settings settings(arguments, export_keys(), problems);
+  settings.report_unknown_keys(allows_extra_arguments());
+  const bool is_swift = settings.given("adapters") != nullptr || settings.given("merge_lora") != nullptr;
+  if (!settings.flag("merge_lora")) settings.refuse("merge_lora", "merging is all that export does. Make it true.");
+
+  ExportJob job;
+  job.model = {.name_or_path = settings.input_path("model_name_or_path").string(),
+               .revision = settings.text("model_revision"),
+               .cache_dir = settings.path("cache_dir")};
+  job.adapters = read_paths(settings, "adapter_name_or_path");
+  for (Path& adapter : read_paths(settings, "adapters")) job.adapters.push_back(std::move(adapter));
+  job.dir = read_folder(settings, job.adapters, is_swift);
+  if (settings.given("adapter_folder") != nullptr) {
+    for (Path& adapter : job.adapters) adapter /= settings.text("adapter_folder");
+  }
+  if (job.adapters.empty() && !settings.broken("adapter_name_or_path")) {
+    if (job.model.name_or_path.empty()) {
+      settings.require("adapters", "Give the folder of an adapter.");
+    } else if (job.dir.empty()) {
+      settings.require("export_dir", "Give a folder for the model.");
+    }
+  }
+  job.overwrite = settings.flag("exist_ok");
+  job.dtype = read_dtype(settings);
+  if (settings.given("max_shard_size") != nullptr) settings.set_aside("export_size");
+  job.shard_size = {std::max<int64_t>(1, static_cast<int64_t>(settings.number("export_size") * 1e9))};
+  for (const std::string& size : settings.list("max_shard_size"))
+    job.shard_size = parse_bytes(size).value_or(job.shard_size);
+  job.data = read_template(settings, is_swift);
+  problems.throw_if_any();
+
+  settings.report_keys_without_effect();
+  job.notes = std::move(problems.notes);
+  job.warnings = std::move(problems.warnings);
+  return job;
+}
+
+std::string describe_export_keys() {
+  return describe(config::export_keys()) +
+         "Write a key in a YAML file, as key=value or as --key value. The other keys of a training job have "
+         "no\neffect.\n";
+}
+
+}  // namespace shardfit

@@ -1,0 +1,151 @@
+// The keys that both dialects have: the Hugging Face Trainer's, with its defaults, and shardfit's own.
+#include "config/keys.h"
+
+namespace shardfit::config {
+namespace {
+
+// The limits keep products such as rows x accumulation x ranks within 64 bits.
+constexpr Range kBatchFactor = whole_numbers(1, 1e6);
+constexpr Range kRankGroup = whole_numbers(0, 1024);
+constexpr Range kSeed = whole_numbers(0, 4294967295);
+
+std::vector<Section> honoured() {
+  return {
+      {"A template of your own",
+       {
+           {"template_user", Type::kProse, "",
+            "A user's turn, up to where the answer starts. {x} stands for the message."},
+           {"template_assistant", Type::kProse, "", "An answer, with the token that ends it. All of it is learned."},
+           {"template_system", Type::kProse, "{x}", "What is put before the first turn if there is a system text."},
+           {"template_prefix", Type::kProse, "", "What every row starts with."},
+           text_key("template_stop", "", "The token that ends an answer, if it is not the tokenizer's eos."),
+       }},
+      {"Steps",
+       {
+           number_key("per_device_train_batch_size", "8", kBatchFactor,
+                      "A step has this x gradient_accumulation_steps x ranks rows. It sets the maths, not the memory."),
+           number_key("gradient_accumulation_steps", "1", kBatchFactor, "See per_device_train_batch_size."),
+           number_key("num_train_epochs", "3", {.high = 1e6}, "Passes over the data; may be fractional."),
+           number_key("max_steps", "-1", whole_numbers(-1), "If positive, the number of steps, in place of epochs."),
+           flag_key("dataloader_drop_last", "Leave out the rows that do not fill an epoch's last batch."),
+           number_key("seed", "42", kSeed, "Seeds all that is random."),
+           number_key("data_seed", "", kSeed, "Seeds the order of rows, in place of seed."),
+           number_key(
+               "sequence_parallel_size", "1", kRankGroup,
+               "Ranks that share their rows, and so count as one in a step's size. Each works on rows of its own."),
+           number_key("deepspeed_autotp_size", "1", kRankGroup, "The same, for tensor parallelism."),
+       }},
+      {"Optimizer",
+       {
+           choice_key("optim", "adamw_torch", "AdamW, under any of its names",
+                      "adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit", "*"),
+           number_key("learning_rate", "5e-5", kNotNegative, "The peak rate."),
+           number_key("adam_beta1", "0.9", kBelowOne, "The decay of the first moment."),
+           number_key("adam_beta2", "0.999", kBelowOne, "The decay of the second moment."),
+           number_key("adam_epsilon", "1e-8", kPositive, "Added to the root of the second moment."),
+           number_key("weight_decay", "0", kNotNegative, "Decoupled decay of all weights but norms and biases."),
+           number_key("max_grad_norm", "1", kNotNegative, "The limit on the global gradient norm; 0 for none."),
+           choice_key("lr_scheduler_type", "linear", "The schedule",
+                      "constant constant_with_warmup linear cosine cosine_with_restarts cosine_with_min_lr "
+                      "cosine_warmup_with_min_lr polynomial inverse_sqrt warmup_stable_decay reduce_lr_on_plateau"),
+           {"lr_scheduler_kwargs", Type::kAnything, "", "The schedule's parameters, as a map or as JSON."},
+           number_key("warmup_ratio", "0", kShare, "The share of all steps that warm up, rounded up."),
+           number_key("warmup_steps", "0", kStepsOrShare, "If positive, wins over warmup_ratio. Below 1, a share."),
+       }},
+      {"Output and evaluation",
+       {
+           text_key("output_dir", "", "Where the model and the logs go. Required to train."),
+           flag_key("overwrite_output_dir", "Train even if output_dir holds an earlier run."),
+           choice_key("logging_strategy", "steps", "When to log", "no steps epoch"),
+           number_key("logging_steps", "500", kStepsOrShare, "Steps between log lines. Below 1, a share of all steps."),
+           flag_key("logging_first_step", "Also log the first step."),
+           choice_key("eval_strategy", "no", "When to evaluate", "no steps epoch").formerly("evaluation_strategy"),
+           number_key("eval_steps", "", kStepsOrShare,
+                      "Steps between evaluations, if not logging_steps. Below 1, a share."),
+           flag_key("do_eval", "Evaluate after the last step. Any eval_strategy but no implies it."),
+           choice_key("save_strategy", "steps", "When to save a checkpoint", "no steps epoch", "best"),
+           number_key("save_steps", "500", kStepsOrShare, "Steps between checkpoints; 0 for none. Below 1, a share."),
+           number_key("save_total_limit", "0", whole_numbers(-1), "If positive, keep only this many checkpoints."),
+           flag_key("save_only_model", "Leave the optimizer's state out of checkpoints."),
+           {"report_to", Type::kWords, "none", "Any other value gives a warning: only log files are written."},
+       }},
+      {"Hardware and memory",
+       {
+           flag_key("bf16", "Compute in bfloat16, with fp32 master weights. Otherwise all is fp32."),
+           flag_key("fp16", "Compute in float16. For plan and preview only."),
+           {"deepspeed", Type::kAnything, "",
+            "A DeepSpeed JSON file, the JSON itself, or a preset such as zero3. Without it the planner picks the "
+            "stage."},
+           number_key("nproc", "", whole_numbers(1, 1024),
+                      "Ranks on this machine. Without it: NPROC_PER_NODE, else one for each GPU, or one on a CPU."),
+           choice_key("device", "", "Where to compute, if not on the GPUs that are found", "cpu cuda"),
+           flag_key("use_cpu", "The same as device: cpu."),
+           flag_key("no_cuda", "The same as device: cpu."),
+           {"device_memory", Type::kSizes, "", "Each rank's limit: one size such as 24GiB, or one for each rank."},
+           {"host_memory", Type::kSize, "", "The limit on one machine's host memory."},
+           text_key("offload_dir", "", "A folder for state that fits nowhere else. Wins over DeepSpeed's nvme_path."),
+           choice_key("placement", "auto", "Whether the planner places the state, or the DeepSpeed file does",
+                      "auto exact"),
+           number_key("ddp_timeout", "1800", whole_numbers(1), "Seconds that a rank waits for the others."),
+           text_key("gpus", "", "For plan only: one machine's cards, such as 8xH200, 4x24GiB or 15GiB,12GiB."),
+           number_key("nodes", "1", whole_numbers(1, 65536), "For plan only: how many such machines there are."),
+       }},
+  };
+}
+
+// A feature's options have no effect; its switch is under one of the other two roles.
+constexpr KeyGroup kOthers[] = {
+    {Role::kUnsupported, "To start from a checkpoint's weights, give its folder as the model, or as the adapter.", "",
+     "resume_from_checkpoint"},
+    {Role::kUnsupported, "Remove it: the result is the last step's model.", "load_best_model_at_end"},
+    {Role::kUnsupported, "Remove it to use AdamW; state that does not fit is offloaded.", "adafactor use_galore",
+     "optim_args"},
+    {Role::kUnsupported, "Remove it to use plain LoRA.", "use_dora"},
+    {Role::kUnsupported, "Remove it: weights that do not fit are offloaded, not quantised.", "", "quantization_bit"},
+    {Role::kUnsupported, "Remove it: rows are computed without padding anyway.", "group_by_length sortish_sampler",
+     "train_sampling_strategy=random"},
+    {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.",
+     "average_tokens_across_devices=true", "label_smoothing_factor=0 neftune_noise_alpha past_index=-1"},
+    {Role::kUnsupported, "Remove it: data of any size is tokenised into a cache on disk.", "streaming"},
+    {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
+    {Role::kUnsupported, "Use per_device_train_batch_size, which counts the rows of each rank.", "split_batches",
+     "per_gpu_train_batch_size accelerator_config parallelism_config mp_parameters"},
+
+    {Role::kNotDone, "Evaluation gives the loss, in the precision of training, at the times that eval_strategy sets.",
+     "do_predict predict_with_generate eval_on_start bf16_full_eval fp16_full_eval", "eval_delay=0"},
+    {Role::kNotDone, "The model is written to output_dir, once, as safetensors.",
+     "push_to_hub save_on_each_node save_safetensors=true"},
+    {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_mps_device",
+     "fsdp sharded_ddp tp_size tpu_num_cores"},
+
+    {Role::kNoEffect, "Memory, kernels and communication are planned",
+     "use_liger_kernel auto_find_batch_size tf32 torch_compile jit_mode_eval use_ipex full_determinism "
+     "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph dispatch_batches",
+     "per_device_eval_batch_size per_gpu_eval_batch_size eval_accumulation_steps gradient_checkpointing_kwargs "
+     "liger_kernel_config torch_empty_cache_steps torch_compile_backend torch_compile_mode torchdynamo "
+     "half_precision_backend fp16_backend fp16_opt_level ddp_backend xpu_backend ddp_bucket_cap_mb local_rank"},
+    {Role::kNoEffect, "Models and data are read by shardfit's own code",
+     "trust_remote_code load_from_cache_file dataloader_pin_memory dataloader_persistent_workers remove_unused_columns",
+     "dataloader_num_workers dataloader_prefetch_factor label_names"},
+    {Role::kNoEffect, "Logs and evaluation have one form",
+     "logging_nan_inf_filter log_on_each_node disable_tqdm skip_memory_metrics include_tokens_per_second "
+     "include_num_input_tokens_seen=no prediction_loss_only include_inputs_for_metrics eval_do_concat_batches "
+     "batch_eval_metrics eval_use_gather_object use_legacy_prediction_loop tpu_metrics_debug",
+     "run_name logging_dir log_level log_level_replica debug include_for_metrics project trackio_space_id "
+     "swanlab_project swanlab_workspace swanlab_mode"},
+    {Role::kNoEffect, "They are for generation or export", "do_sample use_cache",
+     "max_new_tokens temperature top_p top_k num_beams repetition_penalty generation_max_length generation_num_beams "
+     "generation_config"},
+    {Role::kNoEffect, "They are options of a feature that is off",
+     "greater_is_better ignore_data_skip restore_callback_states_from_checkpoint enable_jit_checkpoint "
+     "hub_private_repo hub_always_push",
+     "galore_rank galore_scale galore_proj_type optim_target_modules length_column_name metric_for_best_model "
+     "fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap ray_scope hub_model_id hub_strategy "
+     "hub_revision push_to_hub_model_id push_to_hub_organization push_to_hub_token"},
+};
+
+}  // namespace
+
+KeyTable trainer_keys() { return {.sections = honoured(), .groups = {std::begin(kOthers), std::end(kOthers)}}; }
+
+}  // namespace shardfit::config

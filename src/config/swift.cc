@@ -1,0 +1,258 @@
+// ms-swift's own keys, the defaults that follow from them, and the checks that involve more than one.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "config/dialects.h"
+#include "config/document.h"
+#include "config/trainer.h"
+
+namespace shardfit::config {
+namespace {
+
+// The model types that have a single template. Others, such as qwen2, qwen3 and llama, stand for several in ms-swift 4.
+constexpr std::pair<std::string_view, std::string_view> kTemplateOfType[] = {
+    {"qwen2_5", "qwen2_5"},
+    {"qwen3_emb", "qwen3_emb"},
+    {"qwen3_nothinking", "qwen3_nothinking"},
+    {"llama3", "llama3"},
+    {"llama3_1", "llama3_2"},
+    {"llama3_2", "llama3_2"},
+    {"deepseek_r1_distill", "deepseek_r1"},
+    {"mistral_nemo", "mistral_nemo"},
+};
+
+// Empty after reporting a file that cannot be read.
+std::string text_of_file(Settings& settings, std::string_view key, const std::string& name) {
+  try {
+    return read_text_file(settings.locate(name));
+  } catch (const UserError& error) {
+    settings.refuse(key, error.what());
+    return "";
+  }
+}
+
+std::string with_line_breaks(std::string text) {
+  for (std::size_t at = 0; (at = text.find("\\n", at)) != std::string::npos;) text.replace(at, 2, "\n");
+  return text;
+}
+
+void read_targets(Settings& settings, TuningSettings& tuning) {
+  tuning.lora_target_regex = settings.text("target_regex");
+  if (!tuning.lora_target_regex.empty()) settings.set_aside("target_modules");
+  std::vector<std::string> names = settings.list("target_modules");
+  if (names.size() == 1 && is_one_of(names.front(), "all-linear ALL")) return;
+  for (const std::string& name : names) {
+    if (!is_one_of(name, "all-linear all-embedding all-router ALL DEFAULT AUTO EMBEDDING")) continue;
+    settings.refuse("target_modules",
+                    fmt::format("{} is not supported here yet. Give all-linear alone, or linear layers by "
+                                "name, such as q_proj v_proj; modules_to_save trains others whole.",
+                                name));
+  }
+  tuning.lora_targets = std::move(names);
+}
+
+TuningSettings read_tuning(Settings& settings) {
+  TuningSettings tuning;
+  if (settings.text("tuner_type") == "lora") {
+    settings.set_aside("freeze_parameters freeze_parameters_ratio trainable_parameters");
+    tuning.method = Method::kLora;
+    tuning.lora_rank = settings.integer("lora_rank");
+    tuning.lora_alpha = settings.number("lora_alpha");
+    tuning.lora_dropout = settings.number("lora_dropout");
+    tuning.rank_stabilized = settings.flag("use_rslora");
+    tuning.lora_b_rate = settings.number("lorap_lr_ratio");
+    read_targets(settings, tuning);
+    tuning.trained_whole = settings.list("modules_to_save");
+    tuning.adapters = read_paths(settings, "adapters");
+    if (tuning.adapters.size() > 1) {
+      settings.refuse("adapters", "training starts from one adapter. Merge the others first, with `shardfit export`.");
+    }
+    return tuning;
+  }
+  if (settings.given("adapters") != nullptr) {
+    settings.refuse("adapters", fmt::format("an adapter needs lora, but {}. Merge it first, with `shardfit export`.",
+                                            stated(settings.cite("tuner_type"))));
+  }
+  settings.set_aside(
+      "lora_rank lora_alpha lora_dropout target_modules target_regex modules_to_save use_rslora lorap_lr_ratio");
+  if (const Value share = settings.cite("freeze_parameters"); share.number()) {  // As ms-swift 2 wrote the ratio.
+    settings.adopt("freeze_parameters_ratio", share);
+  } else {
+    tuning.frozen_prefixes = settings.list("freeze_parameters");
+  }
+  tuning.frozen_ratio = settings.number("freeze_parameters_ratio");
+  tuning.trained_prefixes = settings.list("trainable_parameters");
+  return tuning;
+}
+
+void read_datasets(Settings& settings, Purpose purpose, DataSettings& data, Problems& problems) {
+  data.datasets = settings.list("dataset");
+  for (std::string& path : settings.list("custom_train_dataset_path")) data.datasets.push_back(std::move(path));
+  if (data.datasets.empty() && purpose != Purpose::kPlan) settings.require("dataset", "Give a file of rows.");
+  if (settings.integer("train_dataset_sample") > 0) {
+    data.max_samples = settings.integer("train_dataset_sample");
+    if (data.datasets.size() > 1)
+      settings.refuse("train_dataset_sample", "there are several data sets. Write each as path#N.");
+  }
+  constexpr std::string_view kColumns = R"(a map from old names to new, such as {"q": "query"})";
+  const Value columns = settings.map("columns", kColumns);
+  for (const Value& column : columns.items) {
+    if (column.text.empty()) problems.expected(column, "the column's new name");
+    data.renamed_columns[column.name] = column.text;
+  }
+  data.interleave_probabilities = read_chances(settings, "interleave_prob", data.datasets.size());
+  if (data.interleave_probabilities.empty()) {
+    settings.set_aside("stopping_strategy");
+  } else {
+    data.mixing =
+        settings.text("stopping_strategy") == "first_exhausted" ? Mixing::kInterleaveUnder : Mixing::kInterleaveOver;
+  }
+  data.split_seed = settings.integer("data_seed");
+  data.shuffle_on_load = settings.flag("dataset_shuffle");
+  data.strict = settings.flag("strict");
+}
+
+// Evaluation follows saving. Without evaluation no rows are held out, and without rows there is no evaluation.
+void read_evaluation(Settings& settings, DataSettings& data) {
+  settings.set_default("eval_strategy", settings.text("save_strategy"));
+  if (settings.given("val_dataset") != nullptr) settings.set_aside("split_dataset_ratio");
+  if (settings.text("eval_strategy") == "no" && !settings.flag("do_eval")) {
+    settings.set_aside("split_dataset_ratio val_dataset eval_steps");
+  } else if (settings.given("val_dataset") == nullptr && settings.number("split_dataset_ratio") == 0) {
+    settings.set_aside("eval_strategy eval_steps do_eval");
+    settings.set_default("eval_strategy", "no");
+  }
+  data.evaluation_datasets = settings.list("val_dataset");
+  data.val_size = settings.number("split_dataset_ratio");
+}
+
+void read_loss_scale(Settings& settings, DataSettings& data) {
+  std::string form = settings.text("loss_scale");
+  if (form == "last_round_with_ignore_empty_think") form = "last_round+ignore_empty_think";
+  const std::vector<std::string> parts = split_list(form, '+');
+  for (const std::string& part : parts) {
+    if (part == "ignore_empty_think") {
+      data.learn_empty_thoughts = false;
+    } else if (&part == &parts.front() && is_one_of(part, "default last_round all")) {
+      data.mask_history = part == "last_round";
+      data.train_on_prompt = part == "all";
+    } else {
+      settings.refuse("loss_scale",
+                      fmt::format("{} is not supported yet. Use default, last_round or all, with or without "
+                                  "+ignore_empty_think.",
+                                  in_quotes(form)));
+    }
+  }
+}
+
+void read_lengths(Settings& settings, DataSettings& data) {
+  data.cutoff_len = std::max<int64_t>(0, settings.integer("max_length"));
+  const std::string strategy = settings.text("truncation_strategy");
+  data.overlong = strategy == "delete"  ? Overlong::kDrop
+                  : strategy == "right" ? Overlong::kKeepStart
+                  : strategy == "split" ? Overlong::kSplit
+                                        : Overlong::kKeepEnd;
+  if (data.overlong == Overlong::kSplit && (data.use_chat_template || data.task == Task::kEmbedding)) {
+    settings.refuse("truncation_strategy", "split is for plain text, as in `shardfit pt`. Use delete, left or right.");
+  }
+  if (data.task == Task::kEmbedding && settings.flag("packing")) {
+    settings.refuse("packing", "the rows of an embedding model are not packed. Remove it: no text is padded anyway.");
+  }
+  data.packing = data.neat_packing = settings.flag("packing");
+  if (!data.packing) settings.set_aside("packing_length");
+  data.packing_length = settings.integer("packing_length");
+}
+
+// bf16 and fp16, which a DeepSpeed file may have set, must agree with torch_dtype.
+void read_dtype(Settings& settings, Purpose purpose, Job& job, Problems& problems) {
+  const Value dtype = settings.cite("torch_dtype");
+  const bool is_bf16 = is_one_of(dtype.text, "bfloat16 bf16");
+  if (is_bf16 || is_one_of(dtype.text, "float16 fp16")) {
+    job.compute = is_bf16 ? DType::kBFloat16 : DType::kFloat16;
+    const Value same = settings.cite(is_bf16 ? "bf16" : "fp16");
+    const Value other = settings.cite(is_bf16 ? "fp16" : "bf16");
+    const bool is_off_in_deepspeed = same.name.ends_with(".enabled") && same.flag() == false;
+    if (other.flag() == true || is_off_in_deepspeed) {
+      settings.refuse("torch_dtype", fmt::format("this is {}, but {}. Make them agree.", dtype.text,
+                                                 stated(is_off_in_deepspeed ? same : other)));
+    } else if (!is_bf16 && purpose == Purpose::kTrain) {
+      settings.refuse("torch_dtype", "training in fp16 is not supported yet. Use bfloat16 or float32.");
+    }
+    return;
+  }
+  job.compute = read_precision(settings, purpose);
+  if (job.compute != DType::kFloat32) return;
+  job.compute_from_model = dtype.text == "auto" && settings.given("bf16") == nullptr;
+  if (dtype.text != "auto" && settings.given("fp16") == nullptr) {
+    problems.notes.push_back(
+        fmt::format("{}, so the job computes in fp32. ms-swift would switch fp16 on.", stated(dtype)));
+  }
+}
+
+std::string model_name(const std::string& name_or_path) {
+  const std::vector<std::string> parts = split_list(name_or_path, '/');
+  return parts.empty() || is_one_of(parts.back(), ". ..") ? "model" : parts.back();
+}
+
+}  // namespace
+
+void read_swift_template(Settings& settings, DataSettings& data) {
+  data.rules = DataRules::kSwift;
+  const auto* const typed =
+      std::ranges::find(kTemplateOfType, settings.text("model_type"), [](const auto& pair) { return pair.first; });
+  if (settings.text("template") == "AUTO") settings.set_aside("template");
+  data.template_name = settings.text("template");
+  read_custom_template(settings, data);
+  if (typed != std::end(kTemplateOfType) && data.template_name.empty() && !data.custom_template) {
+    data.template_name = typed->second;
+  } else {
+    settings.set_aside("model_type");
+  }
+  data.use_chat_template = settings.flag("use_chat_template");
+
+  if (settings.given("system") != nullptr) {
+    const std::string system = settings.text("system");
+    data.default_system =
+        system.ends_with(".txt") ? text_of_file(settings, "system", system) : with_line_breaks(system);
+  }
+  for (const std::string& item : settings.list("new_special_tokens")) {
+    if (!item.ends_with(".txt")) {
+      data.added_special_tokens.push_back(item);
+      continue;
+    }
+    std::istringstream tokens(text_of_file(settings, "new_special_tokens", item));
+    for (std::string token; tokens >> token;) data.added_special_tokens.push_back(token);
+  }
+}
+
+void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& job, Problems& problems) {
+  settings.require("model", "Give a model folder or an id.");
+  job.model.name_or_path = settings.input_path("model").string();
+  // ModelScope's name for the default branch.
+  job.model.revision = settings.text("model_revision") == "master" ? "main" : settings.text("model_revision");
+  settings.set_default("output_dir", "output/" + model_name(settings.text("model")));
+
+  DataSettings& data = job.data;
+  read_swift_template(settings, data);
+  if (pretraining && !data.use_chat_template) data.task = Task::kPretrain;
+  if (settings.text("task_type") == "embedding") data.task = Task::kEmbedding;
+  read_datasets(settings, purpose, data, problems);
+  read_evaluation(settings, data);
+  if (data.task == Task::kEmbedding) {
+    settings.set_aside("loss_scale");
+  } else {
+    read_loss_scale(settings, data);
+  }
+  read_lengths(settings, data);
+  job.embedding = read_embedding(settings, data.task);
+  job.tuning = read_tuning(settings);
+  read_dtype(settings, purpose, job, problems);
+  job.resources.recompute = settings.flag("gradient_checkpointing");
+  job.resources.one_rank_by_default = true;
+}
+
+}  // namespace shardfit::config
