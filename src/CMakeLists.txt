@@ -2,13 +2,13 @@
 shardfit_folder(base LINKS nlohmann_json::nlohmann_json Threads::Threads PRIVATE fmt::fmt)
 shardfit_folder(config USES base PRIVATE fmt::fmt PkgConfig::yaml)
 shardfit_folder(hub USES base PRIVATE fmt::fmt CURL::libcurl OpenSSL::Crypto)
-shardfit_folder(tokenizer USES base PRIVATE fmt::fmt PkgConfig::onig PkgConfig::utf8proc)
+shardfit_folder(tokenizer USES base PRIVATE fmt::fmt PkgConfig::onig PkgConfig::utf8proc PkgConfig::sentencepiece OpenSSL::Crypto)
 shardfit_folder(data USES config tokenizer PRIVATE fmt::fmt)
 shardfit_folder(plan USES data hub PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 shardfit_folder(report USES plan PRIVATE fmt::fmt)
-shardfit_folder(tuning USES plan PRIVATE fmt::fmt PkgConfig::onig)
-shardfit_folder(launch USES tuning PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
-shardfit_folder(output USES launch PRIVATE fmt::fmt)
+shardfit_folder(tuning USES plan PRIVATE fmt::fmt)
+shardfit_folder(launch USES plan PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
+shardfit_folder(output USES launch tuning PRIVATE fmt::fmt)
 shardfit_folder(cli USES output report PRIVATE fmt::fmt)
 
 # These do:

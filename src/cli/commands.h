@@ -5,9 +5,11 @@
 
 namespace shardfit {
 
-int train_command(Arguments arguments);
+int train_command(const Arguments& arguments, Dialect dialect);
 int plan_command(Arguments arguments);
 int estimate_command(Arguments arguments);
 int preview_command(Arguments arguments);
+int export_command(const Arguments& arguments);
+int embed_command(Arguments arguments);
 
 }  // namespace shardfit

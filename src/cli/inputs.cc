@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "tuning/lora_config.h"
 
 namespace shardfit {
 
@@ -11,8 +12,12 @@ Path locate(const ModelSettings& model, ModelFiles files, bool show_progress) {
   return locate_model({model.name_or_path, model.revision, model.cache_dir, files, show_progress});
 }
 
-Workload workload_of(const Dataset& dataset) {
-  return {dataset.train.sizes(), dataset.evaluation.sizes(), dataset.train.memory() + dataset.evaluation.memory()};
+std::string base_of_adapter(const Path& folder) {
+  const Path config = folder / kAdapterConfigFile;
+  if (std::error_code absent; !std::filesystem::exists(config, absent)) return "";
+  std::string base = read_lora_config(folder).base_model;
+  if (base.empty()) throw UserError(config.string() + ": base_model_name_or_path is empty. Name the model as well.");
+  return base;
 }
 
 void log_remarks(const std::vector<std::string>& notes, const std::vector<std::string>& warnings) {

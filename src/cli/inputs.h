@@ -4,15 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "data/dataset.h"
+#include "config/job.h"
 #include "hub/locate.h"
-#include "plan/plan.h"
 
 namespace shardfit {
 
 Path locate(const ModelSettings& model, ModelFiles files, bool show_progress = true);
 
-Workload workload_of(const Dataset& dataset);
+// The model that an adapter was trained on. Empty if `folder` holds no adapter. Throws UserError if it names none.
+std::string base_of_adapter(const Path& folder);
 
 void log_remarks(const std::vector<std::string>& notes, const std::vector<std::string>& warnings);
 

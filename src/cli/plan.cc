@@ -2,12 +2,14 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/inputs.h"
-#include "config/load.h"
+#include "cli/preparation.h"
 #include "hub/estimate.h"
 #include "report/own_estimate.h"
 #include "report/plan_report.h"
@@ -22,52 +24,78 @@ int ranks_to_plan_for(const ResourceSettings& resources) {
                                 : static_cast<int>(describe_hardware(resources).ranks.size());
 }
 
-// Enough rows of the greatest length for full steps.
-Workload worst_rows(const Job& job, int ranks) {
+// Enough examples for full steps.
+int64_t examples_of_some_steps(const BatchSettings& batch, int ranks) {
   constexpr int64_t kSteps = 4;
   constexpr int64_t kMostRows = 1 << 22;
-  const double rows = static_cast<double>(job.batch.rows_per_rank) * job.batch.accumulation * ranks * kSteps;
-  return assumed_workload(static_cast<int64_t>(std::min<double>(rows, kMostRows)), 0, job.data.cutoff_len);
+  const double rows = static_cast<double>(batch.rows_per_rank) * batch.accumulation * ranks * kSteps;
+  return static_cast<int64_t>(std::min<double>(rows, kMostRows));
 }
 
-// The real rows if they can be tokenised. Otherwise the longest that the job allows, and a warning that says why.
-Workload find_workload(const Job& job, const Path& folder, const ModelSpec& spec, int ranks,
-                       std::vector<std::string>& warnings) {
-  const auto assume = [&](std::string_view reason) {
-    warnings.push_back(fmt::format("every row is assumed to have {} (cutoff_len), because {}.",
-                                   counted(job.data.cutoff_len, "token"), reason));
-  };
-  if (job.data.datasets.empty()) {
-    assume("the job names no dataset");
-    return worst_rows(job, ranks);
+int64_t rows_per_example(const Job& job) {
+  if (job.data.task != Task::kEmbedding) {
+    return job.data.packing ? std::max<int64_t>(ceil_div(job.data.packing_length, job.data.cutoff_len), 1) : 1;
   }
-  if (!Tokenizer::exists_in(folder) || !spec.cannot_train.empty()) {
-    assume(Tokenizer::exists_in(folder) ? "this model cannot be trained yet" : "the model has no tokenizer.json");
-    const RowCounts counts = count_rows(job.data);
-    return assumed_workload(counts.train, counts.evaluation, job.data.cutoff_len);
+  return 2 + (job.embedding.loss == EmbeddingLoss::kInfoNce ? job.embedding.hard_negatives.value_or(0) : 0);
+}
+
+Examples examples_of(int64_t count, int64_t rows_each) {
+  Examples examples{std::vector<int64_t>(count + 1), RowList(count * rows_each)};
+  for (int64_t example = 0; example <= count; ++example) examples.starts[example] = example * rows_each;
+  std::iota(examples.rows.begin(), examples.rows.end(), 0);
+  return examples;
+}
+
+// Rows as long as the job allows.
+Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& warnings) {
+  constexpr double kMostRows = 1 << 28;
+  const RowCounts counts =
+      job.data.datasets.empty() ? RowCounts{examples_of_some_steps(job.batch, ranks)} : count_rows(job.data);
+  const int64_t each = rows_per_example(job);
+  if (each == 1) return assumed_workload(counts.train, counts.evaluation, job.data.cutoff_len);
+  if (static_cast<double>(counts.train + counts.evaluation) * each > kMostRows) {
+    throw UserError(
+        fmt::format("{} of {} each are too many to plan for without a tokenizer. Give a model that has one.",
+                    counted(counts.train + counts.evaluation, "example"), counted(each, "row")));
   }
-  const Dataset dataset = load_dataset(job.data, Tokenizer(folder), spec.vocabulary, usable_cores());
-  log_remarks(dataset.notes, {});
-  warnings.insert(warnings.end(), dataset.warnings.begin(), dataset.warnings.end());
-  return workload_of(dataset);
+
+  Workload workload = assumed_workload(counts.train * each, counts.evaluation * each, job.data.cutoff_len);
+  workload.train_examples = examples_of(counts.train, each);
+  workload.evaluation_examples = examples_of(counts.evaluation, each);
+  workload.data += workload.train_examples.memory() + workload.evaluation_examples.memory();
+  if (job.data.task != Task::kEmbedding) return workload;
+
+  for (RowSize& row : workload.train) row.targets = 1;
+  for (RowSize& row : workload.evaluation) row.targets = 1;
+  if (job.embedding.loss == EmbeddingLoss::kInfoNce && !job.embedding.hard_negatives) {
+    warnings.emplace_back("every example is assumed to have no hard negatives. INFONCE_HARD_NEGATIVES sets a number.");
+  }
+  return workload;
 }
 
 }  // namespace
 
 int plan_command(Arguments arguments) {
+  const Dialect dialect = take_dialect(arguments);
   const bool as_json = take_flag(arguments, "json");
-  const Job job = load_job(arguments, Purpose::kPlan, ranks_to_plan_for);
-  const Path folder = locate(job.model, ModelFiles::kTokenizer);
-  const ModelSpec spec = read_model_spec(folder / "config.json");
+  const bool with_origins = take_flag(arguments, "origins");
+  Preparation inputs(load_job(arguments, Purpose::kPlan, ranks_to_plan_for, dialect), Purpose::kPlan);
+  const PreparedJob& prepared = inputs.prepared();
+  const Job& job = prepared.job;
   const Hardware hardware = job.resources.gpus.empty() ? probe_hardware(job, local_rank_count(job.resources))
                                                        : describe_hardware(job.resources);
-  std::vector<std::string> warnings = job.warnings;
-  const Workload workload = find_workload(job, folder, spec, static_cast<int>(hardware.ranks.size()), warnings);
+  const bool real_rows = inputs.has_tokenizer() && !job.data.datasets.empty();
+  if (real_rows) inputs.read_data(usable_cores());
+  std::vector<std::string> warnings = inputs.warnings();
+  const Workload workload =
+      real_rows ? inputs.workload() : assume_workload(job, static_cast<int>(hardware.ranks.size()), warnings);
 
-  Plan plan = make_plan(job, spec, workload, hardware);
+  Plan plan = make_plan(job, prepared.spec, workload, hardware, prepared.tuning);
   plan.warnings.insert(plan.warnings.begin(), warnings.begin(), warnings.end());
-  log_remarks(job.notes, plan.warnings);
-  print_result(as_json ? plan_json(plan) : plan_text(plan, spec));
+  log_remarks(inputs.notes(), plan.warnings);
+  if (with_origins && as_json) log_line(describe_origins(job));
+  if (with_origins && !as_json) print_result(describe_origins(job) + "\n");
+  print_result(as_json ? plan_json(plan) : plan_text(plan, prepared.spec));
   return plan.fits ? kExitDone : kExitDoesNotFit;
 }
 

@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/inputs.h"
-#include "config/load.h"
+#include "cli/preparation.h"
 
 namespace shardfit {
 namespace {
@@ -45,17 +45,48 @@ std::string as_json_line(const TokenRows& rows, int64_t row) {
                      fmt::join(rows.labels(row), ", "));
 }
 
+std::string example_as_text(const Dataset& dataset, int64_t example, const Tokenizer& tokenizer) {
+  const Examples& examples = dataset.train_examples;
+  const auto rows = examples.rows_of(example);
+  const bool scored = !examples.scores.empty();
+  std::string text =
+      fmt::format("--- {}: {}{}\n", dataset.train.origin(rows.front()), counted(std::ssize(rows), "text"),
+                  scored ? fmt::format(", label {}", examples.scores[example]) : "");
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const auto ids = dataset.train.ids(rows[i]);
+    const char* role = i == 0 ? "anchor" : i > 1 ? "negative" : scored ? "pair" : "positive";
+    text += fmt::format("[{}, {}]\n{}\n", role, counted(std::ssize(ids), "token"), printable(tokenizer.decode(ids)));
+  }
+  return text;
+}
+
+std::string example_as_json_line(const Dataset& dataset, int64_t example) {
+  const Examples& examples = dataset.train_examples;
+  std::vector<std::string> texts;
+  for (const int64_t row : examples.rows_of(example)) {
+    texts.push_back(fmt::format("[{}]", fmt::join(dataset.train.ids(row), ", ")));
+  }
+  return fmt::format("{{\"input_ids\": [{}]{}}}\n", join(texts),
+                     examples.scores.empty() ? "" : fmt::format(", \"label\": {}", examples.scores[example]));
+}
+
 }  // namespace
 
 int preview_command(Arguments arguments) {
+  const Dialect dialect = take_dialect(arguments);
   const bool as_json = take_flag(arguments, "json");
   const int64_t count = take_number(arguments, "rows", 1, kMostRows, kDefaultRows);
-  const Job job = load_job(arguments, Purpose::kPreview, local_rank_count);
-  const Path folder = locate(job.model, ModelFiles::kTokenizer);
-  const ModelSpec spec = read_model_spec(folder / "config.json");
-  const Tokenizer tokenizer(folder);
-  const Dataset dataset = preview_dataset(job.data, tokenizer, spec.vocabulary, count);
+  const Preparation inputs(load_job(arguments, Purpose::kPreview, local_rank_count, dialect), Purpose::kPreview);
+  const Job& job = inputs.prepared().job;
+  const Tokenizer& tokenizer = inputs.tokenizer();
+  const Dataset dataset = preview_dataset(job.data, job.embedding, tokenizer, inputs.facts(), count);
   log_remarks({}, dataset.warnings);
+  if (job.data.task == Task::kEmbedding) {
+    for (int64_t example = 0; example < dataset.train_examples.count(dataset.train.count()); ++example) {
+      print_result(as_json ? example_as_json_line(dataset, example) : example_as_text(dataset, example, tokenizer));
+    }
+    return kExitDone;
+  }
   for (int64_t row = 0; row < dataset.train.count(); ++row) {
     print_result(as_json ? as_json_line(dataset.train, row) : as_text(dataset.train, row, tokenizer));
   }

@@ -5,6 +5,8 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,9 +15,15 @@
 #include "hub/weight_index.h"
 #include "launch/launcher.h"
 #include "plan/plan.h"
-#include "tuning/lora_config.h"
 
 namespace shardfit {
+
+// What is saved beside the weights: configuration, tokenizer, code. These are made before the run, so that saving needs
+// no tokenizer in memory, and wait in open files that have no name.
+struct SideFile {
+  Path name;  // Within the saved folder.
+  std::shared_ptr<const File> content;
+};
 
 // A job with its inputs read and checked.
 struct PreparedJob {
@@ -25,7 +33,8 @@ struct PreparedJob {
   Tuning tuning;
   WeightIndex weights;  // Of the spec's tensors, and of an adapter to start from. Any other adapter starts afresh.
   Dataset dataset;
-  LoraConfig lora;    // What a saved adapter says of itself. Unused unless the tuning has adapters.
+  std::vector<SideFile> side_files;    // Only rank 0 is sure to have them.
+  std::set<std::string> saved_frozen;  // Frozen tensors that are not the base model's, and so go with a saved adapter.
   Path vectors_file;  // If given, nothing is trained: the vectors of dataset.train's rows are written there.
 };
 

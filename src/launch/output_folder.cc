@@ -1,9 +1,12 @@
 #include "launch/output_folder.h"
 
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 #include <unistd.h>
 
+#include <ctime>
+
 #include "base/error.h"
+#include "base/text.h"
 #include "hub/safetensors.h"
 
 namespace shardfit {
@@ -31,37 +34,77 @@ bool is_a_result(const std::string& name) {
          name.starts_with("adapter_model");
 }
 
+void check_writable(const Path& folder, const std::string& subject) {
+  std::error_code absent;
+  Path existing = fs::absolute(folder);
+  while (!fs::exists(existing, absent) && existing.has_relative_path()) existing = existing.parent_path();
+  if (!fs::is_directory(existing, absent)) {
+    throw UserError(
+        fmt::format("{} cannot be made, because {} is a file. Choose another.", subject, existing.string()));
+  }
+  if (access(existing.c_str(), W_OK | X_OK) != 0) {
+    throw UserError(fmt::format("{} cannot be written: {}. Choose another.", subject, system_error_text()));
+  }
+}
+
+// 12 for "v12-20250101-120000". -1 for a name of another kind.
+int64_t version_of(const std::string& name) {
+  constexpr std::size_t kMostDigits = 15;
+  if (!name.starts_with('v')) return -1;
+  const std::string digits = name.substr(1, name.find_first_not_of("0123456789", 1) - 1);
+  return digits.size() > kMostDigits ? -1 : parse_integer(digits).value_or(-1);
+}
+
 }  // namespace
 
 std::vector<Path> weight_files_in(const Path& folder) { return entries_of(folder, holds_weights); }
 
-void check_output_folder(const OutputSettings& output, const Path& model_folder) {
-  const std::string name = output.dir.string();
+void check_output_folder(const OutputSettings& output, const Path& model_folder, std::string_view key) {
+  const std::string subject = fmt::format("{}: {}", output.dir.string(), key);
+  check_writable(output.dir, subject);
+  if (output.add_version) return;  // The run gets a new folder.
+
   std::error_code absent;
   if (fs::equivalent(output.dir, model_folder, absent)) {
-    throw UserError(fmt::format("{}: output_dir is the input model's own folder. Choose another.", name));
+    throw UserError(subject + " is the input model's own folder. Choose another.");
   }
   if (model_folder.lexically_normal().string().find("checkpoint-") != std::string::npos &&
       fs::equivalent(output.dir, fs::canonical(model_folder).parent_path(), absent)) {
-    throw UserError(fmt::format(
-        "{}: output_dir holds the input model as a checkpoint, which this run could replace. Choose another.", name));
+    throw UserError(subject + " holds the input model as a checkpoint, which this run could replace. Choose another.");
   }
-
-  Path existing = fs::absolute(output.dir);
-  while (!fs::exists(existing, absent) && existing.has_relative_path()) existing = existing.parent_path();
-  if (!fs::is_directory(existing, absent)) {
-    throw UserError(
-        fmt::format("{}: output_dir cannot be made, because {} is a file. Choose another.", name, existing.string()));
-  }
-  if (access(existing.c_str(), W_OK | X_OK) != 0) {
-    throw UserError(fmt::format("{}: output_dir cannot be written: {}. Choose another.", name, system_error_text()));
-  }
-
   if (const auto results = entries_of(output.dir, is_a_result); !results.empty() && !output.overwrite) {
-    throw UserError(fmt::format(
-        "{}: output_dir already holds a result ({}). Choose another folder, or set overwrite_output_dir: true.", name,
-        results.front().filename().string()));
+    throw UserError(
+        fmt::format("{} already holds a result ({}). Choose another folder, or set overwrite_output_dir: true.",
+                    subject, results.front().filename().string()));
   }
+}
+
+Path make_version_folder(const Path& dir) {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  localtime_r(&now, &local);
+  int64_t version = 0;
+  for (const Path& entry : entries_of(dir, [](const std::string& name) { return version_of(name) >= 0; })) {
+    version = std::max(version, version_of(entry.filename()) + 1);
+  }
+  for (;; ++version) {  // Another run may have started in the same second.
+    Path folder = dir / fmt::format("v{}-{:%Y%m%d-%H%M%S}", version, local);
+    std::error_code error;
+    if (fs::create_directories(folder, error)) return folder;
+    if (error)
+      throw RunError(
+          fmt::format("{}: cannot be made: {}. Choose another output_dir.", folder.string(), error.message()));
+  }
+}
+
+void check_output_file(const Path& file, const Path& input) {
+  const std::string subject = file.string() + ": the output";
+  std::error_code absent;
+  if (fs::equivalent(file, input, absent)) throw UserError(subject + " is the input file. Choose another.");
+  if (!file.has_filename() || (fs::exists(file, absent) && !fs::is_regular_file(file, absent))) {
+    throw UserError(subject + " is not a regular file. Give a name that ends in .npy or .jsonl.");
+  }
+  check_writable(fs::absolute(file).parent_path(), subject);
 }
 
 }  // namespace shardfit

@@ -1,6 +1,7 @@
 // Protects what a user already has in the output folder.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "config/job.h"
@@ -8,8 +9,14 @@
 namespace shardfit {
 
 // Throws UserError if the folder is the input model's, holds an earlier result that may not be overwritten, or cannot
-// be written to. Changes nothing.
-void check_output_folder(const OutputSettings& output, const Path& model_folder);
+// be written to. Changes nothing. `key` is what the user calls it.
+void check_output_folder(const OutputSettings& output, const Path& model_folder, std::string_view key = "output_dir");
+
+// Makes ms-swift's folder for a new run, v<k>-<time>, inside `dir`. Throws RunError.
+Path make_version_folder(const Path& dir);
+
+// Throws UserError if `file` is `input` or a folder, or cannot be made. Changes nothing.
+void check_output_file(const Path& file, const Path& input);
 
 // The files that a trainer saves a model's weights in.
 std::vector<Path> weight_files_in(const Path& folder);

@@ -8,70 +8,28 @@
 #include "base/json.h"
 #include "hub/safetensors.h"
 #include "launch/output_folder.h"
+#include "output/elements.h"
+#include "output/embedding_files.h"
+#include "tuning/lora_config.h"
 
 namespace shardfit {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Bytes kShardSize{5'000'000'000};  // The Trainer's. A larger tensor gets a shard of its own.
+constexpr int64_t kCopyElements = 1 << 16;  // Small, because no plan counts it.
 
-Json object_or_empty(const Path& path) { return fs::exists(path) ? read_json_object(path) : Json::object(); }
-
-// The config keeps the form it came in, so that the same versions of transformers read it.
-void write_configs(const PreparedJob& prepared, const Path& into) {
-  const DType compute = prepared.job.compute;
-  const char* dtype = compute == DType::kFloat32 ? "float32" : compute == DType::kBFloat16 ? "bfloat16" : "float16";
-  Json config = read_json_object(prepared.model_folder / "config.json");
-  if (config.contains("dtype")) config["dtype"] = dtype;
-  if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = dtype;
-  write_json(into / "config.json", config);
-
-  // Generation stops where the training rows did, and still wherever the base model stopped.
-  const ChatFormat& chat = prepared.dataset.chat;
-  Json generation = object_or_empty(prepared.model_folder / "generation_config.json");
-  Json stops = chat.stop_ids;
-  for (const Json& id : generation.value("eos_token_id", config.value("eos_token_id", Json()))) {
-    if (std::find(stops.begin(), stops.end(), id) == stops.end()) stops.push_back(id);
+void copy_side_file(const SideFile& file, const Path& folder) {
+  fs::create_directories((folder / file.name).parent_path());
+  const File copy = File::create(folder / file.name);
+  const Bytes size = file.content->size();
+  std::vector<char> buffer(kCopyElements);
+  for (Bytes done; done < size;) {
+    const Bytes piece = std::min(size - done, Bytes{kCopyElements});
+    file.content->read_at(done, buffer.data(), piece);
+    copy.write_at(done, buffer.data(), piece);
+    done += piece;
   }
-  generation["eos_token_id"] = stops;
-  generation["pad_token_id"] = chat.pad_id;
-  generation.erase("_from_model_config");  // It would let config.json overrule these.
-  write_json(into / "generation_config.json", generation);
-}
-
-void write_tokenizer(const PreparedJob& prepared, const Path& into) {
-  for (const char* name : {"tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"}) {
-    if (fs::exists(prepared.model_folder / name)) fs::copy_file(prepared.model_folder / name, into / name);
-  }
-  const ChatFormat& chat = prepared.dataset.chat;
-  const auto with_roles = [&](const char* name) {
-    Json settings = object_or_empty(prepared.model_folder / name);
-    if (!chat.special_tokens.eos.empty()) settings["eos_token"] = chat.special_tokens.eos;
-    if (!chat.special_tokens.pad.empty()) settings["pad_token"] = chat.special_tokens.pad;
-    return settings;
-  };
-  write_json(into / "special_tokens_map.json", with_roles("special_tokens_map.json"));
-  // Older readers look for the template in the first of these files, newer ones in the second.
-  Json settings = with_roles("tokenizer_config.json");
-  settings["chat_template"] = chat.jinja;
-  write_json(into / "tokenizer_config.json", settings);
-  write_file(into / "chat_template.jinja", chat.jinja);
-}
-
-std::vector<std::vector<TensorSpec>> cut_into_shards(const ModelSpec& spec, DType dtype) {
-  std::vector<std::vector<TensorSpec>> shards;
-  Bytes filled;
-  for (const TensorSpec& tensor : spec.all_tensors()) {
-    const Bytes size = size_of(dtype) * tensor.elements();
-    if (shards.empty() || filled + size > kShardSize) {
-      shards.emplace_back();
-      filled = {};
-    }
-    shards.back().push_back(tensor);
-    filled += size;
-  }
-  return shards;
 }
 
 [[noreturn]] void cannot_save(const Path& folder, const fs::filesystem_error& error) {
@@ -81,40 +39,95 @@ std::vector<std::vector<TensorSpec>> cut_into_shards(const ModelSpec& spec, DTyp
 
 }  // namespace
 
-ModelWriter::ModelWriter(const PreparedJob& prepared, Path folder)
-    : folder_(std::move(folder)), partial_(folder_ / ".partial-model"), dtype_(prepared.job.compute) {
+ModelWriter::ModelWriter(const PreparedJob& prepared, Path folder, Bytes shard_size)
+    : folder_(std::move(folder)),
+      partial_(folder_ / ".partial-model"),
+      dtype_(prepared.job.compute),
+      wants_frozen_(prepared.tuning.adapters.empty()) {
   try {
     fs::remove_all(partial_);
     fs::create_directories(partial_);
-    write_configs(prepared, partial_);
-    write_tokenizer(prepared, partial_);
-    start_weight_files(prepared.spec);
+    for (const SideFile& file : prepared.side_files) copy_side_file(file, partial_);
+    if (wants_frozen_) {
+      start_model(prepared.spec, shard_size);
+    } else {
+      start_adapter(prepared);
+    }
   } catch (const fs::filesystem_error& error) {
     discard();
     cannot_save(folder_, error);
+  } catch (const std::exception&) {
+    discard();
+    throw;
   }
 }
 
-void ModelWriter::start_weight_files(const ModelSpec& spec) {
-  const auto shards = cut_into_shards(spec, dtype_);
-  Json file_of = Json::object();
-  for (const std::vector<TensorSpec>& tensors : shards) {
-    const std::string name = shards.size() == 1
-                                 ? kWeightsFile
-                                 : fmt::format("model-{:05}-of-{:05}.safetensors", files_.size() + 1, shards.size());
-    const std::string header = safetensors_header(tensors, dtype_);
-    Bytes offset{std::ssize(header)};
-    files_.push_back(File::create(partial_ / name));
-    files_.back().write_at({0}, header.data(), offset);
-    for (const TensorSpec& tensor : tensors) {
-      places_[tensor.name] = {files_.size() - 1, offset};
-      file_of[tensor.name] = name;
-      offset += size_of(dtype_) * tensor.elements();
-    }
+void ModelWriter::start_adapter(const PreparedJob& prepared) {
+  const ModelSpec& spec = prepared.spec;
+  std::vector<SavedTensor> saved;
+  const auto add = [&](const TensorSpec& tensor) {
+    saved.push_back({tensor.name, {name_in_adapter(spec, tensor.name), tensor.shape}});
+  };
+  const std::vector<TensorSpec> tensors = spec.all_tensors();
+  for (const TensorSpec& tensor : tensors) {
+    if (!prepared.tuning.frozen.contains(tensor.name) || prepared.saved_frozen.contains(tensor.name)) add(tensor);
+    const auto adapter = prepared.tuning.adapters.find(tensor.name);
+    if (adapter == prepared.tuning.adapters.end()) continue;
+    for (const TensorSpec& half : adapter_pair(spec, tensor, adapter->second.rank)) add(half);
   }
-  if (shards.size() > 1) {
-    const Bytes total = size_of(dtype_) * spec.parameters();
-    write_json(partial_ / kShardIndexFile, {{"metadata", {{"total_size", total.count}}}, {"weight_map", file_of}});
+  start_file(kAdapterWeightsFile, saved);
+  for (const TensorSpec& tensor : tensors) {
+    if (prepared.saved_frozen.contains(tensor.name)) copy_frozen(prepared, tensor);
+  }
+}
+
+void ModelWriter::copy_frozen(const PreparedJob& prepared, const TensorSpec& tensor) const {
+  std::vector<float> values;
+  for (int64_t first = 0; first < tensor.elements(); first += kCopyElements) {
+    values.resize(std::min(kCopyElements, tensor.elements() - first));
+    read_elements(prepared.weights.at(tensor.name), first, values);
+    write(tensor.name, first, narrowed(values, dtype_).data(), std::ssize(values));
+  }
+}
+
+void ModelWriter::start_model(const ModelSpec& spec, Bytes shard_size) {
+  std::vector<std::vector<SavedTensor>> shards;
+  Bytes filled;
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    const Bytes size = size_of(dtype_) * tensor.elements();
+    if (shards.empty() || filled + size > shard_size) {
+      shards.emplace_back();
+      filled = {};
+    }
+    shards.back().push_back({tensor.name, tensor});
+    filled += size;
+  }
+  if (shards.size() == 1) {
+    start_file(kWeightsFile, shards.front());
+    return;
+  }
+
+  Json file_of = Json::object();
+  for (const std::vector<SavedTensor>& tensors : shards) {
+    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", files_.size() + 1, shards.size());
+    start_file(name, tensors);
+    for (const SavedTensor& tensor : tensors) file_of[tensor.name] = name;
+  }
+  const Bytes total = size_of(dtype_) * spec.parameters();
+  write_json(partial_ / kShardIndexFile, {{"metadata", {{"total_size", total.count}}}, {"weight_map", file_of}});
+}
+
+void ModelWriter::start_file(const std::string& name, const std::vector<SavedTensor>& tensors) {
+  std::vector<TensorSpec> listed;
+  listed.reserve(tensors.size());
+  for (const SavedTensor& tensor : tensors) listed.push_back(tensor.in_file);
+  const std::string header = safetensors_header(listed, dtype_);
+  Bytes offset{std::ssize(header)};
+  files_.push_back(File::create(partial_ / name));
+  files_.back().write_at({0}, header.data(), offset);
+  for (const SavedTensor& tensor : tensors) {
+    places_[tensor.name] = {files_.size() - 1, offset};
+    offset += size_of(dtype_) * tensor.in_file.elements();
   }
 }
 
@@ -123,16 +136,31 @@ void ModelWriter::write(const std::string& tensor, int64_t first_element, const 
   files_[place.file].write_at(place.offset + size_of(dtype_) * first_element, values, size_of(dtype_) * elements);
 }
 
+// What an earlier result left under other names would hide the new one, or be mixed with it.
+void ModelWriter::remove_replaced_files() const {
+  std::vector<Path> old = wants_frozen_ ? weight_files_in(folder_) : std::vector<Path>();
+  for (const char* name : {kAdapterConfigFile, kAdapterWeightsFile, "adapter_model.bin", kEmbeddingRecordFile}) {
+    old.push_back(folder_ / name);
+  }
+  for (const Path& file : old) {
+    if (!fs::exists(partial_ / file.filename())) fs::remove(file);
+  }
+}
+
 void ModelWriter::commit() {
   for (const File& file : files_) file.sync();
   try {
-    // Old weights under other names would hide the new ones, or be mixed with them.
-    for (const Path& old : weight_files_in(folder_)) {
-      if (!fs::exists(partial_ / old.filename())) fs::remove(old);
+    remove_replaced_files();
+    const std::vector<fs::directory_entry> made(fs::recursive_directory_iterator(partial_), {});
+    for (const fs::directory_entry& entry : made) {
+      const Path target = folder_ / entry.path().lexically_relative(partial_);
+      if (entry.is_directory()) {
+        fs::create_directories(target);
+      } else {
+        fs::rename(entry.path(), target);
+      }
     }
-    const std::vector<fs::directory_entry> made(fs::directory_iterator(partial_), {});
-    for (const fs::directory_entry& file : made) fs::rename(file.path(), folder_ / file.path().filename());
-    fs::remove(partial_);
+    fs::remove_all(partial_);
   } catch (const fs::filesystem_error& error) {
     partial_.clear();  // What has not been moved yet is the only copy: discard() must leave it.
     cannot_save(folder_, error);

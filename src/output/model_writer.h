@@ -37,8 +37,10 @@ class ModelWriter {
     TensorSpec in_file;
   };
 
+  void copy_frozen(const PreparedJob& prepared, const TensorSpec& tensor) const;
+  void remove_replaced_files() const;
   void start_adapter(const PreparedJob& prepared);
-  void start_model(const PreparedJob& prepared, Bytes shard_size);
+  void start_model(const ModelSpec& spec, Bytes shard_size);
   void start_file(const std::string& name, const std::vector<SavedTensor>& tensors);
 
   Path folder_;

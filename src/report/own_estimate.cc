@@ -49,7 +49,7 @@ std::string own_estimate(const ModelSpec& spec, int stage, int gpus_per_node, in
   for (const auto& [offload, name] : {std::pair{Offload::kEverything, "weights, gradients and moments"},
                                       {Offload::kMoments, "moments"},
                                       {Offload::kNothing, "nothing"}}) {
-    const auto buffers = list_buffers(inputs, placement, place(placement, layout.elements, offload));
+    const auto buffers = list_buffers(inputs, placement, place(placement, layout.trained.elements, offload));
     text += fmt::format("{:>12} | {:>12} | {}\n", format_bytes(total(buffers, Tier::kHost) * gpus_per_node),
                         format_bytes(total(buffers, Tier::kDevice)), name);
   }

@@ -228,10 +228,13 @@ Json ranks_json(const Plan& plan) {
 }  // namespace
 
 std::string plan_text(const Plan& plan, const ModelSpec& spec) {
-  std::string text =
-      wrapped(plan.fits ? "Plan: " : "Does not fit: ",
-              fmt::format("{}, {} parameters, {}, ZeRO stage {} on {}", spec.model_type, count_text(plan.parameters),
-                          name_of(plan.placement.compute), plan.placement.stage, hardware_text(plan.hardware)));
+  const std::string trained = plan.trainable_parameters == plan.parameters
+                                  ? ""
+                                  : fmt::format(" ({} trained)", count_text(plan.trainable_parameters));
+  std::string text = wrapped(
+      plan.fits ? "Plan: " : "Does not fit: ",
+      fmt::format("{}, {} parameters{}, {}, ZeRO stage {} on {}", spec.model_type, count_text(plan.parameters), trained,
+                  name_of(plan.placement.compute), plan.placement.stage, hardware_text(plan.hardware)));
   text += "\n" + memory_text(plan) + "\n";
   for (const std::string& reason : plan.reasons) text += wrapped("  - ", reason);
   text += "\n";

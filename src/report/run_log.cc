@@ -12,7 +12,9 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "report/line_file.h"
 #include "report/progress.h"
+#include "report/swift_log.h"
 
 namespace shardfit {
 namespace {
@@ -43,17 +45,34 @@ json counts_of(const std::vector<Bytes>& sizes) {
 }
 
 json results_of(const EvaluationRecord& record) {
-  return {{"epoch", record.epoch},
-          {"eval_loss", record.loss},
-          {"eval_runtime", record.seconds},
-          {"eval_samples_per_second", per_second(record.rows, record.seconds)}};
+  json results = {{"epoch", record.epoch},
+                  {"eval_loss", record.loss},
+                  {"eval_runtime", record.seconds},
+                  {"eval_samples_per_second", per_second(record.rows, record.seconds)}};
+  for (const auto& [name, value] : record.metrics) results["eval_" + name] = value;
+  return results;
 }
 
 std::string loss_text(double loss) { return std::isfinite(loss) ? fmt::format("{:.4f}", loss) : "not finite"; }
 
-File create_log(const Path& path) {
-  write_file(path, "");  // Makes the folder.
-  return File::create(path);
+std::string metrics_text(const EvaluationRecord& record) {
+  std::string text;
+  for (const auto& [name, value] : record.metrics) text += fmt::format("  {} {}", name, loss_text(value));
+  return text;
+}
+
+void print_work(const std::vector<int64_t>& tokens, const std::vector<double>& busy, double seconds) {
+  if (tokens.size() < 2 || busy.size() != tokens.size()) return;
+  const auto print = [&](std::size_t rank, std::string_view remark) {
+    log_line(fmt::format("Work of rank {}{}: {}, busy for {:.1f} of {:.1f} s", rank, remark,
+                         counted(tokens[rank], "token"), busy[rank], seconds));
+  };
+  if (tokens.size() > kMaxRanksListed) {
+    print(std::ranges::min_element(busy) - busy.begin(), ", the least busy");
+    print(std::ranges::max_element(busy) - busy.begin(), ", the busiest");
+    return;
+  }
+  for (std::size_t rank = 0; rank < tokens.size(); ++rank) print(rank, "");
 }
 
 void print_memory(const std::vector<Bytes>& planned, const std::vector<Bytes>& measured) {
@@ -88,8 +107,11 @@ struct RunLog::State {
         rows_per_rank(job.batch.rows_per_rank),
         total_steps(total),
         steps_per_epoch(per_epoch),
-        log_file(create_log(output.dir / "trainer_log.jsonl")),
-        progress(total) {}
+        pretraining(job.data.task == Task::kPretrain),
+        log_file(output.dir / "trainer_log.jsonl"),
+        progress(total) {
+    if (output.result_in_checkpoint) swift_log.emplace(output, total);
+  }
 
   int64_t period(const Cadence& cadence) const { return period_of(cadence, total_steps, steps_per_epoch); }
 
@@ -104,6 +126,7 @@ struct RunLog::State {
     entry["step"] = step;
     entry["epoch"] = epoch;
     history += fmt::format("{}\n    {}", history.empty() ? "" : ",", entry.dump());
+    if (swift_log) swift_log->add(entry, step, progress, last.memory);
 
     Json line = {{"current_steps", step}, {"total_steps", total_steps}};
     line.update(fields);
@@ -113,9 +136,7 @@ struct RunLog::State {
     line["remaining_time"] = format_duration(progress.remaining_seconds());
     line["throughput"] = hundredths(progress.tokens_per_second());
     line["total_tokens"] = tokens;
-    const std::string text = line.dump() + "\n";
-    log_file.write_at(log_size, text.data(), {std::ssize(text)});
-    log_size += {std::ssize(text)};
+    log_file.append(line.dump());
   }
 
   void print_window() {
@@ -140,12 +161,18 @@ struct RunLog::State {
       log_line(fmt::format("Training loss: {:.4f} on average, {:.4f} at step {}", run.value(), last_good.loss,
                            last_good.step));
     }
-    if (totals.final_evaluation) log_line("Evaluation loss: " + loss_text(totals.final_evaluation->loss));
+    if (const auto& evaluation = totals.final_evaluation) {
+      log_line("Evaluation loss: " + loss_text(evaluation->loss) + metrics_text(*evaluation));
+    }
+    if (swift_log && !swift_log->last_checkpoint().empty()) {
+      log_line("The result is in " + swift_log->last_checkpoint().string());
+    }
     if (skipped_steps > 0) {
       log_warning(fmt::format("{} of {} had a loss or gradient that was not finite, and did not change the weights.{}",
                               with_commas(skipped_steps), counted(last.step, "step"),
                               run.steps == 0 ? " The model has learned nothing." : ""));
     }
+    print_work(totals.rank_tokens, totals.rank_busy_seconds, totals.seconds);
     print_memory(totals.planned_peaks, totals.measured_peaks);
   }
 
@@ -153,8 +180,9 @@ struct RunLog::State {
   const int64_t rows_per_rank;
   const int64_t total_steps;
   const int64_t steps_per_epoch;
-  File log_file;
-  Bytes log_size;
+  const bool pretraining;
+  LineFile log_file;
+  std::optional<SwiftLog> swift_log;
   Progress progress;
 
   std::string history;  // The items of log_history as text, which takes a fraction of the memory of a tree.
@@ -203,14 +231,17 @@ void RunLog::add_step(const StepRecord& record) {
 
 void RunLog::add_evaluation(const EvaluationRecord& record) {
   state_->evaluated_step = record.step;
-  state_->record(record.step, record.epoch, results_of(record), {{"eval_loss", record.loss}});
+  Json fields = {{"eval_loss", record.loss}};
+  for (const auto& [name, value] : record.metrics) fields["eval_" + name] = value;
+  state_->record(record.step, record.epoch, results_of(record), fields);
   if (!std::isfinite(record.loss)) {
     log_warning(fmt::format(
         "the evaluation loss at step {} is not finite, and is logged as null. Lower the learning rate, or train in a "
         "wider type.",
         record.step));
   }
-  state_->progress.print(fmt::format("eval loss {} on {}", loss_text(record.loss), counted(record.rows, "row")));
+  state_->progress.print(
+      fmt::format("eval loss {} on {}{}", loss_text(record.loss), counted(record.rows, "row"), metrics_text(record)));
 }
 
 void RunLog::write_state(const Path& folder) const {
@@ -233,6 +264,7 @@ void RunLog::write_state(const Path& folder) const {
   for (const auto& [key, value] : fields.items()) text += fmt::format("  \"{}\": {},\n", key, value.dump());
   text += fmt::format("  \"log_history\": [{}\n  ]\n}}\n", state.history);
   write_file(folder / "trainer_state.json", text);
+  if (std::optional<SwiftLog>& log = state_->swift_log; log && folder != state.output.dir) log->add_checkpoint(folder);
 }
 
 void RunLog::finish(const RunTotals& totals) {
@@ -254,16 +286,20 @@ void RunLog::finish(const RunTotals& totals) {
   if (state.run.steps > 0) results["train_loss"] = state.run.value();
   state.record(state.last.step, state.last.epoch, results, {{"skipped_steps", state.skipped_steps}});
   write_state(folder);
+  if (state.swift_log) state.swift_log->finish(state.last.step, state.last.memory);
 
   const int64_t train_tokens = std::reduce(totals.rank_tokens.begin(), totals.rank_tokens.end());
   results["train_tokens"] = train_tokens;
   results["rank_tokens"] = totals.rank_tokens;
+  results["rank_busy_seconds"] = totals.rank_busy_seconds;
   results["planned_peak_bytes"] = counts_of(totals.planned_peaks);
   results["measured_peak_bytes"] = counts_of(totals.measured_peaks);
   write("train_results.json", results);
   if (evaluation) {
-    write("eval_results.json", results_of(*evaluation));
-    results.update(results_of(*evaluation));
+    json evaluated = results_of(*evaluation);
+    if (state.pretraining) evaluated["eval_perplexity"] = std::exp(evaluation->loss);
+    write("eval_results.json", evaluated);
+    results.update(evaluated);
   } else {
     std::error_code ignored;  // An earlier run's would pass for this one's.
     std::filesystem::remove(folder / "eval_results.json", ignored);

@@ -1,4 +1,4 @@
-// What a run tells its user: the progress bar, and LLaMA-Factory's log and result files. Rank 0 alone has one.
+// What a run tells its user: the progress bar, and the log and result files of its dialect. Rank 0 alone has one.
 // A value that is not finite is never written as a number.
 #pragma once
 
@@ -54,7 +54,9 @@ class RunLog {
 
   void add_step(const StepRecord& record);  // Every step; it knows which of them are logged.
   void add_evaluation(const EvaluationRecord& record);
-  void write_state(const Path& folder) const;  // trainer_state.json, as it stands.
+
+  // trainer_state.json, as it stands. A checkpoint in ms-swift's layout also gets args.json and logging.jsonl.
+  void write_state(const Path& folder) const;
 
   // Writes the state and the result files, and prints a summary that ends with planned beside measured memory.
   // A final evaluation that add_evaluation() has not seen is logged first.

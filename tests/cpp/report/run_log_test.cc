@@ -77,7 +77,7 @@ class RunLogTest : public testing::Test {
   test::TempDir dir_;
   Redirect redirect_{dir_.path() / "stderr"};
   Job job_;
-  RunTotals totals_{2.0, {300, 200}, {mib(100), mib(200)}, {mib(90), mib(150)}, std::nullopt};
+  RunTotals totals_{2.0, {300, 200}, {1.5, 1.0}, {mib(100), mib(200)}, {mib(90), mib(150)}, std::nullopt};
 };
 
 TEST(Cadence, CountsStepsEpochsOrAShareRoundedUp) {
@@ -158,7 +158,8 @@ TEST_F(RunLogTest, ResultsHoldTheTotalsOfThisRunOnly) {
   run({1, 2});
   json expected = json::parse(R"({"epoch": 0.5, "skipped_steps": 0, "total_flos": 2e6, "train_loss": 1.5,
       "train_runtime": 2, "train_samples_per_second": 3, "train_steps_per_second": 1, "train_tokens": 500,
-      "rank_tokens": [300, 200], "planned_peak_bytes": [104857600, 209715200],
+      "rank_tokens": [300, 200], "rank_busy_seconds": [1.5, 1],
+      "planned_peak_bytes": [104857600, 209715200],
       "measured_peak_bytes": [94371840, 157286400]})");
   EXPECT_EQ(read("train_results.json"), expected);
   expected.update({{"eval_loss", 1.25}, {"eval_runtime", 0.5}, {"eval_samples_per_second", 20}});
@@ -170,6 +171,16 @@ TEST_F(RunLogTest, ResultsHoldTheTotalsOfThisRunOnly) {
   EXPECT_EQ(read("all_results.json"), read("train_results.json"));
   EXPECT_EQ(lines().size(), 2);
   EXPECT_FALSE(std::filesystem::exists(job_.output.dir / "eval_results.json"));
+}
+
+TEST_F(RunLogTest, MetricsAndPerplexityGoWithTheEvaluation) {
+  job_.data.task = Task::kPretrain;
+  totals_.final_evaluation = {1, 0.25, std::log(20.0), 10, 0.5, {{"margin", 0.25}}};
+  run({1});
+  for (const json& entry : {history()[0], lines()[0], read("eval_results.json")})
+    EXPECT_EQ(entry.at("eval_margin"), 0.25);
+  EXPECT_NEAR(read("all_results.json").at("eval_perplexity"), 20, 1e-12);
+  EXPECT_THAT(printed(), AllOf(HasSubstr("margin 0.2500"), HasSubstr("rank 1: 200 tokens, busy for 1.0 of 2.0 s")));
 }
 
 TEST_F(RunLogTest, OfManyRanksTheSummaryShowsTheFullest) {

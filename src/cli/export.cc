@@ -1,0 +1,123 @@
+// `export`: a model with its adapters merged in.
+#include <fmt/core.h>
+
+#include <csignal>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/inputs.h"
+#include "data/encoding.h"
+#include "launch/output_folder.h"
+#include "output/embedding_files.h"
+#include "output/merge.h"
+
+namespace shardfit {
+namespace {
+
+constexpr int kMostThreads = 16;  // More only wait for the disk.
+
+Job job_of(const ExportJob& request) {
+  Job job{.model = request.model, .data = request.data, .output = {.dir = request.dir, .overwrite = request.overwrite}};
+  for (const Path& adapter : request.adapters) {
+    const LoraConfig config = read_lora_config(adapter);
+    if (job.model.name_or_path.empty()) job.model.name_or_path = base_of_adapter(adapter);
+    if (config.for_vectors || holds_embedding_model(adapter)) job.data.task = Task::kEmbedding;
+    if (std::error_code absent; std::filesystem::equivalent(adapter, request.dir, absent)) {
+      throw UserError(fmt::format("{}: export_dir is the adapter's own folder. Choose another.", adapter.string()));
+    }
+  }
+  return job;
+}
+
+// The model that the adapters make of `spec`: with their vocabulary, and untied if one of them parted the tie.
+std::vector<SavedAdapter> read_adapters(const std::vector<Path>& folders, TunedModel& model) {
+  std::vector<SavedAdapter> adapters;
+  for (const Path& folder : folders) {
+    SavedAdapter& saved = adapters.emplace_back(read_adapter(folder, model.spec));
+    if (!saved.config.keeps_tie) model.untied |= untie_if_trained(model.spec, saved.config.trained_whole);
+  }
+  return adapters;
+}
+
+// An adapter's embedding has no rows for tokens that came after it.
+void check_vocabularies(const std::vector<SavedAdapter>& adapters, const ModelSpec& spec) {
+  for (const SavedAdapter& saved : adapters) {
+    for (const TensorSpec& tensor : {spec.embedding, head_tensor(spec)}) {
+      const auto stored = saved.whole.find(tensor.name);
+      if (stored == saved.whole.end() || stored->second.elements == tensor.elements()) continue;
+      throw UserError(fmt::format("{}: {} has too few rows for a vocabulary of {}. Merge this adapter by itself first.",
+                                  stored->second.file.string(), tensor.name, with_commas(spec.vocabulary)));
+    }
+  }
+}
+
+// The last adapter's tokenizer has the tokens and the template that it was trained with.
+Path tokenizer_folder(const ExportJob& request, const Path& model_folder) {
+  const bool from_adapter = !request.adapters.empty() && Tokenizer::exists_in(request.adapters.back());
+  return plain_tokenizer_folder(from_adapter ? request.adapters.back() : model_folder);
+}
+
+// Fills in `merged`, and returns the adapters.
+std::vector<SavedAdapter> prepare(const ExportJob& request, PreparedJob& merged) {
+  Job& job = merged.job;
+  const Path& folder = merged.model_folder = locate(job.model, ModelFiles::kWeights);
+  check_output_folder(job.output, folder, "export_dir");
+  TunedModel model{read_model_spec(folder / "config.json")};
+  if (job.data.task == Task::kEmbedding || holds_embedding_model(folder)) {
+    job.data.task = Task::kEmbedding;
+    job.data.rules = DataRules::kSwift;
+    job.data.cutoff_len = 0;
+    apply_embedding_record(request.adapters.empty() ? folder : request.adapters.back(), job.data);
+    model.spec.head.reset();
+    model.spec.has_output = false;
+  }
+  fit_to_weights(folder, model.spec);
+  job.compute = request.dtype.value_or(model.spec.stored_dtype);
+  std::vector<SavedAdapter> adapters = read_adapters(request.adapters, model);
+
+  const Path source = tokenizer_folder(request, folder);
+  std::optional<Tokenizer> tokenizer;
+  std::optional<ChatFormat> chat;
+  if (Tokenizer::exists_in(source)) {
+    tokenizer.emplace(source, job.data.added_tokens, job.data.added_special_tokens);
+    if (!tokenizer->new_tokens().empty()) grow_vocabulary(model.spec, tokenizer->size());
+    if (!job.data.template_name.empty() || job.data.custom_template) {
+      const RowEncoder encoder(job.data, *tokenizer, facts_of(job, model.spec), model.spec.max_positions);
+      log_remarks({}, encoder.warnings());
+      chat = encoder.format();
+    }
+  }
+  check_vocabularies(adapters, model.spec);
+  merged.spec = model.spec;
+  merged.weights = index_base_weights(folder, model.spec, model.untied);
+  merged.side_files =
+      make_side_files({job, model, folder, source, tokenizer ? &*tokenizer : nullptr, chat ? &*chat : nullptr});
+  return adapters;
+}
+
+}  // namespace
+
+int export_command(const Arguments& arguments) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit should come back as an error that can be explained.
+  const ExportJob request = load_export_job(arguments);
+  log_remarks(request.notes, request.warnings);
+  PreparedJob merged{job_of(request)};
+  const std::vector<SavedAdapter> adapters = prepare(request, merged);
+
+  show_status("Merging");
+  ModelWriter writer(merged, request.dir, request.shard_size);
+  try {
+    merge_adapters(merged, adapters, writer, std::min(usable_cores(), kMostThreads));
+    writer.commit();
+  } catch (const std::exception&) {
+    writer.discard();
+    throw;
+  }
+  log_line(fmt::format("Merged {} into {}, and saved the model in {} to {}.", counted(std::ssize(adapters), "adapter"),
+                       merged.job.model.name_or_path, name_of(merged.job.compute), request.dir.string()));
+  return kExitDone;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,158 @@
+#include "cli/preparation.h"
+
+#include <fmt/core.h>
+#include <malloc.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cli/inputs.h"
+#include "launch/output_folder.h"
+#include "output/embedding_files.h"
+#include "output/side_files.h"
+
+namespace shardfit {
+namespace {
+
+std::vector<std::string> concatenated(std::vector<std::string> all, const std::vector<std::string>& second,
+                                      const std::vector<std::string>& third) {
+  all.insert(all.end(), second.begin(), second.end());
+  all.insert(all.end(), third.begin(), third.end());
+  return all;
+}
+
+// The weights may not have been downloaded yet. What is wrong with them is reported once they are needed.
+void fit_to_weights_if_there(const Path& folder, ModelSpec& spec) {
+  try {
+    ModelSpec fitted = spec;
+    fit_to_weights(folder, fitted);
+    spec = std::move(fitted);
+  } catch (const UserError&) {
+    return;
+  }
+}
+
+}  // namespace
+
+Preparation::Preparation(Job job, Purpose purpose, const Options& options)
+    : prepared_{std::move(job)}, purpose_(purpose), show_progress_(options.show_progress) {
+  DataSettings& data = prepared_.job.data;
+  prepared_.vectors_file = options.vectors_file;
+  tuning_inputs_.frozen = !options.vectors_file.empty();
+  const Path& folder = prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kTokenizer, show_progress_);
+  stored_ = read_model_spec(folder / "config.json");
+  if (purpose == Purpose::kTrain) {
+    if (!stored_.cannot_train.empty()) throw UserError(stored_.cannot_train);
+    if (!tuning_inputs_.frozen) check_output_folder(prepared_.job.output, folder);
+  }
+
+  if (data.task == Task::kEmbedding) {
+    tuning_inputs_.unused_elements = stored_.head ? stored_.head->elements() : 0;
+    stored_.head.reset();
+    stored_.has_output = false;
+  }
+  if (tuning_inputs_.frozen) {
+    for (const Path& adapter : prepared_.job.tuning.adapters) apply_embedding_record(adapter, data);
+    apply_embedding_record(folder, data);
+  }
+  if (data.cutoff_len == 0) data.cutoff_len = stored_.max_positions;
+  if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
+  if (purpose == Purpose::kPlan) forget_absent_adapters();
+  read_tokenizer();
+  if (!tokenizer_ && stored_.position_limit > 0) data.cutoff_len = std::min(data.cutoff_len, stored_.position_limit);
+  if (purpose != Purpose::kPreview) fit_to_weights_if_there(folder, stored_);
+  tune();
+}
+
+void Preparation::forget_absent_adapters() {
+  std::erase_if(prepared_.job.tuning.adapters, [this](const Path& folder) {
+    if (std::error_code absent; std::filesystem::exists(folder, absent)) return false;
+    prepared_.job.warnings.push_back(fmt::format(
+        "{}: there is no such adapter here, so the plan is for a new one with the job's settings.", folder.string()));
+    return true;
+  });
+}
+
+void Preparation::read_tokenizer() {
+  const DataSettings& data = prepared_.job.data;
+  const std::vector<Path>& adapters = prepared_.job.tuning.adapters;
+  // An adapter's tokenizer has the tokens that were added for it. A job that trains names them itself.
+  const bool from_adapter = tuning_inputs_.frozen && !adapters.empty() && Tokenizer::exists_in(adapters.front());
+  tokenizer_folder_ = plain_tokenizer_folder(from_adapter ? adapters.front() : prepared_.model_folder);
+
+  const int64_t added = std::ssize(data.added_tokens) + std::ssize(data.added_special_tokens);
+  const bool usable = Tokenizer::exists_in(tokenizer_folder_) && stored_.cannot_train.empty();
+  if (purpose_ == Purpose::kPlan && (!usable || (data.datasets.empty() && added == 0))) {
+    tuning_inputs_.tokens = added > 0 ? stored_.vocabulary + added : 0;
+    return;
+  }
+  const Tokenizer& tokenizer = tokenizer_.emplace(tokenizer_folder_, data.added_tokens, data.added_special_tokens);
+  if (!tokenizer.new_tokens().empty()) tuning_inputs_.tokens = tokenizer.size();
+}
+
+void Preparation::tune() {
+  Job& job = prepared_.job;
+  if (job.compute_from_model) {
+    job.compute = stored_.stored_dtype == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
+  }
+  tuned_ = tune_model(stored_, job.tuning, tuning_inputs_);
+  prepared_.spec = tuned_.spec;
+  prepared_.tuning = tuned_.tuning;
+  prepared_.saved_frozen = tuned_.saved_frozen;
+}
+
+void Preparation::read_data(int threads) {
+  prepared_.dataset = load_dataset(prepared_.job.data, prepared_.job.embedding, tokenizer(), facts(), threads);
+}
+
+void Preparation::read_texts(const Path& file, int threads) {
+  prepared_.dataset = load_texts(file, prepared_.job.data, tokenizer(), facts(), threads);
+}
+
+bool Preparation::find_weights() {
+  prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kWeights, show_progress_);
+  const ModelSpec before = stored_;
+  fit_to_weights(prepared_.model_folder, stored_);
+  tune();
+  prepared_.weights = index_weights(prepared_.model_folder, tuned_);
+  const auto names_differ =
+      !std::ranges::equal(before.all_tensors(), stored_.all_tensors(), {}, &TensorSpec::name, &TensorSpec::name);
+  return names_differ || before.stored_dtype != stored_.stored_dtype;
+}
+
+void Preparation::make_side_files() {
+  prepared_.side_files = shardfit::make_side_files(
+      {prepared_.job, tuned_, prepared_.model_folder, tokenizer_folder_, &tokenizer(), &prepared_.dataset.chat});
+}
+
+void Preparation::release_tokenizer() {
+  tokenizer_.reset();
+  malloc_trim(0);  // Each forked rank would otherwise carry a copy of the heap that it left behind.
+}
+
+const Tokenizer& Preparation::tokenizer() const {
+  if (!tokenizer_) invariant_broken("tokenizer_", __FILE__, __LINE__);
+  return *tokenizer_;
+}
+
+ModelFacts Preparation::facts() const { return facts_of(prepared_.job, prepared_.spec); }
+
+Workload Preparation::workload() const {
+  const Dataset& data = prepared_.dataset;
+  return {.train = data.train.sizes(),
+          .evaluation = data.evaluation.sizes(),
+          .data = data.train.memory() + data.evaluation.memory() + data.train_examples.memory() +
+                  data.evaluation_examples.memory(),
+          .train_examples = data.train_examples,
+          .evaluation_examples = data.evaluation_examples};
+}
+
+std::vector<std::string> Preparation::notes() const {
+  return concatenated(prepared_.job.notes, tuned_.notes, prepared_.dataset.notes);
+}
+
+std::vector<std::string> Preparation::warnings() const {
+  return concatenated(prepared_.job.warnings, tuned_.warnings, prepared_.dataset.warnings);
+}
+
+}  // namespace shardfit

@@ -1,0 +1,62 @@
+// From a Job to a PreparedJob, in stages: the cheap checks first, and the download of the weights last.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/load.h"
+#include "launch/engine.h"
+#include "tuning/tuned_model.h"
+
+namespace shardfit {
+
+// Every stage throws UserError.
+class Preparation {
+ public:
+  struct Options {
+    bool show_progress = true;
+    Path vectors_file;  // If given, the job only computes vectors.
+  };
+
+  // Reads the model's config and its tokenizer, and settles the precision, the cutoff and what is trained. Only a plan
+  // can do without a tokenizer, or without the adapter that its job starts from.
+  Preparation(Job job, Purpose purpose) : Preparation(std::move(job), purpose, Options{}) {}
+  Preparation(Job job, Purpose purpose, const Options& options);
+
+  void read_data(int threads);
+  void read_texts(const Path& file, int threads);
+
+  // Downloads them if need be. Returns whether they showed something that an earlier plan did not know.
+  bool find_weights();
+
+  void make_side_files();  // After all of the above.
+  void release_tokenizer();
+
+  PreparedJob& prepared() { return prepared_; }
+  const PreparedJob& prepared() const { return prepared_; }
+  bool has_tokenizer() const { return tokenizer_.has_value(); }
+  const Tokenizer& tokenizer() const;
+  ModelFacts facts() const;
+  Workload workload() const;
+
+  // Those of the job, the tuning and the data.
+  std::vector<std::string> notes() const;
+  std::vector<std::string> warnings() const;
+
+ private:
+  void read_tokenizer();
+  void forget_absent_adapters();
+  void tune();
+
+  PreparedJob prepared_;
+  Purpose purpose_;
+  bool show_progress_;
+  ModelSpec stored_;  // Before any tuning.
+  TuningInputs tuning_inputs_;
+  TunedModel tuned_;
+  Path tokenizer_folder_;
+  std::optional<Tokenizer> tokenizer_;
+};
+
+}  // namespace shardfit

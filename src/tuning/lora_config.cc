@@ -1,0 +1,148 @@
+#include "tuning/lora_config.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "hub/config_file.h"
+#include "tuning/modules.h"
+
+namespace shardfit {
+namespace {
+
+constexpr std::size_t kMostPatterns = 10'000;
+
+bool is_switched_on(const Json& value) {
+  return !value.is_null() && value != false && value != "none" && !(value.is_structured() && value.empty());
+}
+
+void refuse_variants(const ConfigFile& file, const Json& json) {
+  const auto refuse = [&file](const std::string& what) {
+    throw UserError(
+        file.about(fmt::format("{}, and shardfit knows plain LoRA only. Merge this adapter into its model first, with "
+                               "PEFT's merge_and_unload(), and use the result.",
+                               what)));
+  };
+  if (const std::string type = file.text("peft_type", "LORA"); type != "LORA")
+    refuse("peft_type is " + in_quotes(type));
+  if (file.flag("use_dora", false)) refuse("this is a DoRA adapter (use_dora)");
+  for (const char* key : {"bias", "lora_bias", "use_qalora", "layer_replication", "trainable_token_indices",
+                          "target_parameters", "alora_invocation_tokens", "arrow_config"}) {
+    if (is_switched_on(json.value(key, Json()))) refuse(fmt::format("{} is set", key));
+  }
+  // These subtract the first adapter from the base weights, again whenever PEFT loads it.
+  const Json start = json.value("init_lora_weights", Json());
+  const std::string method = start.is_string() ? lower(start.get<std::string>()) : "";
+  if (method.starts_with("pissa") || method == "olora" || method == "corda" || method == "loftq") {
+    refuse(fmt::format("init_lora_weights is {}, which changes the base weights", in_quotes(method)));
+  }
+}
+
+ModulePatterns read_patterns(const ConfigFile& file, const Json& json, const std::string& key, bool ranks) {
+  ModulePatterns patterns;
+  const std::optional<ConfigFile> section = file.section(key);
+  if (!section) return patterns;
+  if (json[key].size() > kMostPatterns) file.reject(key, "has more than " + counted(kMostPatterns, "pattern"));
+  for (const auto& [pattern, value] : json[key].items()) {
+    patterns.emplace_back(
+        pattern, ranks ? section->integer(pattern, 1, kMostLoraRank) : section->non_negative(pattern, /*fallback=*/0));
+  }
+  return patterns;
+}
+
+// PEFT declares alpha as an integer, and some readers insist.
+Json number(double value) {
+  return value == std::floor(value) && value < 0x1p53 ? Json(static_cast<int64_t>(value)) : Json(value);
+}
+
+Json patterns_json(const ModulePatterns& patterns) {
+  Json object = Json::object();
+  for (const auto& [pattern, value] : patterns) object[pattern] = number(value);
+  return object;
+}
+
+// Short names such as "q_proj" where they pick exactly the adapted modules; otherwise a name for each module.
+std::vector<std::string> target_modules(const ModelSpec& spec, const Tuning& tuning) {
+  std::vector<TensorSpec> adapted;
+  std::vector<TensorSpec> others;
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (is_linear(tensor)) (tuning.adapters.contains(tensor.name) ? adapted : others).push_back(tensor);
+  }
+  std::vector<std::string> names = short_names(adapted);
+  const std::vector<std::string> unwanted = short_names(others);
+  if (std::ranges::find_first_of(names, unwanted) == names.end()) return names;
+  names.clear();
+  for (const TensorSpec& tensor : adapted) names.push_back(module_of(spec.name_in_base_model(tensor.name)));
+  return names;
+}
+
+}  // namespace
+
+Adapter LoraConfig::adapter(int64_t own_rank, double own_alpha) const {
+  return {own_rank, own_alpha / (rank_stabilized ? std::sqrt(own_rank) : own_rank)};
+}
+
+LoraConfig read_lora_config(const Path& adapter_folder) {
+  const Path path = adapter_folder / kAdapterConfigFile;
+  if (std::error_code absent; !std::filesystem::exists(path, absent)) {
+    throw UserError(fmt::format(
+        "{}: there is no {} here. Give the folder of a saved adapter, such as an output_dir or a checkpoint; download "
+        "one from the Hub first.",
+        adapter_folder.string(), kAdapterConfigFile));
+  }
+  const ConfigFile file(path);
+  const Json json = read_json_object(path);
+  refuse_variants(file, json);
+  LoraConfig config{.base_model = file.text("base_model_name_or_path", ""),
+                    .rank = file.integer("r", 1, kMostLoraRank, 8),
+                    .alpha = file.non_negative("lora_alpha", 8),
+                    .dropout = file.non_negative("lora_dropout", 0),
+                    .rank_stabilized = file.flag("use_rslora", false),
+                    .rank_pattern = read_patterns(file, json, "rank_pattern", /*ranks=*/true),
+                    .alpha_pattern = read_patterns(file, json, "alpha_pattern", /*ranks=*/false),
+                    .keeps_tie = file.flag("ensure_weight_tying", false),
+                    .for_vectors = file.text("task_type", "") == "FEATURE_EXTRACTION"};
+  if (config.dropout >= 1) file.reject("lora_dropout", "must be below 1");
+  if (file.has("modules_to_save")) config.trained_whole = file.texts("modules_to_save");
+  return config;
+}
+
+void write_lora_config(const Path& adapter_folder, const LoraConfig& config, const ModelSpec& spec,
+                       const Tuning& tuning) {
+  // Only keys that old versions of PEFT know too.
+  write_json(adapter_folder / kAdapterConfigFile,
+             {{"peft_type", "LORA"},
+              {"task_type", spec.has_output ? "CAUSAL_LM" : "FEATURE_EXTRACTION"},
+              {"base_model_name_or_path", config.base_model},
+              {"r", config.rank},
+              {"lora_alpha", number(config.alpha)},
+              {"lora_dropout", config.dropout},
+              {"use_rslora", config.rank_stabilized},
+              {"use_dora", false},
+              {"rank_pattern", patterns_json(config.rank_pattern)},
+              {"alpha_pattern", patterns_json(config.alpha_pattern)},
+              {"target_modules", target_modules(spec, tuning)},
+              {"modules_to_save", config.trained_whole.empty() ? Json() : Json(config.trained_whole)},
+              {"bias", "none"},
+              {"fan_in_fan_out", spec.transposed},
+              {"init_lora_weights", true},
+              {"inference_mode", true}});
+}
+
+std::string name_in_adapter(const ModelSpec& spec, const std::string& tensor) {
+  return "base_model.model." +
+         (spec.has_output ? spec.name_in_language_model(tensor) : spec.name_in_base_model(tensor));
+}
+
+std::vector<TensorSpec> adapter_pair(const ModelSpec& spec, const TensorSpec& matrix, int64_t rank) {
+  const int64_t out = matrix.shape[spec.transposed ? 1 : 0];
+  const int64_t in = matrix.shape[spec.transposed ? 0 : 1];
+  return {{adapter_tensor(matrix.name, 'A'), {rank, in}}, {adapter_tensor(matrix.name, 'B'), {out, rank}}};
+}
+
+}  // namespace shardfit

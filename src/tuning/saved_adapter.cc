@@ -1,0 +1,148 @@
+#include "tuning/saved_adapter.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "tuning/modules.h"
+
+namespace shardfit {
+namespace {
+
+constexpr std::string_view kKeyPrefix = "base_model.model.";
+constexpr std::string_view kRemedy = "Give the model that this adapter was trained on.";
+
+void erase_part(std::string& name, std::string_view part) {
+  if (const std::size_t at = name.find(part); at != std::string::npos) name.erase(at, part.size() - 1);
+}
+
+// The tensors of an adapter's file, from which those that the model has a place for are taken one by one.
+class AdapterFile {
+ public:
+  explicit AdapterFile(const Path& folder) : path_(folder / kAdapterWeightsFile) {
+    std::error_code absent;
+    if (const Path old = folder / "adapter_model.bin"; !exists(path_, absent) && exists(old, absent)) path_ = old;
+    for (auto& [key, entry] : read_weight_file(path_)) {
+      // After a resize PEFT saves, beside a module that was trained whole, its original and a second copy.
+      if (key.find(".original_module.") != std::string::npos) continue;
+      std::string name = key.starts_with(kKeyPrefix) ? key.substr(kKeyPrefix.size()) : key;
+      erase_part(name, ".modules_to_save.");
+      entries_.emplace(std::move(name), std::move(entry));
+    }
+  }
+
+  const StoredEntry* find(const ModelSpec& spec, const std::string& tensor) const {
+    const auto found = locate(spec, tensor);
+    return found == entries_.end() ? nullptr : &found->second;
+  }
+
+  void take(const ModelSpec& spec, const TensorSpec& tensor, WeightIndex& into) {
+    const auto found = locate(spec, tensor.name);
+    if (found == entries_.end()) refuse(fmt::format("the file lacks {}. Save the adapter again.", tensor.name));
+    const StoredEntry& entry = found->second;
+    if (entry.shape != tensor.shape) {
+      refuse(fmt::format("tensor {} has shape [{}], but the model and {} imply [{}]. {}", in_quotes(entry.name, 200),
+                         fmt::join(entry.shape, ", "), kAdapterConfigFile, fmt::join(tensor.shape, ", "), kRemedy));
+    }
+    into[tensor.name] = entry.tensor;
+    entries_.erase(found);
+  }
+
+  void ignore(const std::string& name) { entries_.erase(name); }
+
+  void expect_nothing_left(const ModelSpec& spec) const {
+    for (const auto& [name, entry] : entries_) {
+      if (name.find(".lora_embedding_") != std::string::npos || name.starts_with(spec.head_module + ".lora_")) {
+        refuse(fmt::format(
+            "tensor {} is an adapter on the embedding or the head, which shardfit does not support. Merge it into its "
+            "model first, with PEFT's merge_and_unload(), and use the result.",
+            in_quotes(entry.name, 200)));
+      }
+    }
+    if (entries_.empty()) return;
+    refuse(fmt::format("tensor {} belongs to no part of this {} model. {}",
+                       in_quotes(entries_.begin()->second.name, 200), spec.model_type, kRemedy));
+  }
+
+  [[noreturn]] void refuse(std::string_view problem) const {
+    throw UserError(fmt::format("{}: {}", path_.string(), problem));
+  }
+
+ private:
+  using Entries = std::map<std::string, StoredEntry>;
+
+  Entries::const_iterator locate(const ModelSpec& spec, const std::string& tensor) const {
+    const auto found = entries_.find(spec.name_in_language_model(tensor));
+    return found != entries_.end() ? found : entries_.find(spec.name_in_base_model(tensor));
+  }
+
+  Path path_;
+  Entries entries_;
+};
+
+// The value of rank_pattern or alpha_pattern for each module.
+class PatternValues {
+ public:
+  PatternValues(const ModulePatterns& patterns, double fallback, const Path& folder) : fallback_(fallback) {
+    for (const auto& [pattern, value] : patterns) {
+      patterns_.emplace_back(NamePattern("(.*\\.)?(" + pattern + ")", folder / kAdapterConfigFile), value);
+    }
+  }
+
+  // Adds the module to `exceptions` unless it has the usual value.
+  double of(const ModelSpec& spec, const std::string& matrix, ModulePatterns& exceptions) const {
+    const std::string module = module_of(spec.name_in_language_model(matrix));
+    for (const auto& [pattern, value] : patterns_) {
+      if (!pattern.matches(module)) continue;
+      if (value != fallback_) exceptions.emplace_back(module_of(spec.name_in_base_model(matrix)), value);
+      return value;
+    }
+    return fallback_;
+  }
+
+ private:
+  std::vector<std::pair<NamePattern, double>> patterns_;
+  double fallback_;
+};
+
+void adopt_vocabulary(const AdapterFile& file, ModelSpec& spec) {
+  for (const std::string& name : {spec.embedding.name, head_tensor(spec).name}) {
+    const StoredEntry* entry = file.find(spec, name);
+    if (entry == nullptr || entry->shape.size() != 2 || entry->shape[1] != spec.hidden) continue;
+    spec.vocabulary = spec.embedding.shape[0] = std::max(spec.vocabulary, entry->shape[0]);
+    if (spec.head) spec.head->shape[0] = spec.vocabulary;
+  }
+}
+
+}  // namespace
+
+TensorSpec head_tensor(const ModelSpec& spec) {
+  return spec.head.value_or(TensorSpec{spec.head_module + ".weight", spec.embedding.shape});
+}
+
+SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
+  SavedAdapter saved{read_lora_config(folder)};
+  LoraConfig& config = saved.config;
+  const PatternValues ranks(std::exchange(config.rank_pattern, {}), config.rank, folder);
+  const PatternValues alphas(std::exchange(config.alpha_pattern, {}), config.alpha, folder);
+  AdapterFile file(folder);
+  adopt_vocabulary(file, spec);
+
+  std::vector<TensorSpec> tensors = spec.all_tensors();
+  if (!spec.has_output) file.ignore(head_tensor(spec).name);
+  if (spec.has_output && !spec.head) tensors.push_back(head_tensor(spec));
+  for (const TensorSpec& tensor : tensors) {
+    if (file.find(spec, tensor.name) != nullptr) file.take(spec, tensor, saved.whole);
+    if (!is_linear(tensor) || file.find(spec, adapter_tensor(tensor.name, 'A')) == nullptr) continue;
+    const auto rank = static_cast<int64_t>(ranks.of(spec, tensor.name, config.rank_pattern));
+    saved.adapters[tensor.name] = config.adapter(rank, alphas.of(spec, tensor.name, config.alpha_pattern));
+    for (const TensorSpec& half : adapter_pair(spec, tensor, rank)) file.take(spec, half, saved.pairs);
+  }
+  file.expect_nothing_left(spec);
+  if (saved.adapters.empty()) file.refuse("the file holds no LoRA matrices. Save the adapter again.");
+  return saved;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,108 @@
+#include "tuning/targets.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "tuning/modules.h"
+#include "tuning/saved_adapter.h"
+
+namespace shardfit {
+namespace {
+
+using Matcher = std::function<bool(const std::string& module)>;
+
+std::vector<TensorSpec> tensors_and_head(const ModelSpec& spec) {
+  std::vector<TensorSpec> tensors = spec.all_tensors();
+  if (spec.has_output && !spec.head) tensors.push_back(head_tensor(spec));
+  return tensors;
+}
+
+void add_matches(const ModelSpec& spec, const std::string& target, const Matcher& matches,
+                 std::set<std::string>& found) {
+  std::vector<TensorSpec> linear;
+  bool any = false;
+  for (const TensorSpec& tensor : tensors_and_head(spec)) {
+    if (tensor.shape.size() != 2) continue;
+    if (is_linear(tensor)) linear.push_back(tensor);
+    const std::string module = module_of(spec.name_in_language_model(tensor.name));
+    if (!matches(module)) continue;
+    if (!is_linear(tensor)) {
+      throw UserError(
+          fmt::format("the LoRA target {} matches {}, and shardfit puts no adapter on the embedding or the head. Train "
+                      "it whole instead, with additional_target or --modules_to_save {}.",
+                      in_quotes(target), module, last_part(module)));
+    }
+    found.insert(tensor.name);
+    any = true;
+  }
+  if (any) return;
+  const std::vector<std::string> names = short_names(linear);
+  throw UserError(fmt::format("the LoRA target {} matches no linear layer.{} This model has: {}, named like {}.",
+                              in_quotes(target), did_you_mean(target, names), join(names),
+                              module_of(spec.name_in_language_model(linear.front().name))));
+}
+
+}  // namespace
+
+std::set<std::string> find_targets(const ModelSpec& spec, const TuningSettings& settings) {
+  std::set<std::string> found;
+  if (const std::string& regex = settings.lora_target_regex; !regex.empty()) {
+    const NamePattern pattern(regex, "target_regex");
+    const Matcher matches = [&pattern](const std::string& module) { return pattern.matches(module); };
+    add_matches(spec, regex, matches, found);
+    return found;
+  }
+  bool all = settings.lora_targets.empty();
+  for (const std::string& target : settings.lora_targets) {
+    const Matcher matches = [&target](const std::string& module) { return is_called(module, target); };
+    if (target == "all" || target == "all-linear") {
+      all = true;
+    } else {
+      add_matches(spec, target, matches, found);
+    }
+  }
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (all && is_linear(tensor)) found.insert(tensor.name);
+  }
+  return found;
+}
+
+std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std::vector<std::string>& modules) {
+  std::vector<std::string> checked;
+  const auto add = [&checked](const std::vector<TensorSpec>& tensors) {
+    for (std::string& name : short_names(tensors)) checked.push_back(std::move(name));
+  };
+  for (const std::string& module : modules) {
+    if (module == "all-embedding") {
+      add({spec.embedding, spec.positions.value_or(spec.embedding)});
+    } else if (module == "all-norm") {
+      std::vector<TensorSpec> norms = spec.all_tensors();
+      std::erase_if(norms,
+                    [](const auto& tensor) { return tensor.shape.size() > 1 || tensor.name.ends_with(".bias"); });
+      add(norms);
+    } else if (!tensors_within(spec, {module}).empty()) {
+      checked.push_back(module);
+    } else if (!is_called(spec.head_module, module)) {  // An embedding model has left its head out.
+      const std::vector<std::string> names = short_names(tensors_and_head(spec));
+      throw UserError(fmt::format("there is no module {} to train whole.{} This model has: {}.", in_quotes(module),
+                                  did_you_mean(module, names), join(names)));
+    }
+  }
+  return checked;
+}
+
+std::set<std::string> tensors_within(const ModelSpec& spec, const std::vector<std::string>& modules) {
+  std::set<std::string> found;
+  for (const TensorSpec& tensor : tensors_and_head(spec)) {
+    const std::string name = spec.name_in_language_model(tensor.name);
+    const auto encloses = [&name](const std::string& module) { return name.find(module + ".") != std::string::npos; };
+    if (std::ranges::any_of(modules, encloses)) found.insert(tensor.name);
+  }
+  return found;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,172 @@
+#include "tuning/tuned_model.h"
+
+#include <fmt/core.h>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "tuning/freezing.h"
+#include "tuning/modules.h"
+#include "tuning/saved_adapter.h"
+#include "tuning/targets.h"
+
+namespace shardfit {
+namespace {
+
+void check_adapters(const TuningSettings& settings) {
+  if (settings.adapters.empty()) return;
+  const char* obstacle = settings.method != Method::kLora ? "only a LoRA job can start from an adapter"
+                         : settings.adapters.size() > 1   ? "a job can start from one adapter only"
+                         : settings.create_new_adapter    ? "create_new_adapter needs the given adapter to be merged"
+                                                          : nullptr;
+  if (obstacle == nullptr) return;
+  throw UserError(
+      fmt::format("{}: {}. Run `shardfit export` first, to merge it into the model, and train from the result.",
+                  settings.adapters.front().string(), obstacle));
+}
+
+void start_from_adapter(const Path& folder, const TuningInputs& inputs, TunedModel& model) {
+  SavedAdapter saved = read_adapter(folder, model.spec);
+  if (inputs.tokens > model.spec.vocabulary && saved.whole.contains(model.spec.embedding.name)) {
+    throw UserError(
+        fmt::format("{}: this adapter's embedding has {}, and the job's added tokens need {}. Run `shardfit export` "
+                    "first, to merge it into the model, and train from the result.",
+                    folder.string(), counted(model.spec.vocabulary, "row"), with_commas(inputs.tokens)));
+  }
+  grow_vocabulary(model.spec, inputs.tokens);
+  model.untied = untie_if_trained(model.spec, saved.config.trained_whole);
+  if (model.untied && saved.config.keeps_tie && !inputs.frozen) {
+    throw UserError(
+        fmt::format("{}: ensure_weight_tying is set, and shardfit would train the embedding and the head apart. Run "
+                    "`shardfit export` first, to merge the adapter into the model, and train from the result.",
+                    (folder / kAdapterConfigFile).string()));
+  }
+  if (!model.spec.head) saved.whole.erase(head_tensor(model.spec).name);  // The tied matrix once more.
+
+  model.lora = std::move(saved.config);
+  model.tuning.adapters = std::move(saved.adapters);
+  for (const auto& [name, stored] : saved.whole) model.saved_frozen.insert(name);
+  model.from_adapter = std::move(saved.pairs);
+  model.from_adapter.merge(saved.whole);
+  if (inputs.frozen) return;
+  model.notes.push_back(
+      fmt::format("training goes on from the adapter in {}. Its own settings apply, not the job's: rank {}, alpha {}, "
+                  "dropout {}, {} adapted.",
+                  folder.string(), model.lora.rank, model.lora.alpha, model.lora.dropout,
+                  counted(std::ssize(model.tuning.adapters), "module")));
+}
+
+void start_afresh(const TuningSettings& settings, const TuningInputs& inputs, TunedModel& model) {
+  ModelSpec& spec = model.spec;
+  grow_vocabulary(spec, inputs.tokens);
+  model.lora = {.rank = settings.lora_rank,
+                .alpha = settings.lora_alpha,
+                .dropout = settings.lora_dropout,
+                .rank_stabilized = settings.rank_stabilized,
+                .trained_whole = checked_whole_modules(spec, settings.trained_whole)};
+  LoraConfig& lora = model.lora;
+  if (inputs.tokens > 0 && settings.trained_whole.empty()) {
+    lora.trained_whole = short_names({spec.embedding, spec.has_output ? head_tensor(spec) : spec.embedding});
+    model.notes.push_back(
+        fmt::format("the job adds tokens, so it also trains {} whole.", join(lora.trained_whole, " and ")));
+  }
+  model.untied = untie_if_trained(spec, lora.trained_whole);
+
+  const std::set<std::string> whole = tensors_within(spec, lora.trained_whole);
+  for (const std::string& matrix : find_targets(spec, settings)) {
+    if (!whole.contains(matrix)) model.tuning.adapters[matrix] = lora.adapter(lora.rank, lora.alpha);
+  }
+  if (model.tuning.adapters.empty()) {
+    throw UserError("every LoRA target is also trained whole, so no adapter is left. Use freeze or full tuning.");
+  }
+}
+
+void tune_with_lora(const TuningSettings& settings, const TuningInputs& inputs, TunedModel& model) {
+  if (settings.adapters.empty()) {
+    start_afresh(settings, inputs, model);
+  } else {
+    start_from_adapter(settings.adapters.front(), inputs, model);
+  }
+  const ModelSpec& spec = model.spec;
+  model.tuning.dropout = model.lora.dropout;
+  model.tuning.b_rate = settings.lora_b_rate;
+  if (model.untied && !inputs.frozen) {
+    model.notes.emplace_back("the embedding and the head are tied in this model. As in PEFT, they now go apart.");
+  }
+
+  const std::set<std::string> whole = tensors_within(spec, model.lora.trained_whole);
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (!whole.contains(tensor.name) || model.tuning.adapters.contains(tensor.name)) {
+      model.tuning.frozen.insert(tensor.name);
+    }
+  }
+  if (spec.vocabulary != spec.stored_vocabulary) {
+    model.saved_frozen.insert({spec.embedding.name, spec.head.value_or(spec.embedding).name});
+  }
+  std::erase_if(model.saved_frozen, [&model](const std::string& name) { return !model.tuning.frozen.contains(name); });
+}
+
+// Frozen tensors are all held in the stored type, which must not round those of an adapter.
+void widen_stored_dtype(TunedModel& model) {
+  for (const auto& [name, stored] : model.from_adapter) {
+    if (model.tuning.frozen.contains(name) && stored.dtype != model.spec.stored_dtype) {
+      model.spec.stored_dtype = DType::kFloat32;
+    }
+  }
+}
+
+}  // namespace
+
+TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const TuningInputs& inputs) {
+  check_adapters(settings);
+  TunedModel model{std::move(spec)};
+  std::set<std::string>& frozen = model.tuning.frozen;
+  if (settings.method == Method::kLora) {
+    tune_with_lora(settings, inputs, model);
+  } else {
+    grow_vocabulary(model.spec, inputs.tokens);
+    frozen = settings.method == Method::kFreeze
+                 ? frozen_by_layers(model.spec, settings)
+                 : frozen_by_prefixes(model.spec, settings, inputs.unused_elements, model.warnings);
+  }
+
+  const std::vector<TensorSpec> tensors = model.spec.all_tensors();
+  if (inputs.frozen) {
+    for (const TensorSpec& tensor : tensors) frozen.insert(tensor.name);
+    model.tuning.dropout = 0;
+  }
+  widen_stored_dtype(model);
+  if (inputs.frozen) return model;
+
+  check_frozen_together(model.spec, frozen);
+  if (frozen.size() == tensors.size() && model.tuning.adapters.empty()) {
+    throw UserError("the job freezes every weight, so nothing is left to train. Freeze less.");
+  }
+  if (inputs.tokens > 0 && frozen.contains(model.spec.embedding.name)) {
+    model.warnings.push_back(fmt::format("the job adds tokens, but {} is frozen, so their vectors are not learned.",
+                                         last_part(module_of(model.spec.embedding.name))));
+  }
+  return model;
+}
+
+bool untie_if_trained(ModelSpec& spec, const std::vector<std::string>& trained_whole) {
+  if (spec.head || !spec.has_output) return false;
+  const std::set<std::string> whole = tensors_within(spec, trained_whole);
+  if (!whole.contains(spec.embedding.name) && !whole.contains(head_tensor(spec).name)) return false;
+  spec.head = head_tensor(spec);
+  return true;
+}
+
+WeightIndex index_base_weights(const Path& model_folder, ModelSpec spec, bool untied) {
+  if (untied) spec.head.reset();
+  WeightIndex index = index_weights(model_folder, spec);
+  if (untied) index[head_tensor(spec).name] = index.at(spec.embedding.name);
+  return index;
+}
+
+WeightIndex index_weights(const Path& model_folder, const TunedModel& model) {
+  WeightIndex index = model.from_adapter;
+  index.merge(index_base_weights(model_folder, model.spec, model.untied));
+  return index;
+}
+
+}  // namespace shardfit
