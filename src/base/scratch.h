@@ -15,10 +15,16 @@ constexpr int64_t kWidenElements = int64_t{3} << 20;
 constexpr int64_t kPortableSliceElements = int64_t{8} << 20;
 constexpr int64_t kPortableTemporaries = 8;
 
+// Portable attention takes at most this many queries at a time, and only the keys that one of them sees.
+constexpr int64_t kPortableAttentionTile = 256;
+
 enum class AttentionKernel { kFlash, kEfficient, kPortable };
 
-constexpr AttentionKernel cuda_attention_kernel(DType compute, int64_t head_dim, int compute_capability) {
-  if (head_dim % 8 != 0 || (compute == DType::kBFloat16 && compute_capability < 80)) return AttentionKernel::kPortable;
+// `unusual`: with a score cap, a prefix or dropout.
+constexpr AttentionKernel cuda_attention_kernel(DType compute, int64_t head_dim, int compute_capability,
+                                                bool unusual = false) {
+  if (unusual || head_dim % 8 != 0) return AttentionKernel::kPortable;
+  if (compute == DType::kBFloat16 && compute_capability < 80) return AttentionKernel::kPortable;
   // FlashAttention's backward is not dependable above 192 on every card.
   const bool flash = compute != DType::kFloat32 && compute_capability >= 80 && head_dim <= 192;
   return flash ? AttentionKernel::kFlash : AttentionKernel::kEfficient;
@@ -34,13 +40,18 @@ struct AttentionLoad {
   int64_t tokens = 0;       // Of one pass.
   int64_t rows = 0;         // Of one pass.
   int64_t longest_row = 0;  // Tokens.
+  bool unusual = false;     // With a score cap, a prefix or dropout.
+  int64_t window = 0;       // The widest of all layers; 0 if one of them has none.
 };
 
-// One row's gradient in fp32; in a 16-bit job also its widened qkv, out and d_out; two blocks of scores a thread.
+// The fp32 elements that one CPU thread works in: blocks of queries, keys and scores, and the gradients of one head's
+// k and v over a row.
+constexpr int64_t cpu_attention_elements(int64_t head_dim, int64_t row_tokens) {
+  return (1024 + 2 * row_tokens) * round_up(head_dim, 16) + 8192;
+}
+
 constexpr Bytes cpu_attention_temporaries(const AttentionLoad& load, int64_t threads) {
-  const int64_t qkv = (load.heads + 2 * load.kv_heads) * load.head_dim;
-  const int64_t widened = load.compute == DType::kFloat32 ? 0 : qkv + 2 * load.heads * load.head_dim;
-  return Bytes{4} * (load.longest_row * (qkv + widened + load.heads)) + (mib(1) + Bytes{4096}) * threads;
+  return Bytes{4} * (threads * cpu_attention_elements(load.head_dim, load.longest_row));
 }
 
 // The figures for kFlash and kEfficient follow from those kernels' sources, and were not measured.
@@ -62,10 +73,15 @@ constexpr Bytes cuda_attention_temporaries(AttentionKernel kernel, const Attenti
     return element * (tokens * (g < h ? 5 : 3) * h * d) +
            Bytes{4} * (tokens * h * ((d > 128 ? 3 : 1) * round_up(d, 128) + 3 * d + 4));
   }
-  // One row's k and v and their gradients in fp32, and the slices of a tile.
-  const int64_t per_query = h * std::max(load.longest_row, d);
-  const int64_t slice = std::min(std::max(kPortableSliceElements, per_query), per_query * load.longest_row);
-  return Bytes{4} * (4 * load.longest_row * g * d + kPortableTemporaries * slice);
+  // One row's k and v and their gradients in fp32, and the slices of a tile. A prefix is seen from beyond the window.
+  const bool windowed = load.window > 0 && !load.unusual;
+  const int64_t keys = windowed ? std::min(load.longest_row, load.window + kPortableAttentionTile) : load.longest_row;
+  const int64_t per_query = h * std::max(keys, d);
+  const int64_t queries = std::min(load.longest_row, kPortableAttentionTile);
+  const int64_t slice = std::min(std::max(kPortableSliceElements, per_query), per_query * queries);
+  const Bytes tiled = Bytes{4} * (4 * load.longest_row * g * d + kPortableTemporaries * slice);
+  // Evaluation has no dropout, and so may take a fused kernel's forward.
+  return load.unusual ? std::max(tiled, (element * d + Bytes{4}) * (load.tokens * h)) : tiled;
 }
 
 }  // namespace shardfit

@@ -21,21 +21,6 @@ using kernels::row_kernels;
 
 constexpr int64_t kGrain = 16384;  // The fewest elements that are worth a thread.
 
-// The addresses of a tensor's elements.
-class Elements {
- public:
-  explicit Elements(const Tensor& x)
-      : data_(static_cast<char*>(x.data_ptr())), size_(x.element_size()), stride_(x.dim() == 2 ? x.stride(0) : 0) {}
-
-  void* operator[](int64_t index) const { return data_ + index * size_; }
-  void* row(int64_t index, int64_t column = 0) const { return (*this)[index * stride_ + column]; }
-
- private:
-  char* data_;
-  int64_t size_;
-  int64_t stride_;
-};
-
 // Indices into `rows` rows, checked before any is used. An undefined tensor means 0, 1, 2, ...
 class RowIndices {
  public:
@@ -67,10 +52,10 @@ void for_each_row(int64_t rows, int64_t width, const Body& body) {
 // rows in order, so it needs no partial sums and no lock.
 template <class Body>
 void for_each_row_in_order(int64_t rows, int64_t width, const Body& body) {
-  constexpr int64_t kStrip = 64;
-  share_out(ceil_div(width, kStrip), rows * kStrip, [&](int64_t strip, int64_t strips) {
-    const int64_t column = strip * kStrip;
-    for (int64_t row = 0; row < rows; ++row) body(row, column, std::min(strips * kStrip, width - column));
+  constexpr int64_t kColumns = 64;
+  share_out(ceil_div(width, kColumns), rows * kColumns, [&](int64_t strip, int64_t strips) {
+    const int64_t column = strip * kColumns;
+    for (int64_t row = 0; row < rows; ++row) body(row, column, std::min(strips * kColumns, width - column));
   });
 }
 
@@ -88,58 +73,80 @@ void bias_backward(const Tensor& d_bias, const Tensor& d_y) {
                         [&](int64_t row, int64_t column, int64_t n) { add(sums[column], d_ys.row(row, column), n); });
 }
 
-void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon) {
-  const auto norm = row_kernels(dtype_of(x)).rms_norm;
-  const Elements ys(y), xs(x), weights(weight);
+kernels::RowNorm row_norm(const Norm& norm) {
+  return {norm.kind, static_cast<float>(norm.epsilon), norm.weight.const_data_ptr(),
+          norm.bias.defined() ? norm.bias.const_data_ptr() : nullptr};
+}
+
+void norm(const Tensor& y, const Tensor& x, const Norm& norm) {
+  const auto forward = row_kernels(dtype_of(x)).norm;
+  const kernels::RowNorm settings = row_norm(norm);
+  const Elements ys(y), xs(x);
   const int64_t width = x.size(1);
-  for_each_row(x.size(0), width,
-               [&](int64_t row) { norm(ys.row(row), xs.row(row), weights[0], width, static_cast<float>(epsilon)); });
+  for_each_row(x.size(0), width, [&](int64_t row) { forward(ys.row(row), xs.row(row), width, settings); });
 }
 
 // Block by block, so that the sum for d_weight finds its rows in the cache.
-void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
-                       const Tensor& weight, double epsilon) {
+void norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_bias, const Tensor& d_y, const Tensor& x,
+                   const Norm& norm) {
   constexpr int64_t kBlockRows = 256;
   const auto loops = row_kernels(dtype_of(x));
-  const Elements d_xs(d_x), d_ys(d_y), xs(x), weights(weight);
-  auto* sums = d_weight.data_ptr<float>();
+  const kernels::RowNorm settings = row_norm(norm);
+  const Elements d_xs(d_x), d_ys(d_y), xs(x);
   const int64_t width = x.size(1);
-  std::array<float, kBlockRows> scales{};
+  std::array<kernels::Moments, kBlockRows> moments{};
   for (int64_t first = 0; first < x.size(0); first += kBlockRows) {
     const int64_t rows = std::min(kBlockRows, x.size(0) - first);
     for_each_row(rows, width, [&](int64_t i) {
-      scales[i] = loops.rms_norm_backward(d_xs.row(first + i), d_ys.row(first + i), xs.row(first + i), weights[0],
-                                          width, static_cast<float>(epsilon));
+      moments[i] = loops.norm_backward(d_xs.row(first + i), d_ys.row(first + i), xs.row(first + i), width, settings);
     });
+    if (!d_weight.defined()) continue;
+    auto* sums = d_weight.data_ptr<float>();
     for_each_row_in_order(rows, width, [&](int64_t i, int64_t column, int64_t n) {
-      loops.add_product(sums + column, d_ys.row(first + i, column), xs.row(first + i, column), scales[i], n);
+      loops.add_normed_product(sums + column, d_ys.row(first + i, column), xs.row(first + i, column), n, moments[i]);
     });
   }
+  if (d_bias.defined()) bias_backward(d_bias, d_y);
 }
 
-void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse) {
+void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, const Tensor& positions, bool inverse) {
   const auto rotate = row_kernels(dtype_of(qkv)).rotary;
   const Elements tokens(qkv);
   const RowIndices position(positions, table.size(0));
   const auto* angles = table.const_data_ptr<float>();
-  const int64_t head_dim = table.size(1);
-  for_each_row(qkv.size(0), heads * head_dim, [&](int64_t row) {
-    rotate(tokens.row(row), heads, head_dim, angles + position[row] * head_dim, inverse ? -1.0F : 1.0F);
-  });
+  const int64_t rotated = table.size(1);
+  const kernels::RowRotation rotation{shape.heads, shape.head_dim, rotated / 2, shape.pairs, inverse ? -1.0F : 1.0F};
+  for_each_row(qkv.size(0), shape.heads * rotated,
+               [&](int64_t row) { rotate(tokens.row(row, shape.first), angles + position[row] * rotated, rotation); });
 }
 
-void swiglu(const Tensor& y, const Tensor& gate_up) {
-  const auto forward = row_kernels(dtype_of(y)).swiglu;
-  const Elements ys(y), inputs(gate_up);
+void activate(const Tensor& y, const Tensor& x, Activation f) {
+  const auto forward = row_kernels(dtype_of(y)).activate;
+  const Elements ys(y), xs(x);
   const int64_t width = y.size(1);
-  for_each_row(y.size(0), width, [&](int64_t row) { forward(ys.row(row), inputs.row(row), width); });
+  const bool gated = x.size(1) > width;
+  for_each_row(y.size(0), width, [&](int64_t row) { forward(ys.row(row), xs.row(row), width, f, gated); });
 }
 
-void swiglu_backward(const Tensor& gate_up, const Tensor& d_y) {
-  const auto backward = row_kernels(dtype_of(d_y)).swiglu_backward;
-  const Elements inputs(gate_up), d_ys(d_y);
+void activate_backward(const Tensor& x, const Tensor& d_y, Activation f) {
+  const auto backward = row_kernels(dtype_of(d_y)).activate_backward;
+  const Elements xs(x), d_ys(d_y);
   const int64_t width = d_y.size(1);
-  for_each_row(d_y.size(0), width, [&](int64_t row) { backward(inputs.row(row), d_ys.row(row), width); });
+  const bool gated = x.size(1) > width;
+  for_each_row(d_y.size(0), width, [&](int64_t row) { backward(xs.row(row), d_ys.row(row), width, f, gated); });
+}
+
+void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into into) {
+  const auto drop = row_kernels(dtype_of(to)).dropout;
+  const Elements targets(to), sources(from);
+  const auto* keys = mask.active() ? mask.keys.const_data_ptr<int32_t>() : nullptr;
+  const DropRule rule = drop_rule(mask.active() ? mask.probability : 0);
+  const int32_t site = site_index(mask.site);
+  const int64_t width = to.size(1);
+  for_each_row(to.size(0), width, [&](int64_t row) {
+    const int32_t seed = keys != nullptr ? draw(keys[row], site) : 0;
+    drop(targets.row(row), sources.row(row), width, seed, rule, into == Into::kAdd);
+  });
 }
 
 void copy_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
@@ -184,15 +191,21 @@ void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked)
 }
 
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale) {
+                            double scale, double cap) {
   const auto backward = row_kernels(dtype_of(logits)).cross_entropy_backward;
   const Elements tile(logits);
   const auto* sums = log_sums.const_data_ptr<float>();
   const auto* ids = labels.const_data_ptr<int32_t>();
   const int64_t width = logits.size(1);
   for_each_row(logits.size(0), width, [&](int64_t row) {
-    backward(tile.row(row), width, sums[row], ids[row] - first_id, static_cast<float>(scale));
+    backward(tile.row(row), width, sums[row], ids[row] - first_id, static_cast<float>(scale), static_cast<float>(cap));
   });
+}
+
+void soft_cap(const Tensor& x, double cap) {
+  const auto apply = row_kernels(dtype_of(x)).soft_cap;
+  const Elements xs(x);
+  share_out(x.numel(), 1, [&](int64_t first, int64_t n) { apply(xs[first], n, static_cast<float>(cap)); });
 }
 
 void convert(const Tensor& to, const Tensor& from) {
@@ -216,7 +229,13 @@ void accumulate(const Tensor& to, const Tensor& from, std::uint64_t seed, int64_
   });
 }
 
-void add_squares(const Tensor& total, const Tensor& x) { *total.data_ptr<double>() += sum_squares(x); }
+void add_squares(const Tensor& total, const Tensor& x) {
+  const auto sum = flat_kernels(dtype_of(x)).sum_squares;
+  const Elements xs(x);
+  *total.data_ptr<double>() += at::parallel_reduce(
+      0, x.numel(), kGrain, 0.0, [&](int64_t begin, int64_t end, double) { return sum(xs[begin], end - begin); },
+      std::plus());
+}
 
 void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
            const AdamStep& step) {
@@ -250,23 +269,16 @@ void convert_matrix(const Tensor& to, const Tensor& from) {
   for_each_row(to.size(0), width, [&](int64_t row) { copy(targets.row(row), sources.row(row), width); });
 }
 
-double sum_squares(const Tensor& x) {
-  const auto sum = flat_kernels(dtype_of(x)).sum_squares;
-  const Elements xs(x);
-  return at::parallel_reduce(
-      0, x.numel(), kGrain, 0.0, [&](int64_t begin, int64_t end, double) { return sum(xs[begin], end - begin); },
-      std::plus());
-}
-
 const Form kForm{
     .matmul = matmul,
     .add_bias = add_bias,
     .bias_backward = bias_backward,
-    .rms_norm = rms_norm,
-    .rms_norm_backward = rms_norm_backward,
+    .norm = norm,
+    .norm_backward = norm_backward,
     .rotary = rotary,
-    .swiglu = swiglu,
-    .swiglu_backward = swiglu_backward,
+    .activate = activate,
+    .activate_backward = activate_backward,
+    .dropout = dropout,
     .attention = attention,
     .attention_backward = attention_backward,
     .copy_rows = copy_rows,
@@ -274,6 +286,7 @@ const Form kForm{
     .cross_entropy_tile = cross_entropy_tile,
     .add_loss = add_loss,
     .cross_entropy_backward = cross_entropy_backward,
+    .soft_cap = soft_cap,
     .convert = convert,
     .accumulate = accumulate,
     .add_squares = add_squares,

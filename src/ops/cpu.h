@@ -15,9 +15,26 @@ void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, con
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
                         const PackedRows& rows, const AttentionShape& shape);
 
+// matmul() for any types and sizes, but faster than BLAS only where one dimension is short.
+void thin_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
+
 // convert() for two matrices whose rows are contiguous but may lie apart.
 void convert_matrix(const Tensor& to, const Tensor& from);
 
-double sum_squares(const Tensor& x);
+// The addresses of a tensor's elements.
+class Elements {
+ public:
+  explicit Elements(const Tensor& x)
+      : data_(static_cast<char*>(x.data_ptr())), size_(x.element_size()), stride_(x.dim() == 2 ? x.stride(0) : 0) {}
+
+  void* operator[](int64_t index) const { return data_ + index * size_; }
+  void* row(int64_t index, int64_t column = 0) const { return (*this)[index * stride_ + column]; }
+  int64_t stride() const { return stride_; }
+
+ private:
+  char* data_;
+  int64_t size_;
+  int64_t stride_;
+};
 
 }  // namespace shardfit::ops::cpu

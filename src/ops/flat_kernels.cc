@@ -86,12 +86,8 @@ template <class T>
 void add_stochastically(void* bf16, const void* from, int64_t n, std::uint32_t counter) {
   const Ints lanes = hn::Iota(IntTag(), 0);
   for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-    Ints noise = hn::Mul(hn::Add(lanes, splat_int(static_cast<int32_t>(counter + i))), splat_int(kNoiseSpread));
-    const auto mix = [&](NoiseRound round) SHARDFIT_VECTOR_BODY {
-      noise = hn::Mul(hn::Xor(noise, hn::ShiftRightSame(noise, round.shift)), splat_int(round.multiplier));
-    };
-    mix(kNoiseRounds[0]);
-    mix(kNoiseRounds[1]);
+    const Ints counters = hn::Add(lanes, splat_int(static_cast<int32_t>(counter + i)));
+    const Ints noise = through_noise_rounds(hn::Mul(counters, splat_int(kNoiseSpread)));
     BFloat16* to = static_cast<BFloat16*>(bf16) + i;
     const Floats sum = hn::Add(load(to, count), load(static_cast<const T*>(from) + i, count));
     store(round_to_bf16(sum, upper_half(noise)), to, count);

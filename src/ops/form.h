@@ -2,6 +2,8 @@
 // Each member does what ops/ops.h says of the function of its name.
 #pragma once
 
+#include <cmath>
+
 #include "ops/ops.h"
 
 namespace shardfit::ops {
@@ -10,11 +12,12 @@ struct Form {
   decltype(&ops::matmul) matmul;
   decltype(&ops::add_bias) add_bias;
   decltype(&ops::bias_backward) bias_backward;
-  decltype(&ops::rms_norm) rms_norm;
-  decltype(&ops::rms_norm_backward) rms_norm_backward;
+  decltype(&ops::norm) norm;
+  decltype(&ops::norm_backward) norm_backward;
   decltype(&ops::rotary) rotary;
-  decltype(&ops::swiglu) swiglu;
-  decltype(&ops::swiglu_backward) swiglu_backward;
+  decltype(&ops::activate) activate;
+  decltype(&ops::activate_backward) activate_backward;
+  decltype(&ops::dropout) dropout;
   decltype(&ops::attention) attention;
   decltype(&ops::attention_backward) attention_backward;
   decltype(&ops::copy_rows) copy_rows;
@@ -22,6 +25,7 @@ struct Form {
   decltype(&ops::cross_entropy_tile) cross_entropy_tile;
   decltype(&ops::add_loss) add_loss;
   decltype(&ops::cross_entropy_backward) cross_entropy_backward;
+  decltype(&ops::soft_cap) soft_cap;
   decltype(&ops::convert) convert;
   decltype(&ops::accumulate) accumulate;
   decltype(&ops::add_squares) add_squares;
@@ -34,6 +38,10 @@ void use_portable_form_on_cpu(bool portable);
 inline DType dtype_of(const Tensor& x) {
   const at::ScalarType type = x.scalar_type();
   return type == at::kFloat ? DType::kFloat32 : type == at::kBFloat16 ? DType::kBFloat16 : DType::kFloat16;
+}
+
+inline double score_scale(const AttentionShape& shape) {
+  return shape.scale != 0 ? shape.scale : 1 / std::sqrt(static_cast<double>(shape.head_dim));
 }
 
 // How many rows copy_rows() and add_rows() move.

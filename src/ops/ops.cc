@@ -54,6 +54,20 @@ bool is_blas_matrix(const Tensor& x) {
   return is_real(x) && x.dim() == 2 && (x.numel() <= 1 || x.stride(0) == 1 || x.stride(1) == 1);
 }
 
+void check_norm(const Tensor& x, const Norm& norm) {
+  SHARDFIT_ASSERT(is_matrix(x) && is(norm.weight, x.scalar_type(), {x.size(1)}));
+  SHARDFIT_ASSERT(norm.kind == NormKind::kLayer ? is_like(norm.bias, norm.weight) : !norm.bias.defined());
+}
+
+void check_activation(const Tensor& y, const Tensor& x) {
+  SHARDFIT_ASSERT(is_matrix(y) && (is_like(x, y) || is(x, y.scalar_type(), {y.size(0), 2 * y.size(1)})));
+}
+
+void check_dropout(const Dropout& mask, int64_t tokens) {
+  SHARDFIT_ASSERT(mask.probability >= 0 && mask.probability < 1);
+  SHARDFIT_ASSERT(!mask.active() || is(mask.keys, at::kInt, {tokens}));
+}
+
 void check_attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
                      const AttentionShape& shape) {
   SHARDFIT_ASSERT(shape.heads > 0 && shape.kv_heads > 0 && shape.head_dim > 0 && shape.heads % shape.kv_heads == 0);
@@ -65,6 +79,9 @@ void check_attention(const Tensor& out, const Tensor& log_sums, const Tensor& qk
   SHARDFIT_ASSERT(!rows.bounds.empty() && rows.bounds.front() == 0 && rows.bounds.back() == tokens);
   SHARDFIT_ASSERT(std::ranges::adjacent_find(rows.bounds, std::greater_equal()) == rows.bounds.end());
   SHARDFIT_ASSERT(is(rows.device_bounds, at::kInt, {std::ssize(rows.bounds)}));
+  SHARDFIT_ASSERT(rows.prefixes.empty() || rows.prefixes.size() + 1 == rows.bounds.size());
+  SHARDFIT_ASSERT(shape.window >= 0 && shape.score_cap >= 0);
+  check_dropout(shape.dropout, tokens);
 }
 
 // Returns whether there is anything to move.
@@ -108,52 +125,64 @@ void bias_backward(const Tensor& d_bias, const Tensor& d_y) {
   if (d_y.numel() > 0) form.bias_backward(d_bias, d_y);
 }
 
-void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon) {
-  const Form& form = form_for("rms_norm", {&y, &x, &weight});
-  SHARDFIT_ASSERT(is_matrix(x) && is_like(y, x) && is(weight, x.scalar_type(), {x.size(1)}));
-  if (x.numel() > 0) form.rms_norm(y, x, weight, epsilon);
+void norm(const Tensor& y, const Tensor& x, const Norm& norm) {
+  const Form& form = form_for("norm", {&y, &x, &norm.weight, &norm.bias});
+  check_norm(x, norm);
+  SHARDFIT_ASSERT(is_like(y, x));
+  if (x.numel() > 0) form.norm(y, x, norm);
 }
 
-void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
-                       const Tensor& weight, double epsilon) {
-  const Form& form = form_for("rms_norm_backward", {&d_x, &d_weight, &d_y, &x, &weight});
-  SHARDFIT_ASSERT(is_matrix(x) && is_like(d_x, x) && is_like(d_y, x));
-  SHARDFIT_ASSERT(is(weight, x.scalar_type(), {x.size(1)}) && is(d_weight, at::kFloat, {x.size(1)}));
+void norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_bias, const Tensor& d_y, const Tensor& x,
+                   const Norm& norm) {
+  const Form& form = form_for("norm_backward", {&d_x, &d_weight, &d_bias, &d_y, &x, &norm.weight, &norm.bias});
+  check_norm(x, norm);
+  SHARDFIT_ASSERT(is_like(d_x, x) && is_like(d_y, x));
+  SHARDFIT_ASSERT(!d_weight.defined() || is(d_weight, at::kFloat, {x.size(1)}));
+  SHARDFIT_ASSERT(!d_bias.defined() || (norm.bias.defined() && is(d_bias, at::kFloat, {x.size(1)})));
   if (x.numel() == 0) return;
   SHARDFIT_ASSERT(d_x.const_data_ptr() != d_y.const_data_ptr() && d_x.const_data_ptr() != x.const_data_ptr());
-  form.rms_norm_backward(d_x, d_weight, d_y, x, weight, epsilon);
+  form.norm_backward(d_x, d_weight, d_bias, d_y, x, norm);
 }
 
-void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse) {
+void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, const Tensor& positions, bool inverse) {
   const Form& form = form_for("rotary", {&qkv, &table, &positions});
   SHARDFIT_ASSERT(is_matrix(qkv) && is(positions, at::kInt, {qkv.size(0)}));
   SHARDFIT_ASSERT(is_matrix(table) && has_type(table, {at::kFloat}) && table.size(1) % 2 == 0);
-  SHARDFIT_ASSERT(heads >= 0 && heads * table.size(1) <= qkv.size(1));
-  if (qkv.size(0) * heads * table.size(1) > 0) form.rotary(qkv, heads, table, positions, inverse);
+  SHARDFIT_ASSERT(shape.heads >= 0 && shape.heads * shape.head_dim <= qkv.size(1));
+  SHARDFIT_ASSERT(shape.first >= 0 && shape.first + table.size(1) <= shape.head_dim);
+  if (qkv.size(0) * shape.heads * table.size(1) > 0) form.rotary(qkv, shape, table, positions, inverse);
 }
 
-void swiglu(const Tensor& y, const Tensor& gate_up) {
-  const Form& form = form_for("swiglu", {&y, &gate_up});
-  SHARDFIT_ASSERT(is_matrix(y) && is(gate_up, y.scalar_type(), {y.size(0), 2 * y.size(1)}));
-  if (y.numel() > 0) form.swiglu(y, gate_up);
+void activate(const Tensor& y, const Tensor& x, Activation f) {
+  const Form& form = form_for("activate", {&y, &x});
+  check_activation(y, x);
+  if (y.numel() > 0) form.activate(y, x, f);
 }
 
-void swiglu_backward(const Tensor& gate_up, const Tensor& d_y) {
-  const Form& form = form_for("swiglu_backward", {&gate_up, &d_y});
-  SHARDFIT_ASSERT(is_matrix(d_y) && is(gate_up, d_y.scalar_type(), {d_y.size(0), 2 * d_y.size(1)}));
-  if (d_y.numel() > 0) form.swiglu_backward(gate_up, d_y);
+void activate_backward(const Tensor& x, const Tensor& d_y, Activation f) {
+  const Form& form = form_for("activate_backward", {&x, &d_y});
+  check_activation(d_y, x);
+  if (d_y.numel() > 0) form.activate_backward(x, d_y, f);
+}
+
+void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into into) {
+  const Form& form = form_for("dropout", {&to, &from, &mask.keys});
+  SHARDFIT_ASSERT(is_matrix(from) && is_like(to, from));
+  check_dropout(mask, from.size(0));
+  if (to.numel() > 0) form.dropout(to, from, mask, into);
 }
 
 void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
                const AttentionShape& shape) {
-  const Form& form = form_for("attention", {&out, &log_sums, &qkv, &rows.device_bounds});
+  const Form& form = form_for("attention", {&out, &log_sums, &qkv, &rows.device_bounds, &shape.dropout.keys});
   check_attention(out, log_sums, qkv, rows, shape);
   if (qkv.numel() > 0) form.attention(out, log_sums, qkv, rows, shape);
 }
 
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
                         const PackedRows& rows, const AttentionShape& shape) {
-  const Form& form = form_for("attention_backward", {&qkv, &d_out, &out, &log_sums, &rows.device_bounds});
+  const Form& form =
+      form_for("attention_backward", {&qkv, &d_out, &out, &log_sums, &rows.device_bounds, &shape.dropout.keys});
   check_attention(out, log_sums, qkv, rows, shape);
   SHARDFIT_ASSERT(is_like(d_out, out));
   if (qkv.numel() > 0) form.attention_backward(qkv, d_out, out, log_sums, rows, shape);
@@ -185,11 +214,17 @@ void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked)
 }
 
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale) {
+                            double scale, double cap) {
   const Form& form = form_for("cross_entropy_backward", {&logits, &log_sums, &labels});
   SHARDFIT_ASSERT(is_matrix(logits) && is(labels, at::kInt, {logits.size(0)}));
-  SHARDFIT_ASSERT(is(log_sums, at::kFloat, {logits.size(0)}));
-  if (logits.numel() > 0) form.cross_entropy_backward(logits, log_sums, labels, first_id, scale);
+  SHARDFIT_ASSERT(is(log_sums, at::kFloat, {logits.size(0)}) && cap >= 0);
+  if (logits.numel() > 0) form.cross_entropy_backward(logits, log_sums, labels, first_id, scale, cap);
+}
+
+void soft_cap(const Tensor& x, double cap) {
+  const Form& form = form_for("soft_cap", {&x});
+  SHARDFIT_ASSERT(is_real(x) && x.is_contiguous() && cap > 0);
+  if (x.numel() > 0) form.soft_cap(x, cap);
 }
 
 void convert(const Tensor& to, const Tensor& from) {

@@ -2,6 +2,9 @@
 
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/logaddexp.h>
 #include <ATen/ops/mul.h>
@@ -12,6 +15,7 @@
 
 #include <algorithm>
 
+#include "ops/dropout_noise.h"
 #include "ops/private_aten.h"
 #include "ops/rounding_noise.h"
 
@@ -47,35 +51,53 @@ void bias_backward(const Tensor& d_bias, const Tensor& d_y) {
   for (const Slice slice : slices(d_y)) d_bias.add_(slice(d_y).sum(0, false, at::kFloat));
 }
 
-// On CUDA, at::rms_norm is one fused kernel.
-void rms_norm(const Tensor& y, const Tensor& x, const Tensor& weight, double epsilon) {
-  for (const Slice slice : slices(x)) slice(y).copy_(at::rms_norm(slice(x), {x.size(1)}, weight, epsilon));
+Tensor wide_gain(const Norm& norm) {
+  const Tensor weight = norm.weight.to(at::kFloat);
+  return norm.kind == NormKind::kRmsPlusOne ? weight.add(1) : weight;
 }
 
-// ATen's fused backward is of no use here: it rounds the weight's gradient to the compute type.
-void rms_norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_y, const Tensor& x,
-                       const Tensor& weight, double epsilon) {
-  const Tensor wide_weight = weight.to(at::kFloat);
-  const auto width = static_cast<double>(x.size(1));
+// On CUDA, at::rms_norm and at::layer_norm are one fused kernel each. 1 + weight would lose bits in the compute type.
+void norm(const Tensor& y, const Tensor& x, const Norm& norm) {
+  const int64_t width = x.size(1);
+  const Tensor gain = norm.kind == NormKind::kRmsPlusOne ? wide_gain(norm) : norm.weight;
   for (const Slice slice : slices(x)) {
-    const Tensor scale =
-        at::linalg_vector_norm(slice(x), 2, 1, true, at::kFloat).square_().div_(width).add_(epsilon).rsqrt_();
-    const Tensor normed = slice(x).mul(scale);
-    const Tensor products = slice(d_y).mul(normed);
-    d_weight.add_(products.sum(0));
-    const Tensor along_x = products.mv(wide_weight).unsqueeze(1);
-    slice(d_x).addcmul_(slice(d_y).mul(wide_weight).addcmul_(normed, along_x, -1 / width), scale);
+    const Tensor in = slice(x).to(gain.scalar_type());
+    slice(y).copy_(norm.kind == NormKind::kLayer ? at::layer_norm(in, {width}, gain, norm.bias, norm.epsilon)
+                                                 : at::rms_norm(in, {width}, gain, norm.epsilon));
   }
 }
 
-void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor& positions, bool inverse) {
+// ATen's fused backward is of no use here: it rounds the weight's gradient to the compute type.
+void norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_bias, const Tensor& d_y, const Tensor& x,
+                   const Norm& norm) {
+  const Tensor gain = wide_gain(norm);
+  const auto width = static_cast<double>(x.size(1));
+  const auto centred = [&](const Tensor& rows) {
+    return norm.kind == NormKind::kLayer ? rows.sub(rows.mean(1, true, at::kFloat)) : rows;
+  };
+  for (const Slice slice : slices(x)) {
+    const Tensor in = centred(slice(x));
+    const Tensor scale =
+        at::linalg_vector_norm(in, 2, 1, true, at::kFloat).square_().div_(width).add_(norm.epsilon).rsqrt_();
+    const Tensor normed = in.mul(scale);
+    const Tensor products = slice(d_y).mul(normed);
+    if (d_weight.defined()) d_weight.add_(products.sum(0));
+    const Tensor along_x = products.mv(gain).unsqueeze(1);
+    slice(d_x).addcmul_(centred(slice(d_y).mul(gain)).addcmul_(normed, along_x, -1 / width), scale);
+  }
+  if (d_bias.defined()) bias_backward(d_bias, d_y);
+}
+
+void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, const Tensor& positions, bool inverse) {
   const int64_t half = table.size(1) / 2;
   const double direction = inverse ? -1 : 1;
   for (const Slice slice : slices(qkv)) {
     const Tensor angles = table.index_select(0, slice(positions)).view({slice.count, 1, 2, half});
     const Tensor cosine = angles.select(2, 0);
     const Tensor sine = angles.select(2, 1);
-    const Tensor pairs = slice(qkv).narrow(1, 0, heads * 2 * half).view({slice.count, heads, 2, half});
+    const Tensor heads = slice(qkv).narrow(1, 0, shape.heads * shape.head_dim).unflatten(1, {shape.heads, -1});
+    const Tensor rotated = heads.narrow(2, shape.first, 2 * half);
+    const Tensor pairs = shape.pairs ? rotated.unflatten(2, {half, 2}).mT() : rotated.unflatten(2, {2, half});
     Tensor low = pairs.select(2, 0);
     Tensor high = pairs.select(2, 1);
     const Tensor new_low = low.mul(cosine).addcmul_(high, sine, -direction);
@@ -84,39 +106,70 @@ void rotary(const Tensor& qkv, int64_t heads, const Tensor& table, const Tensor&
   }
 }
 
-void swiglu(const Tensor& y, const Tensor& gate_up) {
-  const int64_t width = y.size(1);
-  Tensor result = y;
-  at::silu_out(result, gate_up.narrow(1, 0, width)).mul_(gate_up.narrow(1, width, width));
+Tensor activate_into(Tensor y, const Tensor& x, Activation f) {
+  return f == Activation::kSilu ? at::silu_out(y, x) : at::gelu_out(y, x, "tanh");
 }
 
-void swiglu_backward(const Tensor& gate_up, const Tensor& d_y) {
+void activate(const Tensor& y, const Tensor& x, Activation f) {
+  const int64_t width = y.size(1);
+  activate_into(y, x.narrow(1, 0, width), f);
+  if (x.size(1) > width) y.mul_(x.narrow(1, width, width));
+}
+
+void activate_backward(const Tensor& x, const Tensor& d_y, Activation f) {
   const int64_t width = d_y.size(1);
+  const bool gated = x.size(1) > width;
   for (const Slice slice : slices(d_y)) {
-    Tensor gate = slice(gate_up).narrow(1, 0, width);
-    Tensor up = slice(gate_up).narrow(1, width, width);
+    Tensor gate = slice(x).narrow(1, 0, width);
+    Tensor up = slice(x).slice(1, width);
     const Tensor upstream = slice(d_y);
-    const Tensor silu = at::silu(gate);
-    at::silu_backward_out(gate, upstream.mul(up), gate);
-    const Tensor y = silu.mul(up);
-    at::mul_out(up, upstream, silu);
+    const Tensor value = activate_into(gate.new_empty(gate.sizes()), gate, f);
+    const Tensor d_value = gated ? upstream.mul(up) : upstream;
+    if (f == Activation::kSilu) {
+      at::silu_backward_out(gate, d_value, gate);
+    } else {
+      at::gelu_backward_out(gate, d_value, gate, "tanh");
+    }
+    const Tensor y = gated ? value.mul(up) : value;
+    if (gated) at::mul_out(up, upstream, value);
     upstream.copy_(y);
   }
 }
 
-AttentionKernel kernel_for(const Tensor& qkv, const AttentionShape& shape) {
+// In place on int32.
+Tensor through_noise_rounds(const Tensor& x) {
+  for (const NoiseRound round : kNoiseRounds) x.bitwise_xor_(x.bitwise_right_shift(round.shift)).mul_(round.multiplier);
+  return x;
+}
+
+void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into into) {
+  if (!mask.active()) {
+    into == Into::kAdd ? to.add_(from) : to.copy_(from);
+    return;
+  }
+  const Tensor columns = count_up(0, to.size(1), to.device());
+  for (const Slice slice : slices(to)) {
+    const Tensor seeds = token_seeds(slice(mask.keys), mask.site).unsqueeze(1);
+    const Tensor factors = dropout_factors(seeds, columns, mask.probability);
+    Tensor result = slice(to);
+    into == Into::kAdd ? result.addcmul_(slice(from), factors) : at::mul_out(result, slice(from), factors);
+  }
+}
+
+AttentionKernel kernel_for(const Tensor& qkv, const PackedRows& rows, const AttentionShape& shape) {
   if (!qkv.is_cuda()) return AttentionKernel::kPortable;
-  return cuda_attention_kernel(dtype_of(qkv), shape.head_dim, shape.compute_capability);
+  const bool unusual = shape.score_cap > 0 || shape.dropout.active() || !rows.prefixes.empty();
+  return cuda_attention_kernel(dtype_of(qkv), shape.head_dim, shape.compute_capability, unusual);
 }
 
 void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
                const AttentionShape& shape) {
-  attention_with(kernel_for(qkv, shape), out, log_sums, qkv, rows, shape);
+  attention_with(kernel_for(qkv, rows, shape), out, log_sums, qkv, rows, shape);
 }
 
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
                         const PackedRows& rows, const AttentionShape& shape) {
-  attention_backward_with(kernel_for(qkv, shape), qkv, d_out, out, log_sums, rows, shape);
+  attention_backward_with(kernel_for(qkv, rows, shape), qkv, d_out, out, log_sums, rows, shape);
 }
 
 Tensor source_rows(const Tensor& from, const Tensor& from_rows, Slice slice) {
@@ -178,12 +231,19 @@ void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked)
 }
 
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale) {
+                            double scale, double cap) {
   for (const Slice slice : slices(logits)) {
     const Tensor gradient = slice(logits).sub(slice(log_sums).unsqueeze(1)).exp_();
     const LabelColumns label = label_columns(slice(labels), first_id, logits.size(1));
     gradient.scatter_add_(1, label.column, label.inside.to(at::kFloat).neg_());
+    if (cap > 0) gradient.addcmul_(gradient.mul(slice(logits)), slice(logits), -1 / (cap * cap));
     scale_into(slice(logits), gradient, scale);
+  }
+}
+
+void soft_cap(const Tensor& x, double cap) {
+  for (const Slice slice : slices(x.numel())) {
+    scale_into(slice.flat(x), slice.flat(x).to(at::kFloat).div_(cap).tanh_(), cap);
   }
 }
 
@@ -191,10 +251,8 @@ void convert(const Tensor& to, const Tensor& from) { to.copy_(from, /*non_blocki
 
 // int32 [count], each below 2^16.
 Tensor rounding_noise(std::uint32_t counter, int64_t count, at::Device device) {
-  Tensor x = at::arange(count, at::TensorOptions(device).dtype(at::kInt));
-  x.add_(static_cast<int32_t>(counter)).mul_(kNoiseSpread);
-  for (const NoiseRound round : kNoiseRounds) x.bitwise_xor_(x.bitwise_right_shift(round.shift)).mul_(round.multiplier);
-  return x.bitwise_right_shift_(16).bitwise_and_(0xffff);
+  const Tensor x = count_up(0, count, device).add_(static_cast<int32_t>(counter)).mul_(kNoiseSpread);
+  return through_noise_rounds(x).bitwise_right_shift_(16).bitwise_and_(0xffff);
 }
 
 void accumulate(const Tensor& to, const Tensor& from, std::uint64_t seed, int64_t first_index) {
@@ -236,15 +294,33 @@ void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& seco
 
 }  // namespace
 
+Tensor count_up(int64_t first, int64_t count, at::Device device) {
+  return at::arange(first, first + count, at::TensorOptions(device).dtype(at::kInt));
+}
+
+Tensor token_seeds(const Tensor& keys, std::uint32_t site) {
+  return through_noise_rounds(keys.bitwise_xor(wrapping_product(site_index(site), kNoiseSpread)));
+}
+
+Tensor draw(const Tensor& seeds, const Tensor& indices) {
+  return through_noise_rounds(seeds.bitwise_xor(indices.mul(kNoiseSpread)));
+}
+
+Tensor dropout_factors(const Tensor& seeds, const Tensor& indices, double probability) {
+  const DropRule rule = drop_rule(probability);
+  return draw(seeds, indices).ge(rule.threshold).to(at::kFloat).mul_(rule.factor);
+}
+
 const Form kForm{
     .matmul = matmul,
     .add_bias = add_bias,
     .bias_backward = bias_backward,
-    .rms_norm = rms_norm,
-    .rms_norm_backward = rms_norm_backward,
+    .norm = norm,
+    .norm_backward = norm_backward,
     .rotary = rotary,
-    .swiglu = swiglu,
-    .swiglu_backward = swiglu_backward,
+    .activate = activate,
+    .activate_backward = activate_backward,
+    .dropout = dropout,
     .attention = attention,
     .attention_backward = attention_backward,
     .copy_rows = copy_rows,
@@ -252,6 +328,7 @@ const Form kForm{
     .cross_entropy_tile = cross_entropy_tile,
     .add_loss = add_loss,
     .cross_entropy_backward = cross_entropy_backward,
+    .soft_cap = soft_cap,
     .convert = convert,
     .accumulate = accumulate,
     .add_squares = add_squares,

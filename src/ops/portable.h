@@ -1,7 +1,8 @@
 // The portable form: compositions of ATen calls. CUDA runs it, and tests run it on the CPU as well.
 //
 // It never reads a value on the host, so it never waits for the device. Its temporaries keep within base/scratch.h.
-// Like transformers, it rounds SwiGLU's intermediate products to the compute type, which halves their memory traffic.
+// Like transformers, it rounds an activation's intermediate products to the compute type, which halves their memory
+// traffic.
 #pragma once
 
 #include "base/scratch.h"
@@ -12,6 +13,14 @@ namespace shardfit::ops::portable {
 extern const Form kForm;
 
 void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch);
+
+// ops/dropout_noise.h on int32 tensors. Seeds and indices broadcast against each other.
+Tensor token_seeds(const Tensor& keys, std::uint32_t site);
+Tensor draw(const Tensor& seeds, const Tensor& indices);
+Tensor dropout_factors(const Tensor& seeds, const Tensor& indices, double probability);  // fp32
+
+// int32: first, first + 1, ...
+Tensor count_up(int64_t first, int64_t count, at::Device device);
 
 // kFlash and kEfficient call operators that ATen implements for CUDA only.
 void attention_with(AttentionKernel kernel, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,

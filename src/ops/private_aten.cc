@@ -5,12 +5,13 @@
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
 #include <limits>
+#include <optional>
+
+#include "ops/form.h"
 
 namespace shardfit::ops::private_aten {
 namespace {
@@ -19,10 +20,6 @@ constexpr double kNoDropout = 0;
 constexpr bool kCausal = true;
 constexpr int64_t kCausalFromTopLeft = 1;
 
-// Between [T,h,d] and the CPU kernel's [1,h,T,d].
-Tensor heads_first(const Tensor& x) { return x.transpose(0, 1).unsqueeze(0); }
-Tensor tokens_first(const Tensor& x) { return x.squeeze(0).transpose(0, 1); }
-
 // An upper bound serves. Never 1, for which FlashAttention takes a path meant for decoding, with another layout.
 int64_t longest_row(const PackedRows& rows) {
   int32_t longest = 2;
@@ -30,46 +27,55 @@ int64_t longest_row(const PackedRows& rows) {
   return longest;
 }
 
+// The window, if it hides any key. It counts the query itself, as efficient attention does.
+std::optional<int64_t> window_within(int64_t tokens, const AttentionShape& shape) {
+  return shape.window > 0 && shape.window < tokens ? std::optional(shape.window) : std::nullopt;
+}
+
+// FlashAttention counts the keys on either side of the query.
+struct Sides {
+  std::optional<int64_t> left;
+  std::optional<int64_t> right;
+};
+
+Sides sides_within(int64_t tokens, const AttentionShape& shape) {
+  return window_within(tokens, shape) ? Sides{shape.window - 1, 0} : Sides{};
+}
+
 }  // namespace
 
-Attended cpu_attention(const Heads& in) {
-  const auto [out, log_sums] = at::_scaled_dot_product_flash_attention_for_cpu(heads_first(in.q), heads_first(in.k),
-                                                                               heads_first(in.v), kNoDropout, kCausal);
-  return {tokens_first(out), log_sums.squeeze(0)};
-}
-
-Heads cpu_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out) {
-  const auto [d_q, d_k, d_v] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      heads_first(d_out), heads_first(in.q), heads_first(in.k), heads_first(in.v), heads_first(forward.out),
-      forward.log_sums.unsqueeze(0), kNoDropout, kCausal);
-  return {tokens_first(d_q), tokens_first(d_k), tokens_first(d_v)};
-}
-
-Attended flash_attention(const Heads& in, const PackedRows& rows) {
+Attended flash_attention(const Heads& in, const PackedRows& rows, const AttentionShape& shape) {
   const int64_t longest = longest_row(rows);
+  const Sides sides = sides_within(longest, shape);
   const auto results = at::_flash_attention_forward(in.q, in.k, in.v, rows.device_bounds, rows.device_bounds, longest,
-                                                    longest, kNoDropout, kCausal, /*return_debug_mask=*/false);
+                                                    longest, kNoDropout, kCausal, /*return_debug_mask=*/false,
+                                                    score_scale(shape), sides.left, sides.right);
   return {std::get<0>(results), std::get<1>(results)};
 }
 
-Heads flash_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out, const PackedRows& rows) {
+Heads flash_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out, const PackedRows& rows,
+                               const AttentionShape& shape) {
   const int64_t longest = longest_row(rows);
+  const Sides sides = sides_within(longest, shape);
   const Tensor unread_rng_state = in.q.new_empty({2}, at::kUInt64);
   // The kernel assumes that log_sums is contiguous, and does not check.
   const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
       d_out, in.q, in.k, in.v, forward.out, forward.log_sums.contiguous(), rows.device_bounds, rows.device_bounds,
-      longest, longest, kNoDropout, kCausal, unread_rng_state, /*unused=*/unread_rng_state);
+      longest, longest, kNoDropout, kCausal, unread_rng_state, /*unused=*/unread_rng_state, score_scale(shape),
+      sides.left, sides.right);
   return {d_q, d_k, d_v};
 }
 
-Attended efficient_attention(const Heads& in) {
+Attended efficient_attention(const Heads& in, const AttentionShape& shape) {
   const auto results = at::_efficient_attention_forward(
       in.q.unsqueeze(0), in.k.unsqueeze(0), in.v.unsqueeze(0), /*bias=*/{}, /*cu_seqlens_q=*/{}, /*cu_seqlens_k=*/{},
-      /*max_seqlen_q=*/{}, /*max_seqlen_k=*/{}, kNoDropout, kCausalFromTopLeft, /*compute_log_sumexp=*/true);
+      /*max_seqlen_q=*/{}, /*max_seqlen_k=*/{}, kNoDropout, kCausalFromTopLeft, /*compute_log_sumexp=*/true,
+      score_scale(shape), /*seqlen_k=*/{}, window_within(in.q.size(0), shape));
   return {std::get<0>(results).squeeze(0), std::get<1>(results).squeeze(0).narrow(1, 0, in.q.size(0))};
 }
 
-Heads efficient_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out) {
+Heads efficient_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out,
+                                   const AttentionShape& shape) {
   const int64_t tokens = in.q.size(0);
   // The kernel reads log_sums in blocks of 32. Infinity gives the queries past the end a probability of 0.
   const Tensor padded =
@@ -80,7 +86,8 @@ Heads efficient_attention_backward(const Heads& in, const Attended& forward, con
   const auto results = at::_efficient_attention_backward(
       d_out.unsqueeze(0), in.q.unsqueeze(0), in.k.unsqueeze(0), in.v.unsqueeze(0), /*bias=*/{},
       forward.out.contiguous().unsqueeze(0), /*cu_seqlens_q=*/{}, /*cu_seqlens_k=*/{}, tokens, tokens, padded,
-      kNoDropout, unread_seed, /*philox_offset=*/unread_seed, kCausalFromTopLeft, /*bias_requires_grad=*/false);
+      kNoDropout, unread_seed, /*philox_offset=*/unread_seed, kCausalFromTopLeft, /*bias_requires_grad=*/false,
+      score_scale(shape), /*num_splits_key=*/{}, window_within(tokens, shape));
   return {std::get<0>(results).squeeze(0), std::get<1>(results).squeeze(0), std::get<2>(results).squeeze(0)};
 }
 

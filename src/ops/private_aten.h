@@ -1,5 +1,5 @@
 // The only calls of ATen's private operators, whose conventions may change with any release of torch.
-// All attention here is causal, scaled by 1 / sqrt(d), and allocates its results.
+// All attention here is causal, takes only the shape's scale and window, and allocates its results.
 #pragma once
 
 #include "ops/ops.h"
@@ -18,17 +18,15 @@ struct Attended {
   Tensor log_sums;  // [h,T], fp32
 };
 
-// CPU, one row, fp32.
-Attended cpu_attention(const Heads& in);
-Heads cpu_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out);
-
 // CUDA from sm80, all rows of a pack, 16 bits.
-Attended flash_attention(const Heads& in, const PackedRows& rows);
-Heads flash_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out, const PackedRows& rows);
+Attended flash_attention(const Heads& in, const PackedRows& rows, const AttentionShape& shape);
+Heads flash_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out, const PackedRows& rows,
+                               const AttentionShape& shape);
 
 // CUDA, one row, g = h.
-Attended efficient_attention(const Heads& in);
-Heads efficient_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out);
+Attended efficient_attention(const Heads& in, const AttentionShape& shape);
+Heads efficient_attention_backward(const Heads& in, const Attended& forward, const Tensor& d_out,
+                                   const AttentionShape& shape);
 
 // All fp32. The gradient is taken as it is: step.gradient_scale is not applied.
 void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,

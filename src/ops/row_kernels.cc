@@ -16,13 +16,32 @@ HWY_BEFORE_NAMESPACE();
 namespace shardfit::ops::kernels::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE float inverse_rms(Floats squares, int64_t n, float epsilon) {
-  return 1 / std::sqrt(sum_of(squares) / static_cast<float>(n) + epsilon);
-}
+HWY_INLINE float mean_of(Floats sums, int64_t n) { return sum_of(sums) / static_cast<float>(n); }
 
 HWY_INLINE Floats sigmoid(Floats x) {
   const Floats small = exp_or_zero(hn::Neg(hn::Abs(x)));
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(small, splat(1)));
+}
+
+struct Activated {
+  Floats value;
+  Floats slope;
+};
+
+// Both activations are x * sigmoid(u): u = x for SiLU, and u = 2 sqrt(2 / pi) (x + 0.044715 x^3) for GELU.
+HWY_INLINE Activated activated(Floats x, Activation f) {
+  Floats u = x;
+  Floats u_slope = splat(1);
+  if (f == Activation::kGeluTanh) {
+    constexpr float kLinear = 1.5957691216F;
+    constexpr float kCubic = kLinear * 0.044715F;
+    const Floats square = hn::Mul(x, x);
+    u = hn::Mul(x, hn::MulAdd(square, splat(kCubic), splat(kLinear)));
+    u_slope = hn::MulAdd(square, splat(3 * kCubic), splat(kLinear));
+  }
+  const Floats open = sigmoid(u);
+  const Floats value = hn::Mul(x, open);
+  return {value, hn::MulAdd(hn::Mul(value, hn::Sub(splat(1), open)), u_slope, open)};
 }
 
 template <class T>
@@ -30,80 +49,148 @@ struct Loops {
   static T* typed(void* data) { return static_cast<T*>(data); }
   static const T* typed(const void* data) { return static_cast<const T*>(data); }
 
-  static void rms_norm(void* y, const void* x, const void* weight, int64_t n, float epsilon) {
+  // The lanes past `count` stay 0.
+  static HWY_INLINE Floats centred(const void* x, int64_t i, int64_t count, float mean) {
+    const Floats value = hn::Sub(load(typed(x) + i, count), splat(mean));
+    return count == kLanes ? value : hn::IfThenElseZero(hn::FirstN(FloatTag(), count), value);
+  }
+
+  static HWY_INLINE Floats gain(const RowNorm& norm, int64_t i, int64_t count) {
+    return hn::Add(load(typed(norm.weight) + i, count), splat(norm.kind == NormKind::kRmsPlusOne ? 1 : 0));
+  }
+
+  static Moments moments_of(const void* x, int64_t n, const RowNorm& norm) {
+    Floats sums = splat(0);
+    if (norm.kind == NormKind::kLayer) {
+      for_each_vector(
+          n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY { sums = hn::Add(sums, load(typed(x) + i, count)); });
+    }
+    const float mean = mean_of(sums, n);
     Floats squares = splat(0);
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      const Floats value = load(typed(x) + i, count);
+      const Floats value = centred(x, i, count, mean);
       squares = hn::MulAdd(value, value, squares);
     });
-    const Floats scale = splat(inverse_rms(squares, n, epsilon));
+    return {mean, 1 / std::sqrt(mean_of(squares, n) + norm.epsilon)};
+  }
+
+  static void norm(void* y, const void* x, int64_t n, const RowNorm& settings) {
+    const RowNorm norm = settings;  // A copy, which the stores cannot alias.
+    const Moments moments = moments_of(x, n, norm);
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      store(hn::Mul(hn::Mul(load(typed(x) + i, count), scale), load(typed(weight) + i, count)), typed(y) + i, count);
+      const Floats normed = hn::Mul(centred(x, i, count, moments.mean), splat(moments.scale));
+      const Floats bias = norm.kind == NormKind::kLayer ? load(typed(norm.bias) + i, count) : splat(0);
+      store(hn::MulAdd(normed, gain(norm, i, count), bias), typed(y) + i, count);
     });
   }
 
-  // With s = 1 / rms(x) and u = d_y * weight, the gradient is s * (u - x * s^2 * mean(u * x)).
-  static float rms_norm_backward(void* d_x, const void* d_y, const void* x, const void* weight, int64_t n,
-                                 float epsilon) {
+  // With c = x - mean, s = scale and u = d_y * gain, the gradient is s * (u - c * s^2 * mean(u * c)). A norm that
+  // centres x also centres u.
+  static Moments norm_backward(void* d_x, const void* d_y, const void* x, int64_t n, const RowNorm& settings) {
+    const RowNorm norm = settings;
+    const Moments moments = moments_of(x, n, norm);
     const auto upstream = [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      return hn::Mul(load(typed(d_y) + i, count), load(typed(weight) + i, count));
+      return hn::Mul(load(typed(d_y) + i, count), gain(norm, i, count));
     };
-    Floats squares = splat(0);
+    Floats sums = splat(0);
     Floats products = splat(0);
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      const Floats value = load(typed(x) + i, count);
-      squares = hn::MulAdd(value, value, squares);
-      products = hn::MulAdd(upstream(i, count), value, products);
+      const Floats u = upstream(i, count);
+      sums = hn::Add(sums, u);
+      products = hn::MulAdd(u, centred(x, i, count, moments.mean), products);
     });
-    const float scale = inverse_rms(squares, n, epsilon);
-    const Floats along_x = splat(sum_of(products) / static_cast<float>(n) * scale * scale);
+    const Floats offset = splat(norm.kind == NormKind::kLayer ? mean_of(sums, n) : 0);
+    const Floats along_x = splat(mean_of(products, n) * moments.scale * moments.scale);
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      const Floats across_x = hn::NegMulAdd(load(typed(x) + i, count), along_x, upstream(i, count));
-      store(hn::MulAdd(across_x, splat(scale), load(typed(d_x) + i, count)), typed(d_x) + i, count);
+      const Floats across_x =
+          hn::NegMulAdd(centred(x, i, count, moments.mean), along_x, hn::Sub(upstream(i, count), offset));
+      store(hn::MulAdd(across_x, splat(moments.scale), load(typed(d_x) + i, count)), typed(d_x) + i, count);
     });
-    return scale;
+    return moments;
   }
 
-  static void add_product(float* to, const void* a, const void* b, float scale, int64_t n) {
+  static void add_normed_product(float* to, const void* d_y, const void* x, int64_t n, Moments moments) {
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      const Floats scaled = hn::Mul(load(typed(b) + i, count), splat(scale));
-      store(hn::MulAdd(load(typed(a) + i, count), scaled, load(to + i, count)), to + i, count);
+      const Floats normed = hn::Mul(centred(x, i, count, moments.mean), splat(moments.scale));
+      store(hn::MulAdd(load(typed(d_y) + i, count), normed, load(to + i, count)), to + i, count);
     });
   }
 
-  static void rotary(void* x, int64_t heads, int64_t head_dim, const float* angles, float direction) {
-    const int64_t half = head_dim / 2;
-    for_each_vector(half, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
+  static HWY_INLINE void turn(Floats& first, Floats& second, Floats cosine, Floats sine) {
+    const Floats turned = hn::NegMulAdd(second, sine, hn::Mul(first, cosine));
+    second = hn::MulAdd(first, sine, hn::Mul(second, cosine));
+    first = turned;
+  }
+
+  static HWY_INLINE void turn_halves(T* x, int64_t half, int64_t count, Floats cosine, Floats sine) {
+    Floats first = load(x, count);
+    Floats second = load(x + half, count);
+    turn(first, second, cosine, sine);
+    store(first, x, count);
+    store(second, x + half, count);
+  }
+
+  // `count` pairs fill up to two vectors.
+  static HWY_INLINE void turn_adjacent(T* x, int64_t count, Floats cosine, Floats sine) {
+    const int64_t front = std::min(2 * count, kLanes);
+    const int64_t back = std::min(2 * count - front, kLanes);
+    float pairs[2 * kLanes];
+    store_whole(load(x, front), pairs);
+    store_whole(load(x + front, back), pairs + kLanes);
+    Floats first;
+    Floats second;
+    hn::LoadInterleaved2(FloatTag(), pairs, first, second);
+    turn(first, second, cosine, sine);
+    hn::StoreInterleaved2(first, second, FloatTag(), pairs);
+    store(load_whole(pairs), x, front);
+    store(load_whole(pairs + kLanes), x + front, back);
+  }
+
+  static void rotary(void* x, const float* angles, const RowRotation& rotation) {
+    const RowRotation r = rotation;
+    for_each_vector(r.half, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
       const Floats cosine = load(angles + i, count);
-      const Floats sine = hn::Mul(load(angles + half + i, count), splat(direction));
-      for (int64_t head = 0; head < heads; ++head) {
-        T* pair = typed(x) + head * head_dim + i;
-        const Floats low = load(pair, count);
-        const Floats high = load(pair + half, count);
-        store(hn::NegMulAdd(high, sine, hn::Mul(low, cosine)), pair, count);
-        store(hn::MulAdd(low, sine, hn::Mul(high, cosine)), pair + half, count);
+      const Floats sine = hn::Mul(load(angles + r.half + i, count), splat(r.direction));
+      for (int64_t head = 0; head < r.heads; ++head) {
+        if (r.adjacent) {
+          turn_adjacent(typed(x) + head * r.head_dim + 2 * i, count, cosine, sine);
+        } else {
+          turn_halves(typed(x) + head * r.head_dim + i, r.half, count, cosine, sine);
+        }
       }
     });
   }
 
-  static void swiglu(void* y, const void* gate_up, int64_t n) {
+  static void activate(void* y, const void* x, int64_t n, Activation f, bool gated) {
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      const Floats gate = load(typed(gate_up) + i, count);
-      store(hn::Mul(hn::Mul(gate, sigmoid(gate)), load(typed(gate_up) + n + i, count)), typed(y) + i, count);
+      const Floats up = gated ? load(typed(x) + n + i, count) : splat(1);
+      store(hn::Mul(activated(load(typed(x) + i, count), f).value, up), typed(y) + i, count);
     });
   }
 
-  static void swiglu_backward(void* gate_up, void* d_y, int64_t n) {
+  static void activate_backward(void* x, void* d_y, int64_t n, Activation f, bool gated) {
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      const Floats gate = load(typed(gate_up) + i, count);
-      const Floats up = load(typed(gate_up) + n + i, count);
+      const Activated gate = activated(load(typed(x) + i, count), f);
+      const Floats up = gated ? load(typed(x) + n + i, count) : splat(1);
       const Floats upstream = load(typed(d_y) + i, count);
-      const Floats open = sigmoid(gate);
-      const Floats silu = hn::Mul(gate, open);
-      const Floats slope = hn::MulAdd(silu, hn::Sub(splat(1), open), open);
-      store(hn::Mul(hn::Mul(upstream, up), slope), typed(gate_up) + i, count);
-      store(hn::Mul(upstream, silu), typed(gate_up) + n + i, count);
-      store(hn::Mul(silu, up), typed(d_y) + i, count);
+      store(hn::Mul(hn::Mul(upstream, up), gate.slope), typed(x) + i, count);
+      if (gated) store(hn::Mul(upstream, gate.value), typed(x) + n + i, count);
+      store(hn::Mul(gate.value, up), typed(d_y) + i, count);
+    });
+  }
+
+  static void dropout(void* to, const void* from, int64_t n, int32_t seed, DropRule rule, bool add) {
+    const Ints lanes = hn::Iota(IntTag(), 0);
+    for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
+      const Floats factors = dropout_factors(splat_int(seed), hn::Add(lanes, splat_int(i)), rule);
+      const Floats before = add ? load(typed(to) + i, count) : splat(0);
+      store(hn::MulAdd(load(typed(from) + i, count), factors, before), typed(to) + i, count);
+    });
+  }
+
+  static void soft_cap(void* x, int64_t n, float cap) {
+    for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
+      store(capped(load(typed(x) + i, count), cap), typed(x) + i, count);
     });
   }
 
@@ -131,22 +218,35 @@ struct Loops {
     return static_cast<float>(shift + std::log(sum));
   }
 
-  static void cross_entropy_backward(void* logits, int64_t n, float log_sum, int64_t label, float scale) {
+  static void cross_entropy_backward(void* logits, int64_t n, float log_sum, int64_t label, float scale, float cap) {
+    const auto factor = [&](Floats logit) SHARDFIT_VECTOR_BODY {
+      return cap > 0 ? hn::Mul(cap_slope(logit, cap), splat(scale)) : splat(scale);
+    };
     const bool has_label = label >= 0 && label < n;
     const float picked = has_label ? hn::GetLane(load(typed(logits) + label, 1)) : 0;
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
-      const Floats probability = exp_or_zero(hn::Sub(load(typed(logits) + i, count), splat(log_sum)));
-      store(hn::Mul(probability, splat(scale)), typed(logits) + i, count);
+      const Floats logit = load(typed(logits) + i, count);
+      store(hn::Mul(exp_or_zero(hn::Sub(logit, splat(log_sum))), factor(logit)), typed(logits) + i, count);
     });
-    if (has_label) store(splat(std::expm1(picked - log_sum) * scale), typed(logits) + label, 1);
+    if (!has_label) return;
+    const float error = std::expm1(picked - log_sum);
+    store(hn::Mul(splat(error), factor(splat(picked))), typed(logits) + label, 1);
   }
 };
 
 RowKernels row_table(DType type) {
   return with_element(type, [](auto element) HWY_ATTR {
     using L = Loops<decltype(element)>;
-    return RowKernels{L::rms_norm, L::rms_norm_backward, L::add_product,  L::rotary,
-                      L::swiglu,   L::swiglu_backward,   L::fold_log_sum, L::cross_entropy_backward};
+    return RowKernels{L::norm,
+                      L::norm_backward,
+                      L::add_normed_product,
+                      L::rotary,
+                      L::activate,
+                      L::activate_backward,
+                      L::dropout,
+                      L::soft_cap,
+                      L::fold_log_sum,
+                      L::cross_entropy_backward};
   });
 }
 

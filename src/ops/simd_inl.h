@@ -1,4 +1,4 @@
-// What the kernels share: fp32 vectors loaded from and stored to any of the three types, and a safe exp.
+// What the kernels share: fp32 vectors loaded from and stored to any of the three types, a safe exp, and noise.
 // Highway includes this once for each instruction set, hence the guard.
 #if defined(SHARDFIT_OPS_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDFIT_OPS_SIMD_INL_H
@@ -13,6 +13,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "ops/dropout_noise.h"
 
 // Marks the body of a loop over vectors.
 #undef SHARDFIT_VECTOR_BODY
@@ -124,10 +125,44 @@ HWY_INLINE void for_each_vector(int64_t n, const Body& body) {
 
 // exp(x) for x <= 0, and NaN for NaN, which Highway's Exp turns into 0. Results below exp(-40) = 4e-18 are 0: they
 // change no fp32 sum, and would become denormal, and so slow, in the matrix products that follow.
+// It is 2^n exp(r) with x = n ln 2 + r, and Taylor's series for exp(r), whose remainder is below 1e-8.
 HWY_INLINE Floats exp_or_zero(Floats x) {
-  const Floats lowest = splat(-40.0F);
-  const Floats y = hn::IfThenElseZero(hn::Gt(x, lowest), hn::Exp(FloatTag(), hn::Max(x, lowest)));
-  return hn::IfThenElse(hn::IsNaN(x), x, y);
+  const auto negligible = hn::Lt(x, splat(-40.0F));
+  x = hn::IfThenZeroElse(negligible, x);
+  const Floats rounder = splat(0x1.8p23F + 127);  // Added to a number, leaves n + 127 in the lowest bits.
+  const Floats biased = hn::MulAdd(x, splat(1.44269504F), rounder);
+  const Floats n = hn::Sub(biased, rounder);
+  const Floats r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
+  Floats series = hn::MulAdd(r, splat(1.0F / 5040), splat(1.0F / 720));
+  series = hn::MulAdd(series, r, splat(1.0F / 120));
+  series = hn::MulAdd(series, r, splat(1.0F / 24));
+  series = hn::MulAdd(series, r, splat(1.0F / 6));
+  series = hn::MulAdd(series, r, splat(0.5F));
+  series = hn::MulAdd(series, r, splat(1));
+  series = hn::MulAdd(series, r, splat(1));
+  return hn::IfThenZeroElse(negligible, hn::Mul(series, from_bits(hn::ShiftLeft<23>(bits_of(biased)))));
+}
+
+// cap * tanh(x / cap), and NaN for NaN.
+HWY_INLINE Floats capped(Floats x, float cap) {
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Mul(hn::Tanh(FloatTag(), hn::Mul(x, splat(1 / cap))), splat(cap)));
+}
+
+// The derivative of that, from its result.
+HWY_INLINE Floats cap_slope(Floats y, float cap) {
+  const Floats tanh = hn::Mul(y, splat(1 / cap));
+  return hn::NegMulAdd(tanh, tanh, splat(1));
+}
+
+HWY_INLINE Ints through_noise_rounds(Ints x) {
+  x = hn::Mul(hn::Xor(x, hn::ShiftRight<kNoiseRounds[0].shift>(x)), splat_int(kNoiseRounds[0].multiplier));
+  return hn::Mul(hn::Xor(x, hn::ShiftRight<kNoiseRounds[1].shift>(x)), splat_int(kNoiseRounds[1].multiplier));
+}
+
+// 0 where draw(seeds, indices) drops an element, and the rule's factor elsewhere.
+HWY_INLINE Floats dropout_factors(Ints seeds, Ints indices, DropRule rule) {
+  const Ints drawn = through_noise_rounds(hn::Xor(seeds, hn::Mul(indices, splat_int(kNoiseSpread))));
+  return hn::IfThenZeroElse(hn::RebindMask(FloatTag(), hn::Lt(drawn, splat_int(rule.threshold))), splat(rule.factor));
 }
 
 // Calls body with a value of the element type.
