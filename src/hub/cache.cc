@@ -26,13 +26,6 @@ Path user_home() {
   throw UserError("There is no home folder for the model cache. Set HF_HOME.");
 }
 
-// huggingface_hub expands a leading ~ that the shell left alone.
-std::optional<Path> folder_in(const char* variable) {
-  const auto value = environment(variable);
-  if (!value) return std::nullopt;
-  return *value == "~" || value->starts_with("~/") ? user_home().string() + value->substr(1) : *value;
-}
-
 [[noreturn]] void cannot_write(const Path& path, const std::string& cause) {
   throw RunError(
       fmt::format("{}: cannot write to the model cache: {}. Set HF_HUB_CACHE to a folder that you can "
@@ -69,6 +62,12 @@ bool is_still_named(const File& file) {
 }
 
 }  // namespace
+
+std::optional<Path> folder_in(const char* variable) {
+  const auto value = environment(variable);
+  if (!value) return std::nullopt;
+  return *value == "~" || value->starts_with("~/") ? user_home().string() + value->substr(1) : *value;
+}
 
 Path hugging_face_home() {
   if (const auto home = folder_in("HF_HOME")) return *home;

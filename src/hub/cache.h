@@ -16,6 +16,9 @@
 
 namespace shardfit {
 
+// The folder that an environment variable names. As in the Python clients, a leading ~ that the shell left is expanded.
+std::optional<Path> folder_in(const char* variable);
+
 Path hugging_face_home();
 Path standard_cache();
 

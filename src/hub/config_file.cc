@@ -13,6 +13,10 @@ namespace {
 
 constexpr double kLargestNumber = 1e30;  // Well inside fp32.
 
+bool is_positive(const Json& value) {
+  return value.is_number() && value.get<double>() >= 1 / kLargestNumber && value.get<double>() <= kLargestNumber;
+}
+
 std::string describe(const Json& value) {
   if (value.is_string()) return in_quotes(value.get_ref<const std::string&>());
   if (value.is_structured()) return value.is_array() ? "a list" : "an object";
@@ -51,9 +55,7 @@ int64_t ConfigFile::integer(const std::string& key, int64_t least, int64_t most,
 double ConfigFile::positive(const std::string& key, std::optional<double> fallback) const {
   if (fallback && !has(key)) return *fallback;
   const Json& value = require(key);
-  if (!value.is_number() || value.get<double>() < 1 / kLargestNumber || value.get<double>() > kLargestNumber) {
-    expected(key, "a positive number, from 1e-30 to 1e30");
-  }
+  if (!is_positive(value)) expected(key, "a positive number, from 1e-30 to 1e30");
   return value.get<double>();
 }
 
@@ -62,6 +64,15 @@ double ConfigFile::non_negative(const std::string& key, double fallback) const {
   if (value == nullptr) return fallback;
   if (!value->is_number() || value->get<double>() < 0 || value->get<double>() > kLargestNumber) {
     expected(key, "a number from 0 to 1e30");
+  }
+  return value->get<double>();
+}
+
+double ConfigFile::probability(const std::string& key, double fallback) const {
+  const Json* value = find(key);
+  if (value == nullptr) return fallback;
+  if (!value->is_number() || value->get<double>() < 0 || value->get<double>() >= 1) {
+    expected(key, "a number from 0 to below 1");
   }
   return value->get<double>();
 }
@@ -85,6 +96,14 @@ std::vector<std::string> ConfigFile::texts(const std::string& key) const {
   if (value == nullptr) return {};
   if (!value->is_array() || !std::ranges::all_of(*value, &Json::is_string)) expected(key, "a list of strings");
   return value->get<std::vector<std::string>>();
+}
+
+std::vector<double> ConfigFile::positives(const std::string& key, int64_t count) const {
+  const Json& value = require(key);
+  if (!value.is_array() || std::ssize(value) != count || !std::ranges::all_of(value, is_positive)) {
+    expected(key, "a list of " + counted(count, "positive number"));
+  }
+  return value.get<std::vector<double>>();
 }
 
 std::optional<ConfigFile> ConfigFile::section(const std::string& key) const {

@@ -23,12 +23,15 @@ class ConfigFile {
   int64_t integer(const std::string& key, int64_t least, int64_t most, std::optional<int64_t> fallback = {}) const;
   double positive(const std::string& key, std::optional<double> fallback = {}) const;
   double non_negative(const std::string& key, double fallback) const;
+  double probability(const std::string& key, double fallback) const;  // From 0 to below 1.
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::string& fallback) const;
   std::vector<std::string> texts(const std::string& key) const;
+  std::vector<double> positives(const std::string& key, int64_t count) const;
 
   std::optional<ConfigFile> section(const std::string& key) const;  // Empty also for {}.
 
+  Path folder() const { return path_.parent_path(); }
   std::string about(std::string_view problem) const;  // `problem` with the file's name in front.
   std::string full_name(const std::string& key) const { return prefix_ + key; }
 

@@ -4,15 +4,17 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "hub/digest.h"
 #include "hub/download.h"
-#include "hub/safetensors.h"
+#include "hub/family.h"
+#include "hub/modelscope.h"
+#include "hub/weight_files.h"
 
 namespace shardfit {
 namespace {
@@ -28,9 +30,13 @@ constexpr std::array kTextFiles = {"generation_config.json",
                                    "added_tokens.json",
                                    "vocab.json",
                                    "merges.txt",
+                                   "tokenizer.model",
+                                   "ice_text.model",
+                                   "qwen.tiktoken",
                                    kTokenizerFile};
 constexpr std::chrono::milliseconds kQuickDeadline{3000};
 constexpr int kListingTries = 4;
+constexpr std::size_t kMaxCodeFiles = 64;
 
 bool is_id_part(std::string_view part) {
   constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyz0123456789_.-";
@@ -57,10 +63,14 @@ const char* offline_variable() {
   return nullptr;
 }
 
-std::vector<std::string> shards_of(const Path& snapshot) {
-  std::set<std::string> shards;
-  for (const auto& [tensor, shard] : read_shard_index(snapshot / kShardIndexFile)) shards.insert(shard);
-  return {shards.begin(), shards.end()};
+// The model's own Python files, which a saved model needs beside it. They are copied and never run.
+std::vector<std::string> code_files(const Listing& listing) {
+  std::vector<std::string> names;
+  for (const std::string& name : listing.files) {
+    const bool is_code = name.ends_with(".py") && name.find('/') == std::string::npos && stays_inside_folder(name);
+    if (is_code && name != kChatGlmCodeFile && names.size() < kMaxCodeFiles) names.push_back(name);
+  }
+  return names;
 }
 
 // What the Hub has said to this process; empty where it did not answer. A command that asks for the config first and
@@ -127,12 +137,7 @@ class Locator {
   // A file that the request cannot do without, and that the cached snapshot lacks.
   std::optional<std::string> first_missing() const {
     if (!was_downloaded()) return kConfigFile;
-    if (!wants(ModelFiles::kWeights) || cache_.has(cached_, kWeightsFile)) return std::nullopt;
-    if (!cache_.has(cached_, kShardIndexFile)) return kWeightsFile;
-    for (const std::string& shard : shards_of(cache_.snapshot(cached_))) {
-      if (!cache_.has(cached_, shard)) return shard;
-    }
-    return std::nullopt;
+    return wants(ModelFiles::kWeights) ? missing_weight_file(cache_.snapshot(cached_)) : std::nullopt;
   }
 
   // Empty if the cached snapshot is to serve instead. One that is `ready` is worth only one short attempt.
@@ -170,35 +175,34 @@ class Locator {
   }
 
   std::vector<std::string> weight_files(HubClient& hub, const Listing& listing) const {
-    if (listing.files.contains(kWeightsFile) || !listing.files.contains(kShardIndexFile)) {
-      const bool pickled =
-          listing.files.contains("pytorch_model.bin") || listing.files.contains("pytorch_model.bin.index.json");
-      if (pickled && !listing.files.contains(kWeightsFile)) throw UserError(only_pickled_weights(id_));
-      return {kWeightsFile};
+    for (const char* name : kWeightEntryPoints) {
+      if (!listing.files.contains(name)) continue;
+      if (!is_shard_index(name)) return {name};
+      download(hub, cache_, id_, listing.commit, {name}, /*show_progress=*/false);
+      return shards_of(cache_.snapshot(listing.commit) / name);
     }
-    download(hub, cache_, id_, listing.commit, {kShardIndexFile}, /*show_progress=*/false);
-    return shards_of(cache_.snapshot(listing.commit));
+    return {kWeightsFile};
   }
 
   void fetch(HubClient& hub, const Listing& listing) const {
     require_listed(listing, kConfigFile);
-    std::vector<std::string> names = {kConfigFile};
+    std::vector<std::string> names;
+    std::vector<std::string> absent;
+    if (listing.files.contains(kChatGlmCodeFile)) names.emplace_back(kChatGlmCodeFile);
+    names.emplace_back(kConfigFile);
     if (wants(ModelFiles::kTokenizer)) {
-      for (const char* name : kTextFiles) {
-        if (listing.files.contains(name)) {
-          names.emplace_back(name);
-        } else {
-          cache_.record_absent(listing.commit, name);
-        }
-      }
+      for (const char* name : kTextFiles) (listing.files.contains(name) ? names : absent).emplace_back(name);
     }
     if (wants(ModelFiles::kWeights)) {
+      std::ranges::move(code_files(listing), std::back_inserter(names));
       for (const std::string& name : weight_files(hub, listing)) {
         require_listed(listing, name);
         names.push_back(name);
       }
     }
     download(hub, cache_, id_, listing.commit, names, request_.show_progress);
+    // Only now: a tokenizer.json that is known to be absent says that the tokenizer's other files have arrived.
+    for (const std::string& name : absent) cache_.record_absent(listing.commit, name);
   }
 
   const ModelRequest& request_;
@@ -227,6 +231,13 @@ Path locate_model(const ModelRequest& request) {
   if (!stays_inside_folder(request.revision)) {
     throw UserError(
         fmt::format("{}: {} cannot be a revision. Give a branch, a tag or a commit.", id, in_quotes(request.revision)));
+  }
+
+  if (const auto folder = marked ? std::nullopt : find_in_modelscope(id, request)) {
+    if (request.show_progress && request.files == ModelFiles::kWeights) {
+      log_note(fmt::format("Using {} from ModelScope's cache, at {}.", id, folder->string()));
+    }
+    return *folder;
   }
 
   Locator locator(request, id);

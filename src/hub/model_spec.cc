@@ -17,32 +17,39 @@ namespace {
 struct Family {
   std::string_view model_type;
   void (*read)(const ConfigFile&, ModelSpec&);
-  bool trainable;
 };
 
 constexpr std::array kFamilies = {
-    Family{"llama", read_llama, true},      Family{"qwen2", read_qwen2, true}, Family{"chatglm", read_chatglm, false},
-    Family{"mistral", read_mistral, false}, Family{"qwen", read_qwen, false},  Family{"qwen3", read_qwen3, false},
+    Family{"chatglm", read_chatglm}, Family{"gemma2", read_gemma2},   Family{"gemma3_text", read_gemma3},
+    Family{"glm", read_glm},         Family{"glm4", read_glm4},       Family{"gpt2", read_gpt2},
+    Family{"llama", read_llama},     Family{"mistral", read_mistral}, Family{"phi3", read_phi3},
+    Family{"qwen", read_qwen},       Family{"qwen2", read_qwen2},     Family{"qwen3", read_qwen3},
 };
-
-std::string model_types(bool trainable) {
-  std::vector<std::string> names;
-  for (const Family& family : kFamilies) {
-    if (family.trainable == trainable) names.emplace_back(family.model_type);
-  }
-  return join(names);
-}
 
 const Family& family_of(const ConfigFile& config) {
   const std::string type = config.text("model_type", "");
   const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
-  if (family == kFamilies.end()) {
+  if (family != kFamilies.end()) return *family;
+  if (type == "gemma3") {
     throw UserError(
-        config.about(fmt::format("{}. Choose a model of a type that can be trained ({}) or planned ({}).",
-                                 type.empty() ? "model_type is missing" : "unknown model_type " + in_quotes(type),
-                                 model_types(true), model_types(false))));
+        config.about("this Gemma 3 also reads images. Save its text model alone, as a Gemma3ForCausalLM with "
+                     "model_type gemma3_text, "
+                     "and use that folder."));
   }
-  return *family;
+  std::vector<std::string> known;
+  known.reserve(kFamilies.size());
+  for (const Family& other : kFamilies) known.emplace_back(other.model_type);
+  throw UserError(config.about(
+      fmt::format("{}. Choose a model of one of these types: {}.",
+                  type.empty() ? "model_type is missing" : "unknown model_type " + in_quotes(type), join(known))));
+}
+
+// A claim that only the weight files can confirm, so an unknown name is no error.
+void read_stored_dtype(const ConfigFile& config, ModelSpec& spec) {
+  const std::string name = config.text("dtype", config.text("torch_dtype", ""));
+  if (name == "float32") spec.stored_dtype = DType::kFloat32;
+  if (name == "bfloat16") spec.stored_dtype = DType::kBFloat16;
+  if (name == "float16") spec.stored_dtype = DType::kFloat16;
 }
 
 int64_t total_elements(const std::vector<TensorSpec>& tensors) {
@@ -62,6 +69,7 @@ std::vector<TensorSpec> ModelSpec::tensors_of_layer(int64_t layer) const {
 
 std::vector<TensorSpec> ModelSpec::all_tensors() const {
   std::vector<TensorSpec> tensors = {embedding};
+  if (positions) tensors.push_back(*positions);
   for (int64_t layer = 0; layer < layers; ++layer) {
     for (TensorSpec& tensor : tensors_of_layer(layer)) tensors.push_back(std::move(tensor));
   }
@@ -72,21 +80,29 @@ std::vector<TensorSpec> ModelSpec::all_tensors() const {
 
 int64_t ModelSpec::parameters() const {
   return embedding.elements() + layers * total_elements(layer_tensors) + total_elements(final_norm) +
-         (head ? head->elements() : 0);
+         (positions ? positions->elements() : 0) + (head ? head->elements() : 0);
+}
+
+std::string ModelSpec::name_in_language_model(const std::string& name) const {
+  if (const std::size_t at = name.find(head_module); at != std::string::npos) return name.substr(at);
+  return name.starts_with(stored_prefix) ? base_prefix + name.substr(stored_prefix.size()) : name;
+}
+
+std::string ModelSpec::name_in_base_model(const std::string& name) const {
+  const std::string full = name_in_language_model(name);
+  return full.starts_with(base_prefix) ? full.substr(base_prefix.size()) : full;
 }
 
 ModelSpec read_model_spec(const Path& config_json) {
   const ConfigFile config(config_json);
   const Family& family = family_of(config);
   ModelSpec spec{.model_type = std::string(family.model_type)};
-  if (!family.trainable) {
-    forbid_training(config, spec,
-                    fmt::format("its model_type is {}. Choose one of {}", spec.model_type, model_types(true)));
-  }
   if (config.has("quantization_config")) {
     forbid_training(config, spec, "it is quantized (it has a quantization_config). Use its 16-bit release");
   }
   family.read(config, spec);
+  read_stored_dtype(config, spec);
+  spec.stored_prefix = spec.base_prefix;
   std::ranges::stable_sort(spec.layer_tensors, {}, &TensorSpec::role);
   if (spec.parameters() > kMaxParameters) {
     throw UserError(config.about(fmt::format("these sizes make {} parameters, and the limit is {}. Correct them.",

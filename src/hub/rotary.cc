@@ -7,18 +7,18 @@
 #include <numbers>
 
 #include "base/text.h"
+#include "hub/family.h"
 
 namespace shardfit {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
-constexpr double kDefaultTheta = 10000;
 
 float narrow(double value) { return static_cast<float>(value); }
 
-// theta^(2i / head_dim): the positions that turn pair i by one radian.
-float period(double theta, int64_t pair, int64_t head_dim) {
-  return std::pow(narrow(theta), static_cast<float>(2 * pair) / static_cast<float>(head_dim));
+// theta^(2i / width): the positions that turn pair i by one radian.
+float period(double theta, int64_t pair, int64_t width) {
+  return std::pow(narrow(theta), static_cast<float>(2 * pair) / static_cast<float>(width));
 }
 
 void scale_linearly(const ConfigFile& scaling, Rotary& rotary) {
@@ -52,12 +52,12 @@ double yarn_multiplier(const ConfigFile& scaling, double factor) {
 }
 
 // Pairs that turn often within the original context are kept, those that turn seldom stretched, with a ramp between.
-void scale_as_yarn(const ConfigFile& scaling, double theta, int64_t head_dim, int64_t max_positions, Rotary& rotary) {
+void scale_as_yarn(const ConfigFile& scaling, double theta, int64_t width, int64_t max_positions, Rotary& rotary) {
   const double factor = scaling.positive("factor");
   const double context = scaling.positive("original_max_position_embeddings", max_positions);
-  const auto width = static_cast<double>(head_dim);
+  const auto dimensions = static_cast<double>(width);
   const auto pair_that_turns = [&](double times) {
-    return width * std::log(context / (times * kTurn)) / (2 * std::log(theta));
+    return dimensions * std::log(context / (times * kTurn)) / (2 * std::log(theta));
   };
   double first = pair_that_turns(scaling.positive("beta_fast", 32));
   double last = pair_that_turns(scaling.positive("beta_slow", 1));
@@ -66,72 +66,160 @@ void scale_as_yarn(const ConfigFile& scaling, double theta, int64_t head_dim, in
     last = std::ceil(last);
   }
   first = std::max(first, 0.0);
-  last = std::min(last, width - 1);
+  last = std::min(last, dimensions - 1);
   if (first == last) last += 0.001;
 
-  for (int64_t pair = 0; pair < head_dim / 2; ++pair) {
+  for (int64_t pair = 0; pair < width / 2; ++pair) {
     const float kept = 1 - std::clamp((static_cast<float>(pair) - narrow(first)) / narrow(last - first), 0.0F, 1.0F);
-    const float stretched = 1 / (narrow(factor) * period(theta, pair, head_dim));
+    const float stretched = 1 / (narrow(factor) * period(theta, pair, width));
     rotary.frequencies[pair] = stretched * (1 - kept) + rotary.frequencies[pair] * kept;
   }
   rotary.multiplier = yarn_multiplier(scaling, factor);
 }
 
-void scale(const ConfigFile& scaling, double theta, int64_t head_dim, int64_t max_positions, Rotary& rotary) {
-  const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
-  if (!scaling.has(key) && scaling.has("factor")) scaling.reject("rope_type", "is missing");
-  const std::string kind = scaling.text(key, "default");
-  if (scaling.text("type", kind) != kind) scaling.reject("type", "disagrees with rope_type");
+// Each pair has a stretch of its own: one for rows within the original context, and another for longer rows.
+void scale_as_longrope(const ConfigFile& config, const ConfigFile& scaling, const RotaryRules& rules, double theta,
+                       int64_t width, ModelSpec& spec) {
+  const std::string key = "original_max_position_embeddings";
+  const int64_t context =
+      (config.has(key) ? config : scaling)
+          .integer(key, 2, kMaxPositions, rules.default_original_positions.value_or(spec.max_positions));
+  const double ratio = static_cast<double>(spec.max_positions) / static_cast<double>(context);
+  const double factor = config.has(key) ? ratio : scaling.positive("factor", ratio);
+  const double multiplier = scaling.positive(
+      "attention_factor", factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(static_cast<double>(context))));
+  const auto stretched = [&](const char* list) {
+    Rotary rotary{.multiplier = multiplier};
+    for (const double stretch : scaling.positives(list, width / 2)) {
+      rotary.frequencies.push_back(1 / (narrow(stretch) * period(theta, std::ssize(rotary.frequencies), width)));
+    }
+    return rotary;
+  };
+  spec.rotary = stretched("short_factor");
+  spec.long_rotary = stretched("long_factor");
+  spec.long_rotary_above = context;
+}
 
+const char* kind_key(const ConfigFile& scaling) { return scaling.has("rope_type") ? "rope_type" : "type"; }
+
+std::string kind_of(const ConfigFile& scaling, const RotaryRules& rules) {
+  const auto spelled = [&](const char* key) {
+    const std::string kind = scaling.text(key, "default");
+    return kind == "su" || (kind == "yarn" && rules.yarn_means_longrope) ? "longrope" : kind;
+  };
+  if (!scaling.has(kind_key(scaling)) && scaling.has("factor")) scaling.reject("rope_type", "is missing");
+  std::string kind = spelled(kind_key(scaling));
+  if (scaling.has("type") && spelled("type") != kind) scaling.reject("type", "disagrees with rope_type");
+  return kind;
+}
+
+void scale(const ConfigFile& config, const ConfigFile& scaling, const RotaryRules& rules, double theta, int64_t width,
+           ModelSpec& spec) {
+  const std::string kind = kind_of(scaling, rules);
   if (kind == "linear") {
-    scale_linearly(scaling, rotary);
+    scale_linearly(scaling, spec.rotary);
   } else if (kind == "llama3") {
-    scale_as_llama3(scaling, max_positions, rotary);
+    scale_as_llama3(scaling, spec.max_positions, spec.rotary);
   } else if (kind == "yarn") {
-    scale_as_yarn(scaling, theta, head_dim, max_positions, rotary);
+    scale_as_yarn(scaling, theta, width, spec.max_positions, spec.rotary);
+  } else if (kind == "longrope") {
+    scale_as_longrope(config, scaling, rules, theta, width, spec);
+  } else if (kind == "dynamic") {
+    // It changes nothing up to this length. Beyond it, transformers' frequencies depend on the batches that came
+    // before.
+    spec.position_limit = spec.max_positions;
   } else if (kind != "default") {
-    rotary.obstacle = fmt::format("{} is {}. Use a model whose rotary scaling is default, linear, llama3 or yarn",
-                                  scaling.full_name(key), in_quotes(kind));
+    forbid_training(
+        config, spec,
+        fmt::format("{} is {}. Use a model whose rotary scaling is default, linear, dynamic, llama3, yarn or longrope",
+                    scaling.full_name(kind_key(scaling)), in_quotes(kind)));
   }
+}
+
+bool is_finite(const Rotary& rotary) {
+  return std::ranges::all_of(rotary.frequencies, [](float frequency) { return std::isfinite(frequency); });
+}
+
+// `parameters` is the part of rope_parameters for layers with a window.
+Rotary read_window_rotary(const ConfigFile& config, const std::optional<ConfigFile>& parameters, double default_theta,
+                          int64_t width, ModelSpec& spec) {
+  double theta = read_theta(config, "rope_local_base_freq", default_theta);
+  if (parameters) {
+    theta = read_theta(*parameters, "rope_theta", theta);
+    if (kind_of(*parameters, {}) != "default") {
+      forbid_training(config, spec,
+                      fmt::format("{} is not default. Use a model that scales its full-attention layers only",
+                                  parameters->full_name(kind_key(*parameters))));
+    }
+  }
+  return {.frequencies = plain_frequencies(theta, width)};
 }
 
 }  // namespace
 
-std::vector<float> plain_frequencies(double theta, int64_t head_dim) {
-  std::vector<float> frequencies(head_dim / 2);
-  for (int64_t pair = 0; pair < head_dim / 2; ++pair) frequencies[pair] = 1 / period(theta, pair, head_dim);
+std::vector<float> plain_frequencies(double theta, int64_t width) {
+  std::vector<float> frequencies(width / 2);
+  for (int64_t pair = 0; pair < width / 2; ++pair) frequencies[pair] = 1 / period(theta, pair, width);
   return frequencies;
 }
 
-Rotary read_rotary(const ConfigFile& config, int64_t head_dim, int64_t max_positions) {
+double read_theta(const ConfigFile& config, const std::string& key, double fallback) {
+  const double theta = config.positive(key, fallback);
+  if (theta <= 1) config.reject(key, "must be more than 1");
+  return theta;
+}
+
+int64_t rotated_width(const ConfigFile& config, ModelSpec& spec, double share) {
+  const auto width = static_cast<int64_t>(static_cast<double>(spec.head_dim) * share);
+  if (width % 2 != 0) {
+    forbid_training(
+        config, spec,
+        fmt::format("an odd number of each head's dimensions, {}, would be rotated in pairs. Use a head size "
+                    "that makes it even",
+                    width));
+  }
+  return width;
+}
+
+void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& spec) {
   const std::optional<ConfigFile> old_form = config.section("rope_scaling");
-  const std::optional<ConfigFile> new_form = config.section("rope_parameters");
+  std::optional<ConfigFile> new_form = config.section("rope_parameters");
+  std::optional<ConfigFile> window_form;
+  if (new_form && (new_form->has("full_attention") || new_form->has("sliding_attention"))) {
+    if (!rules.default_window_theta)
+      config.reject("rope_parameters", "is given by layer type, which this family lacks");
+    window_form = new_form->section("sliding_attention");
+    new_form = new_form->section("full_attention");
+  }
   const std::optional<ConfigFile>& scaling = old_form ? old_form : new_form;
   const auto holder_of = [&](const char* key) -> const ConfigFile& {
     return scaling && scaling->has(key) ? *scaling : config;
   };
 
-  const ConfigFile& theta_holder = holder_of("rope_theta");
-  const double theta = theta_holder.positive("rope_theta", kDefaultTheta);
-  if (theta <= 1) theta_holder.reject("rope_theta", "must be more than 1");
-  Rotary rotary{.frequencies = plain_frequencies(theta, head_dim)};
-  if (scaling) scale(*scaling, theta, head_dim, max_positions, rotary);
-
-  if (!std::ranges::all_of(rotary.frequencies, [](float frequency) { return std::isfinite(frequency); })) {
+  const std::string share_key = "partial_rotary_factor";
+  const ConfigFile& share_holder = holder_of(share_key.c_str());
+  const double share = share_holder.positive(share_key, rules.default_share.value_or(1));
+  if (share > 1) share_holder.reject(share_key, "must be at most 1");
+  if (share != 1 && !rules.default_share) {
+    forbid_training(
+        config, spec,
+        fmt::format("{} is not 1, and {} rotates the whole of each head. Remove it", share_key, spec.model_type));
+  }
+  const int64_t width = rotated_width(config, spec, share);
+  const double theta = read_theta(holder_of("rope_theta"), "rope_theta", rules.default_theta);
+  spec.rotary = {.frequencies = plain_frequencies(theta, width)};
+  if (scaling) scale(config, *scaling, rules, theta, width, spec);
+  if (!is_finite(spec.rotary) || (spec.long_rotary && !is_finite(*spec.long_rotary))) {
     config.reject(old_form ? "rope_scaling" : "rope_parameters", "gives frequencies that are not finite");
   }
-  if (holder_of("partial_rotary_factor").positive("partial_rotary_factor", 1) != 1) {
-    rotary.obstacle = "partial_rotary_factor is not 1. Use a model that rotates the whole of each head";
-  }
-  if (head_dim % 2 != 0) {
-    rotary.obstacle =
-        fmt::format("its heads have an odd size, {}, and are rotated in pairs. Use an even head_dim", head_dim);
+  if (rules.default_window_theta) {
+    spec.window_rotary = read_window_rotary(config, window_form, *rules.default_window_theta, width, spec);
   }
   // transformers would drop rope_parameters, and with it the theta that the model was trained with.
   if (old_form && new_form && new_form->positive("rope_theta", theta) != theta) {
-    rotary.obstacle = "rope_scaling hides rope_parameters, which has another rope_theta. Merge the two into one";
+    forbid_training(config, spec,
+                    "rope_scaling hides rope_parameters, which has another rope_theta. Merge the two into one");
   }
-  return rotary;
 }
 
 }  // namespace shardfit

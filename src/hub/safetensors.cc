@@ -21,7 +21,6 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr Bytes kLengthField = {8};
 constexpr uint64_t kLargestCount = uint64_t{1} << 60;
-constexpr std::string_view kRemedy = "Delete the file and download it again.";
 
 struct StoredType {
   std::string_view name;
@@ -41,16 +40,12 @@ constexpr std::array<StoredType, 10> kTypes = {{{"F32", 4, DType::kFloat32},
                                                 {"U8", 1},
                                                 {"BOOL", 1}}};
 
-[[noreturn]] void damaged(const Path& path, std::string_view cause) {
-  throw UserError(fmt::format("{}: the file is damaged: {}. {}", path.string(), cause, kRemedy));
-}
-
 [[noreturn]] void truncated(const Path& path, Bytes size, Bytes needed, bool exact) {
   const char* bound = exact ? "" : "at least ";
   throw UserError(fmt::format("{}: the file is truncated: it has {} of {}{}, so {}{} missing. {}", path.string(),
                               with_commas(size.count), bound, counted(needed.count, "byte"), bound,
                               counted((needed - size).count, "byte") + (needed - size == Bytes{1} ? " is" : " are"),
-                              kRemedy));
+                              kDownloadAgain));
 }
 
 // Counts the keys of the outermost object, repeats included, and bounds the nesting. nlohmann's callbacks could do
@@ -83,15 +78,10 @@ nlohmann::json parse_object(std::string_view text, const Path& path) {
 
 std::string read_header_text(const File& file) {
   const Bytes size = file.size();
-  std::string start(std::min<int64_t>(size.count, 32), '\0');
-  file.read_at({0}, start.data(), {std::ssize(start)});
-  if (start.starts_with("version https://git-lfs")) {
-    throw UserError(fmt::format("{}: this is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.",
-                                file.path().string()));
-  }
+  const std::string start = read_signature(file);
   if (size <= kLengthField) truncated(file.path(), size, kLengthField + Bytes{2}, /*exact=*/false);
   if (start[kLengthField.count] != '{') {
-    throw UserError(fmt::format("{}: this is not a safetensors file. {}", file.path().string(), kRemedy));
+    throw UserError(fmt::format("{}: this is not a safetensors file. {}", file.path().string(), kDownloadAgain));
   }
   uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
@@ -115,7 +105,7 @@ std::optional<std::vector<int64_t>> counts_at(const nlohmann::json& object, cons
   return list->get<std::vector<int64_t>>();
 }
 
-SafetensorsEntry read_entry(const std::string& name, const nlohmann::json& value, Bytes data_start, const Path& path) {
+TensorEntry read_entry(const std::string& name, const nlohmann::json& value, Bytes data_start, const Path& path) {
   const auto type_name = value.find("dtype");
   const auto shape = counts_at(value, "shape");
   const auto range = counts_at(value, "data_offsets");
@@ -123,10 +113,10 @@ SafetensorsEntry read_entry(const std::string& name, const nlohmann::json& value
       range->front() > range->back()) {
     damaged(path, fmt::format("tensor {} lacks a valid dtype, shape or data_offsets", in_quotes(name)));
   }
-  SafetensorsEntry entry{.type_name = type_name->get<std::string>(),
-                         .shape = *shape,
-                         .offset = data_start + Bytes{range->front()},
-                         .size = {range->back() - range->front()}};
+  TensorEntry entry{.type_name = type_name->get<std::string>(),
+                    .shape = *shape,
+                    .offset = data_start + Bytes{range->front()},
+                    .size = {range->back() - range->front()}};
 
   const auto* type = std::ranges::find(kTypes, entry.type_name, &StoredType::name);
   if (type == kTypes.end()) return entry;
@@ -141,7 +131,7 @@ SafetensorsEntry read_entry(const std::string& name, const nlohmann::json& value
   return entry;
 }
 
-void check_coverage(const std::map<std::string, SafetensorsEntry>& entries, Bytes data_start, const File& file) {
+void check_coverage(const TensorEntries& entries, Bytes data_start, const File& file) {
   std::vector<std::tuple<int64_t, int64_t, const std::string*>> spans;
   spans.reserve(entries.size());
   for (const auto& [name, entry] : entries) spans.emplace_back(entry.offset.count, entry.size.count, &name);
@@ -161,12 +151,12 @@ void check_coverage(const std::map<std::string, SafetensorsEntry>& entries, Byte
 
 }  // namespace
 
-std::map<std::string, SafetensorsEntry> read_safetensors_header(const Path& path) {
+TensorEntries read_safetensors_header(const Path& path) {
   const File file = File::open_for_reading(path);
   const std::string text = read_header_text(file);
   const Bytes data_start = kLengthField + Bytes{std::ssize(text)};
   const nlohmann::json header = parse_object(text, path);
-  std::map<std::string, SafetensorsEntry> entries;
+  TensorEntries entries;
   for (const auto& [name, value] : header.items()) {
     if (name != "__metadata__") entries.emplace(name, read_entry(name, value, data_start, path));
   }
@@ -214,16 +204,6 @@ bool stays_inside_folder(std::string_view name) {
   const std::string enclosed = fmt::format("/{}/", name);
   return std::ranges::none_of(std::array{"//", "/./", "/../"},
                               [&](const char* part) { return enclosed.find(part) != std::string::npos; });
-}
-
-std::string only_pickled_weights(const std::string& where) {
-  return fmt::format(
-      "{}: the weights are in PyTorch's .bin format, and shardfit reads safetensors. Convert them once, with MODEL "
-      "standing for this model, and use the folder NEW:\n"
-      "  python -c \"import sys, transformers as t; old, new = sys.argv[1:]; "
-      "t.AutoModelForCausalLM.from_pretrained(old, torch_dtype='auto').save_pretrained(new); "
-      "t.AutoTokenizer.from_pretrained(old).save_pretrained(new)\" MODEL NEW",
-      where);
 }
 
 }  // namespace shardfit

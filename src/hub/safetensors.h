@@ -4,7 +4,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +11,7 @@
 #include "base/dtype.h"
 #include "base/files.h"
 #include "hub/model_spec.h"
+#include "hub/tensor_entry.h"
 
 namespace shardfit {
 
@@ -19,16 +19,8 @@ constexpr const char* kWeightsFile = "model.safetensors";
 constexpr const char* kShardIndexFile = "model.safetensors.index.json";  // Counts only if there is no kWeightsFile.
 constexpr Bytes kMaxSafetensorsHeader = mib(32);
 
-struct SafetensorsEntry {
-  std::string type_name;       // "BF16", "I64", ...
-  std::optional<DType> dtype;  // Empty for a type that shardfit does not compute with.
-  std::vector<int64_t> shape;
-  Bytes offset;  // From the start of the file.
-  Bytes size;
-};
-
-// By tensor name. The tensors are checked to cover the rest of the file exactly. Throws UserError.
-std::map<std::string, SafetensorsEntry> read_safetensors_header(const Path& path);
+// The tensors are checked to cover the rest of the file exactly. Throws UserError.
+TensorEntries read_safetensors_header(const Path& path);
 
 // The bytes that precede `tensors` when these are stored back to back in that order. The size is a multiple of 8.
 std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype);
@@ -38,8 +30,5 @@ std::map<std::string, std::string> read_shard_index(const Path& path);
 
 // True for a relative path of printable text with no empty, "." or ".." part.
 bool stays_inside_folder(std::string_view name);
-
-// The message for a model, called `where`, that has PyTorch's pickled weights and no others.
-std::string only_pickled_weights(const std::string& where);
 
 }  // namespace shardfit

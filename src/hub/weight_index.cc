@@ -2,70 +2,70 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "hub/safetensors.h"
+#include "hub/family.h"
+#include "hub/mean_row.h"
+#include "hub/torch_file.h"
+#include "hub/weight_files.h"
 
 namespace shardfit {
 namespace {
 
-constexpr const char* kHeadName = "lm_head.weight";
 constexpr std::string_view kMismatchRemedy = "Check that config.json and the weights come from the same model.";
+constexpr int64_t kVocabularyMultiple = 64;
 
-struct Located {
-  Path file;
-  SafetensorsEntry entry;
-};
-using Stored = std::map<std::string, Located>;
+// What may stand in place of the base model's prefix: nothing, in a model saved without its head class, or what a model
+// that also reads images calls its text part.
+constexpr std::array kOtherPrefixes = {"", "model.", "transformer.", "language_model.model.", "model.language_model."};
 
-// A dangling link counts, so that opening it reports it.
-bool is_there(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+// Tables that the config determines, which older versions of transformers stored.
+constexpr std::array kBufferEndings = {".inv_freq", ".attn.bias", ".attn.masked_bias"};
+
+// What files whose base model lies under `prefix` call the tensor that the language model calls `name`.
+std::string stored_name(const ModelSpec& spec, const std::string& prefix, const std::string& name) {
+  if (name.starts_with(spec.base_prefix)) return prefix + name.substr(spec.base_prefix.size());
+  return prefix.starts_with("language_model.") ? "language_model." + name : name;
 }
 
-void add_file(const Path& file, Stored& stored) {
-  for (const auto& [name, entry] : read_safetensors_header(file)) {
-    if (const auto [first, added] = stored.emplace(name, Located{file, entry}); !added) {
-      throw UserError(
-          fmt::format("{}: tensor {} is also in {}. The shards come from different saves: download the "
-                      "model again.",
-                      file.string(), in_quotes(name), first->second.file.filename().string()));
-    }
-  }
+std::string stored_head_name(const ModelSpec& spec) {
+  return stored_name(spec, spec.stored_prefix, spec.head_module + ".weight");
 }
 
-Stored read_shards(const Path& folder) {
-  const std::map<std::string, std::string> index = read_shard_index(folder / kShardIndexFile);
-  std::set<std::string> shards;
-  for (const auto& [name, shard] : index) shards.insert(shard);
-  Stored stored;
-  for (const std::string& shard : shards) {
-    if (!is_there(folder / shard)) {
-      throw UserError(fmt::format("{}: this shard is missing, though {} lists it. Download it again.",
-                                  (folder / shard).string(), kShardIndexFile));
-    }
-    add_file(folder / shard, stored);
-  }
-  return stored;
+void rename_as_stored(const FolderEntries& stored, ModelSpec& spec) {
+  const std::string landmark = spec.name_in_base_model(spec.final_norm.front().name);
+  if (stored.contains(spec.stored_prefix + landmark)) return;
+  const auto* prefix =
+      std::ranges::find_if(kOtherPrefixes, [&](const char* other) { return stored.contains(other + landmark); });
+  if (prefix == kOtherPrefixes.end()) return;
+  const auto rename = [&](std::string& name) { name = stored_name(spec, *prefix, spec.name_in_language_model(name)); };
+  rename(spec.embedding.name);
+  rename(spec.layer_prefix);
+  for (TensorSpec& tensor : spec.final_norm) rename(tensor.name);
+  if (spec.positions) rename(spec.positions->name);
+  if (spec.head) rename(spec.head->name);
+  spec.stored_prefix = *prefix;
 }
 
-Stored read_headers(const Path& folder) {
-  if (is_there(folder / kWeightsFile)) {
-    Stored stored;
-    add_file(folder / kWeightsFile, stored);
-    return stored;
-  }
-  if (is_there(folder / kShardIndexFile)) return read_shards(folder);
-  if (is_there(folder / "pytorch_model.bin") || is_there(folder / "pytorch_model.bin.index.json")) {
-    throw UserError(only_pickled_weights(folder.string()));
-  }
-  throw UserError(
-      fmt::format("{}: the folder has no weights: neither {} nor {}. Download them, or give the model's "
-                  "Hugging Face id.",
-                  folder.string(), kWeightsFile, kShardIndexFile));
+// A tied matrix may be stored as the head alone.
+FolderEntries::const_iterator find_tensor(const FolderEntries& stored, const std::string& name, const ModelSpec& spec) {
+  const auto found = stored.find(name);
+  return found == stored.end() && !spec.head && name == spec.embedding.name ? stored.find(stored_head_name(spec))
+                                                                            : found;
+}
+
+[[noreturn]] void report_absent(const Path& folder, const std::string& name, const ModelSpec& spec) {
+  const bool is_head = spec.head && name == spec.head->name;
+  throw UserError(fmt::format("{}: the weights lack tensor {}. {}", folder.string(), name,
+                              is_head
+                                  ? "A model that was saved without its output layer can be trained only as an "
+                                    "embedding model. If the head is the embedding, set tie_word_embeddings to true "
+                                    "in config.json."
+                                  : kMismatchRemedy));
 }
 
 std::string shape_text(const std::vector<int64_t>& shape) {
@@ -77,53 +77,83 @@ std::string shape_text(const std::vector<int64_t>& shape) {
   return fmt::format("[{}]", join(extents));
 }
 
-// A model saved without its head class has no "model." in its names. A tied matrix may be stored as the head alone.
-Stored::iterator find_tensor(Stored& stored, const std::string& name, const ModelSpec& spec) {
-  auto found = stored.find(name);
-  if (found == stored.end() && name != kHeadName) found = stored.find(name.substr(name.find('.') + 1));
-  if (found == stored.end() && !spec.head && name == spec.embedding.name) found = stored.find(kHeadName);
-  return found;
+StoredTensor readable(const Path& file, const std::string& name, const TensorEntry& entry) {
+  if (!entry.dtype) {
+    throw UserError(fmt::format(
+        "{}: tensor {} has type {}, and only fp32, bf16 and fp16 can be trained. Use the model's 16-bit release.",
+        file.string(), in_quotes(name, 200), in_quotes(entry.type_name)));
+  }
+  if (!entry.row_major) {
+    throw UserError(
+        fmt::format("{}: tensor {} is not contiguous. {}", file.string(), in_quotes(name, 200), how_to_save_again()));
+  }
+  return {file, entry.offset, *entry.dtype, entry.size.count / size_of(*entry.dtype).count};
 }
 
-StoredTensor checked(const Located& located, const TensorSpec& tensor) {
-  const SafetensorsEntry& entry = located.entry;
-  if (!entry.dtype) {
-    throw UserError(
-        fmt::format("{}: tensor {} has type {}, and only F32, BF16 and F16 can be trained. Use the "
-                    "model's 16-bit release.",
-                    located.file.string(), tensor.name, in_quotes(entry.type_name)));
+StoredTensor checked(const FolderEntry& found, const TensorSpec& tensor, const ModelSpec& spec) {
+  StoredTensor stored = readable(found.file, tensor.name, found.entry);
+  const bool by_token = tensor.name == spec.embedding.name || (spec.head && tensor.name == spec.head->name);
+  const std::vector<int64_t> shape = by_token ? std::vector{spec.stored_vocabulary, spec.hidden} : tensor.shape;
+  if (found.entry.shape != shape) {
+    throw UserError(fmt::format("{}: tensor {} has shape {}, but config.json implies {}. {}", found.file.string(),
+                                tensor.name, shape_text(found.entry.shape), shape_text(shape), kMismatchRemedy));
   }
-  if (entry.shape != tensor.shape) {
-    throw UserError(fmt::format("{}: tensor {} has shape {}, but config.json implies {}. {}", located.file.string(),
-                                tensor.name, shape_text(entry.shape), shape_text(tensor.shape), kMismatchRemedy));
-  }
-  return {located.file, entry.offset, *entry.dtype};
+  if (shape != tensor.shape) stored.new_row = mean_row(stored, spec.hidden);
+  return stored;
 }
 
 }  // namespace
 
-WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec) {
-  Stored stored = read_headers(model_folder);
-  WeightIndex index;
+void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
+  const FolderEntries stored = read_folder_entries(model_folder);
+  rename_as_stored(stored, spec);
+  std::set<DType> types;
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const auto found = find_tensor(stored, tensor.name, spec);
-    if (found == stored.end()) {
-      throw UserError(fmt::format("{}: the weights lack tensor {}. {}", model_folder.string(), tensor.name,
-                                  tensor.name == kHeadName
-                                      ? "If the head is the embedding, set tie_word_embeddings to true in config.json."
-                                      : kMismatchRemedy));
-    }
-    index.emplace(tensor.name, checked(found->second, tensor));
+    if (found != stored.end()) types.insert(found->second.entry.dtype.value_or(DType::kFloat32));
+  }
+  if (!types.empty()) spec.stored_dtype = types.size() == 1 ? *types.begin() : DType::kFloat32;
+}
+
+void grow_vocabulary(ModelSpec& spec, int64_t tokens) {
+  if (tokens <= spec.vocabulary) return;
+  if (tokens > kMaxVocabulary) {
+    throw UserError(fmt::format("the tokenizer has ids up to {}, and the limit is {}. Use the model's own tokenizer.",
+                                with_commas(tokens - 1), with_commas(kMaxVocabulary - 1)));
+  }
+  spec.vocabulary = spec.embedding.shape.front() = round_up(tokens, kVocabularyMultiple);
+  if (spec.head) spec.head->shape.front() = spec.vocabulary;
+}
+
+WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec) {
+  FolderEntries stored = read_folder_entries(model_folder);
+  ModelSpec fitted = spec;
+  rename_as_stored(stored, fitted);
+  WeightIndex index;
+  const std::vector<TensorSpec> wanted = spec.all_tensors();
+  for (const TensorSpec& tensor : fitted.all_tensors()) {
+    const auto found = find_tensor(stored, tensor.name, fitted);
+    if (found == stored.end()) report_absent(model_folder, tensor.name, fitted);
+    index.emplace(wanted[index.size()].name, checked(found->second, tensor, fitted));
     stored.erase(found);
   }
 
-  // What may be left: rotary tables, which the config determines, and the second copy of a tied matrix.
-  for (const auto& [name, located] : stored) {
-    if (name.ends_with(".inv_freq") || name == kHeadName) continue;
+  stored.erase(stored_head_name(fitted));  // The second copy of a tied matrix, or a head that the job does without.
+  for (const auto& [name, left] : stored) {
+    const std::string_view view = name;
+    if (std::ranges::any_of(kBufferEndings, [view](const char* ending) { return view.ends_with(ending); })) continue;
     throw UserError(fmt::format("{}: tensor {} is no part of the model that config.json describes. {}",
-                                located.file.string(), in_quotes(name), kMismatchRemedy));
+                                left.file.string(), in_quotes(name), kMismatchRemedy));
   }
   return index;
+}
+
+std::map<std::string, StoredEntry> read_weight_file(const Path& file) {
+  std::map<std::string, StoredEntry> tensors;
+  for (const auto& [name, entry] : read_tensor_entries(file)) {
+    tensors.emplace(name, StoredEntry{name, entry.shape, readable(file, name, entry)});
+  }
+  return tensors;
 }
 
 }  // namespace shardfit

@@ -10,6 +10,7 @@ namespace {
 using test::refusal;
 using test::tiny_spec;
 using testing::AllOf;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using Cases = std::vector<std::pair<std::string, std::string>>;
 
@@ -32,8 +33,8 @@ TEST(ModelSpec, CountsEqualThePublishedOnes) {
     EXPECT_EQ(spec.parameters(), std::stoll(cells[3]));
     EXPECT_EQ(listed, spec.parameters());
     EXPECT_THAT(explain_estimate(spec, 3, 1, 1), HasSubstr(with_commas(std::stoll(cells[2])) + " parameters of the"));
-    EXPECT_EQ(std::ssize(spec.rotary_frequencies), spec.head_dim / 2);
-    EXPECT_EQ(spec.cannot_train.empty(), spec.model_type == "llama" || spec.model_type == "qwen2");
+    EXPECT_EQ(std::ssize(spec.rotary.frequencies), spec.head_dim / (spec.prefix_end_id ? 4 : 2));
+    EXPECT_EQ(spec.cannot_train, "");
   }
   EXPECT_GE(models, 9);
 }
@@ -85,38 +86,100 @@ TEST(ModelSpec, RotaryEqualsThatOfTransformersInBothForms) {
             {1, 0.215443447, 0.046415884, 0.00712143909, 0.000718144758, 0.000154719659}}}) {
     for (const char* form : {R"("rope_scaling": {)", R"("rope_theta": 5, "rope_parameters": {"rope_theta": 1e4,)"}) {
       const ModelSpec spec = tiny_spec(form + c.scaling + "}");
-      EXPECT_THAT(spec.rotary_frequencies, testing::Pointwise(testing::FloatEq(), c.frequencies)) << form << c.scaling;
-      EXPECT_DOUBLE_EQ(spec.rotary_multiplier, c.multiplier);
+      EXPECT_THAT(spec.rotary.frequencies, testing::Pointwise(testing::FloatEq(), c.frequencies)) << form << c.scaling;
+      EXPECT_DOUBLE_EQ(spec.rotary.multiplier, c.multiplier);
       EXPECT_EQ(spec.cannot_train, "");
     }
   }
 }
 
+TEST(ModelSpec, DynamicScalingHoldsRowsToTheLengthWhereItChangesNothing) {
+  const ModelSpec spec = tiny_spec(R"("rope_scaling": {"type": "dynamic", "factor": 2})");
+  EXPECT_EQ(spec.rotary.frequencies, tiny_spec().rotary.frequencies);
+  EXPECT_EQ(spec.position_limit, 4096);
+  EXPECT_EQ(tiny_spec().position_limit, 0);
+}
+
+TEST(ModelSpec, Gemma3ReadsTheSameRotariesFromBothForms) {
+  const std::string gemma = R"("model_type": "gemma3_text", "head_dim": 4, )";
+  for (const char* form :
+       {R"("rope_theta": 100, "rope_local_base_freq": 25, "rope_scaling": {"type": "linear", "factor": 2})",
+        R"("rope_parameters": {"sliding_attention": {"rope_theta": 25, "rope_type": "default"},
+                              "full_attention": {"rope_theta": 100, "rope_type": "linear", "factor": 2}})"}) {
+    const ModelSpec spec = tiny_spec(gemma + form);
+    EXPECT_THAT(spec.rotary.frequencies, ElementsAre(0.5F, 0.05F));
+    EXPECT_THAT(spec.window_rotary.value_or(Rotary{}).frequencies, ElementsAre(1, 0.2F));
+  }
+}
+
+TEST(ModelSpec, RopeRatioMeansWhatTheModelsOwnCodeMakesOfIt) {
+  const test::TempDir dir;
+  const auto read = [&](const std::string& vocabulary) {
+    return read_model_spec(dir.write("config.json", R"({"model_type": "chatglm", "hidden_size": 8, "num_layers": 1,
+        "num_attention_heads": 1, "kv_channels": 8, "ffn_hidden_size": 8, "rope_ratio": 4, "padded_vocab_size": )" +
+                                                        vocabulary + "}"));
+  };
+  EXPECT_THAT(read("65024").cannot_train, HasSubstr("modeling_chatglm.py"));
+  EXPECT_THAT(read("151552").rotary.frequencies, ElementsAre(1, 0.005F));
+  dir.write("modeling_chatglm.py", "base = base * self.rope_ratio");
+  EXPECT_THAT(read("65024").rotary.frequencies, ElementsAre(1, 0.005F));
+  dir.write("modeling_chatglm.py", "positions = arange(n) / self.rope_ratio");
+  EXPECT_THAT(read("65024").rotary.frequencies, ElementsAre(0.25F, 0.0025F));
+  EXPECT_EQ(read("65024").cannot_train, "");
+}
+
+TEST(ModelSpec, WindowsFollowEachFamilysRule) {
+  for (const auto& [changes, windows] : std::vector<std::pair<std::string, std::vector<int64_t>>>{
+           {R"("llama", "sliding_window": 8)", {}},
+           {R"("mistral")", {4096, 4096, 4096}},
+           {R"("mistral", "sliding_window": null)", {}},
+           {R"("qwen2", "sliding_window": 8, "max_window_layers": 0)", {}},
+           {R"("qwen2", "sliding_window": 8, "max_window_layers": 3, "use_sliding_window": true)", {}},
+           {R"("qwen3", "sliding_window": 8, "max_window_layers": 1, "use_sliding_window": true)", {0, 8, 8}},
+           {R"("phi3")", {}},
+           {R"("phi3", "sliding_window": 8)", {8, 8, 8}},
+           {R"("gemma2", "sliding_window": 8)", {8, 0, 8}},
+           {R"("gemma3_text", "sliding_window": 8, "sliding_window_pattern": 3)", {8, 8, 0}},
+           {R"("gemma2", "layer_types": ["full_attention", "sliding_attention", "full_attention"])", {0, 4096, 0}}}) {
+    EXPECT_EQ(tiny_spec(R"("num_hidden_layers": 3, "model_type": )" + changes).windows, windows) << changes;
+  }
+}
+
+TEST(ModelSpec, TheNewerDtypeKeyWins) {
+  EXPECT_EQ(tiny_spec().stored_dtype, DType::kFloat32);
+  EXPECT_EQ(tiny_spec(R"("torch_dtype": "float16")").stored_dtype, DType::kFloat16);
+  EXPECT_EQ(tiny_spec(R"("torch_dtype": "float16", "dtype": "bfloat16")").stored_dtype, DType::kBFloat16);
+}
+
 TEST(ModelSpec, WhatCannotBeComputedIsPlannedButNotTrained) {
-  const std::string window = R"("model_type": "qwen2", "sliding_window": 8, "max_window_layers": )";
-  EXPECT_EQ(tiny_spec(window + "0").cannot_train, "");
-  EXPECT_EQ(tiny_spec(window + R"(2, "use_sliding_window": true)").cannot_train, "");
-  for (const auto& [changes, words] :
-       Cases{{window + R"(1, "use_sliding_window": true)", "sliding window"},
-             {window + R"(2, "layer_types": ["full_attention", "sliding_attention"])", "sliding window"},
-             {R"("model_type": "mistral")", "llama, qwen2"},
-             {R"("hidden_act": "gelu")", "hidden_act"},
-             {R"("attention_dropout": 0.1)", "attention_dropout"},
-             {R"("rope_scaling": {"type": "dynamic", "factor": 2})", "rope_scaling.type"},
-             {R"("rope_parameters": {"rope_type": "longrope"})", "longrope"},
-             {R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 2})", "hides"},
-             {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
-             {R"("quantization_config": {"bits": 4})", "quantized"},
-             {R"("head_dim": 7)", "odd"}}) {
+  const std::string glm = R"("model_type": "chatglm", "num_layers": 1, "ffn_hidden_size": 8, "padded_vocab_size": 9, )";
+  for (const auto& [changes, words] : Cases{
+           {R"("hidden_act": "gelu")", "hidden_act"},
+           {R"("rope_scaling": {"type": "mrope"})", "rope_scaling.type"},
+           {R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 2})", "hides"},
+           {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+           {R"("quantization_config": {"bits": 4})", "quantized"},
+           {glm + R"("quantization_bit": 4)", "quantized"},
+           {glm + R"("pre_seq_len": 128)", "pre_seq_len"},
+           {R"("model_type": "gemma3_text", "use_bidirectional_attention": true)", "use_bidirectional_attention"},
+           {R"("model_type": "gpt2", "n_embd": 8, "n_layer": 1, "n_head": 2, "scale_attn_by_inverse_layer_idx": true)",
+            "scale_attn_by_inverse_layer_idx"},
+           {R"("head_dim": 7)", "odd"}}) {
     EXPECT_THAT(tiny_spec(changes).cannot_train, AllOf(HasSubstr("config.json: "), HasSubstr(words))) << changes;
   }
 }
 
 TEST(ModelSpec, NonsenseIsRefusedByName) {
   for (const auto& c :
-       Cases{{R"("model_type": "bert")", "\"bert\". Choose a model of a type that can be trained (llama, qwen2)"},
+       Cases{{R"("model_type": "bert")", "\"bert\". Choose a model of one of these types: chatglm, gemma2,"},
+             {R"("model_type": "gemma3")", "gemma3_text"},
              {R"("model_type": null)", "model_type is missing"},
-             {R"("model_type": "chatglm", "ffn_hidden_size": 8)", "ChatGLM2"},
+             {R"("model_type": "mistral", "layer_types": ["full_attention"])", "lists 1 layer"},
+             {R"("model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"])", "switched off"},
+             {R"("model_type": "qwen3", "layer_types": ["full_attention", "linear_attention"])", "linear_attention"},
+             {R"("rope_parameters": {"rope_type": "longrope", "short_factor": [1]})", "a list of 6 positive numbers"},
+             {R"("rope_parameters": {"full_attention": {"rope_theta": 5}})", "by layer type"},
+             {R"("attention_dropout": 1)", "below 1"},
              {R"("hidden_size": null)", "hidden_size is missing"},
              {R"("hidden_size": "48")", "hidden_size is \"48\""},
              {R"("hidden_size": 2)", "heads of size 0"},

@@ -86,6 +86,72 @@ TEST(WeightIndex, HarmlessExtrasAndOtherNamesAreAccepted) {
   EXPECT_EQ(verdict(file_of(tensors), tied), "");
 }
 
+TEST(WeightIndex, TheSpecTakesTheNamesAndTheTypeOfTheFiles) {
+  const ModelSpec original = tiny_spec();
+  for (const std::string prefix : {"model.", "", "language_model.model."}) {
+    Tensors tensors = original.all_tensors();
+    for (TensorSpec& tensor : tensors) {
+      if (tensor.name.starts_with("model.")) tensor.name = prefix + tensor.name.substr(6);
+    }
+    if (prefix.starts_with("language_model.")) tensors.back().name = "language_model.lm_head.weight";
+    const TempDir dir;
+    dir.write(kWeightsFile, file_of(tensors, DType::kFloat16));
+    ModelSpec spec = original;
+    fit_to_weights(dir.path(), spec);
+
+    EXPECT_EQ(spec.stored_dtype, DType::kFloat16);
+    const WeightIndex index = index_weights(dir.path(), spec);
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      EXPECT_EQ(spec.all_tensors()[i].name, tensors[i].name);
+      EXPECT_EQ(spec.name_in_language_model(tensors[i].name), original.all_tensors()[i].name);
+      EXPECT_EQ(index.at(tensors[i].name).elements, tensors[i].elements());
+    }
+    EXPECT_EQ(spec.name_in_base_model(spec.embedding.name), "embed_tokens.weight");
+  }
+}
+
+TEST(WeightIndex, AModelWithoutOutputNeedsNoHeadAndIgnoresOne) {
+  ModelSpec spec = tiny_spec();
+  spec.head.reset();
+  spec.has_output = false;
+  EXPECT_EQ(verdict(file_of(tiny_spec().all_tensors()), spec), "");
+  EXPECT_EQ(verdict(file_of(spec.all_tensors()), spec), "");
+}
+
+TEST(WeightIndex, AddedTokensStartAsTheMeanRow) {
+  constexpr int64_t kRows = 6000;  // More than one piece.
+  ModelSpec spec = tiny_spec(R"("vocab_size": 6000)");
+  const Tensors stored = spec.all_tensors();
+  grow_vocabulary(spec, kRows);
+  EXPECT_EQ(spec.vocabulary, kRows);
+  grow_vocabulary(spec, kRows + 1);
+  EXPECT_EQ(spec.vocabulary, 6016);
+  EXPECT_EQ(spec.all_tensors().back().shape, spec.embedding.shape);
+
+  // The last 1,000 rows of the embedding start with -3, and all else is 1.5.
+  using Bits = std::tuple<DType, uint32_t, uint32_t>;
+  for (const auto& [dtype, usual, other] :
+       {Bits{DType::kFloat32, 0x3FC00000, 0xC0400000}, Bits{DType::kBFloat16, 0x3FC0, 0xC040},
+        Bits{DType::kFloat16, 0x3E00, 0xC200}}) {
+    std::string bytes = safetensors_header(stored, dtype);
+    for (const TensorSpec& tensor : stored) {
+      for (int64_t i = 0; i < tensor.elements(); ++i) {
+        const bool marked = tensor.name == spec.embedding.name && i % 48 == 0 && i / 48 >= kRows - 1000;
+        bytes.append(reinterpret_cast<const char*>(marked ? &other : &usual), size_of(dtype).count);
+      }
+    }
+    const TempDir dir;
+    dir.write(kWeightsFile, bytes);
+    const WeightIndex index = index_weights(dir.path(), spec);
+    std::vector<float> mean(48, 1.5F);
+    EXPECT_EQ(index.at("lm_head.weight").new_row, mean);
+    mean[0] = 0.75F;
+    EXPECT_EQ(index.at(spec.embedding.name).new_row, mean);
+    EXPECT_EQ(index.at(spec.embedding.name).elements, kRows * 48);
+    EXPECT_TRUE(index.at("model.norm.weight").new_row.empty());
+  }
+}
+
 TEST(WeightIndex, WeightsOfAnotherModelAreRefused) {
   const auto weights_of = [](const char* changes) { return file_of(tiny_spec(changes).all_tensors()); };
   EXPECT_THAT(verdict(weights_of(R"("num_hidden_layers": 1)")), HasSubstr("lack tensor model.layers.1."));
@@ -143,7 +209,7 @@ TEST(WeightIndex, AFolderWithoutUsableWeightsSaysWhatToDo) {
   const auto message = [&] { return refusal([&] { index_weights(dir.path(), tiny_spec()); }); };
   EXPECT_THAT(message(), HasSubstr("has no weights"));
   dir.write("pytorch_model.bin", "PK");
-  EXPECT_THAT(message(), HasSubstr("save_pretrained"));
+  EXPECT_THAT(message(), HasSubstr("truncated"));
   for (const std::string shard : {"../x", "a/../../x", "/x", "", ".", R"(a\u0000b)"}) {
     dir.write(kShardIndexFile, R"({"weight_map": {"a": ")" + shard + "\"}}");
     EXPECT_THAT(message(), HasSubstr("not a file inside")) << shard;

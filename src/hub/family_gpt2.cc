@@ -1,0 +1,43 @@
+// GPT-2: learned positions, LayerNorm, an ungated MLP, and matrices stored [in, out].
+#include <fmt/core.h>
+
+#include "hub/family.h"
+
+namespace shardfit {
+
+void read_gpt2(const ConfigFile& config, ModelSpec& spec) {
+  constexpr int64_t kMaxLearnedPositions = kMaxVocabulary;
+  spec.hidden = config.integer("n_embd", 1, kMaxHidden);
+  spec.layers = config.integer("n_layer", 1, kMaxLayers);
+  spec.heads = spec.kv_heads = config.integer("n_head", 1, kMaxHeads);
+  spec.head_dim = implied_head_dim(config, spec, "n_head");
+  if (spec.attention_width() != spec.hidden) config.reject("n_head", "must divide n_embd");
+  spec.mlp = config.integer("n_inner", 1, kMaxMlp, 4 * spec.hidden);
+  spec.max_positions = spec.position_limit = config.integer("n_positions", 1, kMaxLearnedPositions, 1024);
+  spec.gated_mlp = false;
+  spec.transposed = true;
+  spec.norm = NormKind::kLayer;
+  spec.norm_epsilon = config.positive("layer_norm_epsilon", 1e-5);
+  read_activation(config, spec, "activation_function", Activation::kGeluTanh);
+  spec.embedding_dropout = config.probability("embd_pdrop", 0.1);
+  spec.attention_dropout = config.probability("attn_pdrop", 0.1);
+  spec.residual_dropout = config.probability("resid_pdrop", 0.1);
+  if (!config.flag("scale_attn_weights", true)) spec.attention_scale = 1;
+  for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
+    if (config.flag(key, false)) forbid_training(config, spec, fmt::format("{} is true. Use a model without it", key));
+  }
+
+  spec.base_prefix = "transformer.";
+  spec.layer_prefix = "transformer.h.";
+  set_vocabulary(config, spec, "wte", config.flag("tie_word_embeddings", true));
+  spec.positions = {"transformer.wpe.weight", {spec.max_positions, spec.hidden}};
+  set_final_norm(spec, "ln_f");
+  add_linear(spec, "attn.c_attn", spec.qkv_width(), spec.hidden, Role::kQkv, /*bias=*/true);
+  add_linear(spec, "attn.c_proj", spec.hidden, spec.hidden, Role::kAttentionOut, /*bias=*/true);
+  add_linear(spec, "mlp.c_fc", spec.mlp, spec.hidden, Role::kMlpIn, /*bias=*/true);
+  add_linear(spec, "mlp.c_proj", spec.hidden, spec.mlp, Role::kMlpOut, /*bias=*/true);
+  add_norm(spec, "ln_1", Role::kAttentionNorm);
+  add_norm(spec, "ln_2", Role::kMlpNorm);
+}
+
+}  // namespace shardfit
