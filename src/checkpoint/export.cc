@@ -3,7 +3,7 @@
 #include <memory>
 #include <numeric>
 
-#include "checkpoint/model_writer.h"
+#include "output/model_writer.h"
 
 namespace shardfit {
 namespace {
@@ -25,21 +25,29 @@ Event write_group(const RankContext& context, const Group& group, const Lease& w
   return read;
 }
 
-}  // namespace
-
-void export_model(const RankContext& context, Weights& weights, const PreparedJob& prepared, const Path& folder) {
-  const auto writer = context.collectives.rank() == 0 ? std::make_shared<ModelWriter>(prepared, folder) : nullptr;
+// `writer` is null on all ranks but one.
+void write_groups(Weights& weights, const std::shared_ptr<ModelWriter>& writer) {
+  const RankContext& context = weights.context();
   std::vector<int> groups(context.sharding.group_count());
   std::iota(groups.begin(), groups.end(), 0);
   weights.expect(groups);
+  for (const int group : groups) {
+    const Lease whole = weights.acquire(group);
+    const Event read = writer ? write_group(context, context.sharding.groups()[group], whole, writer) : whole.ready;
+    weights.release(read);
+    context.streams.synchronize(read);  // Bounds the queues.
+  }
+  context.streams.synchronize(context.streams.everything());
+}
+
+}  // namespace
+
+void export_model(Weights& trained, Weights& frozen, const PreparedJob& prepared, const Path& folder) {
+  const bool leader = trained.context().collectives.rank() == 0;
+  const auto writer = leader ? std::make_shared<ModelWriter>(prepared, folder) : nullptr;
   try {
-    for (const int group : groups) {
-      const Lease whole = weights.acquire(group);
-      const Event read = writer ? write_group(context, context.sharding.groups()[group], whole, writer) : whole.ready;
-      weights.release(read);
-      context.streams.synchronize(read);  // Bounds the queues.
-    }
-    context.streams.synchronize(context.streams.everything());
+    write_groups(trained, writer);
+    if (prepared.tuning.adapters.empty()) write_groups(frozen, writer);  // An adapter is saved without its base.
     if (writer) writer->commit();
   } catch (const std::exception&) {
     if (writer) writer->discard();

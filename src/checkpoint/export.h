@@ -8,6 +8,6 @@ namespace shardfit {
 
 // All ranks call this. Rank 0 streams the weights, in the compute type, through the staging slots into `folder`, and
 // adds the configuration and the tokenizer. A model that is already there is replaced only once the new one is on disk.
-void export_model(const RankContext& context, Weights& weights, const PreparedJob& prepared, const Path& folder);
+void export_model(Weights& trained, Weights& frozen, const PreparedJob& prepared, const Path& folder);
 
 }  // namespace shardfit

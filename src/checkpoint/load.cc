@@ -5,39 +5,75 @@
 
 #include <cmath>
 
+#include "base/random.h"
 #include "ops/ops.h"
 
 namespace shardfit {
 namespace {
 
-// Fills `into` (fp32) with the group's elements `wanted`. `raw` is bytes, as many as `into` has.
-void read_elements(const Group& group, Range wanted, const WeightIndex& index, const Tensor& into, const Tensor& raw) {
+// Each of these fills `into` with the elements `wanted` of one tensor. `raw` is fp32 scratch, at least as long.
+
+void initialise(const Segment& segment, Range wanted, std::uint64_t seed, const Tensor& into, const Tensor& raw) {
+  const std::uint64_t key = random_key(seed, segment.name);
+  auto* values = raw.data_ptr<float>();
+  for (int64_t i = wanted.begin; i < wanted.end; ++i) {
+    const double uniform = static_cast<double>(random_bits(key, i) >> 11) * 0x1p-52 - 1;  // From -1 to 1.
+    *values++ = static_cast<float>(uniform * segment.initial_bound);
+  }
+  ops::convert(into, raw.narrow(0, 0, wanted.size()));
+}
+
+void read(const StoredTensor& stored, Range wanted, const Tensor& into, const Tensor& raw) {
+  const Range in_file = overlap(wanted, {0, stored.elements});
+  if (in_file.size() > 0) {
+    const Bytes element = size_of(stored.dtype);
+    const Tensor as_stored = raw.view(scalar_type(stored.dtype)).narrow(0, 0, in_file.size());
+    File::open_for_reading(stored.file)
+        .read_at(stored.offset + element * in_file.begin, as_stored.data_ptr(), element * in_file.size());
+    ops::convert(into.narrow(0, 0, in_file.size()), as_stored);
+  }
+  const int64_t added = wanted.size() - in_file.size();  // Rows for new tokens.
+  SHARDFIT_ASSERT(added == 0 || !stored.new_row.empty());
+  auto* values = raw.data_ptr<float>();
+  for (int64_t i = wanted.end - added; i < wanted.end; ++i) *values++ = stored.new_row[i % stored.new_row.size()];
+  ops::convert(into.narrow(0, in_file.size(), added), raw.narrow(0, 0, added));
+}
+
+bool all_finite(const Tensor& values, const Tensor& raw) {
+  const Tensor wide = values.scalar_type() == at::kHalf ? raw.narrow(0, 0, values.numel()).copy_(values) : values;
+  const Tensor squares = at::zeros({1}, at::kDouble);
+  ops::add_squares(squares, wide);
+  return std::isfinite(squares.item<double>());
+}
+
+// Fills `into` with the group's elements `wanted`.
+void load_elements(const Group& group, Range wanted, const WeightIndex& index, std::uint64_t seed, const Tensor& into,
+                   const Tensor& raw) {
   into.zero_();
   for (const Segment& segment : group.segments) {
     const Range part = overlap(wanted, {segment.offset, segment.offset + segment.elements});
     if (part.size() == 0) continue;
-    const StoredTensor& stored = index.at(segment.name);
-    const Bytes element = size_of(stored.dtype);
-    const Tensor as_stored = raw.view(scalar_type(stored.dtype)).narrow(0, 0, part.size());
-    File::open_for_reading(stored.file)
-        .read_at(stored.offset + element * (segment.tensor_offset + part.begin - segment.offset), as_stored.data_ptr(),
-                 element * part.size());
-    ops::convert(slice(into, part.shifted(-wanted.begin)), as_stored);
-
-    const Tensor squares = at::zeros({1}, at::kDouble);
-    ops::add_squares(squares, slice(into, part.shifted(-wanted.begin)));
-    if (!std::isfinite(squares.item<double>())) {
+    const Range in_tensor = part.shifted(segment.tensor_offset - segment.offset);
+    const Tensor values = slice(into, part.shifted(-wanted.begin));
+    const auto stored = index.find(segment.name);
+    if (stored == index.end()) {
+      initialise(segment, in_tensor, seed, values, raw);
+      continue;
+    }
+    read(stored->second, in_tensor, values, raw);
+    if (!all_finite(values, raw)) {
       throw UserError(
           fmt::format("{}: the tensor {} holds NaN or infinity, so no loss could be computed. Download the model "
                       "again, or start from an earlier checkpoint.",
-                      stored.file.string(), segment.name));
+                      stored->second.file.string(), segment.name));
     }
   }
 }
 
 }  // namespace
 
-void load_weights(const RankContext& context, const WeightIndex& index, Weights& weights) {
+void load_weights(Weights& weights, const WeightIndex& index, std::uint64_t seed) {
+  const RankContext& context = weights.context();
   Mover& mover = context.mover;
   for (int group = 0; group < context.sharding.group_count(); ++group) {
     const Range owned = context.sharding.owned(group);
@@ -46,11 +82,13 @@ void load_weights(const RankContext& context, const WeightIndex& index, Weights&
     for (const Range chunk : chunks_of(owned, mover.loan_elements())) {
       const Mover::Loan masters = mover.borrow(weights.masters(), chunk.shifted(to_masters), Mover::Access::kWrite, {});
       const Mover::Loan raw = mover.scratch(at::kFloat, chunk.size());
-      const Event read = context.streams.host.run(
-          masters.ready + raw.ready, [&source = context.sharding.groups()[group], &index, chunk, into = masters.tensor,
-                                      raw = raw.tensor] { read_elements(source, chunk, index, into, raw); });
-      mover.give_back(raw, read);
-      loaded += mover.give_back(masters, read);
+      const Event filled = context.streams.host.run(
+          masters.ready + raw.ready,
+          [&source = context.sharding.groups()[group], &index, seed, chunk, into = masters.tensor, raw = raw.tensor] {
+            load_elements(source, chunk, index, seed, into, raw);
+          });
+      mover.give_back(raw, filled);
+      loaded += mover.give_back(masters, filled);
     }
     weights.publish(group, loaded);
     context.streams.synchronize(loaded);  // Bounds the queues: a large model has a million chunks.

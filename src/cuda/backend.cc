@@ -17,13 +17,19 @@ namespace {
 
 class CudaMarker : public DeviceMarker {
  public:
-  CudaMarker() { event_.record(c10::cuda::getCurrentCUDAStream()); }
+  // Without the blocking flag a waiting thread would spin, on a core that the host update needs.
+  explicit CudaMarker(bool timed)
+      : event_(cudaEventBlockingSync | (timed ? cudaEventDefault : cudaEventDisableTiming)) {
+    event_.record(c10::cuda::getCurrentCUDAStream());
+  }
   void block_stream() override { event_.block(c10::cuda::getCurrentCUDAStream()); }
   void block_host() override { event_.synchronize(); }
+  double seconds_since(const DeviceMarker& earlier) const override {
+    return static_cast<const CudaMarker&>(earlier).event_.elapsed_time(event_) / 1e3;
+  }
 
  private:
-  // Without the second flag a waiting thread would spin, on a core that the host update needs.
-  c10::cuda::CUDAEvent event_{cudaEventDisableTiming | cudaEventBlockingSync};
+  c10::cuda::CUDAEvent event_;
 };
 
 // PyTorch's own pinned allocator rounds sizes up to a power of two.
@@ -53,7 +59,7 @@ class CudaBackend : public Backend {
     if (device_queue) c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device_));
   }
 
-  std::unique_ptr<DeviceMarker> mark() override { return std::make_unique<CudaMarker>(); }
+  std::unique_ptr<DeviceMarker> mark(bool timed) override { return std::make_unique<CudaMarker>(timed); }
 
   Tensor allocate(Tier tier, Bytes size) override {
     if (tier == Tier::kHost) return pin(map_pages(size));

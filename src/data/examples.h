@@ -1,6 +1,7 @@
 // What batch settings count. An example is one row, unless rows are packed or are the texts of an embedding example.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -34,5 +35,12 @@ struct Examples {
 
   Bytes memory() const { return Bytes{8} * (std::ssize(starts) + std::ssize(rows)) + Bytes{4} * std::ssize(scores); }
 };
+
+// Sorted, without repeats.
+inline RowList distinct_rows(RowList rows) {
+  std::ranges::sort(rows);
+  rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+  return rows;
+}
 
 }  // namespace shardfit

@@ -31,7 +31,7 @@ Bytes held_by_process() {
 class CpuBackend : public Backend {
  public:
   void attach_thread(bool /*device_queue*/) override {}
-  std::unique_ptr<DeviceMarker> mark() override { return nullptr; }
+  std::unique_ptr<DeviceMarker> mark(bool /*timed*/) override { return nullptr; }
   Tensor allocate(Tier /*tier*/, Bytes size) override { return map_pages(size); }
   Bytes measured_peak() override { return peak_ = std::max(peak_, held_by_process()); }
 

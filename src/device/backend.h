@@ -13,6 +13,7 @@ class DeviceMarker {
   virtual ~DeviceMarker() = default;
   virtual void block_stream() = 0;  // Makes the calling thread's device queue wait. Returns at once.
   virtual void block_host() = 0;    // Returns when the device has got there.
+  virtual double seconds_since(const DeviceMarker& earlier) const = 0;  // Both are timed, and have been reached.
 };
 
 class Backend {
@@ -23,7 +24,7 @@ class Backend {
   virtual void attach_thread(bool device_queue) = 0;
 
   // Marks what the calling thread has queued so far. Null if calls finish before they return, as on a CPU.
-  virtual std::unique_ptr<DeviceMarker> mark() = 0;
+  virtual std::unique_ptr<DeviceMarker> mark(bool timed) = 0;
 
   // Zeroed bytes of the device or host tier, page-aligned and already backed by real memory. Host memory is pinned
   // where that means something. Throws DoesNotFit.

@@ -3,7 +3,6 @@
 #include <ATen/Parallel.h>
 #include <omp.h>
 #include <pthread.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -15,8 +14,8 @@
 namespace shardfit {
 namespace {
 
-Stream::Options options(const char* name, Tier tier, int threads) {
-  Stream::Options result{name, tier, threads};
+Stream::Options options(const char* name, Tier tier, int threads, bool timed = false) {
+  Stream::Options result{name, tier, threads, timed};
   if (const auto seed = environment("SHARDFIT_STREAM_JITTER")) {
     result.jitter_seed = std::hash<std::string>()(*seed + name);
   }
@@ -116,6 +115,24 @@ void Stream::unless_failed(const Action& action) {
   }
 }
 
+void Stream::execute(const Task& task, const Options& options) {
+  std::unique_ptr<DeviceMarker> started = options.timed ? backend_.mark(/*timed=*/true) : nullptr;
+  const auto start = std::chrono::steady_clock::now();
+  task.body();
+  if (options.tier == Tier::kDevice) task.done->on_device = backend_.mark(options.timed);
+  if (started) {
+    unsummed_.emplace_back(std::move(started), task.done);
+  } else {
+    busy_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+}
+
+double Stream::busy_seconds() {
+  for (const auto& [start, end] : unsummed_) busy_seconds_ += end->on_device->seconds_since(*start);
+  unsummed_.clear();
+  return busy_seconds_;
+}
+
 void Stream::work(const Options& options) {
   pthread_setname_np(pthread_self(), options.name);
   const bool device_queue = options.tier == Tier::kDevice;
@@ -128,17 +145,14 @@ void Stream::work(const Options& options) {
   while (std::optional<Task> task = next_task()) {
     unless_failed([&] { task->after.wait(device_queue); });
     if (options.jitter_seed) jitter.delay();
-    unless_failed([&] {
-      task->body();
-      if (device_queue) task->done->on_device = backend_.mark();
-    });
+    unless_failed([&] { execute(*task, options); });
     task->done->issued = true;
     task->done->issued.notify_all();
   }
 }
 
 Streams::Streams(Backend& backend, int threads)
-    : compute(backend, failure_, options("compute", Tier::kDevice, threads)),
+    : compute(backend, failure_, options("compute", Tier::kDevice, threads, /*timed=*/true)),
       exchange(backend, failure_, options("exchange", Tier::kDevice, 1)),
       upload(backend, failure_, options("upload", Tier::kDevice, 1)),
       download(backend, failure_, options("download", Tier::kDevice, 1)),

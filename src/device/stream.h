@@ -70,6 +70,7 @@ class Stream {
     const char* name = "";
     Tier tier = Tier::kDevice;  // Where the operands of its ops must live.
     int threads = 1;
+    bool timed = false;
     std::optional<std::uint64_t> jitter_seed;  // Delays tasks at random, to expose a missing wait.
   };
 
@@ -81,6 +82,10 @@ class Stream {
 
   const Event& last() const { return last_; }
 
+  // The time that a timed stream's tasks have taken so far, waits left out. Only while it is idle, and now and then:
+  // on a GPU it holds two events for each task since the last call.
+  double busy_seconds();
+
  private:
   struct Task {
     Event after;
@@ -90,6 +95,7 @@ class Stream {
 
   std::optional<Task> next_task();
   void work(const Options& options);
+  void execute(const Task& task, const Options& options);
   template <class Action>
   void unless_failed(const Action& action);
 
@@ -97,6 +103,8 @@ class Stream {
   Failure& failure_;
   int64_t submitted_ = 0;
   Event last_;
+  double busy_seconds_ = 0;
+  std::vector<std::pair<std::unique_ptr<DeviceMarker>, std::shared_ptr<Event::Mark>>> unsummed_;  // Start and end.
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Task> queue_;

@@ -1,150 +1,244 @@
 #include "model/decoder.h"
 
-#include <ATen/ops/empty.h>
-
-#include <cmath>
-
 namespace shardfit {
 
 using ops::Into;
 
-Decoder::Decoder(const ModelContext& context, int64_t longest_row, int compute_capability)
+Decoder::Decoder(const ModelContext& context)
     : context_(context),
-      longest_row_(longest_row),
-      shape_{context.spec.heads, context.spec.kv_heads, context.spec.head_dim, compute_capability},
-      saved_{context.activations("saved_qkv"), context.activations("saved_attention"),
-             context.memory.buffer("saved_log_sums", at::kFloat), context.activations("saved_residual"),
-             context.activations("saved_mlp_in")},
+      spec_(context.spec),
+      projector_(context),
+      rotary_(context),
+      saved_{context.activations("saved_qkv"),
+             context.activations("saved_attention"),
+             context.memory.buffer("saved_log_sums", at::kFloat),
+             context.activations("saved_residual"),
+             context.activations("saved_mlp_in"),
+             context.activations("saved_raw_qk"),
+             context.activations("saved_branches")},
       normed_(context.activations("normed")),
       mlp_activation_(context.activations("mlp_activation")),
       branch_gradient_(context.activations("branch_gradient")),
-      panels_(context.memory.buffer("widened_panels", at::kFloat)),
-      rotary_table_(matrix_at(context.memory.buffer("rotary_table", at::kFloat), 0, longest_row, shape_.head_dim)) {}
+      branch_output_(context.activations("branch_output")),
+      qkv_by_head_(context.activations("qkv_by_head")) {}
 
-void Decoder::prepare() const {
-  constexpr int64_t kPositionsAtOnce = 1024;  // Bounds the temporary.
-  const ModelSpec& spec = context_.spec;
-  const int64_t half = spec.head_dim / 2;
-  for (const Range positions : chunks_of({0, longest_row_}, kPositionsAtOnce)) {
-    const Tensor part = at::empty({positions.size(), spec.head_dim}, at::kFloat);
-    auto* row = part.data_ptr<float>();
-    for (int64_t position = positions.begin; position < positions.end; ++position, row += spec.head_dim) {
-      for (int64_t i = 0; i < half; ++i) {
-        // The angle is rounded to fp32, as it is wherever the model will be run.
-        const double angle = static_cast<float>(position) * spec.rotary_frequencies[i];
-        row[i] = static_cast<float>(std::cos(angle) * spec.rotary_multiplier);
-        row[half + i] = static_cast<float>(std::sin(angle) * spec.rotary_multiplier);
-      }
-    }
-    slice(rotary_table_, positions).copy_(part);
-  }
-}
+// ---- Views
 
-Decoder::Parameters Decoder::parameters(const Tensor& flat) const {
-  const ModelSpec& spec = context_.spec;
-  const auto offset = [&](Role role) { return context_.layout.role_offsets[static_cast<int>(role)]; };
-  const auto vector = [&](Role role, int64_t size) {
-    return offset(role) < 0 ? Tensor() : flat.narrow(0, offset(role), size);
-  };
-  const auto linear = [&](Role matrix, Role bias, int64_t out, int64_t in) {
-    return Linear{matrix_at(flat, offset(matrix), out, in), vector(bias, out)};
-  };
-  return {vector(Role::kAttentionNorm, spec.hidden),
-          linear(Role::kQkv, Role::kQkvBias, spec.qkv_width(), spec.hidden),
-          linear(Role::kAttentionOut, Role::kAttentionOutBias, spec.hidden, spec.attention_width()),
-          vector(Role::kMlpNorm, spec.hidden),
-          linear(Role::kMlpIn, Role::kMlpInBias, spec.mlp_in_width(), spec.hidden),
-          linear(Role::kMlpOut, Role::kMlpOutBias, spec.hidden, spec.mlp)};
-}
+int64_t Decoder::kept_index(int64_t layer) const { return layer - (spec_.layers - context_.rank.kept_layers); }
 
-int64_t Decoder::kept_index(int64_t layer) const { return layer - (context_.spec.layers - context_.rank.kept_layers); }
-
-Decoder::Saved Decoder::saved(int64_t layer, const Batch::Pass& pass) const {
-  const ModelSpec& spec = context_.spec;
+Decoder::Work Decoder::work(const Batch::Pass& pass, const LayerWeights& weights) const {
   const int64_t sweep = context_.placement.limits.tokens;
-  const int64_t first =
-      kept_index(layer) < 0 ? context_.rank.kept_layers * sweep : kept_index(layer) * sweep + pass.first_token;
+  const int64_t kept = kept_index(weights.index);
+  const int64_t first = kept < 0 ? context_.rank.kept_layers * sweep : kept * sweep + pass.first_token;
   const auto rows = [&](const Tensor& flat, int64_t width) {
     return matrix_at(flat, first * width, pass.tokens, width);
   };
-  return {rows(saved_.qkv, spec.qkv_width()), rows(saved_.attention, spec.attention_width()),
-          matrix_at(saved_.log_sums, first * spec.heads, spec.heads, pass.tokens), rows(saved_.residual, spec.hidden),
-          rows(saved_.mlp_in, spec.mlp_in_width())};
+  Saved saved{rows(saved_.qkv, spec_.qkv_width()), rows(saved_.attention, spec_.attention_width()),
+              rows(saved_.log_sums, spec_.heads).view({spec_.heads, pass.tokens}), rows(saved_.residual, spec_.hidden),
+              rows(saved_.mlp_in, spec_.mlp_in_width())};
+  if (weights.query_norm.exists()) {
+    saved.raw_qk = rows(saved_.raw_qk, (spec_.heads + spec_.kv_heads) * spec_.head_dim).view({-1});
+  }
+  if (weights.attention_post_norm.exists()) {
+    saved.branches = rows(saved_.branches, 2 * spec_.hidden).view({2, pass.tokens, spec_.hidden});
+  }
+  return {pass, weights, saved};
 }
 
-// Valid until the next call.
-Tensor Decoder::normed(const Tensor& x, const Tensor& weight) const {
-  Tensor y = matrix_at(normed_, 0, x.size(0), x.size(1));
-  ops::rms_norm(y, x, weight, context_.spec.norm_epsilon);
-  return y;
+Decoder::Exit Decoder::exit_of(const Work& work, Site site) const {
+  const LayerWeights& weights = work.weights;
+  const bool mlp = site == Site::kMlpOut;
+  return {mlp ? weights.mlp_out : weights.attention_out,
+          mlp ? weights.mlp_post_norm : weights.attention_post_norm,
+          work.saved.branches.defined() ? work.saved.branches[mlp ? 1 : 0] : Tensor(),
+          {spec_.residual_dropout, work.pass.dropout_keys, site_of(weights.index, site)}};
 }
 
-void Decoder::project(const Tensor& y, const Tensor& x, const Linear& linear, Into into) const {
-  ops::matmul(y, x, linear.matrix.t(), into, panels_);
-  if (linear.bias.defined()) ops::add_bias(y, linear.bias);
+ops::AttentionShape Decoder::attention_shape(const Work& work) const {
+  const int64_t layer = work.weights.index;
+  return {.heads = spec_.heads,
+          .kv_heads = spec_.kv_heads,
+          .head_dim = spec_.head_dim,
+          .compute_capability = context_.compute_capability,
+          .scale = spec_.attention_scale,
+          .window = spec_.windows.empty() ? 0 : spec_.windows[layer],
+          .score_cap = spec_.score_cap,
+          .dropout = {spec_.attention_dropout, work.pass.dropout_keys, site_of(layer, Site::kAttention)}};
 }
 
-void Decoder::add_weight_gradient(const Linear& gradient, const Tensor& d_y, const Tensor& x) const {
-  ops::matmul(gradient.matrix, d_y.t(), x, Into::kAdd, panels_);
-  if (gradient.bias.defined()) ops::bias_backward(gradient.bias, d_y);
+Tensor Decoder::scratch(const Tensor& buffer, const Work& work, int64_t width) {
+  return matrix_at(buffer, 0, work.pass.tokens, width);
 }
 
-Tensor Decoder::input_gradient(const Tensor& buffer, const Tensor& d_y, const Linear& linear) const {
-  Tensor d_x = matrix_at(buffer, 0, d_y.size(0), linear.matrix.size(1));
-  ops::matmul(d_x, d_y, linear.matrix, Into::kReplace, panels_);
-  return d_x;
+// ---- Into and out of a branch
+
+// Returns the norm of x, as scratch. Starts `next`, unless it is undefined, as the residual that the branch adds to.
+Tensor Decoder::enter(const Work& work, const Tensor& x, const NormLayer& norm, const Tensor& next) const {
+  Tensor normed = scratch(normed_, work, spec_.hidden);
+  ops::norm(normed, x, norm.weights);
+  if (!next.defined()) return normed;
+  ops::convert(next, spec_.normed_residual_scale > 0 ? normed : x);
+  if (spec_.normed_residual_scale > 0) next.mul_(spec_.normed_residual_scale);
+  return normed;
 }
 
-// The forward, short of the last matrix: all that recomputation repeats.
-void Decoder::fill_saved(const Batch::Pass& pass, const Parameters& weights, const Tensor& x,
-                         const Saved& saved) const {
-  project(saved.qkv, normed(x, weights.attention_norm), weights.qkv, Into::kReplace);
-  ops::rotary(saved.qkv, shape_.heads + shape_.kv_heads, rotary_table_, pass.positions, /*inverse=*/false);
-  ops::attention(saved.attention, saved.log_sums, saved.qkv, pass.rows, shape_);
-  ops::convert(saved.residual, x);
-  project(saved.residual, saved.attention, weights.attention_out, Into::kAdd);
-  project(saved.mlp_in, normed(saved.residual, weights.mlp_norm), weights.mlp_in, Into::kReplace);
+// Through the branch's first matrix, whose output has the gradient d_y, and its norm. d_x is the residual's gradient.
+void Decoder::enter_backward(const Work& work, const Tensor& d_x, const Tensor& d_y, const Tensor& x,
+                             const NormLayer& norm, const Linear& linear) const {
+  projector_.add_weight_gradients(d_y, enter(work, x, norm, {}), linear, work.pass.dropout_keys);
+  const Tensor d_normed = scratch(branch_gradient_, work, spec_.hidden);
+  projector_.input_gradient(d_normed, d_y, linear, work.pass.dropout_keys);
+  if (spec_.normed_residual_scale > 0) {
+    d_normed.add_(d_x, spec_.normed_residual_scale);
+    d_x.zero_();
+  }
+  norm.backward(d_x, d_normed, x);
 }
 
-void Decoder::forward(const Batch& batch, int64_t layer, const Tensor& weights, const Tensor& x,
-                      const Tensor& y) const {
-  const Parameters w = parameters(weights);
-  for (const Batch::Pass& pass : batch.passes) {
-    const Saved s = saved(layer, pass);
-    fill_saved(pass, w, x.narrow(0, pass.first_token, pass.tokens), s);
-    const Tensor activation = matrix_at(mlp_activation_, 0, pass.tokens, context_.spec.mlp);
-    ops::swiglu(activation, s.mlp_in);
-    const Tensor out = y.narrow(0, pass.first_token, pass.tokens);
-    ops::convert(out, s.residual);
-    project(out, activation, w.mlp_out, Into::kAdd);
+// Adds the branch's result to y.
+void Decoder::leave(const Work& work, const Tensor& y, const Tensor& x, const Exit& exit) const {
+  const Tensor& keys = work.pass.dropout_keys;
+  if (!exit.post_norm.exists() && !exit.dropout.active())
+    return projector_.forward(y, x, exit.linear, Into::kAdd, keys);
+  const Tensor output = scratch(branch_output_, work, spec_.hidden);
+  projector_.forward(exit.post_norm.exists() ? exit.before_norm : output, x, exit.linear, Into::kReplace, keys);
+  if (exit.post_norm.exists()) ops::norm(output, exit.before_norm, exit.post_norm.weights);
+  if (exit.dropout.active()) {
+    ops::dropout(y, output, exit.dropout, Into::kAdd);
+  } else {
+    y.add_(output);
   }
 }
 
-void Decoder::backward(const Batch& batch, int64_t layer, const Tensor& weights, const Tensor& gradient,
-                       const Tensor& x, const Tensor& d_x) const {
-  const Parameters w = parameters(weights);
-  const Parameters g = parameters(gradient);
-  const double epsilon = context_.spec.norm_epsilon;
+// Returns the gradient of the last matrix's output.
+Tensor Decoder::leave_backward(const Work& work, const Tensor& d_y, const Exit& exit) const {
+  Tensor d_output = d_y;
+  if (exit.dropout.active()) {
+    d_output = scratch(exit.post_norm.exists() ? normed_ : branch_output_, work, spec_.hidden);
+    ops::dropout(d_output, d_y, exit.dropout, Into::kReplace);
+  }
+  if (!exit.post_norm.exists()) return d_output;
+  Tensor d_before_norm = scratch(branch_output_, work, spec_.hidden).zero_();
+  exit.post_norm.backward(d_before_norm, d_output, exit.before_norm);
+  return d_before_norm;
+}
+
+// ---- Attention
+
+// Norms each head of q and k in saved.qkv; or takes their gradient, which it then holds, back through those norms.
+void Decoder::norm_heads(const Work& work, bool backward) const {
+  if (!work.weights.query_norm.exists()) return;
+  const int64_t tokens = work.pass.tokens;
+  int64_t first_column = 0;
+  for (const NormLayer* norm : {&work.weights.query_norm, &work.weights.key_norm}) {
+    const int64_t heads = first_column == 0 ? spec_.heads : spec_.kv_heads;
+    const int64_t width = heads * spec_.head_dim;
+    const auto by_head = [&](const Tensor& flat, int64_t at) {
+      return matrix_at(flat, at, tokens * heads, spec_.head_dim);
+    };
+    const Tensor columns = work.saved.qkv.narrow(1, first_column, width);
+    const Tensor raw = by_head(work.saved.raw_qk, tokens * first_column);
+    const Tensor normed = by_head(branch_gradient_, 0);
+    if (backward) {
+      const Tensor d_raw = by_head(work.saved.attention.view({-1}), 0).zero_();  // That output has served.
+      normed.view({tokens, width}).copy_(columns);
+      norm->backward(d_raw, normed, raw);
+      columns.copy_(d_raw.view({tokens, width}));
+    } else {
+      raw.view({tokens, width}).copy_(columns);
+      ops::norm(normed, raw, norm->weights);
+      columns.copy_(normed.view({tokens, width}));
+    }
+    first_column += width;
+  }
+}
+
+// Fills saved.residual.
+void Decoder::attention_branch(const Work& work, const Tensor& x) const {
+  const Saved& saved = work.saved;
+  const ops::AttentionShape shape = attention_shape(work);
+  const Tensor projected = spec_.qkv_by_head ? scratch(qkv_by_head_, work, spec_.qkv_width()) : saved.qkv;
+  projector_.forward(projected, enter(work, x, work.weights.attention_norm, saved.residual), work.weights.qkv,
+                     Into::kReplace, work.pass.dropout_keys);
+  if (spec_.qkv_by_head) {
+    saved.qkv.view({-1, 3, spec_.heads, spec_.head_dim})
+        .copy_(projected.view({-1, spec_.heads, 3, spec_.head_dim}).transpose(1, 2));
+  }
+  norm_heads(work, /*backward=*/false);
+  rotary_.rotate(saved.qkv, work.pass, shape.window > 0, /*inverse=*/false);
+  ops::attention(saved.attention, saved.log_sums, saved.qkv, work.pass.rows, shape);
+  leave(work, saved.residual, saved.attention, exit_of(work, Site::kAttentionOut));
+}
+
+void Decoder::attention_branch_backward(const Work& work, const Tensor& x, const Tensor& d_x) const {
+  const Saved& saved = work.saved;
+  const ops::AttentionShape shape = attention_shape(work);
+  const Exit exit = exit_of(work, Site::kAttentionOut);
+  const Tensor d_output = leave_backward(work, d_x, exit);
+  const Tensor d_attention = scratch(branch_gradient_, work, spec_.attention_width());
+  projector_.add_weight_gradients(d_output, saved.attention, exit.linear, work.pass.dropout_keys);
+  projector_.input_gradient(d_attention, d_output, exit.linear, work.pass.dropout_keys);
+
+  // From here on saved.qkv holds its gradient.
+  ops::attention_backward(saved.qkv, d_attention, saved.attention, saved.log_sums, work.pass.rows, shape);
+  rotary_.rotate(saved.qkv, work.pass, shape.window > 0, /*inverse=*/true);
+  norm_heads(work, /*backward=*/true);
+  const Tensor d_projected = spec_.qkv_by_head ? scratch(qkv_by_head_, work, spec_.qkv_width()) : saved.qkv;
+  if (spec_.qkv_by_head) {
+    d_projected.view({-1, spec_.heads, 3, spec_.head_dim})
+        .copy_(saved.qkv.view({-1, 3, spec_.heads, spec_.head_dim}).transpose(1, 2));
+  }
+  enter_backward(work, d_x, d_projected, x, work.weights.attention_norm, work.weights.qkv);
+}
+
+// ---- The MLP
+
+Tensor Decoder::activation(const Work& work) const {
+  Tensor activated = scratch(mlp_activation_, work, spec_.mlp);
+  ops::activate(activated, work.saved.mlp_in, spec_.activation);
+  return activated;
+}
+
+void Decoder::mlp_branch_backward(const Work& work, const Tensor& d_x) const {
+  const Exit exit = exit_of(work, Site::kMlpOut);
+  const Tensor d_output = leave_backward(work, d_x, exit);
+  const Tensor activated = scratch(mlp_activation_, work, spec_.mlp);
+  projector_.input_gradient(activated, d_output, exit.linear, work.pass.dropout_keys);
+  // After this saved.mlp_in holds its gradient, and `activated` its own value.
+  ops::activate_backward(work.saved.mlp_in, activated, spec_.activation);
+  projector_.add_weight_gradients(d_output, activated, exit.linear, work.pass.dropout_keys);
+  enter_backward(work, d_x, work.saved.mlp_in, work.saved.residual, work.weights.mlp_norm, work.weights.mlp_in);
+}
+
+// ---- The layer
+
+void Decoder::forward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x,
+                      const Tensor& y) const {
+  const LayerWeights weights(context_, layer, unit);
   for (const Batch::Pass& pass : batch.passes) {
-    const Tensor in = x.narrow(0, pass.first_token, pass.tokens);
-    const Tensor d = d_x.narrow(0, pass.first_token, pass.tokens);
-    const Saved s = saved(layer, pass);
-    if (kept_index(layer) < 0) fill_saved(pass, w, in, s);
+    const Work now = work(pass, weights);
+    attention_branch(now, pass.rows_of(x));
+    projector_.forward(now.saved.mlp_in, enter(now, now.saved.residual, weights.mlp_norm, pass.rows_of(y)),
+                       weights.mlp_in, Into::kReplace, pass.dropout_keys);
+    leave(now, pass.rows_of(y), activation(now), exit_of(now, Site::kMlpOut));
+  }
+}
 
-    const Tensor activation = input_gradient(mlp_activation_, d, w.mlp_out);
-    ops::swiglu_backward(s.mlp_in, activation);  // Now s.mlp_in holds its gradient, and `activation` its own value.
-    add_weight_gradient(g.mlp_out, d, activation);
-    add_weight_gradient(g.mlp_in, s.mlp_in, normed(s.residual, w.mlp_norm));
-    ops::rms_norm_backward(d, g.mlp_norm, input_gradient(branch_gradient_, s.mlp_in, w.mlp_in), s.residual, w.mlp_norm,
-                           epsilon);
-
-    add_weight_gradient(g.attention_out, d, s.attention);
-    ops::attention_backward(s.qkv, input_gradient(branch_gradient_, d, w.attention_out), s.attention, s.log_sums,
-                            pass.rows, shape_);  // Now s.qkv holds its gradient.
-    ops::rotary(s.qkv, shape_.heads + shape_.kv_heads, rotary_table_, pass.positions, /*inverse=*/true);
-    add_weight_gradient(g.qkv, s.qkv, normed(in, w.attention_norm));
-    ops::rms_norm_backward(d, g.attention_norm, input_gradient(branch_gradient_, s.qkv, w.qkv), in, w.attention_norm,
-                           epsilon);
+void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x,
+                       const Tensor& d_x) const {
+  const LayerWeights weights(context_, layer, unit);
+  for (const Batch::Pass& pass : batch.passes) {
+    const Work now = work(pass, weights);
+    if (kept_index(layer) < 0) {  // The forward again, short of the last matrix unless a norm follows it.
+      attention_branch(now, pass.rows_of(x));
+      projector_.forward(now.saved.mlp_in, enter(now, now.saved.residual, weights.mlp_norm, {}), weights.mlp_in,
+                         Into::kReplace, pass.dropout_keys);
+      if (const Exit exit = exit_of(now, Site::kMlpOut); exit.post_norm.exists()) {
+        projector_.forward(exit.before_norm, activation(now), exit.linear, Into::kReplace, pass.dropout_keys);
+      }
+    }
+    mlp_branch_backward(now, pass.rows_of(d_x));
+    attention_branch_backward(now, pass.rows_of(x), pass.rows_of(d_x));
   }
 }
 

@@ -1,66 +1,78 @@
-// The decoder layers of Llama and Qwen2:  x += Wo attention(norm(x)),  then  x += Wdown swiglu(Win norm(x)).
+// The decoder layer of every family:  x += Wo attention(norm(x)),  then  x += Wout activation(Win norm(x)).
+// ModelSpec says what varies: the kinds of norm and activation, further norms, rotation, masks and dropout.
 #pragma once
 
 #include "model/batch.h"
-#include "model/context.h"
+#include "model/layer_weights.h"
+#include "model/rotary.h"
 
 namespace shardfit {
 
 class Decoder {
  public:
-  Decoder(const ModelContext& context, int64_t longest_row, int compute_capability);
+  explicit Decoder(const ModelContext& context);
 
-  // Fills the rotary table. Once, on the compute stream.
-  void prepare() const;
+  void prepare() const { rotary_.fill(); }  // Once, on the compute stream.
 
   // x, y and d_x are [tokens, hidden]. The backward turns d_x from the gradient of y into that of x.
-  void forward(const Batch& batch, int64_t layer, const Tensor& weights, const Tensor& x, const Tensor& y) const;
-  void backward(const Batch& batch, int64_t layer, const Tensor& weights, const Tensor& gradient, const Tensor& x,
-                const Tensor& d_x) const;
+  void forward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x, const Tensor& y) const;
+  void backward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x, const Tensor& d_x) const;
 
  private:
-  struct Linear {
-    Tensor matrix;  // [out, in]
-    Tensor bias;    // Undefined if there is none.
-  };
-
-  // Views of a layer's weights, or of their gradients.
-  struct Parameters {
-    Tensor attention_norm;
-    Linear qkv;
-    Linear attention_out;
-    Tensor mlp_norm;
-    Linear mlp_in;
-    Linear mlp_out;
-  };
-
-  // What the backward of one pass needs. The outputs of the norms and of SwiGLU are cheaper to make again than to keep.
+  // What the backward of one pass needs. The outputs of norms and activations are cheaper to make again than to keep.
   struct Saved {
     Tensor qkv;  // After the rotation.
     Tensor attention;
     Tensor log_sums;
     Tensor residual;  // Between attention and MLP.
     Tensor mlp_in;
+    Tensor raw_qk;    // Flat: all queries, then all keys, before their norms.
+    Tensor branches;  // [2, tokens, hidden]: the outputs of attention and of the MLP, before their norms.
   };
 
-  Parameters parameters(const Tensor& flat) const;
+  // One pass through one layer.
+  struct Work {
+    const Batch::Pass& pass;
+    const LayerWeights& weights;
+    Saved saved;
+  };
+
+  // The way from a branch's last matrix back into the residual stream.
+  struct Exit {
+    const Linear& linear;
+    const NormLayer& post_norm;
+    Tensor before_norm;
+    ops::Dropout dropout;
+  };
+
   int64_t kept_index(int64_t layer) const;  // Negative if the layer is recomputed.
-  Saved saved(int64_t layer, const Batch::Pass& pass) const;
-  Tensor normed(const Tensor& x, const Tensor& weight) const;
-  void project(const Tensor& y, const Tensor& x, const Linear& linear, ops::Into into) const;
-  void add_weight_gradient(const Linear& gradient, const Tensor& d_y, const Tensor& x) const;
-  Tensor input_gradient(const Tensor& buffer, const Tensor& d_y, const Linear& linear) const;
-  void fill_saved(const Batch::Pass& pass, const Parameters& weights, const Tensor& x, const Saved& saved) const;
+  Work work(const Batch::Pass& pass, const LayerWeights& weights) const;
+  Exit exit_of(const Work& work, Site site) const;
+  ops::AttentionShape attention_shape(const Work& work) const;
+  static Tensor scratch(const Tensor& buffer, const Work& work, int64_t width);
+
+  Tensor enter(const Work& work, const Tensor& x, const NormLayer& norm, const Tensor& next) const;
+  void enter_backward(const Work& work, const Tensor& d_x, const Tensor& d_y, const Tensor& x, const NormLayer& norm,
+                      const Linear& linear) const;
+  void leave(const Work& work, const Tensor& y, const Tensor& x, const Exit& exit) const;
+  Tensor leave_backward(const Work& work, const Tensor& d_y, const Exit& exit) const;
+  void norm_heads(const Work& work, bool backward) const;
+  Tensor activation(const Work& work) const;
+
+  void attention_branch(const Work& work, const Tensor& x) const;
+  void attention_branch_backward(const Work& work, const Tensor& x, const Tensor& d_x) const;
+  void mlp_branch_backward(const Work& work, const Tensor& d_x) const;
 
   ModelContext context_;
-  int64_t longest_row_;
-  ops::AttentionShape shape_;
+  const ModelSpec& spec_;
+  Projector projector_;
+  RotaryTables rotary_;
   Saved saved_;  // The flat buffers.
   Tensor normed_;
   Tensor mlp_activation_;
   Tensor branch_gradient_;
-  Tensor panels_;
-  Tensor rotary_table_;
+  Tensor branch_output_;
+  Tensor qkv_by_head_;
 };
 
 }  // namespace shardfit

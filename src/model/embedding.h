@@ -1,4 +1,6 @@
-// The token embedding, one vocabulary tile at a time. x and d_x are [tokens, hidden].
+// The input of the first layer. x and d_x are [tokens, hidden].
+//
+// Forward: look_up() for each vocabulary tile, then finish_embedding(). Backward: the same in reverse.
 #pragma once
 
 #include "model/batch.h"
@@ -6,14 +8,13 @@
 
 namespace shardfit {
 
-inline void embed(const Batch::Lookup& lookup, const VocabularyTile& tile, const Tensor& weights, const Tensor& x) {
-  ops::copy_rows(x, lookup.tokens, matrix_at(weights, 0, tile.ids, x.size(1)), lookup.ids);
-}
+void look_up(const Batch::Lookup& lookup, const VocabularyTile& tile, const Tensor& weights, const Tensor& x);
+void look_up_backward(const Batch::Lookup& lookup, const VocabularyTile& tile, const Tensor& gradient,
+                      const Tensor& d_x);
 
-inline void embed_backward(const Batch::Lookup& lookup, const VocabularyTile& tile, const Tensor& gradient,
-                           const Tensor& d_x) {
-  ops::add_rows(matrix_at(gradient, 0, tile.ids, d_x.size(1)), lookup.ids.narrow(0, 0, lookup.with_gradient), d_x,
-                lookup.tokens.narrow(0, 0, lookup.with_gradient));
-}
+// The family's scale, learned positions and dropout. `positions` is that table's unit, and empty if there is none.
+void finish_embedding(const ModelContext& context, const Batch& batch, const UnitTensors& positions, const Tensor& x);
+void finish_embedding_backward(const ModelContext& context, const Batch& batch, const UnitTensors& positions,
+                               const Tensor& d_x);
 
 }  // namespace shardfit

@@ -13,6 +13,7 @@ Head::Head(const ModelContext& context)
       gradient_(context.memory.buffer("head_gradient", at::kFloat)),
       logits_(context.activations("logits")),
       panels_(context.memory.buffer("widened_panels", at::kFloat)) {
+  if (!context.spec.has_output) return;
   const Tensor sums =
       matrix_at(context.memory.buffer("target_sums", at::kFloat), 0, 2, context.placement.limits.targets);
   log_sums_ = sums[0];
@@ -37,20 +38,34 @@ Tensor Head::logits(int64_t tile, Range targets) const {
   return matrix_at(logits_, tile < kept ? tile * room + targets.begin * ids : kept * room, targets.size(), ids);
 }
 
-void Head::start(const Batch& batch, const Tensor& norm_weights, const Tensor& x) const {
+NormLayer Head::final_norm(const UnitTensors& unit) const {
+  const ModelSpec& spec = context_.spec;
+  const auto tensor = [&](const Tensor& flat, int64_t index) {
+    return flat.defined() && index < std::ssize(spec.final_norm) ? flat.narrow(0, index * spec.hidden, spec.hidden)
+                                                                 : Tensor();
+  };
+  return {{spec.norm, spec.norm_epsilon, tensor(unit.only(), 0), tensor(unit.only(), 1)},
+          tensor(unit.gradient, 0),
+          tensor(unit.gradient, 1)};
+}
+
+void Head::start(const Batch& batch, const UnitTensors& norm, const Tensor& x) const {
   const Range all{0, batch.targets};
   ops::copy_rows(rows(input_, all), {}, x, batch.target_tokens);
-  ops::rms_norm(rows(normed_, all), rows(input_, all), norm_weights.narrow(0, 0, context_.spec.hidden),
-                context_.spec.norm_epsilon);
-  slice(log_sums_, all).fill_(-std::numeric_limits<float>::infinity());
+  ops::norm(normed(batch), rows(input_, all), final_norm(norm).weights);
+  if (log_sums_.defined()) slice(log_sums_, all).fill_(-std::numeric_limits<float>::infinity());
+}
+
+void Head::score(const Tensor& scores, Range targets, const Tensor& matrix) const {
+  ops::matmul(scores, rows(normed_, targets), matrix.t(), Into::kReplace, panels_);
+  if (context_.spec.logit_cap > 0) ops::soft_cap(scores, context_.spec.logit_cap);
 }
 
 void Head::forward(const Batch& batch, int64_t tile, const Tensor& weights) const {
   const VocabularyTile& ids = context_.layout.tiles[tile];
-  const Tensor matrix = matrix_at(weights, 0, ids.ids, context_.spec.hidden);
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
-    ops::matmul(scores, rows(normed_, chunk), matrix.t(), Into::kReplace, panels_);
+    score(scores, chunk, matrix_at(weights, 0, ids.ids, context_.spec.hidden));
     ops::cross_entropy_tile(slice(log_sums_, chunk), slice(picked_, chunk), scores, slice(batch.labels, chunk),
                             ids.first_id);
   }
@@ -60,31 +75,29 @@ void Head::add_loss(const Batch& batch, const Tensor& total) const {
   ops::add_loss(total, slice(log_sums_, {0, batch.targets}), slice(picked_, {0, batch.targets}));
 }
 
-void Head::backward(const Batch& batch, int64_t tile, const Tensor& weights, const Tensor& gradient,
-                    double scale) const {
+void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, double scale) const {
   const VocabularyTile& ids = context_.layout.tiles[tile];
-  const Tensor matrix = matrix_at(weights, 0, ids.ids, context_.spec.hidden);
-  const Tensor d_matrix = matrix_at(gradient, 0, ids.ids, context_.spec.hidden);
+  const Tensor matrix = matrix_at(unit.only(), 0, ids.ids, context_.spec.hidden);
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
-    const Tensor normed = rows(normed_, chunk);
-    if (tile >= context_.rank.kept_tiles) ops::matmul(scores, normed, matrix.t(), Into::kReplace, panels_);
-    ops::cross_entropy_backward(scores, slice(log_sums_, chunk), slice(batch.labels, chunk), ids.first_id, scale);
-    ops::matmul(d_matrix, scores.t(), normed, Into::kAdd, panels_);
+    if (tile >= context_.rank.kept_tiles) score(scores, chunk, matrix);
+    ops::cross_entropy_backward(scores, slice(log_sums_, chunk), slice(batch.labels, chunk), ids.first_id, scale,
+                                context_.spec.logit_cap);
+    if (unit.gradient.defined()) {
+      ops::matmul(matrix_at(unit.gradient, 0, ids.ids, context_.spec.hidden), scores.t(), rows(normed_, chunk),
+                  Into::kAdd, panels_);
+    }
     ops::matmul(rows(gradient_, chunk), scores, matrix, tile == 0 ? Into::kReplace : Into::kAdd, panels_);
   }
 }
 
-void Head::finish(const Batch& batch, const Tensor& norm_weights, const Tensor& norm_gradient,
-                  const Tensor& d_x) const {
+void Head::finish(const Batch& batch, const UnitTensors& norm, const Tensor& d_x) const {
   const Range all{0, batch.targets};
-  const Range hidden{0, context_.spec.hidden};
   // Each buffer is reused as soon as its content has served.
-  const Tensor d_normed = rows(normed_, all);
-  ops::convert(d_normed, rows(gradient_, all));
+  const Tensor d_normed = normed(batch);
+  ops::convert(d_normed, normed_gradient(batch));
   const Tensor d_input = rows(gradient_.view(d_x.scalar_type()), all).zero_();
-  ops::rms_norm_backward(d_input, slice(norm_gradient, hidden), d_normed, rows(input_, all),
-                         slice(norm_weights, hidden), context_.spec.norm_epsilon);
+  final_norm(norm).backward(d_input, d_normed, rows(input_, all));
   ops::copy_rows(d_x.zero_(), batch.target_tokens, d_input, {});
 }
 

@@ -1,6 +1,7 @@
 // The final norm, the output layer and the cross-entropy, on the scored tokens only and one vocabulary tile at a time.
 //
 // Call order: start, forward for each tile, add_loss; then, to train, backward for each tile, and finish.
+// A model without an output layer goes from start to finish, by way of normed() and normed_gradient().
 #pragma once
 
 #include "model/batch.h"
@@ -12,18 +13,24 @@ class Head {
  public:
   explicit Head(const ModelContext& context);
 
-  void start(const Batch& batch, const Tensor& norm_weights, const Tensor& x) const;  // x is [tokens, hidden].
+  void start(const Batch& batch, const UnitTensors& norm, const Tensor& x) const;  // x is [tokens, hidden].
   void forward(const Batch& batch, int64_t tile, const Tensor& weights) const;
   void add_loss(const Batch& batch, const Tensor& total) const;  // The sum over targets, to fp64 [1].
 
   // Of the summed loss times `scale`.
-  void backward(const Batch& batch, int64_t tile, const Tensor& weights, const Tensor& gradient, double scale) const;
-  void finish(const Batch& batch, const Tensor& norm_weights, const Tensor& norm_gradient, const Tensor& d_x) const;
+  void backward(const Batch& batch, int64_t tile, const UnitTensors& unit, double scale) const;
+  void finish(const Batch& batch, const UnitTensors& norm, const Tensor& d_x) const;
+
+  // [targets, hidden]. The gradient is fp32.
+  Tensor normed(const Batch& batch) const { return rows(normed_, {0, batch.targets}); }
+  Tensor normed_gradient(const Batch& batch) const { return rows(gradient_, {0, batch.targets}); }
 
  private:
   std::vector<Range> chunks(const Batch& batch) const;
   Tensor rows(const Tensor& flat, Range targets) const;  // [targets, hidden]
   Tensor logits(int64_t tile, Range targets) const;
+  void score(const Tensor& scores, Range targets, const Tensor& matrix) const;
+  NormLayer final_norm(const UnitTensors& unit) const;
 
   ModelContext context_;
   Tensor input_;

@@ -22,6 +22,7 @@ constexpr Bytes kLargestSize = gib(int64_t{1} << 16);
 // The job with some settings changed.
 struct Variant {
   const ModelSpec* spec;
+  const Tuning* tuning;
   Job job;
   Demand demand;
   Hardware hardware;
@@ -29,8 +30,8 @@ struct Variant {
   bool raises_stage = false;
 
   bool fits() const {
-    const ModelLayout layout = lay_out(*spec, static_cast<int>(hardware.ranks.size()));
-    const Problem problem{job, *spec, layout, demand};
+    const ModelLayout layout = lay_out(*spec, static_cast<int>(hardware.ranks.size()), *tuning);
+    const Problem problem{job, *spec, *tuning, layout, demand};
     const Hardware divided = divide_pool(problem, hardware, job.resources.exact_placement);
     const Cluster cluster(problem, divided);
     return (job.resources.exact_placement ? literal_outcome(cluster) : leanest_outcome(cluster)).fits;
@@ -149,7 +150,8 @@ std::optional<Variant> shorter_rows(const Variant& variant) {
     const int64_t cutoff = (cutoffs + 1 - n) * kShortestCutoff;
     cut.demand.longest_row = cutoff;
     cut.demand.most_targets = std::min(cut.demand.most_targets, cutoff);
-    cut.flags.push_back(fmt::format("--cutoff_len {}", cutoff));
+    cut.flags.push_back(
+        fmt::format("--{} {}", cut.job.data.rules == DataRules::kSwift ? "max_length" : "cutoff_len", cutoff));
     return cut;
   });
 }
@@ -199,7 +201,7 @@ std::vector<std::string> one_change_from(const Variant& base) {
 }  // namespace
 
 std::vector<std::string> find_alternatives(const Problem& problem, const Hardware& hardware) {
-  Variant base{&problem.spec, problem.job, problem.demand, hardware};
+  Variant base{&problem.spec, &problem.tuning, problem.job, problem.demand, hardware};
   std::vector<std::string> found = one_change_from(base);
   if (found.empty()) {
     if (const std::optional<Variant> both = more_of_both(base)) found.push_back(both->text());

@@ -25,6 +25,7 @@ class Lister {
     state();
     communication();
     layers();
+    layer_options();
     head();
     list_reserves(inputs_, placement_, buffers_);
     return std::move(buffers_);
@@ -48,6 +49,7 @@ class Lister {
   void state() {
     spread("masters", Category::kWeights, Lifetime::kRun, rank_.masters, kFloat);
     spread("replica", Category::kWeights, Lifetime::kRun, rank_.replica, element_);
+    spread("frozen", Category::kWeights, Lifetime::kRun, rank_.frozen, size_of(placement_.frozen));
     spread("gradients", Category::kGradients, Lifetime::kStep, rank_.gradients, size_of(placement_.gradient));
     spread("first_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloat);
     spread("second_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloat);
@@ -57,7 +59,7 @@ class Lister {
     const auto transfer = [&](std::string_view name, Tier tier, Bytes size) {
       add(name, Category::kCommunication, tier, Lifetime::kLayer, size);
     };
-    const int64_t group = layout_.largest_group;
+    const int64_t group = layout_.trained.largest;
 
     // A group that lies whole on the device, in the right type, is used where it is. Any other needs a ring slot.
     const bool weights_in_place =
@@ -67,20 +69,28 @@ class Lister {
     const bool gradients_in_place =
         placement_.whole_gradients() && placement_.gradient == DType::kFloat32 && !rank_.gradients.offloaded();
     if (!weights_in_place) transfer("weight_ring", Tier::kDevice, element_ * group * kRingSlots);
+    if (placement_.frozen_shards() > 1 || placement_.frozen != placement_.compute || rank_.frozen.offloaded()) {
+      transfer("frozen_ring", Tier::kDevice, element_ * layout_.frozen.largest * kRingSlots);
+    }
     if (!gradients_in_place) transfer("gradient_ring", Tier::kDevice, kFloat * group * kRingSlots);
     if (inputs_.kind == DeviceKind::kCpu && placement_.ranks > 1) {
       transfer("received_shard", Tier::kDevice, kFloat * (group / placement_.ranks));
     }
 
     // Loading and saving pass through the staging slots too. A slot is large enough to reach its link's full rate.
-    const std::array spreads = {rank_.masters, rank_.replica, rank_.gradients, rank_.moments};
-    const bool disk = rank_.disk_inputs > 0 || std::ranges::any_of(spreads, [](Spread s) { return s.disk > 0; });
+    const bool disk = rank_.disk_inputs > 0 || std::ranges::any_of(rank_.state(), [](Spread s) { return s.disk > 0; });
     const Bytes slot = inputs_.kind == DeviceKind::kCuda ? mib(16) : disk ? mib(4) : mib(1);
-    transfer("staging", Tier::kHost, std::min(slot, kFloat * group) * kStagingSlots);
+    transfer("staging", Tier::kHost, std::min(slot, kFloat * std::max(group, layout_.frozen.largest)) * kStagingSlots);
 
     const Bytes sums = kDouble * (kSumsPerRank * placement_.ranks);
     transfer("sums", Tier::kDevice, sums);
     transfer("sums", Tier::kHost, sums + kDouble);
+  }
+
+  // What a layer's backward needs is kept for a sweep in each kept layer, and for one pass in all the others together.
+  int64_t saved_tokens() const {
+    const SweepLimits& limits = placement_.limits;
+    return rank_.kept_layers * limits.tokens + (rank_.kept_layers < spec_.layers ? limits.pass_tokens : 0);
   }
 
   void layers() {
@@ -91,9 +101,7 @@ class Lister {
            {spec_.layers + 1 - rank_.offloaded_inputs(), rank_.host_inputs, rank_.disk_inputs}, input);
     activation("input_ring", Lifetime::kLayer, input * std::min(rank_.offloaded_inputs(), kInputRingSlots));
 
-    // What a layer's backward needs: a sweep's worth for each kept layer, and one pass's worth for all the others.
-    const int64_t saved =
-        rank_.kept_layers * limits.tokens + (rank_.kept_layers < spec_.layers ? limits.pass_tokens : 0);
+    const int64_t saved = saved_tokens();
     activation("saved_qkv", Lifetime::kSweep, element_ * (saved * spec_.qkv_width()));
     activation("saved_attention", Lifetime::kSweep, element_ * (saved * spec_.attention_width()));
     activation("saved_log_sums", Lifetime::kSweep, kFloat * (saved * spec_.heads));
@@ -107,13 +115,36 @@ class Lister {
     if (inputs_.kind == DeviceKind::kCpu && placement_.compute != DType::kFloat32) {
       activation("widened_panels", Lifetime::kPass, kFloat * kWidenElements);
     }
-    activation("rotary_table", Lifetime::kRun, kFloat * (inputs_.longest_row * spec_.head_dim));
+    activation("rotary_table", Lifetime::kRun,
+               kFloat * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) *
+                         (spec_.window_rotary || spec_.long_rotary ? 2 : 1)));
 
-    // Three for each token, two for each target, and the bounds of rows and passes. The host fills one copy while the
-    // other is uploaded.
-    const Bytes indices = aligned(kIndex * (3 * limits.tokens + 2 * limits.targets + 2 * limits.rows));
+    // Also two for each target, and the bounds of rows and passes. The host fills one copy while the other is uploaded.
+    const Bytes indices = aligned(kIndex * (kIndicesPerToken * limits.tokens + 2 * limits.targets + 2 * limits.rows));
     activation("indices", Lifetime::kSweep, indices);
     add("indices", Category::kActivations, Tier::kHost, Lifetime::kSweep, indices * kRingSlots);
+  }
+
+  // What only some families, or adapters, need.
+  void layer_options() {
+    const auto has = [&](Role role) { return layout_.layers[0].places[static_cast<int>(role)].offset >= 0; };
+    const int64_t pass = placement_.limits.pass_tokens;
+    if (has(Role::kQueryNorm)) {
+      activation("saved_raw_qk", Lifetime::kSweep,
+                 element_ * (saved_tokens() * (spec_.heads + spec_.kv_heads) * spec_.head_dim));
+    }
+    if (has(Role::kAttentionPostNorm)) {
+      activation("saved_branches", Lifetime::kSweep, element_ * (saved_tokens() * 2 * spec_.hidden));
+    }
+    if (has(Role::kAttentionPostNorm) || spec_.residual_dropout > 0) {
+      activation("branch_output", Lifetime::kPass, element_ * (pass * spec_.hidden));
+    }
+    if (spec_.qkv_by_head) activation("qkv_by_head", Lifetime::kPass, element_ * (pass * spec_.qkv_width()));
+    activation("adapter_narrow", Lifetime::kPass, element_ * (pass * layout_.largest_rank));
+    if (layout_.adapter_dropout > 0) {
+      activation("adapter_dropped", Lifetime::kPass,
+                 element_ * (pass * std::max({spec_.hidden, spec_.attention_width(), spec_.mlp})));
+    }
   }
 
   void head() {
@@ -121,9 +152,17 @@ class Lister {
     activation("head_input", Lifetime::kSweep, element_ * (targets * spec_.hidden));
     activation("head_normed", Lifetime::kSweep, element_ * (targets * spec_.hidden));
     activation("head_gradient", Lifetime::kSweep, kFloat * (targets * spec_.hidden));
+    if (!spec_.has_output) {
+      const Bytes vector = kFloat * spec_.hidden;
+      add("vectors", Category::kCommunication, Tier::kDevice, Lifetime::kSweep, vector * targets * placement_.ranks);
+      add("vectors", Category::kActivations, Tier::kHost, Lifetime::kStep, vector * inputs_.vectors.all);
+      add("vector_gradients", Category::kActivations, Tier::kHost, Lifetime::kStep,
+          vector * inputs_.vectors.with_gradient);
+      return;
+    }
     activation("target_sums", Lifetime::kSweep, kFloat * (2 * targets));
     const int64_t chunk =
-        rank_.kept_tiles < std::ssize(layout_.tiles) ? std::min(targets, placement_.limits.pass_tokens) : 0;
+        rank_.kept_tiles < layout_.output_tiles ? std::min(targets, placement_.limits.pass_tokens) : 0;
     activation("logits", Lifetime::kSweep, element_ * ((rank_.kept_tiles * targets + chunk) * layout_.tiles[0].ids));
   }
 

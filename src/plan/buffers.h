@@ -40,6 +40,17 @@ constexpr int64_t kStagingSlots = 12;
 // The fp64 sums that each rank shares at the end of a step.
 constexpr int64_t kSumsPerRank = 8;
 
+// The int32 indices of a sweep: each token's position, second position, dropout key, and place and id in its tile.
+constexpr int64_t kIndicesPerToken = 5;
+// Rows that are dealt at a time outside a step, for each rank.
+constexpr int64_t kRowsDealtAtOnce = 256;
+
+// How many embedding vectors the host holds at most.
+struct VectorCounts {
+  int64_t with_gradient = 0;  // Those of a step.
+  int64_t all = 0;            // Those of a step or of the evaluation set.
+};
+
 // What the sizes follow from, besides the placement. Holds references.
 struct BufferInputs {
   const ModelSpec& spec;
@@ -48,6 +59,7 @@ struct BufferInputs {
   const RankHardware& hardware;
   int64_t longest_row;  // Tokens.
   Bytes data;           // The tokenised rows, which every process holds.
+  VectorCounts vectors;
 };
 
 // Takes microseconds, so a search may call it freely.

@@ -17,7 +17,10 @@ bool exceeds(Bytes need, std::optional<Bytes> limit) { return limit && need > *l
 
 }  // namespace
 
-Bytes saved_model_bytes(const Problem& problem) { return size_of(problem.job.compute) * problem.spec.parameters(); }
+Bytes saved_model_bytes(const Problem& problem) {
+  const int64_t saved = problem.tuning.adapters.empty() ? problem.spec.parameters() : problem.layout.trained.parameters;
+  return size_of(problem.job.compute) * saved;
+}
 
 Cluster::Cluster(const Problem& problem, const Hardware& hardware)
     : problem_(problem), hardware_(hardware), set_of_rank_(hardware.ranks.size()) {
@@ -58,8 +61,9 @@ Cluster::Cluster(const Problem& problem, const Hardware& hardware)
 }
 
 BufferInputs Cluster::inputs_of(int rank) const {
-  return {problem_.spec,       problem_.layout, hardware_.kind, hardware_.ranks[rank], problem_.demand.longest_row,
-          problem_.demand.data};
+  return {
+      problem_.spec,        problem_.layout,        hardware_.kind, hardware_.ranks[rank], problem_.demand.longest_row,
+      problem_.demand.data, problem_.demand.vectors};
 }
 
 RankPlan Cluster::plan_for(const RankSet& set, const Placement& placement, const RankPlacement& rank) const {

@@ -14,11 +14,12 @@ namespace shardfit {
 struct Problem {
   const Job& job;
   const ModelSpec& spec;
+  const Tuning& tuning;
   const ModelLayout& layout;
   const Demand& demand;
 };
 
-// One saved copy of the weights.
+// One saved copy of the weights, or of the adapters.
 Bytes saved_model_bytes(const Problem& problem);
 
 struct Outcome {

@@ -74,6 +74,18 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
   return std::max<int64_t>(std::ssize(rows), ranks);
 }
 
+// No step has more texts than the examples that have the most.
+VectorCounts count_vectors(const Workload& workload, int64_t examples_per_step, int ranks) {
+  const Examples& examples = workload.train_examples;
+  if (examples.starts.empty()) return {.all = kRowsDealtAtOnce * ranks};  // Texts that are only to be embedded.
+  std::vector<int64_t> texts(examples.starts.size());
+  std::adjacent_difference(examples.starts.begin(), examples.starts.end(), texts.begin());
+  const auto end = texts.begin() + examples_per_step;
+  std::nth_element(texts.begin(), end, texts.end(), std::greater());
+  const int64_t step = std::reduce(texts.begin(), end);
+  return {step, std::max(step, std::ssize(workload.evaluation))};
+}
+
 // For sweeps of about `wanted` tokens, in one pass.
 SweepLimits limits_for(const Demand& demand, int64_t wanted) {
   const RowTotals& share = demand.largest_share;
@@ -107,13 +119,18 @@ double count_passes(const Demand& demand, int64_t pass_tokens) {
 
 }  // namespace
 
-Demand measure_demand(const BatchSettings& batch, const ModelSpec& spec, const Workload& workload, int ranks) {
-  StepSchedule schedule(batch, std::ssize(workload.train), ranks);
+Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload& workload, int ranks) {
+  const int64_t examples = workload.train_examples.count(std::ssize(workload.train));
+  StepSchedule schedule(job.batch, examples, ranks);
   Demand demand;
   demand.data = workload.data;
   demand.total_steps = schedule.total_steps();
   demand.steps_per_epoch = schedule.steps_per_epoch();
-  demand.rows_per_step = std::min(schedule.rows_per_step(), std::ssize(workload.train));
+  demand.rows_per_step = std::min(schedule.rows_per_step(), examples);
+  const bool embedding = job.data.task == Task::kEmbedding;
+  if (embedding) demand.vectors = count_vectors(workload, demand.rows_per_step, ranks);
+  if (embedding && !job.embedding.whole_step)
+    demand.batches = ceil_div(demand.rows_per_step, job.batch.rows_per_rank * ranks);
   demand.longest_row = demand.most_targets = 1;
   for (const std::vector<RowSize>* rows : {&workload.train, &workload.evaluation}) {
     for (const RowSize row : *rows) {
@@ -124,11 +141,12 @@ Demand measure_demand(const BatchSettings& batch, const ModelSpec& spec, const W
   demand.length_unit = workload.train[0].tokens;
   for (const RowSize row : workload.train) demand.length_unit = std::gcd(demand.length_unit, row.tokens);
 
-  const RowCost cost = row_cost(spec);
   int64_t steps = 0;
   for (int64_t dealt = 0, sampled = 0; steps < demand.total_steps && dealt < kDealtRows; ++steps) {
     const bool sample = steps < kSampledSteps && sampled < kSampledRows;
-    dealt += add_step(workload.train, schedule.rows_of(steps), ranks, cost, sample, demand);
+    RowList rows = workload.train_examples.flatten(schedule.rows_of(steps));
+    if (embedding && !layout.has_dropout) rows = distinct_rows(rows);
+    dealt += add_step(workload.train, std::move(rows), ranks, layout.cost, sample, demand);
     if (sample) sampled += std::ssize(demand.sample.back().rows);
   }
   for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.head_flops}) *sum /= steps;

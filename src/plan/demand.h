@@ -24,10 +24,12 @@ struct Demand {
   int64_t longest_row = 0;
   int64_t most_targets = 0;
   Bytes data;
+  VectorCounts vectors;  // The exception: embedding vectors wait on the host for the loss.
 
   int64_t total_steps = 0;
   int64_t steps_per_epoch = 0;
   int64_t rows_per_step = 0;
+  int64_t batches = 1;      // Of a step, that are each other's negatives.
   int64_t length_unit = 1;  // Divides the length of every training row.
 
   // From the first steps, as many as can be dealt quickly. A later step that is larger takes more sweeps.
@@ -40,7 +42,7 @@ struct Demand {
 };
 
 // Takes a bounded time, apart from one shuffle of the rows. Throws UserError if the settings leave no step.
-Demand measure_demand(const BatchSettings& batch, const ModelSpec& spec, const Workload& workload, int ranks);
+Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload& workload, int ranks);
 
 // One row at a time: no other limits take less memory.
 SweepLimits smallest_limits(const Demand& demand);

@@ -46,8 +46,7 @@ std::string offload_reason(const Job& job, const Plan& plan) {
                        format_bytes(state_bytes(plan.placement, plan.ranks[0].placement).all), format_bytes(least));
   }
   const bool host = std::ranges::any_of(plan.ranks, [](const RankPlan& rank) {
-    const RankPlacement& where = rank.placement;
-    return where.masters.host + where.replica.host + where.gradients.host + where.moments.host > 0;
+    return std::ranges::any_of(rank.placement.state(), [](const Spread& spread) { return spread.host > 0; });
   });
   const char* tiers = plan.offload_disk.count == 0 ? "the host" : host ? "the host and disk" : "disk";
   const char* why = job.resources.exact_placement ? "as the file says (--placement exact)"
@@ -65,8 +64,8 @@ std::string sweep_reason(const Demand& demand, const Plan& plan) {
 }
 
 std::string recompute_reason(const Problem& problem, const Plan& plan) {
-  const int64_t layers = problem.spec.layers;
-  const int64_t tiles = std::ssize(problem.layout.tiles);
+  const int64_t layers = problem.spec.layers - problem.layout.first_backward_layer;
+  const int64_t tiles = problem.layout.output_tiles;
   const std::string again =
       across_ranks(plan, [&](const RankPlan& rank) { return layers - rank.placement.kept_layers; });
   const std::string logits =
@@ -147,6 +146,10 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
                                  "forbids that.");
     }
     reasons.push_back(sweep_reason(problem.demand, plan));
+    if (problem.demand.vectors.with_gradient > 0 && plan.sweeps > problem.demand.batches) {
+      reasons.emplace_back(
+          "A batch takes several sweeps, so its vectors are cached and the sweeps replayed for the gradient.");
+    }
     reasons.push_back(recompute_reason(problem, plan));
     const std::string inputs =
         across_ranks(plan, [](const RankPlan& rank) { return rank.placement.offloaded_inputs(); });

@@ -18,11 +18,12 @@ struct StateArray {
 };
 
 // In the order in which they spill.
-std::array<StateArray, 4> state_arrays(const Placement& placement) {
+std::array<StateArray, 5> state_arrays(const Placement& placement) {
   return {{{&RankPlacement::moments, kFloat * 2},
            {&RankPlacement::gradients, size_of(placement.gradient)},
            {&RankPlacement::masters, kFloat},
-           {&RankPlacement::replica, size_of(placement.compute)}}};
+           {&RankPlacement::replica, size_of(placement.compute)},
+           {&RankPlacement::frozen, size_of(placement.frozen)}}};
 }
 
 // Moves at least `size` bytes of state one tier down from `tier`, in whole blocks, or all that is there.
@@ -103,12 +104,13 @@ Bytes RankFitter::excess(const RankPlacement& rank) const {
 }
 
 RankPlacement RankFitter::resident() const {
-  const int64_t all = inputs_.layout.elements;
+  const int64_t all = inputs_.layout.trained.elements;
   RankPlacement rank;
   rank.masters.device = placement_.master_elements(all);
   rank.replica.device = placement_.replica_elements(all);
   rank.gradients.device = placement_.gradient_elements(all);
   rank.moments.device = placement_.moment_elements(all);
+  rank.frozen.device = placement_.frozen_elements(inputs_.layout.frozen.elements);
   return rank;
 }
 
@@ -171,8 +173,9 @@ void RankFitter::use_leftover(RankPlacement& rank) const {
     rank.*field = start + direction * last_that(most, fits_after);
   };
   adjust(&RankPlacement::host_inputs, -1, rank.host_inputs);
-  adjust(&RankPlacement::kept_tiles, 1, std::ssize(inputs_.layout.tiles));
-  adjust(&RankPlacement::kept_layers, 1, inputs_.spec.layers - rank.offloaded_inputs());
+  adjust(&RankPlacement::kept_tiles, 1, inputs_.layout.output_tiles);
+  adjust(&RankPlacement::kept_layers, 1,
+         inputs_.spec.layers - std::max(rank.offloaded_inputs(), inputs_.layout.first_backward_layer));
 }
 
 RankPlacement RankFitter::fit_host(RankPlacement rank, Bytes limit) const {
@@ -198,10 +201,13 @@ RankPlacement RankFitter::literal(const Job& job) const {
   // In fp32 stages 0 to 2 the masters are the weights, which offload_optimizer leaves alone.
   if (placement_.stage == 3 || placement_.has_replica())
     demote(rank.masters, zero.optimizer_ratio, zero.optimizer_tier);
-  if (placement_.stage == 3) demote(rank.masters, 1, zero.parameter_tier);
+  if (placement_.stage == 3) {
+    demote(rank.masters, 1, zero.parameter_tier);
+    demote(rank.frozen, 1, zero.parameter_tier);
+  }
   if (!job.resources.recompute) {
-    rank.kept_layers = inputs_.spec.layers;
-    rank.kept_tiles = std::ssize(inputs_.layout.tiles);
+    rank.kept_layers = inputs_.spec.layers - inputs_.layout.first_backward_layer;
+    rank.kept_tiles = inputs_.layout.output_tiles;
   }
   return rank;
 }

@@ -18,6 +18,8 @@ struct Segment {
   int64_t offset = 0;         // Within the group.
   int64_t elements = 0;
   bool decay = true;
+  double rate = 1;           // Multiplies the learning rate.
+  double initial_bound = 0;  // If no file holds the tensor, it starts uniform within plus and minus this.
 };
 
 // A flat run of segments, in order of offset. The gaps between them hold zeros.

@@ -135,6 +135,7 @@ int local_rank_count(const ResourceSettings& resources) {
   if (const std::optional<std::string> text = environment("NPROC_PER_NODE")) {
     return checked(parse_integer(trim(*text)), "NPROC_PER_NODE is " + in_quotes(*text));
   }
+  if (resources.one_rank_by_default) return 1;
   return choose_device(resources) == DeviceKind::kCuda ? static_cast<int>(visible_gpus().gpus.size()) : 1;
 }
 

@@ -1,8 +1,7 @@
 #include "plan/layout.h"
 
 #include <algorithm>
-
-#include "base/text.h"
+#include <cmath>
 
 namespace shardfit {
 namespace {
@@ -14,69 +13,158 @@ constexpr int64_t kAlignElements = 128;
 constexpr int64_t kWidestTile = 16384;
 constexpr int64_t kTileMultiple = 64;
 
-// The Trainer exempts biases and norms, by name.
-bool decays(const TensorSpec& tensor) {
-  const std::string name = lower(tensor.name);
-  return name.find("bias") == std::string::npos && name.find("norm") == std::string::npos;
+// The Trainer exempts biases and norms. Those are the vectors, in every family.
+Segment segment_of(const TensorSpec& tensor) {
+  return {.name = tensor.name, .elements = tensor.elements(), .decay = tensor.shape.size() > 1};
 }
 
-// Not yet padded for sharding. Tensors of one role stay adjacent.
-Group group_of(const std::vector<TensorSpec>& tensors) {
-  Group group;
-  const TensorSpec* previous = nullptr;
-  for (const TensorSpec& tensor : tensors) {
-    if (previous == nullptr || previous->role != tensor.role) group.elements = round_up(group.elements, kAlignElements);
-    group.segments.push_back({tensor.name, 0, group.elements, tensor.elements(), decays(tensor)});
-    group.elements += tensor.elements();
-    previous = &tensor;
+// Returns the segment's offset.
+int64_t append(Group& group, Segment segment, bool aligned) {
+  segment.offset = aligned ? round_up(group.elements, kAlignElements) : group.elements;
+  group.elements = segment.offset + segment.elements;
+  return group.segments.emplace_back(std::move(segment)).offset;
+}
+
+class Builder {
+ public:
+  Builder(const ModelSpec& spec, int ranks, const Tuning& tuning) : spec_(spec), ranks_(ranks), tuning_(tuning) {}
+
+  ModelLayout build() && {
+    cut_vocabulary();
+    for (VocabularyTile& tile : layout_.tiles) tile.embedding = tile.head = add_tile(spec_.embedding, tile);
+    if (spec_.positions) layout_.positions = add_alike({*spec_.positions});
+    const bool trained_from_start = !layout_.trained.groups.empty();
+    for (int64_t layer = 0; layer < spec_.layers; ++layer) layout_.layers.push_back(add_layer(layer));
+    layout_.final_norm = add_alike(spec_.final_norm);
+    if (spec_.head) {
+      for (VocabularyTile& tile : layout_.tiles) tile.head = add_tile(*spec_.head, tile);
+    }
+
+    layout_.output_tiles = spec_.has_output ? std::ssize(layout_.tiles) : 0;
+    while (!trained_from_start && layout_.first_backward_layer < spec_.layers &&
+           !layout_.layers[layout_.first_backward_layer].unit.is_trained()) {
+      ++layout_.first_backward_layer;
+    }
+    layout_.adapter_dropout = tuning_.adapters.empty() ? 0 : tuning_.dropout;
+    layout_.has_dropout =
+        layout_.adapter_dropout + spec_.embedding_dropout + spec_.attention_dropout + spec_.residual_dropout > 0;
+    layout_.cost = cost();
+    return std::move(layout_);
   }
-  return group;
-}
 
-Group tile_of(const TensorSpec& matrix, const VocabularyTile& tile, int64_t hidden) {
-  return {{{matrix.name, tile.first_id * hidden, 0, tile.ids * hidden, decays(matrix)}}, tile.ids * hidden};
-}
+ private:
+  bool trained(const TensorSpec& tensor) const { return !tuning_.frozen.contains(tensor.name); }
+
+  // A tile is no larger than a layer, so that it fits the buffers that layers need anyway.
+  void cut_vocabulary() {
+    int64_t layer = 0;
+    for (const TensorSpec& tensor : spec_.layer_tensors) layer += tensor.elements();
+    const int64_t width = std::clamp(round_down(layer / spec_.hidden, kTileMultiple), kTileMultiple, kWidestTile);
+    for (int64_t first = 0; first < spec_.vocabulary; first += width) {
+      layout_.tiles.push_back({first, std::min(width, spec_.vocabulary - first)});
+    }
+  }
+
+  int add(GroupSet& set, Group group) const {
+    if (group.segments.empty()) return -1;
+    for (const Segment& segment : group.segments) set.parameters += segment.elements;
+    group.elements = round_up(group.elements, kBlockElements * ranks_);
+    set.elements += group.elements;
+    set.largest = std::max(set.largest, group.elements);
+    set.groups.push_back(std::move(group));
+    return static_cast<int>(set.groups.size()) - 1;
+  }
+
+  Unit add_unit(Group group, bool is_trained) {
+    return is_trained ? Unit{.trained = add(layout_.trained, std::move(group))}
+                      : Unit{.frozen = add(layout_.frozen, std::move(group))};
+  }
+
+  // Tensors that are all trained or all frozen, back to back.
+  Unit add_alike(const std::vector<TensorSpec>& tensors) {
+    Group group;
+    for (const TensorSpec& tensor : tensors) append(group, segment_of(tensor), /*aligned=*/false);
+    return add_unit(std::move(group), trained(tensors[0]));
+  }
+
+  Unit add_tile(const TensorSpec& matrix, const VocabularyTile& tile) {
+    Segment rows = segment_of(matrix);
+    rows.tensor_offset = tile.first_id * spec_.hidden;
+    rows.elements = tile.ids * spec_.hidden;
+    return add_unit({{rows}, rows.elements}, trained(matrix));
+  }
+
+  LayerLayout add_layer(int64_t index) {
+    LayerLayout layer;
+    Group trained_part;
+    Group frozen_part;
+    const std::vector<TensorSpec> tensors = spec_.tensors_of_layer(index);
+    for (const TensorSpec& tensor : tensors) {
+      LayerLayout::Place& place = layer.places[static_cast<int>(tensor.role)];
+      const bool first_of_role = place.offset < 0;
+      const int64_t offset = append(trained(tensor) ? trained_part : frozen_part, segment_of(tensor), first_of_role);
+      if (first_of_role) place = {offset, trained(tensor)};
+    }
+
+    std::array<int64_t, std::tuple_size_v<decltype(layer.places)>> outputs_before{};  // By role.
+    for (const TensorSpec& tensor : tensors) {
+      if (tensor.shape.size() != 2) continue;
+      const int64_t outputs = tensor.shape[spec_.transposed ? 1 : 0];
+      int64_t& first_output = outputs_before[static_cast<int>(tensor.role)];
+      if (const auto found = tuning_.adapters.find(tensor.name); found != tuning_.adapters.end()) {
+        layer.adapters.push_back(add_adapter(trained_part, tensor, found->second, first_output, outputs));
+      }
+      first_output += outputs;
+    }
+    layer.unit = {add(layout_.trained, std::move(trained_part)), add(layout_.frozen, std::move(frozen_part))};
+    return layer;
+  }
+
+  LayerLayout::AdapterPlace add_adapter(Group& group, const TensorSpec& matrix, const Adapter& adapter,
+                                        int64_t first_output, int64_t outputs) {
+    const int64_t inputs = matrix.elements() / outputs;
+    const Segment a{.name = adapter_tensor(matrix.name, 'A'),
+                    .elements = adapter.rank * inputs,
+                    .initial_bound = 1 / std::sqrt(static_cast<double>(inputs))};
+    const Segment b{
+        .name = adapter_tensor(matrix.name, 'B'), .elements = outputs * adapter.rank, .rate = tuning_.b_rate};
+    layout_.largest_rank = std::max(layout_.largest_rank, adapter.rank);
+    return {adapter, matrix.role, first_output, outputs, append(group, a, true), append(group, b, true)};
+  }
+
+  // Each weight takes 2 FLOP forward, 2 to pass the gradient on, and 2 for its own gradient.
+  RowCost cost() const {
+    const auto elements = [](const GroupSet& set, int group) {
+      int64_t sum = 0;
+      if (group < 0) return 0.0;
+      for (const Segment& segment : set.groups[group].segments) sum += segment.elements;
+      return static_cast<double>(sum);
+    };
+    RowCost cost{.per_token = 0};
+    for (int64_t layer = 0; layer < spec_.layers; ++layer) {
+      const Unit unit = layout_.layers[layer].unit;
+      const bool backward = layer >= layout_.first_backward_layer;
+      cost.per_token +=
+          6 * elements(layout_.trained, unit.trained) + (backward ? 4 : 2) * elements(layout_.frozen, unit.frozen);
+      cost.per_token_pair += (backward ? 6 : 2) * static_cast<double>(spec_.attention_width());
+    }
+    if (spec_.has_output) {
+      cost.per_target =
+          (layout_.tiles[0].head.is_trained() ? 6 : 4) * static_cast<double>(spec_.vocabulary * spec_.hidden);
+    }
+    return cost;
+  }
+
+  const ModelSpec& spec_;
+  int ranks_;
+  const Tuning& tuning_;
+  ModelLayout layout_;
+};
 
 }  // namespace
 
-ModelLayout lay_out(const ModelSpec& spec, int ranks) {
-  ModelLayout layout;
-  const auto add = [&](Group group) {
-    group.elements = round_up(group.elements, kBlockElements * ranks);
-    layout.elements += group.elements;
-    layout.largest_group = std::max(layout.largest_group, group.elements);
-    layout.groups.push_back(std::move(group));
-    return static_cast<int>(layout.groups.size()) - 1;
-  };
-
-  const Group layer = group_of(spec.layer_tensors);
-  layout.role_offsets.fill(-1);
-  for (std::size_t i = spec.layer_tensors.size(); i-- > 0;) {
-    layout.role_offsets[static_cast<int>(spec.layer_tensors[i].role)] = layer.segments[i].offset;
-  }
-
-  // A tile is no larger than a layer, so that it fits the buffers that layers need anyway.
-  const int64_t width = std::clamp(round_down(layer.elements / spec.hidden, kTileMultiple), kTileMultiple, kWidestTile);
-  for (int64_t first = 0; first < spec.vocabulary; first += width) {
-    VocabularyTile tile{first, std::min(width, spec.vocabulary - first)};
-    tile.embedding_group = tile.head_group = add(tile_of(spec.embedding, tile, spec.hidden));
-    layout.tiles.push_back(tile);
-  }
-  layout.first_layer_group = static_cast<int>(layout.groups.size());
-  for (int64_t index = 0; index < spec.layers; ++index) add(group_of(spec.tensors_of_layer(index)));
-  layout.final_norm_group = add(group_of(spec.final_norm));
-  if (spec.head) {
-    for (VocabularyTile& tile : layout.tiles) tile.head_group = add(tile_of(*spec.head, tile, spec.hidden));
-  }
-  return layout;
-}
-
-RowCost row_cost(const ModelSpec& spec) {
-  int64_t layer_weights = 0;
-  for (const TensorSpec& tensor : spec.layer_tensors) layer_weights += tensor.elements();
-  return {.per_token = 6.0 * static_cast<double>(spec.layers * layer_weights),
-          .per_target = 6.0 * static_cast<double>(spec.vocabulary * spec.hidden),
-          .per_token_pair = 6.0 * static_cast<double>(spec.layers * spec.attention_width())};
+ModelLayout lay_out(const ModelSpec& spec, int ranks, const Tuning& tuning) {
+  return Builder(spec, ranks, tuning).build();
 }
 
 }  // namespace shardfit

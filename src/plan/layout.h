@@ -2,35 +2,76 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "data/dealing.h"
 #include "hub/model_spec.h"
 #include "plan/groups.h"
+#include "plan/tuning.h"
 
 namespace shardfit {
+
+// The groups that one piece of arithmetic needs at once, by index in their set. -1: none.
+struct Unit {
+  int trained = -1;
+  int frozen = -1;
+
+  bool is_trained() const { return trained >= 0; }
+  friend bool operator==(const Unit&, const Unit&) = default;
+};
 
 // Rows of the embedding and of the head that form one group each, so that no buffer has their whole size.
 struct VocabularyTile {
   int64_t first_id = 0;
   int64_t ids = 0;
-  int embedding_group = 0;
-  int head_group = 0;  // The same group if the two are tied.
+  Unit embedding;
+  Unit head;  // The same if the two are tied.
+};
+
+struct LayerLayout {
+  struct Place {
+    int64_t offset = -1;  // -1: the layer has no such tensor.
+    bool trained = false;
+  };
+
+  // An adapter on some of the outputs of a role's matrix. Its two tensors are in the trained group.
+  struct AdapterPlace : Adapter {
+    Role role = Role::kOther;
+    int64_t first_output = 0;
+    int64_t outputs = 0;
+    int64_t a_offset = 0;
+    int64_t b_offset = 0;
+  };
+
+  Unit unit;
+  std::array<Place, static_cast<int>(Role::kOther) + 1> places;  // By role.
+  std::vector<AdapterPlace> adapters;
+};
+
+struct GroupSet {
+  std::vector<Group> groups;
+  int64_t elements = 0;    // Padding included.
+  int64_t parameters = 0;  // Padding left out.
+  int64_t largest = 0;     // Elements of one group.
 };
 
 struct ModelLayout {
-  std::vector<Group> groups;          // Embedding tiles, layers, the final norm, then head tiles unless tied.
+  GroupSet trained;
+  GroupSet frozen;
   std::vector<VocabularyTile> tiles;  // The first is the widest.
-  int first_layer_group = 0;
-  int final_norm_group = 0;
-  std::array<int64_t, static_cast<int>(Role::kOther) + 1> role_offsets{};  // Within a layer's group; -1 if absent.
-  int64_t elements = 0;                                                    // Of all groups, padding included.
-  int64_t largest_group = 0;                                               // Its elements.
+  int64_t output_tiles = 0;           // All of them, or none in a model without an output layer.
+  std::optional<Unit> positions;
+  std::vector<LayerLayout> layers;
+  Unit final_norm;
+  int64_t first_backward_layer = 0;  // Nothing before this layer is trained, so the backward ends with it.
+
+  int64_t largest_rank = 0;  // Of any adapter; 0 if there is none.
+  double adapter_dropout = 0;
+  bool has_dropout = false;  // In the adapters, or in the model itself.
+  RowCost cost;              // Forward and backward, without recomputation.
 };
 
-ModelLayout lay_out(const ModelSpec& spec, int ranks);
-
-// Forward and backward, without recomputation.
-RowCost row_cost(const ModelSpec& spec);
+ModelLayout lay_out(const ModelSpec& spec, int ranks, const Tuning& tuning = {});
 
 }  // namespace shardfit

@@ -1,6 +1,8 @@
 // Where everything lives during a run. A placement changes memory and speed, and the result by rounding only.
 #pragma once
 
+#include <array>
+
 #include "base/dtype.h"
 #include "data/dealing.h"
 
@@ -24,13 +26,15 @@ struct Spread {
 //   replica    The compute type, whole. Only in 16-bit stages 0 to 2; stage 3 casts the masters as it gathers them.
 //   gradients  Whole in stages 0 and 1, otherwise shards.
 //   moments    Two fp32 arrays that are spread alike. Shards.
-// In stage 0 a rank's "shard" is the whole group.
+// In stage 0 a rank's "shard" is the whole group. Frozen groups have one array instead:
+//   frozen     Shards in stage 3, otherwise whole.
 struct Placement {
   int ranks = 1;
   int stage = 0;
   DType compute = DType::kFloat32;
   DType gradient = DType::kFloat32;  // bf16 only where narrow_gradients_possible().
   SweepLimits limits;
+  DType frozen = DType::kFloat32;  // As stored, or the compute type if that has 16 bits.
 
   int shards() const { return stage == 0 ? 1 : ranks; }
   bool has_replica() const { return stage < 3 && compute != DType::kFloat32; }
@@ -38,11 +42,14 @@ struct Placement {
   bool whole_gradients() const { return shards() == 1 || stage == 1; }
   bool narrow_gradients_possible() const { return compute == DType::kBFloat16 && (ranks == 1 || stage >= 2); }
 
+  int frozen_shards() const { return stage == 3 ? ranks : 1; }
+
   // The lengths of the arrays, given the elements of all groups.
   int64_t master_elements(int64_t all) const { return whole_masters() ? all : all / shards(); }
   int64_t replica_elements(int64_t all) const { return has_replica() ? all : 0; }
   int64_t gradient_elements(int64_t all) const { return whole_gradients() ? all : all / shards(); }
   int64_t moment_elements(int64_t all) const { return all / shards(); }
+  int64_t frozen_elements(int64_t all) const { return all / frozen_shards(); }
 };
 
 // What each rank chooses for itself, to suit its memory.
@@ -51,12 +58,14 @@ struct RankPlacement {
   Spread replica;
   Spread gradients;
   Spread moments;
+  Spread frozen;
   int64_t kept_layers = 0;  // The last this many keep their activations. The others are recomputed.
   int64_t kept_tiles = 0;   // The first this many vocabulary tiles keep their logits, likewise.
   // The inputs of the first `disk_inputs` layers wait on disk, and of the next `host_inputs` on the host.
   int64_t disk_inputs = 0;
   int64_t host_inputs = 0;
 
+  std::array<Spread, 5> state() const { return {masters, replica, gradients, moments, frozen}; }
   int64_t offloaded_inputs() const { return disk_inputs + host_inputs; }
   friend bool operator==(const RankPlacement&, const RankPlacement&) = default;
 };

@@ -42,11 +42,12 @@ Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t c
           .assumed = true};
 }
 
-Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware) {
+Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware,
+               const Tuning& tuning) {
   const int ranks = static_cast<int>(hardware.ranks.size());
-  const ModelLayout layout = lay_out(spec, ranks);
-  const Demand demand = measure_demand(job.batch, spec, workload, ranks);
-  const Problem problem{job, spec, layout, demand};
+  const ModelLayout layout = lay_out(spec, ranks, tuning);
+  const Demand demand = measure_demand(job, layout, workload, ranks);
+  const Problem problem{job, spec, tuning, layout, demand};
 
   Plan plan;
   const Hardware literal_hardware = divide_pool(problem, hardware, /*literal=*/true);
@@ -68,8 +69,10 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
   }
   plan.longest_row = demand.longest_row;
   plan.layers = spec.layers;
-  plan.parameters = plan.trainable_parameters = spec.parameters();
-  plan.output_disk = capped_product(saved_model_bytes(problem), 1 + checkpoints_at_once(job.output, demand));
+  plan.parameters = layout.trained.parameters + layout.frozen.parameters;
+  plan.trainable_parameters = layout.trained.parameters;
+  const int64_t copies = checkpoints_at_once(job.output, demand) + (job.output.result_in_checkpoint ? 0 : 1);
+  plan.output_disk = capped_product(saved_model_bytes(problem), std::max<int64_t>(copies, 1));
   plan.offloaded_fraction = outcome.offloaded_fraction;
   plan.sweeps = shape.most_sweeps;
   plan.step_seconds = cluster.seconds(outcome, shape);

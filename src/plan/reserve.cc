@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/embedding_scratch.h"
 #include "base/scratch.h"
 
 namespace shardfit {
@@ -20,25 +21,17 @@ constexpr Bytes kCudaHostRuntime = gib(2);
 
 constexpr Bytes kFloat = size_of(DType::kFloat32);
 
-// The CPU kernel takes one row at a time, in fp32, and allocates its results.
-Bytes cpu_attention(const ModelSpec& spec, const Placement& placement, int64_t longest_row) {
-  const int64_t copies = placement.compute == DType::kFloat32 ? 1 : 2;
-  return kFloat * (copies * longest_row * (spec.qkv_width() + 2 * spec.attention_width()));
-}
-
-// The backward's results and scratch, which exceed the forward's.
-Bytes cuda_attention(const BufferInputs& inputs, const Placement& placement) {
+AttentionLoad attention_load(const BufferInputs& inputs, const Placement& placement) {
   const ModelSpec& spec = inputs.spec;
-  const Bytes element = size_of(placement.compute);
-  if (cuda_attention_kernel(placement.compute, spec.head_dim, inputs.hardware.compute_capability) ==
-      AttentionKernel::kFlash) {
-    const int64_t tokens = placement.limits.pass_tokens;
-    const int64_t padded_tokens = tokens + 128 * std::min(placement.limits.rows, tokens);
-    return element * (tokens * (spec.qkv_width() + 2 * spec.attention_width())) +
-           kFloat * (padded_tokens * spec.heads * (round_up(spec.head_dim, 64) + 1));
-  }
-  // One row at a time: k and v repeated for every head, three results, and two fp32 temporaries.
-  return (element * 5 + kFloat * 2) * (round_up(inputs.longest_row, 128) * spec.heads * round_up(spec.head_dim, 64));
+  return {.compute = placement.compute,
+          .heads = spec.heads,
+          .kv_heads = spec.kv_heads,
+          .head_dim = spec.head_dim,
+          .tokens = placement.limits.pass_tokens,
+          .rows = std::min(placement.limits.rows, placement.limits.pass_tokens),
+          .longest_row = inputs.longest_row,
+          .unusual = spec.score_cap > 0 || spec.prefix_end_id.has_value() || spec.attention_dropout > 0,
+          .window = spec.windows.empty() ? 0 : std::ranges::max(spec.windows)};
 }
 
 }  // namespace
@@ -48,10 +41,15 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, std::
     if (size.count > 0) buffers.push_back({name, Category::kReserve, tier, lifetime, size});
   };
   add("rows", Tier::kHost, Lifetime::kRun, inputs.data);
+  if (inputs.vectors.with_gradient > 0) {
+    add("loss_temporaries", Tier::kHost, Lifetime::kStep,
+        embedding_loss_temporaries(inputs.vectors.all, inputs.spec.hidden));
+  }
+  const AttentionLoad load = attention_load(inputs, placement);
   if (inputs.kind == DeviceKind::kCpu) {
     add("runtime", Tier::kDevice, Lifetime::kRun, kCpuRuntime + kCpuPerThread * inputs.hardware.threads);
     add("attention_temporaries", Tier::kDevice, Lifetime::kPass,
-        cpu_attention(inputs.spec, placement, inputs.longest_row));
+        cpu_attention_temporaries(load, inputs.hardware.threads));
     return;
   }
   add("runtime", Tier::kHost, Lifetime::kRun, kCudaHostRuntime);
@@ -59,7 +57,9 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, std::
   if (placement.ranks > 1) add("nccl", Tier::kDevice, Lifetime::kRun, kNccl);
   // The allocator keeps a pool for each stream, and two streams run portable ops: compute and reduce.
   add("op_temporaries", Tier::kDevice, Lifetime::kPass, kFloat * (2 * kPortableTemporaries * kPortableSliceElements));
-  add("attention_temporaries", Tier::kDevice, Lifetime::kPass, cuda_attention(inputs, placement));
+  const AttentionKernel kernel =
+      cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);
+  add("attention_temporaries", Tier::kDevice, Lifetime::kPass, cuda_attention_temporaries(kernel, load));
 }
 
 Bytes launcher_memory(Bytes data) { return kLauncher + data; }

@@ -44,25 +44,40 @@ class TimeModel {
 
     // In each sweep a layer or a head tile is used twice and an embedding tile once. Tied tiles serve as both.
     const double matrix = static_cast<double>(spec_.vocabulary * spec_.hidden);
-    const double used = shape.sweeps * (2 * all_ + (spec_.head ? -matrix : matrix));
-    const double reduced = shape.sweeps * (all_ + (spec_.head ? 0 : matrix));
-    const double groups = shape.sweeps * std::ssize(inputs_.layout.groups);
-    if (placement_.stage == 3) busy.collectives += collective(used * element_, 2 * groups);
+    const bool tied = spec_.has_output && !spec_.head;
+    const bool matrix_trained = layout_.tiles[0].embedding.is_trained();
+    const auto uses = [&](double elements, bool has_matrix) {
+      return (shape.sweeps + replays(demand, shape) / 2) * (2 * elements + (!has_matrix ? 0 : tied ? matrix : -matrix));
+    };
+    const double used = uses(all_, matrix_trained);
+    const double used_frozen = uses(frozen_, !matrix_trained);
+    const double reduced = shape.sweeps * (all_ + (tied && matrix_trained ? matrix : 0));
+    const double groups = shape.sweeps * std::ssize(layout_.trained.groups);
+    if (placement_.stage == 3) {
+      const double frozen_groups = shape.sweeps * std::ssize(layout_.frozen.groups);
+      busy.collectives += collective((used + used_frozen) * element_, 2 * (groups + frozen_groups));
+    }
     if (placement_.stage >= 2) busy.collectives += collective(reduced * kFloat, groups);
 
     // Masters are cast or copied into the weight ring, and reduced gradients are added into their shards.
     const bool casts = placement_.stage == 3 && (placement_.ranks > 1 || placement_.compute != DType::kFloat32);
     if (casts) busy.device += used / placement_.ranks * (kFloat + element_) / rates_.memory;
+    const double stored = size_of(placement_.frozen).count;
+    if (placement_.frozen_shards() > 1 || placement_.frozen != placement_.compute) {
+      busy.device += used_frozen / placement_.frozen_shards() * (stored + element_) / rates_.memory;
+    }
     if (!placement_.whole_gradients() || placement_.gradient != DType::kFloat32) {
       busy.device += reduced / placement_.ranks * (kFloat + 2 * gradient_) / rates_.memory;
     }
 
     const auto fetch = [&](int64_t host, int64_t disk, double bytes_each) {
+      if (host + disk == 0) return;
       busy.copies += (host + disk) * bytes_each / rates_.host_copy;
       busy.disk += disk * bytes_each / rates_.disk;
     };
     const Spread& weights = placement_.has_replica() ? rank_.replica : rank_.masters;
     fetch(weights.host, weights.disk, used / all_ * (placement_.has_replica() ? element_ : kFloat));
+    fetch(rank_.frozen.host, rank_.frozen.disk, used_frozen / frozen_ * stored);
     // The first gradient is only written. Later ones are added to it.
     fetch(rank_.gradients.host, rank_.gradients.disk, (2 * reduced / all_ - 1) * gradient_);
     fetch(rank_.host_inputs, rank_.disk_inputs, 2 * demand.tokens * spec_.hidden * element_);
@@ -71,7 +86,7 @@ class TimeModel {
 
   // What waits for the last sweep, or for the update: the reduction of stages 0 and 1, and the gather of 1 and 2.
   double exchange() const {
-    const double groups = std::ssize(inputs_.layout.groups);
+    const double groups = std::ssize(layout_.trained.groups);
     const double reduce = collective(all_ * kFloat, groups);
     const double gather = collective(all_ * element_, groups);
     switch (placement_.stage) {
@@ -107,15 +122,23 @@ class TimeModel {
   }
 
  private:
+  // Sweeps whose forward runs twice, because an embedding loss needs all the vectors of its batch first.
+  static double replays(const Demand& demand, const StepShape& shape) {
+    return demand.vectors.with_gradient > 0 && shape.most_sweeps > demand.batches ? shape.sweeps - 1 : 0;
+  }
+
   double arithmetic(const Demand& demand, const StepShape& shape) const {
     // The forward is a third of the work.
-    const double recomputed_layers = 1 - static_cast<double>(rank_.kept_layers) / spec_.layers;
-    const double recomputed_tiles = 1 - static_cast<double>(rank_.kept_tiles) / std::ssize(inputs_.layout.tiles);
+    const double recomputed_layers =
+        static_cast<double>(spec_.layers - layout_.first_backward_layer - rank_.kept_layers) / spec_.layers +
+        replays(demand, shape) / shape.sweeps;
+    const double recomputed_tiles = 1 - static_cast<double>(rank_.kept_tiles) / std::ssize(layout_.tiles);
     const double flops =
         demand.layer_flops * (1 + recomputed_layers / 3) + demand.head_flops * (1 + recomputed_tiles / 3);
     // However short, a pass reads every weight forward and backward, and adds into its fp32 gradient.
-    const double each_pass = all_ * ((2 + recomputed_layers) * element_ + 2 * kFloat) / rates_.memory +
-                             (inputs_.kind == DeviceKind::kCuda ? spec_.layers * kGpuSecondsPerLayer : 0);
+    const double each_pass =
+        ((all_ + frozen_) * (2 + recomputed_layers) * element_ + all_ * 2 * kFloat) / rates_.memory +
+        (inputs_.kind == DeviceKind::kCuda ? spec_.layers * kGpuSecondsPerLayer : 0);
     return flops / (placement_.compute == DType::kFloat32 ? rates_.fp32_flops : rates_.half_flops) +
            shape.passes * each_pass;
   }
@@ -132,7 +155,9 @@ class TimeModel {
   const ModelSpec& spec_ = inputs_.spec;
   const Rates& rates_ = inputs_.hardware.rates;
   const double link_;
-  const double all_ = inputs_.layout.elements;
+  const ModelLayout& layout_ = inputs_.layout;
+  const double all_ = layout_.trained.elements;
+  const double frozen_ = layout_.frozen.elements;
   const double element_ = size_of(placement_.compute).count;
   const double gradient_ = size_of(placement_.gradient).count;
 };

@@ -47,7 +47,7 @@ void LayerInputs::save(int64_t index, const Event& written) {
 }
 
 void LayerInputs::prefetch(int64_t index) {
-  if (index < 0 || !offloaded(index) || slot_of(index).holds == index) return;
+  if (!offloaded(index) || slot_of(index).holds == index) return;
   Slot& slot = slot_of(index);
   const Range range = range_of(index);
   slot.ready = mover_.fetch(slot.tensor.narrow(0, 0, range.size()), stored_, range, slot.ready + saved_[index]);

@@ -1,57 +1,51 @@
 // One rank's machinery: its memory, its streams, its share of the state and the model, put together by a plan.
-// Every method is a collective.
+// Every method that does work is a collective.
 #pragma once
 
-#include "launch/engine.h"
-#include "train/step_sums.h"
-#include "train/sweeper.h"
+#include <memory>
+
+#include "train/objective.h"
 #include "zero/optimizer.h"
 
 namespace shardfit {
 
 class Rank {
  public:
-  // Of some rows on all ranks together.
-  struct Outcome {
-    double loss = 0;  // Summed over targets.
-    int64_t targets = 0;
-    double gradient_norm = 0;  // Of the mean loss.
-    std::vector<int64_t> rank_tokens;
-    Bytes own_peak;
-  };
-
   // Allocates the plan's buffers. The arguments outlive the object.
   Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives);
 
   void load();
-  Outcome compute_gradient(const RowList& rows);  // Of the training set.
+  Objective& objective() { return *objective_; }
   void update(double learning_rate, double gradient_norm) { optimizer_.update(learning_rate, gradient_norm); }
   int64_t updates() const { return optimizer_.updates(); }
-  Outcome evaluate(const RowList& rows);  // Of the evaluation set.
   void save(const Path& folder);
-  std::vector<Bytes> wait_for_all();  // Returns each rank's measured peak.
+  Bytes measured_peak() { return backend_.measured_peak(); }
+  StepSums::Totals wait_for_all();  // For each rank's measured peak and busy time.
+
+  // All of `shardfit embed`.
+  void write_vectors();
 
  private:
-  std::vector<SweepRows> own_sweeps(const TokenRows& from, const RowList& rows, Outcome& outcome) const;
-  void collect(Outcome& outcome);
+  Objective::Parts parts() { return {prepared_, context_, model_, sweeper_, gradients_, sums_}; }
 
   const PreparedJob& prepared_;
-  const Plan& plan_;
   Backend& backend_;
   const int rank_;
   const ModelLayout layout_;
   const Sharding sharding_;
+  const Sharding frozen_sharding_;
   const Memory memory_;
   Streams streams_;
   Mover mover_;
   const RankContext context_;
   const ModelContext model_;
   StepSums sums_;
-  Weights weights_;
+  Weights trained_;
+  Weights frozen_;
   Gradients gradients_;
   Optimizer optimizer_;
-  const Decoder decoder_;
   Sweeper sweeper_;
+  std::unique_ptr<Objective> objective_;
 };
 
 }  // namespace shardfit

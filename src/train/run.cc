@@ -15,6 +15,7 @@ void run_rank(const RankRequest& request, const Platform& platform) {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Collectives> collectives;
   std::optional<Trainer> trainer;
+  std::optional<Rank> embedder;
   try {
     const World& world = request.world;
     Rendezvous& ranks = rendezvous.emplace(world, std::chrono::seconds(request.prepared.job.resources.timeout_seconds));
@@ -22,7 +23,11 @@ void run_rank(const RankRequest& request, const Platform& platform) {
     at::set_num_threads(plan.hardware.ranks[world.rank].threads);  // Whatever OMP_NUM_THREADS torchrun has set.
     backend = platform.backend(world);
     collectives = world.size == 1 ? std::make_unique<NoCollectives>() : platform.connect(ranks);
-    trainer.emplace(request.prepared, plan, *backend, *collectives).run();
+    if (request.prepared.vectors_file.empty()) {
+      trainer.emplace(request.prepared, plan, *backend, *collectives).run();
+    } else {
+      embedder.emplace(request.prepared, plan, *backend, *collectives).write_vectors();
+    }
   } catch (const c10::Error& error) {
     request.fail(RunError(error.what_without_backtrace()));
   } catch (const std::exception& error) {

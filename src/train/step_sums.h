@@ -10,9 +10,10 @@ namespace shardfit {
 class StepSums {
  public:
   struct Totals {
-    double loss = 0;           // Summed over targets.
-    double squares = 0;        // Of the gradient.
-    std::vector<Bytes> peaks;  // Each rank's measured memory.
+    double loss = 0;                   // Summed over targets.
+    double squares = 0;                // Of the gradient.
+    std::vector<double> busy_seconds;  // Of each rank's compute stream, up to the call before this one.
+    std::vector<Bytes> peaks;          // Each rank's measured memory.
   };
 
   explicit StepSums(const RankContext& context);
@@ -23,16 +24,18 @@ class StepSums {
   Tensor host_squares() const { return host_squares_; }
 
   // Waits for all queued work on all ranks, and starts the sums afresh. Every rank gets the same bits.
-  Totals collect(Bytes own_peak);
+  // `host_loss` is added to this rank's loss.
+  Totals collect(double host_loss = 0, Bytes own_peak = {});
 
  private:
-  enum Column { kLoss, kDeviceSquares, kHostSquares, kPeak };
+  enum Column { kLoss, kDeviceSquares, kHostSquares, kPeak, kBusy };
 
   RankContext context_;
   Tensor device_;  // [ranks x kSumsPerRank]
   Tensor own_;
   Tensor host_;
   Tensor host_squares_;
+  double busy_seconds_ = 0;
 };
 
 }  // namespace shardfit

@@ -4,48 +4,36 @@
 
 namespace shardfit {
 
-Sweeper::Sweeper(const RankContext& rank, const ModelContext& model, const Decoder& decoder, Weights& weights,
-                 Gradients& gradients, Tensor loss)
+Sweeper::Sweeper(const RankContext& rank, const ModelContext& model, UnitRunner units, Tensor loss)
     : streams_(rank.streams),
       model_(model),
-      decoder_(decoder),
-      weights_(weights),
-      gradients_(gradients),
+      layout_(model.layout),
+      units_(units),
       loss_(std::move(loss)),
+      decoder_(model),
       head_(model),
       inputs_(model, rank.mover),
       host_indices_(rank.memory.buffer("indices", at::kInt, Tier::kHost)),
       device_indices_(rank.memory.buffer("indices", at::kInt)) {
-  const ModelLayout& layout = model.layout;
-  for (const VocabularyTile& tile : layout.tiles) forward_groups_.push_back(tile.embedding_group);
-  for (int group = layout.first_layer_group; group <= layout.final_norm_group; ++group)
-    forward_groups_.push_back(group);
-  for (const VocabularyTile& tile : layout.tiles) {
-    forward_groups_.push_back(tile.head_group);
-    backward_groups_.push_back(tile.head_group);
+  for (const VocabularyTile& tile : layout_.tiles) forward_units_.push_back(tile.embedding);
+  forward_units_.push_back(layout_.positions.value_or(Unit{}));
+  for (const LayerLayout& layer : layout_.layers) forward_units_.push_back(layer.unit);
+  forward_units_.push_back(layout_.final_norm);
+  for (int64_t tile = 0; tile < layout_.output_tiles; ++tile) {
+    forward_units_.push_back(layout_.tiles[tile].head);
+    backward_units_.push_back(layout_.tiles[tile].head);
   }
-  for (int group = layout.final_norm_group; group >= layout.first_layer_group; --group)
-    backward_groups_.push_back(group);
+  backward_units_.push_back(layout_.final_norm);
+  for (int64_t layer = model.spec.layers - 1; layer >= layout_.first_backward_layer; --layer) {
+    backward_units_.push_back(layout_.layers[layer].unit);
+  }
+  streams_.synchronize(streams_.compute.run({}, [this] { decoder_.prepare(); }));
 }
 
-void Sweeper::evaluate(const TokenRows& rows, const SweepRows& sweep) {
-  weights_.expect(forward_groups_);
-  forward(upload(rows, sweep), /*save_inputs=*/false);
-}
-
-void Sweeper::train(const TokenRows& rows, const SweepRows& sweep, double scale, bool last) {
-  weights_.expect(forward_groups_);
-  weights_.expect(backward_groups_);
-  const SharedBatch batch = upload(rows, sweep);
-  forward(batch, /*save_inputs=*/true);
-  backward(batch, scale, last);
-}
-
-Sweeper::SharedBatch Sweeper::upload(const TokenRows& rows, const SweepRows& sweep) {
+Sweeper::SharedBatch Sweeper::upload(const RowsInPlay& rows, const SweepRows& sweep) {
   Lease& staged = host_indices_.next();
   streams_.synchronize(staged.ready);  // This also keeps the queues from growing past two sweeps.
-  auto batch =
-      std::make_shared<Batch>(pack_batch(rows, sweep, model_.spec, model_.layout, staged.tensor, device_indices_));
+  auto batch = std::make_shared<Batch>(pack_batch(model_, rows, sweep, staged.tensor, device_indices_));
   const SweepLimits& limits = model_.placement.limits;
   SHARDFIT_ASSERT(batch->tokens <= limits.tokens && batch->targets <= limits.targets);
 
@@ -58,86 +46,79 @@ Sweeper::SharedBatch Sweeper::upload(const TokenRows& rows, const SweepRows& swe
   return batch;
 }
 
-Event Sweeper::with_weights(int group, const Event& after, std::function<void(const Tensor&)> task) {
-  const Lease weights = weights_.acquire(group);
-  Event done =
-      streams_.compute.run(weights.ready + after, [task = std::move(task), flat = weights.tensor] { task(flat); });
-  weights_.release(done);
-  return done;
-}
-
-Event Sweeper::with_gradient(int group, bool last, const Event& after,
-                             std::function<void(const Tensor&, const Tensor&)> task) {
-  Event done = with_weights(
-      group, after,
-      [task = std::move(task), gradient = gradients_.open(group)](const Tensor& weights) { task(weights, gradient); });
-  gradients_.close(group, done, last);
-  return done;
-}
-
-void Sweeper::forward(const SharedBatch& batch, bool save_inputs) {
-  const ModelLayout& layout = model_.layout;
-  Lease x = inputs_.create(0);
-  Event written;
-  for (int64_t tile = 0; tile < std::ssize(layout.tiles); ++tile) {
-    written = with_weights(layout.tiles[tile].embedding_group, x.ready, [this, batch, tile, x](const Tensor& weights) {
-      embed(batch->lookups[tile], model_.layout.tiles[tile], weights, x.tensor);
+Event Sweeper::embed(const SharedBatch& batch, const Lease& x) {
+  for (std::size_t tile = 0; tile < layout_.tiles.size(); ++tile) {
+    units_.forward(layout_.tiles[tile].embedding, x.ready, [this, batch, tile, x](const UnitTensors& unit) {
+      look_up(batch->lookups[tile], layout_.tiles[tile], unit.only(), x.tensor);
     });
   }
+  return units_.forward(layout_.positions.value_or(Unit{}), {}, [this, batch, x](const UnitTensors& unit) {
+    finish_embedding(model_, *batch, unit, x.tensor);
+  });
+}
 
-  for (int layer = 0; layer < model_.spec.layers; ++layer) {
-    if (save_inputs) inputs_.save(layer, written);
+Sweeper::SharedBatch Sweeper::forward(const RowsInPlay& rows, const SweepRows& sweep, bool for_backward) {
+  units_.expect(forward_units_);
+  if (for_backward) units_.expect(backward_units_);
+  SharedBatch batch = upload(rows, sweep);
+
+  Lease x = inputs_.create(0);
+  Event written = embed(batch, x);
+  for (int64_t layer = 0; layer < model_.spec.layers; ++layer) {
+    if (for_backward && layer >= layout_.first_backward_layer) inputs_.save(layer, written);
     const Lease y = inputs_.create(layer + 1);
-    written =
-        with_weights(layout.first_layer_group + layer, y.ready, [this, batch, layer, x, y](const Tensor& weights) {
-          decoder_.forward(*batch, layer, weights, x.tensor, y.tensor);
-        });
+    written = units_.forward(layout_.layers[layer].unit, y.ready, [this, batch, layer, x, y](const UnitTensors& unit) {
+      decoder_.forward(*batch, layer, unit, x.tensor, y.tensor);
+    });
     inputs_.release(layer, written);
     x = y;
   }
 
-  with_weights(layout.final_norm_group, {},
-               [this, batch, x](const Tensor& weights) { head_.start(*batch, weights, x.tensor); });
-  for (int64_t tile = 0; tile < std::ssize(layout.tiles); ++tile) {
-    with_weights(layout.tiles[tile].head_group, {},
-                 [this, batch, tile](const Tensor& weights) { head_.forward(*batch, tile, weights); });
+  units_.forward(layout_.final_norm, {},
+                 [this, batch, x](const UnitTensors& unit) { head_.start(*batch, unit, x.tensor); });
+  for (int64_t tile = 0; tile < layout_.output_tiles; ++tile) {
+    units_.forward(layout_.tiles[tile].head, {},
+                   [this, batch, tile](const UnitTensors& unit) { head_.forward(*batch, tile, unit.only()); });
   }
-  streams_.compute.run({}, [this, batch] { head_.add_loss(*batch, loss_); });
+  if (layout_.output_tiles > 0) streams_.compute.run({}, [this, batch] { head_.add_loss(*batch, loss_); });
+  return batch;
 }
 
-void Sweeper::backward(const SharedBatch& batch, double scale, bool last) {
-  const ModelLayout& layout = model_.layout;
-  const int layers = static_cast<int>(model_.spec.layers);
-  for (int64_t tile = 0; tile < std::ssize(layout.tiles); ++tile) {
-    const VocabularyTile& ids = layout.tiles[tile];
-    const bool tied = ids.head_group == ids.embedding_group;  // Then the look-up's gradient is still to come.
-    with_gradient(ids.head_group, last && !tied, {},
-                  [this, batch, tile, scale](const Tensor& weights, const Tensor& gradient) {
-                    head_.backward(*batch, tile, weights, gradient, scale);
-                  });
+void Sweeper::backward(const SharedBatch& batch, double scale, bool last, const Event& after) {
+  for (int64_t tile = 0; tile < layout_.output_tiles; ++tile) {
+    const VocabularyTile& ids = layout_.tiles[tile];
+    const bool tied = ids.head == ids.embedding;  // Then the look-up's gradient is still to come.
+    units_.backward(ids.head, last && !tied, {},
+                    [this, batch, tile, scale](const UnitTensors& unit) { head_.backward(*batch, tile, unit, scale); });
   }
 
-  const Tensor d_x = inputs_.get(layers).tensor;  // The last layer's output has served.
-  with_gradient(layout.final_norm_group, last, {}, [this, batch, d_x](const Tensor& weights, const Tensor& gradient) {
-    head_.finish(*batch, weights, gradient, d_x);
-  });
+  const Tensor d_x = inputs_.get(model_.spec.layers).tensor;  // The last layer's output has served.
+  units_.backward(layout_.final_norm, last, after,
+                  [this, batch, d_x](const UnitTensors& unit) { head_.finish(*batch, unit, d_x); });
 
-  for (int layer = layers - 1; layer >= 0; --layer) {
-    inputs_.prefetch(layer - 1);
+  for (int64_t layer = model_.spec.layers - 1; layer >= layout_.first_backward_layer; --layer) {
+    if (layer > layout_.first_backward_layer) inputs_.prefetch(layer - 1);
     const Lease x = inputs_.get(layer);
-    const Event done = with_gradient(layout.first_layer_group + layer, last, x.ready,
-                                     [this, batch, layer, x, d_x](const Tensor& weights, const Tensor& gradient) {
-                                       decoder_.backward(*batch, layer, weights, gradient, x.tensor, d_x);
-                                     });
-    inputs_.release(layer, done);
+    inputs_.release(layer, units_.backward(layout_.layers[layer].unit, last, x.ready,
+                                           [this, batch, layer, x, d_x](const UnitTensors& unit) {
+                                             decoder_.backward(*batch, layer, unit, x.tensor, d_x);
+                                           }));
   }
+  embed_backward(batch, d_x, last);
+}
 
-  for (int64_t tile = 0; tile < std::ssize(layout.tiles); ++tile) {
-    const int group = layout.tiles[tile].embedding_group;
-    const Event added = streams_.compute.run({}, [this, batch, tile, gradient = gradients_.open(group), d_x] {
-      embed_backward(batch->lookups[tile], model_.layout.tiles[tile], gradient, d_x);
-    });
-    gradients_.close(group, added, last);
+void Sweeper::embed_backward(const SharedBatch& batch, const Tensor& d_x, bool last) {
+  const Unit positions = layout_.positions.value_or(Unit{});
+  const bool tokens_trained = layout_.tiles[0].embedding.is_trained();
+  if (!tokens_trained && !positions.is_trained()) return;
+  units_.backward_without_weights(positions, last, [this, batch, d_x](const UnitTensors& unit) {
+    finish_embedding_backward(model_, *batch, unit, d_x);
+  });
+  for (std::size_t tile = 0; tokens_trained && tile < layout_.tiles.size(); ++tile) {
+    units_.backward_without_weights(layout_.tiles[tile].embedding, last,
+                                    [this, batch, tile, d_x](const UnitTensors& unit) {
+                                      look_up_backward(batch->lookups[tile], layout_.tiles[tile], unit.gradient, d_x);
+                                    });
   }
 }
 

@@ -4,7 +4,6 @@
 
 #include <chrono>
 #include <cmath>
-#include <numeric>
 
 #include "base/log.h"
 #include "base/text.h"
@@ -16,7 +15,6 @@ using Clock = std::chrono::steady_clock;
 
 // One such step may be one bad row. With this many in a row the weights are at fault, and skipping cannot help.
 constexpr int64_t kMostSkippedInARow = 3;
-constexpr int64_t kEvaluationRowsPerRank = 256;  // Dealt at a time.
 constexpr std::size_t kRowsNamed = 8;
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
@@ -27,7 +25,8 @@ Trainer::Trainer(const PreparedJob& prepared, const Plan& plan, Backend& backend
     : prepared_(prepared),
       plan_(plan),
       leader_(collectives.rank() == 0),
-      steps_(prepared.job.batch, prepared.dataset.train.count(), collectives.size()),
+      steps_(prepared.job.batch, prepared.dataset.train_examples.count(prepared.dataset.train.count()),
+             collectives.size()),
       learning_rate_(prepared.job.schedule, prepared.job.optimizer.learning_rate, steps_.total_steps()),
       rank_(prepared, plan, backend, collectives) {
   totals_.rank_tokens.resize(collectives.size());
@@ -43,7 +42,6 @@ Bytes Trainer::planned_peak(int rank) const {
 void Trainer::run() {
   const OutputSettings& output = prepared_.job.output;
   const int64_t last_step = steps_.total_steps();
-  if (leader_) show_status("Loading the weights");
   rank_.load();
   rank_.wait_for_all();
   if (leader_) log_.emplace(prepared_.job, last_step, steps_.steps_per_epoch());
@@ -62,42 +60,43 @@ void Trainer::run() {
       learning_rate_.observe_evaluation(evaluation->loss);
       if (log_) log_->add_evaluation(*evaluation);
     }
-    if (due(output.save, step) || (step == last_step && output.save.unit != Cadence::Unit::kNever)) {
+    const bool last_is_saved = output.save.unit != Cadence::Unit::kNever || output.result_in_checkpoint;
+    if (due(output.save, step) || (step == last_step && last_is_saved)) {
       save_checkpoint(step);
     }
   }
 
-  if (leader_) show_status("Saving the model");
-  rank_.save(output.dir);
+  if (!output.result_in_checkpoint) rank_.save(output.dir);
   if (output.evaluate_at_end && prepared_.dataset.evaluation.count() > 0) {
     totals_.final_evaluation = evaluation ? *evaluation : evaluate(last_step);
   }
-  totals_.measured_peaks = rank_.wait_for_all();
+  const StepSums::Totals ranks = rank_.wait_for_all();
+  totals_.measured_peaks = ranks.peaks;
+  totals_.rank_busy_seconds = ranks.busy_seconds;
   if (log_) log_->finish(totals_);
 }
 
 void Trainer::train_step(int64_t step) {
   const RowList rows = steps_.rows_of(step - 1);
-  const Rank::Outcome outcome = rank_.compute_gradient(rows);
+  const Measured outcome = rank_.objective().compute_gradient(rows, step);
   StepRecord record{.step = step,
                     .epoch = steps_.epoch_after(step),
-                    .loss = outcome.loss / static_cast<double>(outcome.targets),
+                    .loss = outcome.loss,
                     .grad_norm = outcome.gradient_norm,
                     .learning_rate = learning_rate_.rate(rank_.updates()),
                     .rows = std::ssize(rows),
-                    .memory = outcome.own_peak};
+                    .flops = outcome.flops,
+                    .memory = rank_.measured_peak()};
   // All ranks hold the same two numbers, so all decide alike.
   record.skipped = !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
   if (!record.skipped) rank_.update(record.learning_rate, record.grad_norm);
 
-  const RowCost cost = row_cost(prepared_.spec);
-  for (const int64_t row : rows) record.flops += cost.of(prepared_.dataset.train.sizes()[row]);
   for (std::size_t rank = 0; rank < outcome.rank_tokens.size(); ++rank) {
     totals_.rank_tokens[rank] += outcome.rank_tokens[rank];
     record.tokens += outcome.rank_tokens[rank];
   }
   if (log_) log_->add_step(record);
-  guard(step, rows, record);
+  guard(step, prepared_.dataset.train_examples.flatten(rows), record);
 }
 
 void Trainer::guard(int64_t step, const RowList& rows, const StepRecord& record) {
@@ -127,24 +126,19 @@ bool Trainer::due(const Cadence& cadence, int64_t step) const {
 
 EvaluationRecord Trainer::evaluate(int64_t step) {
   const Clock::time_point start = Clock::now();
-  const int64_t count = prepared_.dataset.evaluation.count();
-  double loss = 0;
-  int64_t targets = 0;
-  for (const Range range : chunks_of({0, count}, kEvaluationRowsPerRank * plan_.placement.ranks)) {
-    if (leader_) show_status(fmt::format("Evaluating: {} of {}", with_commas(range.begin), counted(count, "row")));
-    RowList rows(range.size());
-    std::iota(rows.begin(), rows.end(), range.begin);
-    const Rank::Outcome outcome = rank_.evaluate(rows);
-    loss += outcome.loss;
-    targets += outcome.targets;
-  }
-  return {step, steps_.epoch_after(step), loss / static_cast<double>(targets), count, seconds_since(start)};
+  const Dataset& dataset = prepared_.dataset;
+  const Measured outcome = rank_.objective().evaluate();
+  return {.step = step,
+          .epoch = steps_.epoch_after(step),
+          .loss = outcome.loss,
+          .rows = dataset.evaluation_examples.count(dataset.evaluation.count()),
+          .seconds = seconds_since(start),
+          .metrics = outcome.metrics};
 }
 
 void Trainer::save_checkpoint(int64_t step) {
   const OutputSettings& output = prepared_.job.output;
   const Path folder = output.dir / fmt::format("checkpoint-{}", step);
-  if (leader_) show_status(fmt::format("Saving {}", folder.string()));
   rank_.save(folder);
   if (!log_) return;
   log_->write_state(folder);

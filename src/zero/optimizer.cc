@@ -79,6 +79,7 @@ void Optimizer::apply(int group, int64_t offset, const Operands& operands, const
     const Range part = overlap(covered, {segment.offset, segment.offset + segment.elements}).shifted(-covered.begin);
     if (part.size() == 0) continue;
     ops::AdamStep own = step;
+    own.learning_rate *= segment.rate;
     if (!segment.decay && !settings_.decay_everything) own.weight_decay = 0;
     ops::adamw(slice(operands.masters, part), slice(operands.first_moment, part), slice(operands.second_moment, part),
                slice(operands.gradient, part), own);

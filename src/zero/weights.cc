@@ -2,11 +2,19 @@
 
 namespace shardfit {
 
-Weights::Weights(const RankContext& context)
+Weights Weights::trained(const RankContext& context) {
+  return {context, context.memory.array("masters", DType::kFloat32), "weight_ring"};
+}
+
+Weights Weights::frozen(const RankContext& context) {
+  return {context, context.memory.array("frozen", context.sharding.placement().frozen), "frozen_ring"};
+}
+
+Weights::Weights(const RankContext& context, TieredArray masters, std::string_view ring)
     : context_(context),
-      masters_(context.memory.array("masters", DType::kFloat32)),
+      masters_(std::move(masters)),
       replica_(context.memory.array("replica", context.sharding.placement().compute)),
-      ring_(context.memory.buffer("weight_ring", replica_.type())),
+      ring_(context.memory.buffer(ring, replica_.type())),
       published_(context.sharding.group_count()) {}
 
 Range Weights::owned_masters(int group) const {

@@ -1,4 +1,5 @@
-// The weights: fp32 masters, and whole groups in the compute type for as long as a layer needs them.
+// The weights of a set of groups: this rank's masters, and whole groups in the compute type for as long as a layer
+// needs them. Frozen groups are a set of their own, whose "masters" never change and may be narrower than fp32.
 //
 // All ranks make the same calls in the same order, because filling a slot may be a collective.
 #pragma once
@@ -11,9 +12,19 @@
 
 namespace shardfit {
 
+// Frozen groups are laid out as in stage 3, which has no replica; below that stage, as if there were one rank.
+inline Placement frozen_placement(Placement placement) {
+  placement.ranks = placement.frozen_shards();
+  placement.stage = 3;
+  return placement;
+}
+
 class Weights {
  public:
-  explicit Weights(const RankContext& context);
+  static Weights trained(const RankContext& context);
+  static Weights frozen(const RankContext& context);  // Its sharding has the placement that frozen_placement() gives.
+
+  const RankContext& context() const { return context_; }
 
   const TieredArray& masters() const { return masters_; }
   Range owned_masters(int group) const;
@@ -35,6 +46,8 @@ class Weights {
     Lease lease;
     Lease* slot;  // Null if the group is used where it lies.
   };
+
+  Weights(const RankContext& context, TieredArray masters, std::string_view ring);
 
   const TieredArray& whole_copy() const { return context_.sharding.placement().has_replica() ? replica_ : masters_; }
   Event gather_from_masters(int group, const Tensor& whole, const Event& after);

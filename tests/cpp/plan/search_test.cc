@@ -218,7 +218,7 @@ TEST(SearchProperty, EveryPlanKeepsItsPromises) {
     RC_ASSERT(make_plan(other, spec, rows, hardware).fits == plan.fits);
 
     const Placement& placement = plan.placement;
-    const int64_t all = lay_out(spec, ranks).elements;
+    const int64_t all = lay_out(spec, ranks).trained.elements;
     Bytes host = ranks > 1 ? launcher_memory(rows.data) : Bytes{};
     for (int index = 0; index < ranks; ++index) {
       const RankPlan& rank = plan.ranks[index];
@@ -244,8 +244,8 @@ TEST(SearchProperty, EveryPlanKeepsItsPromises) {
     RC_ASSERT(placement.limits.pass_tokens >= rows.evaluation[0].tokens);
     StepSchedule schedule(job.batch, std::ssize(rows.train), ranks);
     for (int64_t step = 0; step < schedule.total_steps(); ++step) {
-      const auto shares = deal_rows(rows.train, schedule.rows_of(step), ranks, row_cost(spec));
-      RC_ASSERT(!pack_sweeps(rows.train, shares, placement.limits, row_cost(spec)).empty());
+      const auto shares = deal_rows(rows.train, schedule.rows_of(step), ranks, lay_out(spec, ranks).cost);
+      RC_ASSERT(!pack_sweeps(rows.train, shares, placement.limits, lay_out(spec, ranks).cost).empty());
     }
   }));
   EXPECT_GT(fitted, 0);

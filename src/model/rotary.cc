@@ -1,0 +1,52 @@
+#include "model/rotary.h"
+
+#include <ATen/ops/empty.h>
+
+#include <cmath>
+
+namespace shardfit {
+
+RotaryTables::RotaryTables(const ModelContext& context)
+    : spec_(context.spec),
+      longest_row_(context.longest_row),
+      tables_(matrix_at(context.memory.buffer("rotary_table", at::kFloat), 0,
+                        longest_row_ * (spec_.window_rotary || spec_.long_rotary ? 2 : 1),
+                        2 * std::ssize(spec_.rotary.frequencies))) {}
+
+void RotaryTables::fill() const {
+  fill(spec_.rotary, tables_.narrow(0, 0, longest_row_));
+  if (const auto& second = spec_.window_rotary ? spec_.window_rotary : spec_.long_rotary) {
+    fill(*second, tables_.narrow(0, longest_row_, longest_row_));
+  }
+}
+
+void RotaryTables::fill(const Rotary& rotary, const Tensor& table) const {
+  constexpr int64_t kPositionsAtOnce = 1024;  // Bounds the temporary.
+  const int64_t half = std::ssize(rotary.frequencies);
+  for (const Range positions : chunks_of({0, longest_row_}, kPositionsAtOnce)) {
+    const Tensor part = at::empty({positions.size(), 2 * half}, at::kFloat);
+    auto* row = part.data_ptr<float>();
+    for (int64_t position = positions.begin; position < positions.end; ++position, row += 2 * half) {
+      for (int64_t i = 0; i < half; ++i) {
+        // The angle is rounded to fp32, as it is wherever the model will be run.
+        const double angle = static_cast<float>(position) * rotary.frequencies[i];
+        row[i] = static_cast<float>(std::cos(angle) * rotary.multiplier);
+        row[half + i] = static_cast<float>(std::sin(angle) * rotary.multiplier);
+      }
+    }
+    slice(table, positions).copy_(part);
+  }
+}
+
+void RotaryTables::rotate(const Tensor& qkv, const Batch::Pass& pass, bool windowed_layer, bool inverse) const {
+  if (spec_.rotary.frequencies.empty()) return;
+  const Tensor table = windowed_layer && spec_.window_rotary ? tables_.narrow(0, longest_row_, longest_row_) : tables_;
+  ops::RotaryShape shape{spec_.heads + spec_.kv_heads, spec_.head_dim, 0, spec_.rotary_pairs};
+  ops::rotary(qkv, shape, table, pass.positions, inverse);
+  if (pass.second_positions.defined()) {
+    shape.first = spec_.head_dim / 2;
+    ops::rotary(qkv, shape, table, pass.second_positions, inverse);
+  }
+}
+
+}  // namespace shardfit
