@@ -16,6 +16,7 @@ void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& ou
                         const PackedRows& rows, const AttentionShape& shape);
 
 // matmul() for any types and sizes, but faster than BLAS only where one dimension is short.
+// Its three tiles take up to 432 KiB of each thread's stack.
 void thin_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
 
 // convert() for two matrices whose rows are contiguous but may lie apart.

@@ -7,9 +7,11 @@
 #include <c10/util/FunctionRef.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "base/scratch.h"
 #include "ops/cpu.h"
@@ -43,7 +45,7 @@ struct Group {
   int64_t cost() const { return queries * std::min<int64_t>(tokens, 2 * int64_t{rule.window}); }
 };
 
-// The costliest first, so that the threads finish together.
+// The longest first, so that the threads finish together.
 std::vector<Group> groups_of(const PackedRows& rows, const AttentionShape& shape) {
   std::vector<Group> groups;
   for (std::size_t row = 0; row + 1 < rows.bounds.size(); ++row) {

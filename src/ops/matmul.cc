@@ -90,6 +90,14 @@ void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into in
   }
 }
 
+// Where thin_matmul() measured faster, on AVX2. In fp32 that is only a result too narrow for BLAS's own kernels.
+// Few rows do not count if the large operand would have to be transposed.
+bool is_thin(const Tensor& a, const Tensor& b) {
+  if (a.scalar_type() == at::kFloat) return b.size(1) < 16;
+  constexpr int64_t kThin = 32;
+  return b.size(0) <= kThin || b.size(1) <= kThin || (a.size(0) <= kThin && b.stride(1) == 1);
+}
+
 // ---- CUDA
 
 // By default cuBLAS may keep partial sums in 16 bits.
@@ -134,6 +142,7 @@ bool cublas_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into) {
 }  // namespace
 
 void cpu::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
+  if (is_thin(a, b)) return thin_matmul(out, a, b, into);
   if (a.scalar_type() == at::kFloat) return plain_matmul(out, a, b, into);
   widened_matmul(out, a, b, into, scratch, convert_matrix);
 }

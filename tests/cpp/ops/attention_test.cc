@@ -1,6 +1,7 @@
 // Attention in every form. ATen's two CUDA kernels get stand-ins on the CPU, which enforce what the real ones demand or
 // silently assume, so that the calls and the layouts around them are tested without a GPU.
 #include <ATen/ops/mm.h>
+#include <rapidcheck.h>
 #include <torch/library.h>
 
 #include <thread>
@@ -15,18 +16,43 @@ namespace {
 
 using Bounds = std::vector<int32_t>;
 
+struct Pack {
+  AttentionShape shape;
+  Bounds bounds;
+  std::vector<int32_t> prefixes;
+
+  int64_t tokens() const { return bounds.back(); }
+  int64_t qkv_width() const { return (shape.heads + 2 * shape.kv_heads) * shape.head_dim; }
+  int64_t out_width() const { return shape.heads * shape.head_dim; }
+};
+
 // From q[T,h,d], k and v [T,g,d], all fp64: out[T,h,d] and log_sums[h,T]. One dense mask covers the whole pack.
-std::pair<Tensor, Tensor> reference(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds) {
-  const Tensor hidden = at::full({q.size(0), q.size(0)}, true, at::kBool);
-  for (std::size_t i = 1; i < bounds.size(); ++i) {
-    hidden.slice(0, bounds[i - 1], bounds[i]).slice(1, bounds[i - 1], bounds[i]).triu_(1);
+std::pair<Tensor, Tensor> reference(const Tensor& q, const Tensor& k, const Tensor& v, const Pack& pack) {
+  const AttentionShape& shape = pack.shape;
+  const int64_t tokens = q.size(0);
+  const Tensor hidden = at::full({tokens, tokens}, true, at::kBool);
+  const Tensor kept = at::full({q.size(1), tokens, tokens}, 1, at::kDouble);
+  auto* hides = hidden.data_ptr<bool>();
+  for (std::size_t row = 0; row + 1 < pack.bounds.size(); ++row) {
+    const int64_t first = pack.bounds[row], end = pack.bounds[row + 1];
+    for (int64_t query = first; query < end; ++query) {
+      for (int64_t key = first; key < end; ++key) {
+        const bool recent = key <= query && (shape.window == 0 || query - key < shape.window);
+        hides[query * tokens + key] = !recent && (pack.prefixes.empty() || key - first >= pack.prefixes[row]);
+      }
+    }
+    for (int32_t head = 0; shape.dropout.active() && head < q.size(1); ++head) {
+      kept[head].slice(1, first, end).copy_(dropout_mask(shape.dropout, end - first, head));
+    }
   }
   const auto per_query_head = [&](const Tensor& x) {
     return x.repeat_interleave(q.size(1) / x.size(1), 1).transpose(0, 1);
   };
-  const Tensor scores =
-      (per_query_head(q).bmm(per_query_head(k).mT()) / std::sqrt(q.size(2))).masked_fill(hidden, -kInfinity);
-  return {scores.softmax(2).bmm(per_query_head(v)).transpose(0, 1), scores.logsumexp(2)};
+  Tensor scores =
+      per_query_head(q).bmm(per_query_head(k).mT()) * (shape.scale > 0 ? shape.scale : std::pow(q.size(2), -0.5));
+  if (shape.score_cap > 0) scores = (scores / shape.score_cap).tanh() * shape.score_cap;
+  scores = scores.masked_fill(hidden, -kInfinity);
+  return {(scores.softmax(2) * kept).bmm(per_query_head(v)).transpose(0, 1), scores.logsumexp(2)};
 }
 
 // ---- The stand-ins
@@ -36,34 +62,36 @@ using MaybeSize = std::optional<c10::SymInt>;
 
 bool absent(Maybe x) { return !x || !x->defined(); }
 
-std::pair<Tensor, Tensor> stand_in_forward(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds) {
+std::pair<Tensor, Tensor> stand_in_forward(const Tensor& q, const Tensor& k, const Tensor& v, const Pack& pack) {
   for (const Tensor& x : {q, k, v}) {
     SHARDFIT_ASSERT(x.dim() == 3 && x.stride(2) == 1 && x.size(2) % 8 == 0 && x.stride(0) % 8 == 0);
-    SHARDFIT_ASSERT(x.scalar_type() == q.scalar_type() && x.size(0) == bounds.back());
+    SHARDFIT_ASSERT(x.scalar_type() == q.scalar_type() && x.size(0) == pack.tokens());
   }
-  const auto [out, log_sums] = reference(q.to(at::kDouble), k.to(at::kDouble), v.to(at::kDouble), bounds);
+  const auto [out, log_sums] = reference(q.to(at::kDouble), k.to(at::kDouble), v.to(at::kDouble), pack);
   return {out.to(q.scalar_type()).contiguous(), log_sums.to(at::kFloat).contiguous()};
 }
 
 Tensors stand_in_backward(const Tensor& d_out, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
-                          const Tensor& log_sums, const Bounds& bounds) {
-  const auto forward = stand_in_forward(q, k, v, bounds);
+                          const Tensor& log_sums, const Pack& pack) {
+  const auto forward = stand_in_forward(q, k, v, pack);
   SHARDFIT_ASSERT(out.is_contiguous() && out.equal(forward.first) && log_sums.equal(forward.second));
   Tensors results;
   std::thread([&] {  // The dispatcher has switched autograd off on this thread.
     const Tensors leaves{leaf(q), leaf(k), leaf(v)};
-    reference(leaves[0], leaves[1], leaves[2], bounds).first.backward(d_out.to(at::kDouble));
+    reference(leaves[0], leaves[1], leaves[2], pack).first.backward(d_out.to(at::kDouble));
     for (const Tensor& x : leaves) results.push_back(x.grad().to(q.scalar_type()).contiguous());
   })
       .join();
   return results;
 }
 
-Bounds flash_bounds(const Tensor& q, const Tensor& of_q, const Tensor& of_k, const c10::SymInt& max_q,
-                    const c10::SymInt& max_k) {
+Pack flash_pack(const Tensor& q, const Tensor& of_q, const Tensor& of_k, const c10::SymInt& max_q,
+                const c10::SymInt& max_k, std::optional<double> scale, const MaybeSize& left, const MaybeSize& right) {
   SHARDFIT_ASSERT(q.element_size() == 2 && of_q.numel() > 1 && of_q.is_contiguous() && of_q.equal(of_k));
   SHARDFIT_ASSERT(max_q == max_k && max_q > 1 && max_q >= of_q.diff().max().item<int64_t>());
-  return {of_q.data_ptr<int32_t>(), of_q.data_ptr<int32_t>() + of_q.numel()};
+  SHARDFIT_ASSERT(left.has_value() == right.has_value() && right.value_or(0) == 0);
+  return {{.scale = scale.value_or(0), .window = left.value_or(-1).expect_int() + 1},
+          {of_q.data_ptr<int32_t>(), of_q.data_ptr<int32_t>() + of_q.numel()}};
 }
 
 // The dispatcher fixes these signatures.
@@ -74,9 +102,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(const Tensor& q
                                                                  bool debug, std::optional<double> scale,
                                                                  MaybeSize left, MaybeSize right, Maybe used,
                                                                  Maybe alibi) {
-  SHARDFIT_ASSERT(dropout == 0 && causal && !debug && !scale && !left && !right && absent(used) && absent(alibi));
-  const Bounds bounds = flash_bounds(q, of_q.value_or(Tensor()), of_k.value_or(Tensor()), max_q, max_k);
-  const auto [out, log_sums] = stand_in_forward(q, k, v, bounds);
+  SHARDFIT_ASSERT(dropout == 0 && causal && !debug && absent(used) && absent(alibi));
+  const Pack pack = flash_pack(q, of_q.value_or(Tensor()), of_k.value_or(Tensor()), max_q, max_k, scale, left, right);
+  const auto [out, log_sums] = stand_in_forward(q, k, v, pack);
   return {out, log_sums, {}, {}, {}};
 }
 
@@ -86,24 +114,27 @@ std::tuple<Tensor, Tensor, Tensor> flash_backward(const Tensor& d_out, const Ten
                                                   c10::SymInt max_k, double dropout, bool causal, const Tensor& rng,
                                                   const Tensor& unused, std::optional<double> scale, MaybeSize left,
                                                   MaybeSize right) {
-  SHARDFIT_ASSERT(dropout == 0 && causal && !scale && !left && !right && log_sums.is_contiguous());
+  SHARDFIT_ASSERT(dropout == 0 && causal && log_sums.is_contiguous());
   SHARDFIT_ASSERT(rng.scalar_type() == at::kUInt64 && rng.numel() == 2 && unused.scalar_type() == at::kUInt64);
-  const Tensors d = stand_in_backward(d_out, q, k, v, out, log_sums, flash_bounds(q, of_q, of_k, max_q, max_k));
+  const Tensors d =
+      stand_in_backward(d_out, q, k, v, out, log_sums, flash_pack(q, of_q, of_k, max_q, max_k, scale, left, right));
   return {d[0], d[1], d[2]};
 }
 
-Bounds efficient_bounds(const Tensor& q, const Tensor& k, const Tensor& v) {
+Pack efficient_pack(const Tensor& q, const Tensor& k, const Tensor& v, std::optional<double> scale,
+                    std::optional<int64_t> window) {
   SHARDFIT_ASSERT(q.dim() == 4 && q.size(0) == 1 && k.sizes() == q.sizes() && v.sizes() == q.sizes());
-  return {0, static_cast<int32_t>(q.size(1))};
+  SHARDFIT_ASSERT(window.value_or(1) > 0);
+  return {{.scale = scale.value_or(0), .window = window.value_or(0)}, {0, static_cast<int32_t>(q.size(1))}};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt> efficient_forward(
     const Tensor& q, const Tensor& k, const Tensor& v, Maybe bias, Maybe of_q, Maybe of_k, MaybeSize, MaybeSize,
     double dropout, int64_t mask, bool want_log_sums, std::optional<double> scale, Maybe used,
     std::optional<int64_t> window) {
-  SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && absent(used) && !scale && !window);
+  SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && absent(used));
   SHARDFIT_ASSERT(dropout == 0 && mask == 1 && want_log_sums);
-  const auto [out, log_sums] = stand_in_forward(q[0], k[0], v[0], efficient_bounds(q, k, v));
+  const auto [out, log_sums] = stand_in_forward(q[0], k[0], v[0], efficient_pack(q, k, v, scale, window));
   const Tensor padded = at::cat({log_sums, at::full({q.size(2), -q.size(1) & 31}, kInfinity)}, 1);
   return {out.unsqueeze(0), padded.unsqueeze(0), {}, {}, q.size(1), q.size(1)};
 }
@@ -114,12 +145,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> efficient_backward(
     const Tensor& offset, int64_t mask, bool want_d_bias, std::optional<double> scale, std::optional<int64_t>,
     std::optional<int64_t> window, bool shared) {
   const int64_t tokens = q.size(1);
-  SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && !want_d_bias && !scale && !window && !shared);
+  SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && !want_d_bias && !shared);
   SHARDFIT_ASSERT(dropout == 0 && mask == 1 && max_q == tokens && max_k == tokens && seed.dim() + offset.dim() == 0);
   SHARDFIT_ASSERT(log_sums.is_contiguous() && log_sums.size(2) == round_up(tokens, 32));
   SHARDFIT_ASSERT(log_sums.slice(2, tokens).eq(kInfinity).all().item<bool>());
-  const Tensors d =
-      stand_in_backward(d_out[0], q[0], k[0], v[0], out[0], log_sums[0].slice(1, 0, tokens), efficient_bounds(q, k, v));
+  const Tensors d = stand_in_backward(d_out[0], q[0], k[0], v[0], out[0], log_sums[0].slice(1, 0, tokens),
+                                      efficient_pack(q, k, v, scale, window));
   return {d[0].unsqueeze(0), d[1].unsqueeze(0), d[2].unsqueeze(0), {}};
 }
 // NOLINTEND(performance-unnecessary-value-param)
@@ -132,15 +163,6 @@ TORCH_LIBRARY_IMPL(aten, CPU, library) {
 }
 
 // ---- The tests
-
-struct Pack {
-  AttentionShape shape;
-  Bounds bounds;
-
-  int64_t tokens() const { return bounds.back(); }
-  int64_t qkv_width() const { return (shape.heads + 2 * shape.kv_heads) * shape.head_dim; }
-  int64_t out_width() const { return shape.heads * shape.head_dim; }
-};
 
 // 80 if the card multiplies bf16 into fp32, which came with that generation; else 75.
 int compute_capability() {
@@ -159,7 +181,8 @@ class Attention : public OpTest {
   Tensors run(const Pack& pack, const Tensor& qkv, const Tensor& d_out, std::optional<AttentionKernel> kernel = {}) {
     AttentionShape shape = pack.shape;
     shape.compute_capability = compute_capability();
-    const PackedRows rows{pack.bounds, place(at::tensor(pack.bounds))};
+    if (shape.dropout.keys.defined()) shape.dropout.keys = place(shape.dropout.keys);
+    const PackedRows rows{pack.bounds, place(at::tensor(pack.bounds)), pack.prefixes};
     const Tensor out = garbage(d_out.sizes()), log_sums = garbage({shape.heads, pack.tokens()}, at::kFloat);
     const Tensor gradient = place(qkv);
     if (kernel) {
@@ -173,12 +196,13 @@ class Attention : public OpTest {
   }
 
   void expect_autograd(const Pack& pack, std::optional<AttentionKernel> kernel = {}) {
-    const auto [h, g, d, capability] = pack.shape;
-    SCOPED_TRACE(testing::Message() << h << '/' << g << " heads of " << d << ", " << pack.tokens() << " tokens");
+    const int64_t h = pack.shape.heads, g = pack.shape.kv_heads, d = pack.shape.head_dim;
+    SCOPED_TRACE(testing::Message() << h << '/' << g << " heads of " << d << ", " << pack.tokens() << " tokens, window "
+                                    << pack.shape.window);
     const Tensor qkv = random({pack.tokens(), pack.qkv_width()}), d_out = random({pack.tokens(), pack.out_width()});
     const Tensor x = leaf(qkv);
     const Tensors heads = x.view({pack.tokens(), h + 2 * g, d}).split_with_sizes({h, g, g}, 1);
-    const auto [out, log_sums] = reference(heads[0], heads[1], heads[2], pack.bounds);
+    const auto [out, log_sums] = reference(heads[0], heads[1], heads[2], pack);
     out.flatten(1).backward(d_out.to(at::kDouble));
     // The backward starts from the rounded `out`, and the CUDA kernels round their probabilities.
     expect_results([&] { return run(pack, qkv, d_out, kernel); }, {out.flatten(1), log_sums, x.grad()},
@@ -189,8 +213,14 @@ INSTANTIATE_TEST_SUITE_P(, Attention, testing::ValuesIn(variants()), testing::Pr
 
 const std::vector<Pack>& packs() {
   static const std::vector<Pack> all{
-      {{1, 1, 8}, {0, 1}},     {{4, 2, 8}, {0, 1, 2, 3}},      {{3, 3, 16}, {0, 32, 33, 50}},
-      {{4, 1, 8}, {0, 5, 40}}, {{6, 2, 24}, {0, 70, 71, 108}},
+      {{1, 1, 8}, {0, 1}},
+      {{4, 2, 8}, {0, 1, 2, 3}},
+      {{3, 3, 16}, {0, 32, 33, 50}},
+      {{4, 1, 8}, {0, 5, 40}},
+      {{6, 2, 24}, {0, 70, 71, 108}},
+      {{.heads = 2, .kv_heads = 1, .head_dim = 8, .scale = 0.6, .window = 1}, {0, 9}},
+      {{.heads = 4, .kv_heads = 2, .head_dim = 8, .scale = 0.2, .window = 7}, {0, 7, 15, 18, 60}},
+
   };
   return all;
 }
@@ -202,13 +232,40 @@ TEST_P(Attention, AgreesWithAutogradAndNeverCrossesRows) {
   expect_autograd({{2, 1, 8}, {0, 3, 530}});  // Several blocks of keys.
 }
 
+// Long enough for several tiles of the portable form, and blocks of the tuned one.
+TEST_P(Attention, AWindowAPrefixACapAndDropoutAgreeWithAutogradAloneAndTogether) {
+  const Pack plain{{3, 1, 12}, {0, 1, 21, 321}};
+  for (const int options : {1, 2, 4, 8, 15}) {
+    SCOPED_TRACE(options);
+    Pack pack = plain;
+    if ((options & 1) != 0) pack.shape.window = 17;
+    if ((options & 2) != 0) pack.prefixes = {1, 0, options == 2 ? 270 : 110};
+    if ((options & 4) != 0) pack.shape.score_cap = 1.5;
+    if ((options & 8) != 0) pack.shape.dropout = {0.25, random_keys(pack.tokens()), 3};
+    expect_autograd(pack);
+  }
+  expect_autograd(
+      {{.heads = 4, .kv_heads = 2, .head_dim = 8, .dropout = {0.5, random_keys(50)}}, {0, 30, 50}, {30, 7}});
+}
+
+TEST_P(Attention, ARowGetsTheSameDropoutWhereverItIsPacked) {
+  const Tensor qkv = random({50, 64}), d_out = random({50, 32}), keys = random_keys(50);
+  const auto packed = [&](const Bounds& bounds, int64_t shift) {
+    const AttentionShape shape{.heads = 4, .kv_heads = 2, .head_dim = 8, .dropout = {0.4, keys.roll(shift), 9}};
+    const Tensors results = run({shape, bounds}, qkv.roll(shift, 0), d_out.roll(shift, 0));
+    return at::cat({results[0], results[2]}, 1).roll(-shift, 0);
+  };
+  EXPECT_TRUE(is_close(packed({0, 13, 50}, 0), packed({0, 37, 50}, 37)));
+}
+
 TEST_P(Attention, NonFiniteInputsStayNonFinite) {
-  for (const double bad : {kNaN, kInfinity}) {
-    for (const int32_t tokens : {3, 40}) {
+  for (const auto& [bad, cap] : {std::pair{kNaN, 0.0}, {kInfinity, 0.0}, {kNaN, 50.0}}) {
+    for (const int32_t tokens : {3, 40, 200}) {
       for (const int64_t column : {0, 8, 16}) {  // In q, k and v.
         const Tensor qkv = random({tokens, 24}).abs_();
         qkv[1][column].fill_(bad);
-        const Tensors results = run({{1, 1, 8}, {0, tokens}}, qkv, random({tokens, 8}));
+        const Pack pack{{.heads = 1, .kv_heads = 1, .head_dim = 8, .score_cap = cap}, {0, tokens}};
+        const Tensors results = run(pack, qkv, random({tokens, 8}));
         EXPECT_FALSE(all_finite(results[0]) || all_finite(results[2])) << bad << " at " << column << " of " << tokens;
       }
     }
@@ -227,27 +284,57 @@ TEST_P(AttentionKernels, TheCudaKernelsAreCalledAsTheyDemand) {
   }
 }
 
+TEST_P(AttentionKernels, TheFormsAgreeOnRandomPacksAndAnyThreads) {
+  EXPECT_TRUE(rc::check([&] {
+    const auto below = [](int32_t end) { return *rc::gen::resize(100, rc::gen::inRange(0, end)); };
+    const int64_t kv_heads = 1 + below(2);
+    Pack pack{{kv_heads * (1 + below(5)), kv_heads, 1 + below(40)}, {0}};
+    const bool prefixed = below(3) == 0;
+    for (int row = below(3); row >= 0; --row) {
+      const int32_t tokens = 1 + below(below(8) == 0 ? 400 : 110);
+      pack.bounds.push_back(pack.bounds.back() + tokens);
+      if (prefixed) pack.prefixes.push_back(below(tokens + 1));
+    }
+    pack.shape.window = below(2) * below(120);
+    pack.shape.score_cap = below(2) * 4;
+    pack.shape.dropout = {0.1 * below(2), random_keys(pack.tokens())};
+    const Tensor qkv = random({pack.tokens(), pack.qkv_width()}), d_out = random({pack.tokens(), pack.out_width()});
+    use("portable");
+    const Tensors tiled = run(pack, qkv, d_out);
+    use_portable_form_on_cpu(false);
+    at::set_num_threads(1 + below(4));
+    const Tensors tuned = run(pack, qkv, d_out), again = run(pack, qkv, d_out);
+    at::set_num_threads(1);
+    for (int i = 0; i < 3; ++i) RC_ASSERT(is_close(tuned[i], tiled[i], {2, 2}) && tuned[i].equal(again[i]));
+  }));
+}
+
 TEST_P(AttentionKernels, ALongRowAgreesAcrossTilesAndKeepsWithinThePlannedTemporaries) {
   constexpr int32_t kLong = 1100;
-  const Pack pack{{8, 2, 32}, {0, 7, 7 + kLong}};
-  static_assert(8 * kLong * kLong > kPortableSliceElements);
-  const AttentionLoad load{GetParam().type, 8, 2, 32, pack.tokens(), 2, kLong};
+  const Pack pack{{32, 8, 8}, {0, 7, 7 + kLong}};
+  static_assert(32 * kPortableAttentionTile * kLong > kPortableSliceElements);
   const Tensor qkv = random({pack.tokens(), pack.qkv_width()}), d_out = random({pack.tokens(), pack.out_width()});
   const PackedRows rows{pack.bounds, at::tensor(pack.bounds)};
-  const auto measure = [&](Tensors& results) {
-    results = {garbage(d_out.sizes()), garbage({8, pack.tokens()}, at::kFloat), place(qkv)};
-    return AllocationProbe::peak_of([&] {
-      attention(results[0], results[1], results[2], rows, pack.shape);
-      attention_backward(results[2], d_out, results[0], results[1], rows, pack.shape);
-    });
-  };
-  Tensors tiled, fused;
-  EXPECT_LE(measure(tiled), cuda_attention_temporaries(AttentionKernel::kPortable, load).count);
-  use_portable_form_on_cpu(false);
-  const int64_t peak = measure(fused), planned = cpu_attention_temporaries(load, at::get_num_threads()).count;
-  EXPECT_LE(peak, planned);
-  EXPECT_GE(peak, planned * 9 / 10);
-  for (int i = 0; i < 3; ++i) EXPECT_TRUE(is_close(tiled[i], fused[i], {2, 2})) << "result " << i;
+  for (const auto& [unusual, window] : {std::pair<bool, int64_t>{false, 0}, {false, 100}, {true, 0}}) {
+    const AttentionLoad load{GetParam().type, 32, 8, 8, pack.tokens(), 2, kLong, unusual, window};
+    AttentionShape shape = pack.shape;
+    shape.window = window;
+    shape.score_cap = unusual ? 50 : 0;
+    shape.dropout = {unusual ? 0.1 : 0, random_keys(pack.tokens())};
+    const auto measure = [&](Tensors& results) {
+      results = {garbage(d_out.sizes()), garbage({32, pack.tokens()}, at::kFloat), place(qkv)};
+      return AllocationProbe::peak_of([&] {
+        attention(results[0], results[1], results[2], rows, shape);
+        attention_backward(results[2], d_out, results[0], results[1], rows, shape);
+      });
+    };
+    Tensors tiled, tuned;
+    use_portable_form_on_cpu(true);
+    EXPECT_LE(measure(tiled), cuda_attention_temporaries(AttentionKernel::kPortable, load).count);
+    use_portable_form_on_cpu(false);
+    EXPECT_EQ(measure(tuned), cpu_attention_temporaries(load, at::get_num_threads()).count);
+    for (int i = 0; i < 3; ++i) EXPECT_TRUE(is_close(tiled[i], tuned[i], {2, 2})) << "result " << i;
+  }
 }
 
 }  // namespace

@@ -168,22 +168,32 @@ std::vector<std::pair<std::string, std::function<Tensor()>>> every_op(
   const Tensor product = wide({rows, 3}), table = wide({rows, width / 2}), sums = wide({rows}), picked = wide({rows});
   const Tensor total = allocate({1}, at::kDouble), scratch = at::zeros({kWidenElements});
   const Tensor order = allocate({rows}, at::kInt).copy_(at::arange(rows).flip(0));
+  const Norm layer_norm{NormKind::kLayer, 1e-5, weight, narrow({width})};
+  const Tensor d_bias = wide({width});
   v.abs_();
   const AdamStep step{.learning_rate = 0.1, .beta1 = 0.9, .beta2 = 0.99, .epsilon = 1e-3, .gradient_scale = 0.5};
   return {
       {"matmul", [=] { return matmul(product, x, matrix, Into::kAdd, scratch), product; }},
       {"add_bias", [=] { return add_bias(x, weight), x; }},
       {"bias_backward", [=] { return bias_backward(d_weight, x), d_weight; }},
-      {"rms_norm", [=] { return rms_norm(y, x, weight, 1e-5), y; }},
-      {"rms_norm_backward", [=] { return rms_norm_backward(z, d_weight, y, x, weight, 1e-5), z; }},
-      {"rotary", [=] { return rotary(x, 2, table, order, false), x; }},
-      {"swiglu", [=] { return swiglu(y, gate_up), y; }},
-      {"swiglu_backward", [=] { return swiglu_backward(gate_up, y), gate_up; }},
+      {"norm", [=] { return norm(y, x, layer_norm), y; }},
+      {"norm_backward", [=] { return norm_backward(z, d_weight, d_bias, y, x, layer_norm), z; }},
+      {"rotary",
+       [=] {
+         return rotary(x, {2, width / 2}, table, order, false), x;
+       }},
+      {"activate", [=] { return activate(y, gate_up, Activation::kSilu), y; }},
+      {"activate_backward", [=] { return activate_backward(gate_up, y, Activation::kGeluTanh), gate_up; }},
+      {"dropout",
+       [=] {
+         return dropout(z, x, {0.3, order, 1}, Into::kReplace), z;
+       }},
+      {"soft_cap", [=] { return soft_cap(x, 30), x; }},
       {"copy_rows", [=] { return copy_rows(y, order, x, Tensor()), y; }},
       {"add_rows", [=] { return add_rows(w, Tensor(), x, order), w; }},
       {"cross_entropy_tile", [=] { return cross_entropy_tile(sums, picked, x, order, 0), sums; }},
       {"add_loss", [=] { return add_loss(total, sums, picked), total; }},
-      {"cross_entropy_backward", [=] { return cross_entropy_backward(x, sums, order, 0, 1), x; }},
+      {"cross_entropy_backward", [=] { return cross_entropy_backward(x, sums, order, 0, 1, 30), x; }},
       {"convert", [=] { return convert(y, w), y; }},
       {"accumulate", [=] { return accumulate(z, w, 1, 0), z; }},
       {"add_squares", [=] { return add_squares(total, z), total; }},
@@ -240,10 +250,10 @@ TEST(EveryOp, RefusesEachOperandFromAnotherTier) {
   const Tensor qkv = operands.emplace_back(at::zeros({1, 6})), out = operands.emplace_back(at::zeros({1, 2}));
   const Tensor d_out = operands.emplace_back(at::zeros({1, 2})), log_sums = operands.emplace_back(at::zeros({1, 1}));
   const PackedRows rows{{0, 1}, operands.emplace_back(at::tensor({0, 1}, at::kInt))};
-  calls.emplace_back("attention", [&] { return attention(out, log_sums, qkv, rows, {1, 1, 2}), out; });
-  calls.emplace_back("attention_backward", [&] {
-    return attention_backward(qkv, d_out, out, log_sums, rows, {1, 1, 2}), qkv;
-  });
+  const AttentionShape shape{1, 1, 2, 0, 0, 0, 0, {0.1, operands.emplace_back(at::zeros({1}, at::kInt))}};
+  calls.emplace_back("attention", [&] { return attention(out, log_sums, qkv, rows, shape), out; });
+  calls.emplace_back("attention_backward",
+                     [&] { return attention_backward(qkv, d_out, out, log_sums, rows, shape), qkv; });
 
   std::vector<int> refusals(calls.size());
   std::thread([&] {
@@ -261,20 +271,25 @@ TEST(EveryOp, RefusesEachOperandFromAnotherTier) {
     }
   }).join();
   // The number of tensors that each call takes from `operands`.
-  EXPECT_THAT(refusals, testing::ElementsAre(3, 2, 2, 3, 5, 3, 2, 2, 3, 3, 4, 3, 3, 2, 2, 2, 4, 4, 5));
+  EXPECT_THAT(refusals, testing::ElementsAre(3, 2, 2, 4, 7, 3, 2, 2, 3, 1, 3, 3, 4, 3, 3, 2, 2, 2, 4, 5, 6));
 }
 
 TEST(EveryOp, RefusesWrongShapesTypesStridesAndIndices) {
   use_portable_form_on_cpu(false);
   const Tensor x = at::zeros({4, 4}), half = x.to(at::kHalf);
   EXPECT_THROW(add_bias(x, at::zeros({3})), std::logic_error);
-  EXPECT_THROW(rms_norm(half, x, x[0], 1e-5), std::logic_error);
+  EXPECT_THROW(norm(half, x, {NormKind::kRms, 1e-5, x[0]}), std::logic_error);
+  EXPECT_THROW(norm(x, x, {NormKind::kLayer, 1e-5, x[0]}), std::logic_error);
+  EXPECT_THROW(activate(at::zeros({4, 3}), x, Activation::kSilu), std::logic_error);
+  EXPECT_THROW(dropout(x, x, {0.5, at::zeros({3}, at::kInt)}, Into::kAdd), std::logic_error);
+  EXPECT_THROW(dropout(x, x, {1, at::zeros({4}, at::kInt)}, Into::kAdd), std::logic_error);
+  EXPECT_THROW(rotary(x, {1, 4, 1}, x, at::arange(4, at::kInt), false), std::logic_error);
   EXPECT_THROW(convert(half, x.t()), std::logic_error);
   EXPECT_THROW(accumulate(half, x, 0, 0), std::logic_error);
   EXPECT_THROW(matmul(x, half, half, Into::kAdd, at::zeros({8})), std::logic_error);
   EXPECT_THROW(copy_rows(x, Tensor(), x, at::tensor({4}, at::kInt)), std::logic_error);
   EXPECT_THROW(add_rows(x, at::tensor({-1}, at::kInt), x, Tensor()), std::logic_error);
-  EXPECT_THROW(rotary(x, 1, at::zeros({3, 4}), at::arange(4, at::kInt), false), std::logic_error);
+  EXPECT_THROW(rotary(x, {1, 4}, at::zeros({3, 4}), at::arange(4, at::kInt), false), std::logic_error);
 }
 
 }  // namespace

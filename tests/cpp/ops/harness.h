@@ -16,6 +16,7 @@
 
 #include <functional>
 #include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -74,6 +75,22 @@ inline bool all_finite(const Tensor& x) { return x.isfinite().all().item<bool>()
 
 // An fp64 copy that collects a gradient.
 inline Tensor leaf(const Tensor& x) { return x.to(at::kDouble, false, true).requires_grad_(); }
+
+inline Tensor random_keys(int64_t tokens) { return at::randint(-0x80000000L, 0x80000000L, {tokens}, at::kInt); }
+
+// What dropout multiplies by, one element at a time: fp64 [T,columns]. With a head, that of its attention.
+inline Tensor dropout_mask(const Dropout& dropout, int64_t columns, std::optional<int32_t> head = {}) {
+  Tensor mask = at::zeros({dropout.keys.numel(), columns}, at::kDouble);
+  auto* factor = mask.data_ptr<double>();
+  for (int64_t token = 0; token < mask.size(0); ++token) {
+    const int32_t of_token = draw(dropout.keys.data_ptr<int32_t>()[token], site_index(dropout.site));
+    const int32_t seed = head ? draw(of_token, *head) : of_token;
+    for (int32_t column = 0; column < columns; ++column) {
+      *factor++ = draw(seed, column) * 0x1p-32 + 0.5 < dropout.probability ? 0 : 1 / (1 - dropout.probability);
+    }
+  }
+  return mask;
+}
 
 class OpTest : public testing::TestWithParam<Variant> {
  protected:
