@@ -116,6 +116,42 @@ TEST_F(DeepSpeedTest, OffloadIsReadInOldAndNewSpellings) {
   EXPECT_EQ(load("deepspeed:\n  zero_optimization: {stage: 3}").zero.stage, 3);
 }
 
+TEST_F(DeepSpeedTest, PresetsStandInOnlyForFilesThatAreAbsent) {
+  const Job example = load("deepspeed: examples/deepspeed/ds_z3_offload_config.json");
+  EXPECT_EQ(example.zero.stage, 3);
+  EXPECT_EQ(example.zero.parameter_tier, Tier::kHost);
+  EXPECT_THAT(example.notes, ElementsAre(HasSubstr("stage 3, with offload")));
+  const Job two = load("deepspeed: /home/x/LLaMA-Factory/examples/deepspeed/ds_z2_offload_config.json");
+  EXPECT_EQ(two.zero.optimizer_tier, Tier::kHost);
+  EXPECT_EQ(two.zero.parameter_tier, Tier::kDevice);
+  EXPECT_THAT(refused("deepspeed: mine/ds_z3_config.json"), HasSubstr("there is no file"));
+
+  dir_.write("zero1/checkpoint-1/x", "");
+  EXPECT_EQ(load("deepspeed: zero1").zero.stage, 1);
+  dir_.write("examples/deepspeed/ds_z3_config.json", R"({"zero_optimization": {"stage": 1}})");
+  EXPECT_EQ(load("deepspeed: examples/deepspeed/ds_z3_config.json").zero.stage, 1);
+}
+
+TEST_F(DeepSpeedTest, TensorParallelismKeepsTheRowsOfAStep) {
+  const std::string json = R"({"tensor_parallel": {"autotp_size": 4}})";
+  const Job job = with(json, "nproc: 8\nper_device_train_batch_size: 2\ngradient_accumulation_steps: 6");
+  EXPECT_EQ(job.batch.rows_per_rank * job.batch.accumulation * 8, 2 * 6 * (8 / 4));
+  const Job total = with(R"({"train_batch_size": 32, "tensor_parallel": {"autotp_size": 2}})", "nproc: 4");
+  EXPECT_EQ(total.batch.rows_per_rank * total.batch.accumulation * 4, 32);
+
+  const std::string one_row = "nproc: 4\nper_device_train_batch_size: 1";
+  EXPECT_THAT(refused_with(json, one_row), HasSubstr("autotp_size: 4 ranks cannot divide"));
+  EXPECT_THAT(with(json, one_row, Purpose::kPlan).warnings, ElementsAre(HasSubstr("cannot divide")));
+  EXPECT_THAT(with(json, "nproc: 1").warnings, ElementsAre(HasSubstr("1 rank cannot form groups of 4")));
+}
+
+TEST_F(DeepSpeedTest, StrayKeysThatDeepSpeedIgnoresDoNotStopAJob) {
+  const Job job = with(R"({"description": "mine", "overlap_comm": true})");
+  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("ds.json:1: description: DeepSpeed has no such key")));
+  EXPECT_THAT(job.notes, ElementsAre(HasSubstr("overlap_comm")));
+  EXPECT_THAT(refused_with(R"({"zero_optimization": {"description": 1}})"), HasSubstr("no such key"));
+}
+
 TEST_F(DeepSpeedTest, EachMistakeGivesOneMessage) {
   const std::pair<const char*, const char*> mistakes[] = {
       {"{\n\"a\": 1\n\"b\": 2}", "ds.json:3:"},
@@ -168,7 +204,6 @@ TEST_F(DeepSpeedTest, DamagedFilesLoadOrAreRefusedWithTheirName) {
 TEST_F(DeepSpeedTest, EveryCorpusFileLoadsOrIsRefusedForANamedFeature) {
   SKIP_WITHOUT_SHARED();
   const std::map<std::string, std::string> features = {{"dsexamples_lamb_sparse_attention", "sparse_attention:"},
-                                                       {"llamafactory_z2_autotp", "autotp_size:"},
                                                        {"llavanext_z3_zeropp", "zero_quantized_weights:"}};
   int files = 0;
   for (const auto& entry : std::filesystem::directory_iterator(shared_dir() / "corpus/deepspeed")) {

@@ -34,6 +34,20 @@ class JobTest : public testing::Test {
   int times_counted_ = 0;
 };
 
+// Sets a variable, or leaves it unset, and removes it again.
+class Variable {
+ public:
+  explicit Variable(const char* name, const char* value = nullptr) : name_(name) {
+    value != nullptr ? setenv(name, value, 1) : unsetenv(name);
+  }
+  Variable(const Variable&) = delete;
+  Variable& operator=(const Variable&) = delete;
+  ~Variable() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+
 inline int eight_ranks(const ResourceSettings& /*resources*/) { return 8; }
 
 }  // namespace shardfit::test

@@ -58,6 +58,9 @@ TEST_F(JobTest, EncodingsLineEndsAndJsonGiveTheSameJob) {
   EXPECT_EQ(system_of("a.yaml", "\xEF\xBB\xBFseed: 1\r\ndefault_system: é 你 😀\r\n"), "é 你 😀");
   EXPECT_EQ(system_of("b.yaml", "seed: 1\rdefault_system: é 你 😀"), "é 你 😀");
   EXPECT_EQ(system_of("c.yaml", {reinterpret_cast<const char*>(wide.data()), wide.size() * 2}), "é 你 😀");
+  EXPECT_EQ(system_of("bare.yaml", {reinterpret_cast<const char*>(wide.data() + 1), wide.size() * 2 - 2}), "é 你 😀");
+  EXPECT_EQ(system_of("yaml.json", "default_system: a {b}\n"), "a {b}");
+  EXPECT_EQ(system_of("json.yaml", "{\n\t\"default_system\": \"a\", // b\n}"), "a");
   EXPECT_EQ(system_of("d.json", R"({"seed": 1, "default_system": "\u00e9 你 \ud83d\ude00"})"), "é 你 😀");
   EXPECT_EQ(system_of("e.json", R"({"default_system": "a // b \" # c ,]",})"), "a // b \" # c ,]");
   EXPECT_EQ(system_of("lr=1.yaml", "---\ndefault_system: |\n  a: b\n...\n"), "a: b\n");
@@ -110,12 +113,13 @@ TEST_F(JobTest, TheCommandLineWinsInEveryForm) {
 }
 
 TEST_F(JobTest, AllProblemsComeInOneMessageWithTheirPlaces) {
-  EXPECT_THAT(refused("learning_rat: 1\npacking: true\ncutoff_len: many\ndataset: b\n", {"--overwrite_cache", "sed=1"}),
-              AllOf(HasSubstr("5 problems"),
-                    HasSubstr("job.yaml:6: learning_rat: there is no such key. Did you mean \"learning_rate\"?"),
-                    HasSubstr("job.yaml:7: packing: true is not supported yet"),
-                    HasSubstr("job.yaml:8: cutoff_len: expected a whole number"),
-                    HasSubstr("job.yaml:9: dataset: this key is already set at"), HasSubstr("the command line: sed:")));
+  EXPECT_THAT(
+      refused("learning_rat: 1\nuse_dora: true\ncutoff_len: many\ndataset: b\n", {"--overwrite_cache", "sed=1"}),
+      AllOf(HasSubstr("5 problems"),
+            HasSubstr("job.yaml:6: learning_rat: there is no such key. Did you mean \"learning_rate\"?"),
+            HasSubstr("job.yaml:7: use_dora: true is not supported yet"),
+            HasSubstr("job.yaml:8: cutoff_len: expected a whole number"),
+            HasSubstr("job.yaml:9: dataset: this key is already set at"), HasSubstr("the command line: sed:")));
 }
 
 TEST_F(JobTest, EachMistakeGivesOneMessage) {
@@ -132,7 +136,19 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
       {"adam_beta2: 1", "to below 1"},
       {"bf16: maybe", "true or false"},
       {"bf16: true\nfp16: true", "Switch one off"},
-      {"stage: dpo", "not supported yet. Use sft"},
+      {"stage: dpo", "not supported yet. Use sft or pt"},
+      {"load_best_model_at_end: true", "load_best_model_at_end: true is not supported"},
+      {"resume_from_checkpoint: out/checkpoint-5", "resume_from_checkpoint: this is not supported"},
+      {"early_stopping_steps: 3", "early_stopping_steps: this is not supported"},
+      {"train_type: lora", "a key of ms-swift"},
+      {"adapter_name_or_path: a", "an adapter needs lora"},
+      {"eval_dataset: b\nval_size: 0.1", "Remove one of the two"},
+      {"train_on_prompt: true\nmask_history: true", "Switch one off"},
+      {"stage: pt\nneat_packing: true", "this is for conversations"},
+      {"mix_strategy: interleave_over\ninterleave_probs: 0.5,0.5", "2 numbers for 1 data set"},
+      {"mix_strategy: interleave_over\ninterleave_probs: 0.5", "add up to 0.5"},
+      {"template_user: 'U: {x}'", "template_assistant: a template of your own needs this key"},
+      {"template_user: U\ntemplate_assistant: '{x}'", "this has no {x}"},
       {"optim: adamw_8bit", "not supported yet"},
       {"ignore_pad_token_for_loss: false", "false is not supported yet"},
       {"lr_scheduler_type: cosin", "Did you mean \"cosine\""},
@@ -162,7 +178,8 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
   }
   EXPECT_THAT(refused("", {"--seed"}), HasSubstr("--seed needs a value"));
   EXPECT_THAT(refused("", {"--dataset", "a", "b"}), HasSubstr("\"b\" belongs to no key"));
-  EXPECT_THAT(refused("hf_hub_token: secret"), AllOf(HasSubstr("HF_TOKEN"), Not(HasSubstr("secret"))));
+  EXPECT_THAT(load("hf_hub_token: secret").warnings,
+              ElementsAre(AllOf(HasSubstr("HF_TOKEN"), Not(HasSubstr("secret")))));
   for (const char* content : {"", ",", "- a", "text", "zero_optimization: {stage: 3}"}) {
     EXPECT_THAT(refusal([&] { load_job({dir_.write("x.yaml", content)}, Purpose::kPlan, eight_ranks); }),
                 HasSubstr("x.yaml"));
@@ -174,8 +191,8 @@ TEST_F(JobTest, ThePurposeDecidesWhatIsRequired) {
     return refusal([&] { load_job({"model_name_or_path=m"}, purpose, eight_ranks); });
   };
   EXPECT_THAT(bare(Purpose::kTrain),
-              AllOf(HasSubstr("4 problems"), HasSubstr("do_train: true"), HasSubstr("output_dir")));
-  EXPECT_THAT(bare(Purpose::kPlan), AllOf(HasSubstr("`finetuning_type: full`"), Not(HasSubstr("\n"))));
+              AllOf(HasSubstr("3 problems"), HasSubstr("do_train: true"), HasSubstr("output_dir")));
+  EXPECT_EQ(bare(Purpose::kPlan), "");
   EXPECT_THAT(refused("fp16: true"), HasSubstr("fp16 is not supported yet"));
   EXPECT_EQ(load("fp16: true", {}, Purpose::kPlan).compute, DType::kFloat16);
   EXPECT_THAT(refused("", {"--gpus", "8xH200"}), HasSubstr("`shardfit plan` only"));
@@ -184,10 +201,95 @@ TEST_F(JobTest, ThePurposeDecidesWhatIsRequired) {
 
 TEST_F(JobTest, KeysThatDoNothingAreReportedUnlessTheyAreOff) {
   const Job job = load(
-      "overwrite_cache: true\nlora_rank: 16\npacking: false\nfsdp: ''\nlabel_smoothing_factor: 0.0\n"
+      "tf32: true\nlora_rank: 16\nuse_dora: false\nfsdp: ''\nlabel_smoothing_factor: 0.0\n"
       "mix_strategy: concat\nresume_from_checkpoint: null\nplot_loss: true\nreport_to: wandb\n");
-  EXPECT_THAT(job.notes, ElementsAre("These keys have no effect: overwrite_cache, lora_rank."));
+  EXPECT_THAT(job.notes, ElementsAre("These keys have no effect: tf32, lora_rank."));
   EXPECT_THAT(job.warnings, ElementsAre(HasSubstr(":13: plot_loss"), HasSubstr("wandb")));
+}
+
+TEST_F(JobTest, LoraIsTheDefaultMethodWithAlphaTwiceTheRank) {
+  const TuningSettings plain = load("lora_rank: 32", {"finetuning_type=null"}).tuning;
+  EXPECT_EQ(plain.method, Method::kLora);
+  EXPECT_EQ(plain.lora_alpha, 64);
+  EXPECT_EQ(plain.lora_dropout, 0);
+  EXPECT_THAT(plain.lora_targets, IsEmpty());
+
+  const TuningSettings tuning =
+      load(
+          "lora_alpha: 3\nlora_target: q_proj, v_proj\nadditional_target: norm\nuse_rslora: true\nloraplus_lr_ratio: "
+          "16\n"
+          "adapter_name_or_path: a,b\nadapter_folder: c\ncreate_new_adapter: true\nadd_tokens: t",
+          {"finetuning_type=lora"})
+          .tuning;
+  EXPECT_EQ(tuning.lora_alpha, 3);
+  EXPECT_EQ(tuning.lora_b_rate, 16);
+  EXPECT_TRUE(tuning.rank_stabilized && tuning.create_new_adapter);
+  EXPECT_THAT(tuning.lora_targets, ElementsAre("q_proj", "v_proj"));
+  EXPECT_THAT(tuning.trained_whole, ElementsAre("norm"));
+  EXPECT_THAT(tuning.adapters, ElementsAre("a/c", "b/c"));
+
+  const Job grown = load("new_special_tokens: <a>,<b>", {"finetuning_type=lora"});
+  EXPECT_THAT(grown.data.added_special_tokens, ElementsAre("<a>", "<b>"));
+  EXPECT_THAT(grown.tuning.trained_whole, ElementsAre("all-embedding", "lm_head"));
+}
+
+TEST_F(JobTest, FreezingTakesOldAndNewSpellings) {
+  const Job job =
+      load("num_layer_trainable: -3\nfreeze_trainable_modules: mlp\nfreeze_extra_modules: norm\nlora_rank: 4",
+           {"finetuning_type=freeze"});
+  EXPECT_EQ(job.tuning.method, Method::kFreeze);
+  EXPECT_EQ(job.tuning.trained_layers, -3);
+  EXPECT_THAT(job.tuning.trained_modules, ElementsAre("mlp"));
+  EXPECT_THAT(job.tuning.trained_whole, ElementsAre("norm"));
+  EXPECT_THAT(job.notes, ElementsAre("These keys have no effect: lora_rank."));
+}
+
+TEST_F(JobTest, PretrainingPacksUnlessToldNotTo) {
+  const DataSettings data = load("stage: pt").data;
+  EXPECT_EQ(data.task, Task::kPretrain);
+  EXPECT_TRUE(data.packing);
+  EXPECT_FALSE(data.packing_written || load("stage: pt\npacking: false").data.packing || load("").data.packing);
+  const DataSettings neat = load("neat_packing: true").data;
+  EXPECT_TRUE(neat.packing && neat.packing_written && neat.neat_packing);
+  EXPECT_EQ(neat.cutoff_len, 2048);
+}
+
+TEST_F(JobTest, DataKeysReachTheJob) {
+  const Job job = load(
+      "eval_dataset: c\ndo_eval: true\nmix_strategy: interleave_under\ninterleave_probs: 0.25,0.75\nmask_history: "
+      "true\n"
+      "enable_thinking: false\ndisable_shuffling: true\noverwrite_cache: true\ntemplate: qwen25\n"
+      "template_user: \"U: {x}\\n\"\ntemplate_assistant: '{x}<end>'\ntemplate_stop: <end>",
+      {"dataset=a,b"});
+  EXPECT_THAT(job.data.evaluation_datasets, ElementsAre("c"));
+  EXPECT_EQ(job.data.mixing, Mixing::kInterleaveUnder);
+  EXPECT_THAT(job.data.interleave_probabilities, ElementsAre(0.25, 0.75));
+  EXPECT_TRUE(job.data.mask_history && job.data.overwrite_cache);
+  EXPECT_FALSE(job.data.enable_thinking || job.batch.shuffle);
+  EXPECT_EQ(job.data.template_name, "");
+  EXPECT_THAT(job.data.custom_template,
+              testing::Optional(testing::FieldsAre("{x}", "U: {x}\n", "{x}<end>", "", "<end>")));
+}
+
+TEST_F(JobTest, AGlobalBatchSizeSetsTheAccumulationOrIsCheckedAgainstIt) {
+  const Job job = load("global_batch_size: 96");
+  EXPECT_EQ(job.batch.accumulation, 6);
+  EXPECT_THAT(job.warnings, IsEmpty());
+  EXPECT_THAT(load("global_batch_size: 96\ngradient_accumulation_steps: 3").warnings,
+              ElementsAre(HasSubstr("a step has 48 rows")));
+}
+
+TEST_F(JobTest, ExtraKeysMayBeAllowedButAreStillNamed) {
+  const Variable allow("ALLOW_EXTRA_ARGS", "1");
+  EXPECT_THAT(load("learning_rat: 1").warnings,
+              ElementsAre(AllOf(HasSubstr(":6: learning_rat"), HasSubstr("Did you mean"))));
+  EXPECT_THAT(refused("use_dora: true"), HasSubstr("not supported"));
+}
+
+TEST_F(JobTest, OriginsShowEachValueAndItsPlace) {
+  const std::string text = describe_origins(load("cutoff_len: 10\nhf_hub_token: secret", {"--seed", "3"}));
+  EXPECT_THAT(text, AllOf(testing::ContainsRegex("cutoff_len +10 +/.*job.yaml:6\n"),
+                          testing::ContainsRegex("seed +3 +the command line\n"), Not(HasSubstr("secret"))));
 }
 
 TEST_F(JobTest, PathsPreferTheWorkingFolderThenTheJobFiles) {
@@ -234,31 +336,53 @@ TEST(SharedJobs, EveryFullTuningCaseAndBenchmarkLoads) {
   EXPECT_EQ(plan(words).zero.stage, 3);
 }
 
-std::string key_tables() {
-  const auto code = [](std::string_view text) { return text.empty() ? "" : "`" + std::string(text) + "`"; };
-  std::string text;
-  for (const config::Section& section : config::honoured_keys()) {
-    text += "\n### " + std::string(section.title) + "\n\n| Key | Default | Meaning |\n|---|---|---|\n";
+std::string code(std::string_view text) { return text.empty() ? "" : "`" + std::string(text) + "`"; }
+
+// The keys of `table` that `told` does not have in the same form.
+std::string key_tables(const std::string& heading, const config::KeyTable& table, const config::KeyTable& told) {
+  using config::Role;
+  const auto is_new = [&](const config::Key& key) {
+    const config::Key* old = told.find(key.name);
+    return old == nullptr || old->fallback != key.fallback || full_meaning(*old) != full_meaning(key);
+  };
+  std::string text = "\n## " + heading + "\n";
+  for (const config::Section& section : table.sections) {
+    std::string rows;
     for (const config::Key& key : section.keys) {
-      text += "| " + code(key.name) + " | " + code(key.fallback) + " | " + full_meaning(key) + " |\n";
+      if (is_new(key)) rows += "| " + code(key.name) + " | " + code(key.fallback) + " | " + full_meaning(key) + " |\n";
     }
+    if (rows.empty()) continue;
+    text += "\n### " + std::string(section.title) + "\n\n| Key | Default | Meaning |\n|---|---|---|\n";
+    text += rows;
   }
-  const auto add_groups = [&](std::span<const config::KeyGroup> groups, config::Role role) {
-    for (const config::KeyGroup& group : groups) {
+  const std::pair<Role, const char*> roles[] = {{Role::kUnsupported, "Refused when switched on\n\n| Keys | Instead |"},
+                                                {Role::kNotDone, "A warning when switched on\n\n| Keys | Instead |"},
+                                                {Role::kNoEffect, "Without effect\n\n| Keys | Why |"}};
+  for (const auto& [role, header] : roles) {
+    std::string rows;
+    for (const config::KeyGroup& group : table.groups) {
       Words names;
-      for (const config::Key& key : keys_of(group, role)) {
-        const bool shows_default =
-            role == config::Role::kUnsupported && !key.fallback.empty() && key.fallback != "false";
+      for (const config::Key& key : group.keys()) {
+        if (group.role != role || !is_new(key)) continue;
+        const bool shows_default = role != Role::kNoEffect && !key.fallback.empty() && key.fallback != "false";
         names.push_back(code(key.name) + (shows_default ? " (other than " + std::string(key.fallback) + ")" : ""));
       }
-      text += "| " + join(names) + " | " + std::string(group.explanation) + " |\n";
+      if (!names.empty()) rows += "| " + join(names) + " | " + std::string(group.explanation) + " |\n";
     }
-  };
-  text += "\n### Refused when switched on\n\n| Keys | Instead |\n|---|---|\n";
-  add_groups(config::unsupported_keys(), config::Role::kUnsupported);
-  text += "\n### Without effect\n\n| Keys | Why |\n|---|---|\n";
-  add_groups(config::no_effect_keys(), config::Role::kNoEffect);
+    if (!rows.empty()) text += std::string("\n### ") + header + "\n|---|---|\n" + rows;
+  }
   return text;
+}
+
+std::string key_tables() {
+  config::KeyTable shared = config::trainer_keys();
+  shared.index();
+  return key_tables("Keys of both dialects, with the defaults of `train`", shared, {}) +
+         key_tables("Keys of `train`", config::keys_of(Dialect::kLlamaFactory), shared) +
+         key_tables("Keys and defaults of `sft`", config::keys_of(Dialect::kSwift), shared) +
+         key_tables("Where `pt` differs from `sft`", config::keys_of(Dialect::kSwiftPretrain),
+                    config::keys_of(Dialect::kSwift)) +
+         key_tables("Keys of `export`", config::export_keys(), {});
 }
 
 TEST(KeyTable, GivesTheHelpAndTheManual) {
