@@ -23,6 +23,8 @@ dependencies:
   - yaml-cpp
   - oniguruma
   - libutf8proc
+  - xxhash
+  - libsentencepiece
   - libhwy
   - gtest
   - gmock

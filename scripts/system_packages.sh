@@ -14,17 +14,21 @@ needs=(
   "libgloo-dev <gloo/algorithm.h>"
   "libhwy-dev <hwy/highway.h>"
   "libonig-dev <oniguruma.h>"
+  "libsentencepiece-dev <sentencepiece_processor.h>"
   "libssl-dev <openssl/evp.h>"
   "libutf8proc-dev <utf8proc.h>"
+  "libxxhash-dev <xxhash.h>"
   "libyaml-cpp-dev <yaml-cpp/yaml.h>"
   "nlohmann-json3-dev <nlohmann/json.hpp>"
 )
 dev_needs=(
   "clang-format clang-format"
   "clang-tidy clang-tidy"
+  "iproute2 ip"
   "libgmock-dev <gmock/gmock.h>"
   "libgtest-dev <gtest/gtest.h>"
   "librapidcheck-dev <rapidcheck.h>"
+  "openmpi-bin mpirun"
 )
 # These only shorten a build. They come along with other packages, but are no reason to call apt.
 extras=(ccache mold)

@@ -3,7 +3,7 @@ shardfit_folder(base LINKS nlohmann_json::nlohmann_json Threads::Threads PRIVATE
 shardfit_folder(config USES base PRIVATE fmt::fmt PkgConfig::yaml)
 shardfit_folder(hub USES base PRIVATE fmt::fmt CURL::libcurl OpenSSL::Crypto)
 shardfit_folder(tokenizer USES base PRIVATE fmt::fmt PkgConfig::onig PkgConfig::utf8proc PkgConfig::sentencepiece OpenSSL::Crypto)
-shardfit_folder(data USES config tokenizer PRIVATE fmt::fmt)
+shardfit_folder(data USES config tokenizer PRIVATE fmt::fmt PkgConfig::utf8proc PkgConfig::xxhash)
 shardfit_folder(plan USES data hub PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 shardfit_folder(report USES plan PRIVATE fmt::fmt)
 shardfit_folder(tuning USES plan PRIVATE fmt::fmt)

@@ -11,9 +11,14 @@
 
 namespace shardfit {
 
+constexpr std::size_t kMaxAddedTokenBytes = 1024;  // Bounds the work of matching at one position.
+
 struct AddedToken {
+  static constexpr int32_t kNoId = -1;
+
   std::string content;  // Not empty.
-  int32_t id = 0;
+  int32_t id = kNoId;
+  bool special = false;      // Makes no difference to the ids.
   bool normalized = false;   // Sought in the normalized text, not the raw.
   bool lstrip = false;       // Swallows the white space before it.
   bool rstrip = false;       // Swallows the white space after it.

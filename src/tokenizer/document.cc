@@ -20,8 +20,8 @@ constexpr int64_t kMaxTreeValues = int64_t{1} << 21;
 // Receives nlohmann's parse events.
 class Reader {
  public:
-  Reader(std::string_view text, std::string source, json& root, TokenTables& tables)
-      : text_(text), source_(std::move(source)), root_(root), tables_(tables) {}
+  Reader(std::string_view text, std::string source, json& root, TokenTables& tables, bool vocab_only)
+      : text_(text), source_(std::move(source)), root_(root), tables_(tables), vocab_only_(vocab_only) {}
 
   bool null() { return scalar(nullptr); }
   bool boolean(bool value) { return scalar(value); }
@@ -59,7 +59,9 @@ class Reader {
     return true;
   }
 
-  bool start_object(std::size_t /*size*/) { return open(json::object(), at_model_key("vocab"), Place::kVocab); }
+  bool start_object(std::size_t /*size*/) {
+    return open(json::object(), vocab_only_ ? open_.empty() : at_model_key("vocab"), Place::kVocab);
+  }
   bool end_object() { return close(); }
 
   bool start_array(std::size_t /*size*/) {
@@ -120,7 +122,7 @@ class Reader {
   [[noreturn]] void misplaced() const {
     const std::string problem =
         place_ == Place::kVocab
-            ? fmt::format("the id of {} in model.vocab must be a whole number from 0 to {}", in_quotes(key_),
+            ? fmt::format("the id of {} in the vocabulary must be a whole number from 0 to {}", in_quotes(key_),
                           with_commas(kTokenIdLimit - 1))
             : fmt::format(R"(model.merges[{}] must be two tokens, "a b" or ["a", "b"])", merge_count_);
     throw UserError(fmt::format("{}: {}. Restore the model's own file.", source_, problem));
@@ -135,6 +137,7 @@ class Reader {
   std::string source_;
   json& root_;
   TokenTables& tables_;
+  bool vocab_only_;          // The file is what model.vocab would hold.
   std::vector<json*> open_;  // Only the last one grows, so the pointers stay valid.
   std::string key_;
   Place place_ = Place::kTree;
@@ -145,14 +148,32 @@ class Reader {
 
 }  // namespace
 
-json read_tokenizer_document(const Path& path, TokenTables& tables) {
-  const std::string text = read_file(path, kMaxFileSize);
+std::string read_vocabulary_file(const Path& path) {
+  std::string text = read_file(path, kMaxFileSize);
   if (text.starts_with("version https://git-lfs")) {
     throw UserError(
         fmt::format("{}: this is a Git LFS pointer, not the file. Run `git lfs pull` in its folder.", path.string()));
   }
+  return text;
+}
+
+TokenTables read_vocab_json(const Path& path) {
+  const std::string text = read_vocabulary_file(path);
   json root;
-  Reader reader(text, path.string(), root, tables);
+  TokenTables tables;
+  Reader reader(text, path.string(), root, tables, /*vocab_only=*/true);
+  json::sax_parse(text, &reader);
+  if (tables.ids.empty()) {
+    throw UserError(fmt::format("{}: the file must be a table of at least one token. Restore the model's own file.",
+                                path.string()));
+  }
+  return tables;
+}
+
+json read_tokenizer_document(const Path& path, TokenTables& tables) {
+  const std::string text = read_vocabulary_file(path);
+  json root;
+  Reader reader(text, path.string(), root, tables, /*vocab_only=*/false);
   json::sax_parse(text, &reader);
   return root;
 }

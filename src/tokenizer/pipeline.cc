@@ -3,202 +3,127 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <map>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/error.h"
-#include "base/text.h"
 #include "tokenizer/document.h"
+#include "tokenizer/forms.h"
 
 namespace shardfit {
 namespace {
 
-using nlohmann::json;
-using Behavior = SplitStep::Behavior;
+using enum TokenizerClass;
 
-constexpr std::size_t kMaxSteps = 64;
-constexpr std::size_t kMaxAddedTokenBytes = 1024;  // Bounds the work of matching at one position.
-
-// What ByteLevel splits with, unless use_regex is off.
-constexpr std::string_view kByteLevelPattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-
-// A view of a value that knows its place in the file. A missing member reads as null.
-class Node {
- public:
-  Node(const json& value, const Path& file, std::string name) : value_(&value), file_(&file), name_(std::move(name)) {}
-
-  const json& value() const { return *value_; }
-  bool present() const { return !value_->is_null(); }
-  std::string place() const { return fmt::format("{}: {}", file_->string(), name_.empty() ? "the file" : name_); }
-
-  Node operator[](const char* key) const {
-    static const json missing;
-    expect(value_->is_object(), "an object");
-    const auto found = value_->find(key);
-    return {found == value_->end() ? missing : *found, *file_, name_.empty() ? key : name_ + "." + key};
-  }
-
-  std::vector<Node> items() const {
-    expect(value_->is_array(), "a list");
-    std::vector<Node> nodes;
-    nodes.reserve(value_->size());
-    for (const json& item : *value_) nodes.emplace_back(item, *file_, fmt::format("{}[{}]", name_, nodes.size()));
-    return nodes;
-  }
-
-  std::string text() const {
-    expect(value_->is_string(), "a string");
-    return value_->get<std::string>();
-  }
-
-  bool flag(bool otherwise) const {
-    if (!present()) return otherwise;
-    expect(value_->is_boolean(), "true or false");
-    return value_->get<bool>();
-  }
-
-  void expect(bool holds, std::string_view what) const {
-    if (!holds) throw UserError(fmt::format("{} must be {}. Restore the model's own file.", place(), what));
-  }
-
-  [[noreturn]] void unsupported(std::string_view what) const {
+Pipeline read_form(const Path& folder, const TokenizerSettings& settings) {
+  const std::vector<std::string> names = vocabulary_files(folder);
+  if (names.empty()) {
     throw UserError(
-        fmt::format("{} asks for {}, which is not supported. Choose a model whose tokenizer is a plain "
-                    "byte-level BPE, such as Llama 3, Qwen2 or SmolLM2.",
-                    place(), what));
+        fmt::format("{}: there is no tokenizer.json, tokenizer.model, ice_text.model, qwen.tiktoken, or vocab.json "
+                    "with merges.txt. Copy the model's tokenizer files into this folder.",
+                    folder.string()));
   }
-
- private:
-  const json* value_;
-  const Path* file_;
-  std::string name_;
-};
-
-// The stages of a normalizer, pre-tokenizer or decoder, with each Sequence replaced by its `list`.
-std::vector<Node> stages_of(const Node& node, const char* list) {
-  if (!node.present()) return {};
-  if (node["type"].text() != "Sequence") return {node};
-  std::vector<Node> stages;
-  for (const Node& item : node[list].items()) {
-    for (Node& stage : stages_of(item, list)) stages.push_back(std::move(stage));
-    node.expect(stages.size() <= kMaxSteps, fmt::format("a sequence of at most {} steps", kMaxSteps));
-  }
-  return stages;
+  const std::string& name = names.front();
+  const Path path = folder / name;
+  if (name == "tokenizer.json") return read_json_form(path);
+  if (name == "vocab.json") return read_merges_form(path, settings);
+  std::string content = read_vocabulary_file(path);
+  if (name == "qwen.tiktoken") return read_qwen_ranks(path, content);
+  if (name == "ice_text.model") return read_ice_text(path, content, settings);
+  if (looks_like_ranks(content)) return read_glm4_ranks(path, content, settings);
+  return settings.kind == kChatGlm ? read_chatglm_pieces(path, content)
+                                   : read_plain_pieces(path, std::move(content), settings);
 }
 
-// Whether there is any stage. All must be of `type`.
-bool has_only(const std::vector<Node>& stages, std::string_view type) {
-  for (const Node& stage : stages) {
-    if (stage["type"].text() != type) stage.unsupported(in_quotes(stage["type"].text()));
+std::map<std::string, std::string> default_roles(TokenizerClass kind) {
+  const std::string end = "<|endoftext|>";
+  switch (kind) {
+    case kLlama:
+      return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+    case kGemma:
+      return {{"bos_token", "<bos>"}, {"eos_token", "<eos>"}, {"unk_token", "<unk>"}, {"pad_token", "<pad>"}};
+    case kGpt2:
+      return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
+    case kQwen2:
+      return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
+    default:
+      return {};
   }
-  return !stages.empty();
 }
 
-BpeOptions read_model_options(const Node& model) {
-  if (const Node type = model["type"]; type.present() && type.text() != "BPE")
-    model.unsupported(in_quotes(type.text()));
-  if (!model["type"].present() && !model["merges"].present()) {  // Old files name no type.
-    model.unsupported(model["vocab"].value().is_array() ? "Unigram" : "WordPiece or WordLevel");
+// As transformers does once it has the vocabulary: the listed tokens, then the special ones that are still missing.
+void add_tokens_of(const TokenizerSettings& settings, Pipeline& pipeline) {
+  const auto add_missing = [&pipeline](const AddedToken& token) {
+    if (!pipeline.added_tokens.contains(token.content)) pipeline.add(token);
+  };
+  for (AddedToken token : settings.listed_tokens) {
+    if (!pipeline.keeps_stated_ids) token.id = AddedToken::kNoId;
+    if (settings.listed_in_config || !pipeline.added_tokens.contains(token.content)) pipeline.add(std::move(token));
   }
-  model["vocab"].expect(model["vocab"].value().is_object(), "an object");
-  model["merges"].expect(model["merges"].value().is_array(), "a list");
-  if (model["byte_fallback"].flag(false)) model.unsupported("byte_fallback");
-  if (model["dropout"].present() && model["dropout"].value() != 0) model.unsupported("dropout");
-  for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (model[affix].present() && !model[affix].text().empty()) model.unsupported(affix);
+  pipeline.roles.merge(default_roles(settings.kind));
+  std::erase_if(pipeline.roles, [&pipeline](const auto& role) { return !pipeline.id_of(role.second); });
+  for (const char* key : kRoleKeys) {
+    const auto stated = settings.roles.find(key);
+    const AddedToken token =
+        stated != settings.roles.end() ? stated->second : AddedToken{.content = pipeline.roles[key], .special = true};
+    pipeline.roles[key] = token.content;
+    add_missing(token);
   }
-  BpeOptions options{.ignore_merges = model["ignore_merges"].flag(false),
-                     .fuse_unknown = model["fuse_unk"].flag(false)};
-  if (model["unk_token"].present()) options.unknown = model["unk_token"].text();
-  return options;
+  for (const AddedToken& token : settings.other_special_tokens) add_missing(token);
 }
 
-SplitStep read_split(const Node& split) {
-  static const std::map<std::string, Behavior> behaviors = {{"Isolated", Behavior::kIsolated},
-                                                            {"Removed", Behavior::kRemoved},
-                                                            {"MergedWithPrevious", Behavior::kMergedWithPrevious},
-                                                            {"MergedWithNext", Behavior::kMergedWithNext},
-                                                            {"Contiguous", Behavior::kContiguous}};
-  const auto behavior = behaviors.find(split["behavior"].text());
-  if (behavior == behaviors.end()) split["behavior"].unsupported(in_quotes(split["behavior"].text()));
-  const bool literal = split["pattern"]["String"].present();
-  const Node pattern = split["pattern"][literal ? "String" : "Regex"];
-  return {.pattern =
-              Pattern(pattern.text(), literal ? Pattern::Syntax::kLiteral : Pattern::Syntax::kRegex, pattern.place()),
-          .behavior = behavior->second,
-          .invert = split["invert"].flag(false)};
-}
-
-std::vector<SplitStep> read_steps(const Node& pre_tokenizer) {
-  std::vector<SplitStep> steps;
-  bool byte_level = false;
-  for (const Node& stage : stages_of(pre_tokenizer, "pretokenizers")) {
-    const std::string type = stage["type"].text();
-    // It would see the spelling of the bytes instead of the text.
-    if (byte_level) stage.unsupported(in_quotes(type) + " after ByteLevel");
-    SplitStep& step = steps.emplace_back();
-    if (type == "Split") {
-      step = read_split(stage);
-    } else if (type == "Digits") {
-      step.digits = true;
-      step.behavior = stage["individual_digits"].flag(false) ? Behavior::kIsolated : Behavior::kContiguous;
-    } else if (type == "ByteLevel") {
-      byte_level = true;
-      step.add_prefix_space = stage["add_prefix_space"].flag(true);
-      if (stage["use_regex"].flag(true))
-        step.pattern.emplace(kByteLevelPattern, Pattern::Syntax::kRegex, stage.place());
-    } else {
-      stage.unsupported(in_quotes(type));
-    }
+// The classes of Llama and Gemma go by their flags, whatever the post-processor says. Few others have such flags.
+void frame(const TokenizerSettings& settings, Pipeline& pipeline) {
+  Framing& framing = pipeline.framing;
+  const std::optional<int32_t> mask = pipeline.id_of("[gMASK]");
+  const std::optional<int32_t> start = pipeline.id_of("<sop>");
+  // GLM-4, whose special tokens may come from the settings alone.
+  if (settings.kind == kChatGlm && framing.leading.empty() && framing.trailing.empty() && mask && start) {
+    framing.leading = {*mask, *start};
   }
-  if (!byte_level) pre_tokenizer.unsupported("BPE without a ByteLevel step");
-  return steps;
-}
-
-// `tokenizers` does not use the ids that the file states, so neither may we: a token has its id in the vocabulary, or
-// else the next after the vocabulary's count and the added tokens before it.
-std::vector<AddedToken> read_added_tokens(const Node& list, const Vocabulary& vocabulary) {
-  if (!list.present()) return {};
-  std::vector<AddedToken> tokens;
-  std::map<std::string, std::size_t> indices;
-  int32_t next_id = vocabulary.count();
-  for (const Node& item : list.items()) {
-    AddedToken token{.content = item["content"].text(),
-                     .normalized = item["normalized"].flag(!item["special"].flag(false)),
-                     .lstrip = item["lstrip"].flag(false),
-                     .rstrip = item["rstrip"].flag(false),
-                     .single_word = item["single_word"].flag(false)};
-    item["content"].expect(token.content.size() <= kMaxAddedTokenBytes,
-                           fmt::format("at most {} bytes long", kMaxAddedTokenBytes));
-    if (token.content.empty()) continue;
-    const auto [index, is_new] = indices.emplace(token.content, tokens.size());
-    if (is_new) tokens.push_back({.id = vocabulary.id_of(token.content).value_or(next_id)});
-    token.id = tokens[index->second].id;
-    next_id = std::max(next_id, token.id + 1);
-    tokens[index->second] = std::move(token);
+  const bool by_flags = settings.kind == kLlama || settings.kind == kGemma;
+  if (by_flags || settings.kind == kGpt2 || settings.kind == kUnnamed) {
+    framing.add_bos_token = settings.add_bos_token.value_or(by_flags);
   }
-  return tokens;
+  if (!by_flags) return;
+  const auto ids_if = [&pipeline](bool wanted, const char* role) {
+    const std::optional<int32_t> id = pipeline.id_of(pipeline.roles[role]);
+    return wanted && id ? std::vector{*id} : std::vector<int32_t>{};
+  };
+  framing.leading = ids_if(framing.add_bos_token, "bos_token");
+  framing.trailing = ids_if(settings.add_eos_token.value_or(false), "eos_token");
 }
 
 }  // namespace
 
-Pipeline read_pipeline(const Path& path) {
-  TokenTables tables;
-  const json document = read_tokenizer_document(path, tables);
-  const Node root(document, path, "");
+void Pipeline::add(AddedToken token) {
+  if (token.content.empty()) return;
+  if (token.id == AddedToken::kNoId) token.id = id_of(token.content).value_or(next_id);
+  next_id = std::max(next_id, token.id + 1);
+  AddedToken& slot = added_tokens[token.content];
+  slot = std::move(token);
+}
 
-  const BpeOptions options = read_model_options(root["model"]);
-  const bool nfc = has_only(stages_of(root["normalizer"], "normalizers"), "NFC");
-  std::vector<SplitStep> steps = read_steps(root["pre_tokenizer"]);
-  has_only(stages_of(root["decoder"], "decoders"), "ByteLevel");
-  root["model"]["vocab"].expect(!tables.ids.empty(), "a table of at least one token");
+std::optional<int32_t> Pipeline::id_of(std::string_view token) const {
+  const auto added = added_tokens.find(token);
+  return added != added_tokens.end() ? added->second.id : model->vocabulary().id_of(token);
+}
 
-  Vocabulary vocabulary(std::move(tables.tokens), std::move(tables.ids));
-  std::vector<AddedToken> added_tokens = read_added_tokens(root["added_tokens"], vocabulary);
-  return {std::move(added_tokens), nfc, std::move(steps),
-          Bpe(std::move(vocabulary), tables.merges, options, path.string())};
+std::vector<std::string> vocabulary_files(const Path& folder) {
+  std::vector<std::string> names;
+  for (const char* name : {"tokenizer.json", "qwen.tiktoken", "ice_text.model", "tokenizer.model"}) {
+    if (is_there(folder / name)) names.emplace_back(name);
+  }
+  if (is_there(folder / "vocab.json") && is_there(folder / "merges.txt")) {
+    names.insert(names.end(), {"vocab.json", "merges.txt"});
+  }
+  return names;
+}
+
+Pipeline read_pipeline(const Path& folder, const TokenizerSettings& settings) {
+  Pipeline pipeline = read_form(folder, settings);
+  add_tokens_of(settings, pipeline);
+  frame(settings, pipeline);
+  return pipeline;
 }
 
 }  // namespace shardfit

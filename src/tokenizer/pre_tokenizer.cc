@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "tokenizer/normalizer.h"
 #include "tokenizer/unicode.h"
 
 namespace shardfit {
@@ -19,8 +20,8 @@ bool joins(Behavior behavior, bool previous, bool current) {
 // Turns the matches of the first of `steps` into pieces, and passes those to the others.
 class Cutter {
  public:
-  Cutter(std::span<const SplitStep> steps, std::string_view text, const WordSink& sink)
-      : step_(steps.front()), later_steps_(steps.subspan(1)), text_(text), sink_(sink) {}
+  Cutter(std::span<const SplitStep> steps, std::string_view text, bool is_first, const WordSink& sink)
+      : step_(steps.front()), later_steps_(steps.subspan(1)), text_(text), is_first_(is_first), sink_(sink) {}
 
   void add_match(std::size_t begin, std::size_t end) {
     if (begin > end_) add_stretch(begin, step_.invert);
@@ -41,13 +42,16 @@ class Cutter {
 
   void pass_on() {
     const bool removed = was_match_ && step_.behavior == Behavior::kRemoved;
-    if (begin_ < end_ && !removed) split_words(later_steps_, text_.substr(begin_, end_ - begin_), sink_);
+    if (begin_ < end_ && !removed) {
+      split_words(later_steps_, text_.substr(begin_, end_ - begin_), is_first_ && begin_ == 0, sink_);
+    }
     begin_ = end_;
   }
 
   const SplitStep& step_;
   std::span<const SplitStep> later_steps_;
   std::string_view text_;
+  bool is_first_;
   const WordSink& sink_;
   std::size_t begin_ = 0, end_ = 0;  // The piece that may still grow.
   bool was_match_ = false;           // Of its last stretch.
@@ -55,13 +59,16 @@ class Cutter {
 
 }  // namespace
 
-void split_words(std::span<const SplitStep> steps, std::string_view text, const WordSink& sink) {
+void split_words(std::span<const SplitStep> steps, std::string_view text, bool is_first, const WordSink& sink) {
   if (steps.empty()) return sink(text);
   const SplitStep& step = steps.front();
-  std::string prefixed;
-  if (step.add_prefix_space && !text.starts_with(' ')) text = prefixed.append(" ").append(text);
+  std::string changed;
+  if (std::string_view(step.space) != " ") text = changed = replace_all(text, " ", step.space);
+  const bool prefixed =
+      step.prefix == SplitStep::Prefix::kAlways || (step.prefix == SplitStep::Prefix::kFirstPiece && is_first);
+  if (prefixed && !text.starts_with(step.space)) text = changed = step.space + std::string(text);
 
-  Cutter cutter(steps, text, sink);
+  Cutter cutter(steps, text, is_first, sink);
   if (step.pattern) {
     step.pattern->for_each_match(text, [&cutter](std::size_t begin, std::size_t end) { cutter.add_match(begin, end); });
   } else if (step.digits) {

@@ -1,18 +1,47 @@
-// What the files beside tokenizer.json say. Each of them may be absent.
+// What the files beside the vocabulary say. Each of them may be absent.
 #pragma once
 
+#include <array>
+#include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "tokenizer/tokenizer.h"
+#include "base/files.h"
+#include "tokenizer/added_tokens.h"
 
 namespace shardfit {
 
+// The Python classes that bring rules of their own. kChatGlm is all four generations, which their files tell apart.
+enum class TokenizerClass { kUnnamed, kOther, kLlama, kGemma, kGpt2, kQwen2, kChatGlm };
+
+// In the order in which transformers adds their tokens.
+inline constexpr std::array kRoleKeys = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                         "pad_token", "cls_token", "mask_token"};
+
 struct TokenizerSettings {
-  SpecialTokens special_tokens;
+  TokenizerClass kind = TokenizerClass::kUnnamed;
   std::string chat_template;
+
+  std::map<std::string, AddedToken> roles;  // By key. Empty content: the files say that there is no such token.
+  std::vector<AddedToken> other_special_tokens;
+  std::vector<AddedToken> listed_tokens;  // With their stated ids, ascending.
+  bool listed_in_config = false;          // Otherwise in added_tokens.json, which has no flags.
+
+  std::optional<bool> add_bos_token;
+  std::optional<bool> add_eos_token;
+  std::optional<bool> add_prefix_space;
+  bool legacy = true;                   // Llama's class puts a space after each added token too.
+  std::optional<int32_t> image_tokens;  // ChatGLM-6B's ids start after these.
+  std::string lossy_option;             // do_lower_case or remove_space, if one is on. Only ChatGLM-6B heeds them.
 };
 
-// Reads tokenizer_config.json, special_tokens_map.json and chat_template.jinja. Throws UserError.
-TokenizerSettings read_tokenizer_settings(const Path& model_folder);
+// All that read_tokenizer_settings() reads, but for the model's type in config.json.
+inline constexpr std::array kSettingsFiles = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                                              "chat_template.jinja"};
+
+TokenizerSettings read_tokenizer_settings(const Path& model_folder);  // Throws UserError.
+
+bool is_there(const Path& path);
 
 }  // namespace shardfit

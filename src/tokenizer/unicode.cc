@@ -77,7 +77,7 @@ Character first_character(std::string_view text) {
 
 Character last_character(std::string_view text) {
   std::size_t start = text.size() - 1;
-  while ((text[start] & 0xC0) == 0x80) --start;
+  while (is_continuation(text[start])) --start;
   return first_character(text.substr(start));
 }
 
@@ -100,6 +100,10 @@ bool is_word(char32_t code) {
 
 std::size_t find_invalid(std::string_view bytes) {
   for (std::size_t at = 0; at < bytes.size();) {
+    if (static_cast<uint8_t>(bytes[at]) < 0x80) {
+      ++at;
+      continue;
+    }
     const Sequence sequence = first_sequence(bytes.substr(at));
     if (!sequence.valid) return at;
     at += sequence.size;

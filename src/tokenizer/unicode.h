@@ -12,6 +12,8 @@ struct Character {
   std::size_t size = 0;  // In bytes.
 };
 
+inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }  // Whether it is inside a character.
+
 Character first_character(std::string_view text);  // `text` is not empty.
 Character last_character(std::string_view text);
 

@@ -1,4 +1,5 @@
-// The tokens of a byte-level model, spelled as tokenizer.json spells them: each byte is one printable character.
+// The tokens of a model, spelled as tokenizer.json spells them: in a byte-level one, each byte is a printable
+// character.
 #pragma once
 
 #include <cstdint>

@@ -1,16 +1,22 @@
-"""Token ids equal those of the tokenizers library, read from the same tokenizer.json."""
+"""Token ids equal those of the tokenizers library, tiktoken, SentencePiece or transformers, from the same files."""
 
 import base64
 import json
 import random
+import re
+import shutil
 import subprocess
 import unicodedata
 from pathlib import Path
 
 import pytest
+import sentencepiece
+import tiktoken
 from huggingface_hub import hf_hub_download
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import generate_merges
 
 ROOT = Path(__file__).resolve().parents[2]
 ENCODE = ROOT / "build/tests/cpp/encode"
@@ -29,6 +35,7 @@ FRAGMENTS = [
     *"abex_-.,'\"<|>07²½Ⅷ٣Ⓐßſé\u212b中文。🙂🏽가각\u1100\u1161\u11a7\u11a8\u0301\u0323",
     *("  ", "\r\n", "'s", "'LL", "'ſ", " the", "ing", "12345", "e\u0301", "ab", "<x>", "<x>>", "[y]"),
     *("<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|im_"),
+    *("▁", "<s>", "</s>", "<|end|>", "<|user|>", "<0x41>", "<n>", "<sop>", "[gMASK]", "sop"),
 ]
 
 
@@ -52,17 +59,22 @@ def corpus_file(name):
     return CORPUS / name
 
 
-def ask(folder, requests):
+def ask(folder, requests, *added):
     lines = "".join(json.dumps(request) + "\n" for request in requests)
-    done = subprocess.run([ENCODE, folder], input=lines.encode(), capture_output=True, timeout=120, check=False)
+    command = [ENCODE, folder, *map(",".join, added)]
+    done = subprocess.run(command, input=lines.encode(), capture_output=True, timeout=120, check=False)
     assert done.returncode == 0, done.stderr.decode()
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def assert_same_ids(folder, oracle, texts):
-    expected = oracle.encode_batch_fast(texts, add_special_tokens=False)
-    answers = zip(texts, ask(folder, texts), expected, strict=True)
-    wrong = sorted((text for text, ids, encoding in answers if ids != encoding.ids), key=len)
+def assert_same_ids(folder, oracle, texts, *added):
+    """`oracle` is a Tokenizer, or a function from a text to its ids."""
+    if isinstance(oracle, Tokenizer):
+        expected = [encoding.ids for encoding in oracle.encode_batch_fast(texts, add_special_tokens=False)]
+    else:
+        expected = map(oracle, texts)
+    answers = zip(texts, ask(folder, texts, *added), expected, strict=True)
+    wrong = sorted((text for text, ids, right in answers if ids != right), key=len)
     assert not wrong, f"{len(wrong)} of {len(texts)} texts differ; the shortest is {wrong[0][:200]!a}"
 
 
@@ -130,7 +142,21 @@ def llama3(smollm2, tmp_path_factory):
     return save(tmp_path_factory.mktemp("llama3"), document)
 
 
-@pytest.fixture(params=["smollm2", "qwen2", "llama3"])
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    for name in ("tokenizer.json", "vocab.json", "merges.txt", "config.json"):
+        shutil.copyfile(hf_hub_download("distilbert/distilgpt2", name), folder / name)
+    return load(folder)
+
+
+@pytest.fixture(scope="module")
+def phi3():
+    """Llama 2's pipeline: Prepend and Replace, no words, and byte fallback."""
+    return load(corpus_file("tokenizers/phi-3-mini"))
+
+
+@pytest.fixture(params=["smollm2", "qwen2", "llama3", "gpt2", "phi3"])
 def family(request):
     return request.getfixturevalue(request.param)
 
@@ -160,7 +186,10 @@ def test_random_unicode_and_long_runs_give_the_same_ids(family):
 
 
 def test_any_ids_decode_to_the_same_text(family):
-    folder, oracle = family
+    assert_same_text(*family)
+
+
+def assert_same_text(folder, oracle):
     rng = random.Random(2)
     size = oracle.get_vocab_size()
     ranges = [range(300), range(size), range(size - 5, size + 5)]  # Single bytes; anything; added and spare ids.
@@ -235,3 +264,250 @@ def test_bytes_without_a_token_are_dropped_or_unknown(small, tmp_path, unknown, 
     model["vocab"] = {token: i for token, i in model["vocab"].items() if missing.isdisjoint(token)}
     model["merges"] = [pair for pair in model["merges"] if missing.isdisjoint("".join(pair))]
     assert_same_ids(*save(tmp_path, document | {"model": model}), random_texts(1000))
+
+
+def small_characters(**flags):
+    """As `small`, but of characters, and too few of them: the others fall back on bytes, or are unknown."""
+    tokenizer = Tokenizer(models.BPE())
+    trainer = trainers.BpeTrainer(vocab_size=900, limit_alphabet=60, show_progress=False)
+    tokenizer.train_from_iterator([text.replace(" ", "▁") for text in random_texts(500)], trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    extra = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(flags.pop("bytes", 256)))]
+    vocab = {token: i for i, token in enumerate(dict.fromkeys([*model["vocab"], *extra]))}
+    flags = {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": True} | flags
+    tokenizer = Tokenizer(models.BPE(vocab, list(map(tuple, model["merges"])), **flags))
+    tokenizer.add_tokens([AddedToken("<x>", normalized=False), AddedToken("[y]", normalized=True)])
+    return tokenizer
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("scheme", ["always", "first", "never"])
+def test_metaspace_marks_cuts_and_restores_the_same_spaces(tmp_path, scheme, split):
+    tokenizer = small_characters()
+    metaspace = pre.Metaspace(prepend_scheme=scheme, split=split)
+    tokenizer.pre_tokenizer = pre.Sequence([pre.Digits(), metaspace]) if split else metaspace
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    check(tmp_path, tokenizer, random_texts(1500))
+    assert_same_text(tmp_path, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"bytes": 0xC8},
+        {"ignore_merges": True},
+        {"byte_fallback": False},
+        {"byte_fallback": False, "fuse_unk": False},
+    ],
+    ids=str,
+)
+def test_gemmas_pipeline_agrees_whatever_becomes_of_unknown_characters(tmp_path, flags):
+    tokenizer = small_characters(**flags)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    check(tmp_path, tokenizer, random_texts(1500))
+    assert_same_text(tmp_path, tokenizer)
+
+
+def test_normalizers_apply_in_order_and_to_added_tokens(tmp_path):
+    tokenizer = small_characters()
+    steps = [normalizers.Replace(Regex(r"\s+"), " "), normalizers.NFC(), normalizers.Prepend("▁")]
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+    check(tmp_path, tokenizer, random_texts(1500))
+
+
+def configure(folder, **settings):
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def about(folder, *added, **request):
+    return ask(folder, [request], *added)[0]
+
+
+@pytest.fixture(scope="module")
+def mixed_texts(corpus_texts):
+    return corpus_texts[::4] + random_texts(2000) + [" " * n + "a" + " " * n for n in (1, 2, 79, 80, 81, 82, 161)]
+
+
+def ranks_oracle(pattern, specials):
+    lines = corpus_file("tokenizers/qwen/qwen.tiktoken").read_text().splitlines()
+    ranks = {base64.b64decode(token): int(rank) for token, rank in map(str.split, lines)}
+    numbered = {token: i for i, token in enumerate(specials, len(ranks))}
+    return tiktoken.Encoding("oracle", pat_str=pattern, mergeable_ranks=ranks, special_tokens=numbered)
+
+
+def test_qwens_ranks_give_the_ids_of_tiktoken(corpus_texts):
+    folder = corpus_file("tokenizers/qwen")
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{i}|>" for i in range(205))]
+    oracle = ranks_oracle(QWEN_PATTERN, specials)
+    texts = corpus_texts + random_texts(4000) + ["<|extra_204|><|extra_205|>", "<|im_end|>\u0338", "ab" * 3000]
+    assert_same_ids(
+        folder, lambda text: oracle.encode(unicodedata.normalize("NFC", text), allowed_special="all"), texts
+    )
+    ids, text, facts = ask(folder, ['print("<|endoftext|>")', [108386, 151645, 160], {}])
+    assert ids == [1350, 445, 151643, 899]
+    assert text == oracle.decode([108386, 151645, 160])
+    assert facts == {"size": 151851, "roles": ["", "", ""], "leading": [], "trailing": [], "add_bos_token": False}
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_glm4s_ranks_give_the_ids_of_tiktoken(tmp_path, mixed_texts, listed):
+    """Qwen's ranks stand in for GLM-4's own."""
+    shutil.copyfile(corpus_file("tokenizers/qwen/qwen.tiktoken"), tmp_path / "tokenizer.model")
+    specials = ["<|endoftext|>", "[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>", "<|system|>", "<|user|>"]
+    decoder = {i: {"content": token, "special": True} for i, token in enumerate(specials, 151643)}
+    configure(tmp_path, tokenizer_class="ChatGLM4Tokenizer", **({"added_tokens_decoder": decoder} if listed else {}))
+    oracle = ranks_oracle(LLAMA3_PATTERN, specials)
+    assert_same_ids(tmp_path, lambda text: oracle.encode(text, allowed_special="all"), mixed_texts)
+    facts = about(tmp_path)
+    assert (facts["leading"], facts["size"]) == ([151645, 151647], 151643 + (8 if listed else 14))
+
+
+def around(specials, encode):
+    """Cuts the tokens of `specials` out of a text, as the slow tokenizers of transformers do."""
+    pattern = re.compile(f"({'|'.join(map(re.escape, specials))})")
+    return lambda text: [
+        i for part in pattern.split(text) if part for i in ([specials[part]] if part in specials else encode(part))
+    ]
+
+
+@pytest.mark.parametrize("images", [0, 20000])
+def test_chatglm_6b_spells_out_white_space_and_counts_image_tokens(tmp_path, mixed_texts, images):
+    source = corpus_file("tokenizers/chatglm-6b")
+    shutil.copyfile(source / "ice_text.model", tmp_path / "ice_text.model")
+    settings = json.loads((source / "tokenizer_config.json").read_text())
+    configure(tmp_path, **{key: value for key, value in settings.items() if key != "num_image_tokens" or not images})
+    pieces = sentencepiece.SentencePieceProcessor(str(source / "ice_text.model"))
+
+    def encode(text):
+        text = text.replace("\n", "<n>").replace("\t", "<|tab|>")
+        return pieces.encode(re.sub(" {2,80}", lambda run: f"<|blank_{len(run[0])}|>", text))
+
+    oracle = around({token: pieces[token] for token in ("<sop>", "<eop>", "[MASK]", "<pad>", "<unk>")}, encode)
+    # "...." is ". ..." or "... ." at exactly the same score, and releases of SentencePiece choose differently. So the
+    # same pieces must spell the same text, which fixes their order up to such ties.
+    for text, found in zip(mixed_texts, ask(tmp_path, mixed_texts), strict=True):
+        ours, theirs = pieces.id_to_piece([i - images for i in found]), pieces.id_to_piece(oracle(text))
+        assert (sorted(ours), "".join(ours)) == (sorted(theirs), "".join(theirs))
+
+    code = "def f():\n\tif a:\n" + " " * 83 + "return '🙂'<eop>"
+    chinese, english, ids, facts = ask(tmp_path, ["你好", "Hello World! I am icetk.", code, {}])
+    assert [i - images for i in chinese + english] == [5, 74874, 19316, 932, 35, 115, 344, 2881, 15955, 7]
+    assert ask(tmp_path, [ids]) == [code]
+    assert facts["trailing"] == [images + 130001, images + 130004]
+    assert (facts["size"], facts["roles"]) == (images + 130344, ["<sop>", "<eop>", "<pad>"])
+
+
+@pytest.fixture(scope="module")
+def pieces(corpus_texts, tmp_path_factory):
+    """A small SentencePiece model with the options of Llama 2."""
+    prefix = tmp_path_factory.mktemp("pieces") / "tokenizer"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus_texts[::8]),
+        model_prefix=str(prefix),
+        model_type="bpe",
+        vocab_size=2500,
+        character_coverage=0.99,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return prefix.with_suffix(".model"), sentencepiece.SentencePieceProcessor(f"{prefix}.model")
+
+
+@pytest.mark.parametrize("generation", [2, 3])
+def test_chatglm2_and_3_have_their_special_tokens_after_the_pieces(tmp_path, pieces, mixed_texts, generation):
+    path, processor = pieces
+    shutil.copy(path, tmp_path)
+    configure(tmp_path, tokenizer_class="ChatGLMTokenizer", name_or_path=f"THUDM/chatglm{generation}-6b")
+    count = len(processor)
+    specials = {"</s>": 2, "<unk>": 0} | ({"<|user|>": count + 6} if generation == 3 else {})
+    assert_same_ids(tmp_path, around(specials, processor.encode), mixed_texts)
+    facts = about(tmp_path)
+    assert (facts["leading"], facts["roles"]) == ([count + 1, count + 3], ["", "</s>", "<unk>"])
+    assert facts["size"] == count + (5 if generation == 2 else 9)
+
+
+def test_a_model_of_no_known_class_follows_its_own_options(tmp_path, pieces, mixed_texts):
+    shutil.copy(pieces[0], tmp_path)
+    assert_same_ids(tmp_path, around({"<unk>": 0, "<s>": 1, "</s>": 2}, pieces[1].encode), mixed_texts)
+
+
+@pytest.mark.parametrize(("legacy", "prefix"), [(True, True), (True, False), (False, True), (False, False)])
+def test_llamas_pieces_give_the_ids_of_their_conversion(tmp_path, pieces, mixed_texts, legacy, prefix):
+    path, processor = pieces
+    shutil.copy(path, tmp_path)
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<x>": len(processor)}))
+    configure(tmp_path, tokenizer_class="LlamaTokenizer", legacy=legacy, add_prefix_space=prefix)
+
+    vocab = {processor.id_to_piece(i): i for i in range(len(processor))}
+    merges = generate_merges(vocab, [(piece, processor.get_score(i)) for piece, i in vocab.items()])
+    oracle = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    if legacy:
+        oracle.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * prefix + [normalizers.Replace(" ", "▁")])
+    else:
+        oracle.pre_tokenizer = pre.Metaspace(prepend_scheme="first" if prefix else "never", split=False)
+    oracle.add_special_tokens(["<unk>", "<s>", "</s>"])
+    oracle.add_tokens(["<x>"])
+    assert_same_ids(tmp_path, oracle, mixed_texts)
+    assert about(tmp_path)["leading"] == [1]
+
+
+def assert_same_as_transformers(folder, oracle, *added):
+    assert_same_ids(folder, oracle.backend_tokenizer, random_texts(1000), *added)
+    ids, facts = ask(folder, ["a", {}], *added)
+    assert facts["leading"] + ids + facts["trailing"] == oracle.encode("a")
+    assert facts["add_bos_token"] == getattr(oracle, "add_bos_token", False)
+    assert facts["roles"] == [role or "" for role in (oracle.bos_token, oracle.eos_token, oracle.pad_token)]
+    assert facts["size"] == len(oracle)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "LlamaTokenizer"},
+        {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": False, "add_eos_token": True},
+        {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": True, "eos_token": "</s>"},
+        {"tokenizer_class": "LlamaTokenizer", "pad_token": "[y]", "additional_special_tokens": ["<x>", "ab"]},
+        {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": {"32020": {"content": "<x>", "lstrip": True}}},
+    ],
+    ids=range(5),
+)
+def test_the_settings_add_tokens_and_frame_a_text_as_in_transformers(tmp_path, phi3, settings):
+    tokenizer = Tokenizer.from_str(phi3[1].to_str())
+    tokenizer.post_processor = processors.Sequence(
+        [
+            processors.ByteLevel(),
+            processors.TemplateProcessing("<s> <s> $A </s>", "$A $B", [("<s>", 1), ("</s>", 2)]),
+        ]
+    )
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    configure(tmp_path, **settings)
+    assert_same_as_transformers(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("settings", [{}, {"add_prefix_space": True}, {"tokenizer_class": "Qwen2Tokenizer"}], ids=str)
+def test_vocab_and_merges_alone_are_read_by_the_rules_of_their_class(tmp_path, gpt2, settings):
+    for name in ("vocab.json", "merges.txt", "config.json"):
+        shutil.copy(gpt2[0] / name, tmp_path)
+    configure(tmp_path, **settings)
+    assert_same_as_transformers(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "phi3"])
+def test_new_tokens_get_the_ids_of_transformers_which_loads_what_is_saved(request, tmp_path, name):
+    folder = request.getfixturevalue(name)[0]
+    added = ["[y]", "ab", "中文"], ["<x>", "<|endoftext|>", "<x>>"]
+    oracle = AutoTokenizer.from_pretrained(folder)
+    oracle.add_tokens(added[0])
+    oracle.add_tokens(added[1], special_tokens=True)
+    assert_same_as_transformers(folder, oracle, *added)
+
+    about(folder, *added, save=str(tmp_path))
+    for settings in folder.glob("*config.json"):
+        shutil.copy(settings, tmp_path)
+    assert_same_ids(tmp_path, oracle.backend_tokenizer, random_texts(1000))
+    assert_same_as_transformers(tmp_path, AutoTokenizer.from_pretrained(tmp_path))

@@ -4,6 +4,7 @@
 #include <rapidcheck.h>
 
 #include <array>
+#include <set>
 #include <thread>
 
 #include "support/files.h"
@@ -16,6 +17,7 @@ namespace {
 using test::refusal;
 using testing::AllOf;
 using testing::ElementsAre;
+using testing::FieldsAre;
 using testing::HasSubstr;
 
 constexpr std::string_view kFile = R"({
@@ -98,13 +100,15 @@ TEST_F(TokenizerTest, NamesWhatIsUnsupportedOrBroken) {
   const std::vector<std::array<std::string_view, 3>> cases = {
       {"BPE", "Unigram", R"(model asks for "Unigram")"},
       {"null", "0.1", "asks for dropout"},
-      {"null", R"(null, "byte_fallback": true)", "asks for byte_fallback"},
+      {"null", R"(null, "byte_fallback": true)", "asks for byte_fallback after ByteLevel"},
       {"null", R"(null, "end_of_word_suffix": "</w>")", "asks for end_of_word_suffix"},
       {"null", R"(null, "unk_token": "?")", R"(model.unk_token needs the token "?")"},
       {"NFC", "NFKC", R"(normalizer asks for "NFKC")"},
-      {"Split", "Metaspace", R"(pre_tokenizer.pretokenizers[0] asks for "Metaspace")"},
+      {"Split", "Whitespace", R"(pre_tokenizer.pretokenizers[0] asks for "Whitespace")"},
+      {R"("Split")", R"("Metaspace", "replacement": "ab")", "replacement must be one character"},
+      {R"("NFC")", R"("Replace", "content": "a", "pattern": {"String": ""})", "must be at least one character"},
+      {R"("decoder")", R"("post_processor": {"type": "BertProcessing"}, "decoder")", R"(asks for "BertProcessing")"},
       {"Split", "ByteLevel", "after ByteLevel"},
-      {"ByteLevel", "Digits", "without a ByteLevel step"},
       {R"("ByteLevel"})", R"("WordPiece"})", R"(decoder asks for "WordPiece")"},
       {"(?!", "((?!", "not a valid regular expression"},
       {"true", "1", "added_tokens[0].special must be true or false"},
@@ -134,20 +138,75 @@ TEST_F(TokenizerTest, ADamagedFileLoadsOrIsRefused) {
   }));
 }
 
-TEST_F(TokenizerTest, NamesOtherFormats) {
-  const auto message = [this] { return refusal([this] { Tokenizer{dir_.path()}; }); };
-  EXPECT_THAT(message(), HasSubstr("there is no tokenizer.json."));
-  dir_.write("tokenizer.model", "");
-  EXPECT_THAT(message(), HasSubstr("SentencePiece"));
-  dir_.write("qwen.tiktoken", "");
-  EXPECT_THAT(message(), HasSubstr("only qwen.tiktoken"));
+TEST_F(TokenizerTest, NamesWhatIsWrongWithTheOtherForms) {
   EXPECT_FALSE(Tokenizer::exists_in(dir_.path()));
+  EXPECT_THAT(refusal([this] { Tokenizer{dir_.path()}; }), HasSubstr("there is no tokenizer.json,"));
+
+  // A file, its content, tokenizer_config.json, and the message.
+  constexpr const char* kGpt2 = R"({"tokenizer_class": "GPT2Tokenizer"})";
+  const std::vector<std::array<std::string, 4>> cases = {
+      {"tokenizer.model", "", "{}", "tokenizer.model: this is not a SentencePiece model"},
+      {"tokenizer.model", "\x0A\xFF\xFF", R"({"tokenizer_class": "LlamaTokenizer"})", "not a SentencePiece model"},
+      {"tokenizer.model", "version https://git-lfs.github.com/spec/v1", "{}", "git lfs pull"},
+      {"tokenizer.model", "IQ== 0\n", "{}", "ChatGLM4Tokenizer"},
+      {"ice_text.model", "", R"({"remove_space": true})", "remove_space is not supported"},
+      {"ice_text.model", "", R"({"num_image_tokens": -1})", "num_image_tokens must be a whole number"},
+      {"qwen.tiktoken", "IQ== 0\r\n\r\nIg=\r\n", "{}", R"(qwen.tiktoken:3: "Ig=" is not a token in base64)"},
+      {"qwen.tiktoken", "I?== 0\n", "{}", "qwen.tiktoken:1:"},
+      {"qwen.tiktoken", "IQ== 0\n", "{}", "each single byte"},
+      {"qwen.tiktoken", "", R"({"added_tokens_decoder": {"x": "y"}})", "must be a whole number"},
+      {"merges.txt", "a b", "{}", "GPT2Tokenizer or Qwen2Tokenizer"},
+      {"merges.txt", "#version: 0.2\na", kGpt2, R"(merges.txt:2: "a" is not two tokens)"},
+      {"merges.txt", "a b", kGpt2, R"(merges.txt: merges[0] needs the token "ab")"}};
+  for (const auto& [name, content, config, message] : cases) {
+    const test::TempDir dir;
+    dir.write("vocab.json", R"({"a": 0, "b": 1})");
+    dir.write(name, content);
+    dir.write("tokenizer_config.json", config);
+    EXPECT_TRUE(Tokenizer::exists_in(dir.path()));
+    EXPECT_THAT(refusal([&dir] { Tokenizer{dir.path()}; }), HasSubstr(message));
+  }
 }
 
-TEST_F(TokenizerTest, RefusesPhi3ByName) {
-  SKIP_WITHOUT_SHARED();
-  EXPECT_THAT(refusal([] { Tokenizer{test::shared_dir() / "corpus/tokenizers/phi-3-mini"}; }),
-              HasSubstr("byte_fallback"));
+TEST_F(TokenizerTest, NewTokensTakeTheNextIdsAndSurviveSaving) {
+  for (const char* key : {"added_tokens", "unused"}) {  // With and without a list to replace.
+    const int32_t next = load("added_tokens", key).size();
+    const Tokenizer tokenizer(dir_.path(), {"aa", "x\"}", "", "x\"}"}, {"<y>"});
+    EXPECT_THAT(tokenizer.new_tokens(), ElementsAre(FieldsAre(3, "aa", false), FieldsAre(next, "x\"}", false),
+                                                    FieldsAre(next + 1, "<y>", true)));
+    EXPECT_EQ(tokenizer.token_of(next + 1), "<y>");
+
+    const test::TempDir saved;
+    tokenizer.save(saved.path());
+    std::filesystem::remove(saved.path() / "added_tokens.json");
+    EXPECT_THAT(encode(Tokenizer(saved.path()), "aaaa<y>x\"}"), ElementsAre(3, 3, next + 1, next));
+  }
+  EXPECT_THAT(refusal([this] { Tokenizer(dir_.path(), {"\xFF"}); }), HasSubstr("cannot be added"));
+}
+
+TEST_F(TokenizerTest, TheFingerprintFollowsContentAndNotPlace) {
+  const test::TempDir copy;
+  load().save(copy.path());
+  EXPECT_EQ(Tokenizer(copy.path()).fingerprint(), load().fingerprint());
+
+  std::set<std::string> prints;
+  prints.insert(load("NFC\"", "NFC\" ").fingerprint());
+  prints.insert(load().fingerprint());
+  prints.insert(Tokenizer(dir_.path(), {"x"}).fingerprint());
+  prints.insert(Tokenizer(dir_.path(), {"y"}).fingerprint());
+  prints.insert(Tokenizer(dir_.path(), {}, {"x"}).fingerprint());
+  dir_.write("tokenizer_config.json", R"({"eos_token": "a"})");
+  prints.insert(load().fingerprint());
+  EXPECT_EQ(prints.size(), 6);
+}
+
+TEST_F(TokenizerTest, OneThreadNeverMixesTheWordsOfTwo) {
+  const Tokenizer first = load();
+  const Tokenizer second = load(R"("a": 0, "b": 1)", R"("a": 1, "b": 0)");
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_THAT(encode(first, "ab"), ElementsAre(0, 1));
+    EXPECT_THAT(encode(second, "ab"), ElementsAre(1, 0));
+  }
 }
 
 TEST_F(TokenizerTest, ReadsRolesAndTheTemplateFromEveryPlace) {
