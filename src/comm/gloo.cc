@@ -5,11 +5,28 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "comm/rendezvous.h"
 #include "device/tier_check.h"
+#include "launch/network.h"
 
 namespace shardfit {
 namespace {
+
+// Where the other ranks can reach this one. Gloo's own choice, the address of the host's name, is often loopback.
+std::string reachable_address(const Rendezvous& rendezvous) {
+  const World& world = rendezvous.world();
+  if (world.listener) return "127.0.0.1";  // All ranks are on this machine, so nothing need listen beyond it.
+  std::string own = local_address_toward(world.address);
+  const auto addresses = rendezvous.store("addresses");
+  addresses->set(std::to_string(world.rank), own);
+  // On the first node MASTER_ADDR may be such a name too. Then the route to any other node serves.
+  for (int rank = 0; rank < world.size && is_loopback(own); ++rank) {
+    const std::string other = addresses->get_to_str(std::to_string(rank));
+    if (!is_loopback(other)) return local_address_toward(other);
+  }
+  return own;
+}
 
 class GlooCollectives : public Collectives {
  public:
@@ -17,11 +34,11 @@ class GlooCollectives : public Collectives {
       : Collectives(rendezvous.world().rank, rendezvous.world().size) {
     using Gloo = c10d::ProcessGroupGloo;
     c10::intrusive_ptr<Gloo::Options> options;
-    if (rendezvous.world().listener) {  // All ranks are on this machine, so nothing need listen beyond it.
-      options = Gloo::Options::create(rendezvous.timeout());
-      options->devices = {Gloo::createDeviceForHostname("127.0.0.1")};
-    } else {
+    if (environment("GLOO_SOCKET_IFNAME") && !rendezvous.world().listener) {
       options = Gloo::Options::create_default(rendezvous.timeout());
+    } else {
+      options = Gloo::Options::create(rendezvous.timeout());
+      options->devices = {Gloo::createDeviceForHostname(reachable_address(rendezvous))};
     }
     group_ = c10::make_intrusive<Gloo>(rendezvous.store("gloo"), rank(), size(), options);
   }

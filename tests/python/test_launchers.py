@@ -1,0 +1,127 @@
+"""However its ranks are started, a job gives the result of plain training."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+import jobs
+import program
+
+DEEPSPEED = os.environ.get("DEEPSPEED_LAUNCHER") or shutil.which("deepspeed")
+ENVIRONMENT = {**jobs.ENVIRONMENT, "MASTER_PORT": None, "GLOO_SOCKET_IFNAME": None}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def train(job, launcher=(), **variables):
+    return program.run("train", job.file, "--device", "cpu", env=ENVIRONMENT | variables, launcher=launcher)
+
+
+def train_together(job, environments, launchers=None):
+    """Starts the program once for each environment, and checks the result."""
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(
+                program.started("train", job.file, "--device", "cpu", env=ENVIRONMENT | variables, launcher=launcher)
+            )
+            for variables, launcher in zip(environments, launchers or [()] * len(environments), strict=True)
+        ]
+        for process in processes:
+            result = program.finished(process, timeout=60)
+            assert result.returncode == 0, result.stderr
+    job.assert_matches_oracle()
+
+
+@pytest.mark.skipif(not DEEPSPEED, reason="deepspeed is not on PATH, and DEEPSPEED_LAUNCHER does not name it")
+def test_deepspeed_starts_the_ranks(make_job):
+    job = make_job(ranks=2, stage=3)
+    options = ["--hostfile", job.folder / "none", "--num_gpus", 2, "--master_port", free_port(), "--no_python"]
+    train(job, [DEEPSPEED, *options], DS_ACCELERATOR="cpu")
+    job.assert_matches_oracle()
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
+def test_mpirun_starts_the_ranks_with_no_address_given(make_job):
+    job = make_job(ranks=2, stage=3)
+    train(job, ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2])
+    job.assert_matches_oracle()
+
+
+def test_the_tasks_of_srun_meet_at_the_first_host_of_uneven_nodes(make_job):
+    step = {
+        "SLURM_JOB_ID": os.getpid(),
+        "SLURM_STEP_ID": 0,
+        "SLURM_NTASKS": 3,
+        "SLURM_STEP_TASKS_PER_NODE": "2,1",
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+    }
+    tasks = [{"SLURM_PROCID": rank, "SLURM_NODEID": rank // 2, "SLURM_LOCALID": rank % 2} for rank in range(3)]
+    train_together(make_job(ranks=3, stage=3), [step | task for task in tasks])
+
+
+def test_an_sbatch_script_starts_its_own_ranks(make_job):
+    job = make_job(ranks=2, stage=3)
+    train(job, SLURM_JOB_ID=1, SLURM_PROCID=0, SLURM_NTASKS=8, SLURM_LOCALID=0, SLURM_NODEID=0, NPROC_PER_NODE=2)
+    job.assert_matches_oracle()
+
+
+def nodes(count, ranks_each, addresses):
+    shared = {"NNODES": count, "NPROC_PER_NODE": ranks_each, "MASTER_PORT": free_port()}
+    return [shared | {"NODE_RANK": node, "MASTER_ADDR": address} for node, address in enumerate(addresses)]
+
+
+def test_two_nodes_of_two_ranks_meet_on_loopback(make_job):
+    job = make_job(ranks=4, stage=3, per_device_train_batch_size=2)
+    train_together(job, nodes(2, 2, ["127.0.0.1"] * 2))
+
+
+ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Exist only inside the namespaces, which have no route out.
+
+
+@pytest.fixture
+def two_hosts():
+    """For each of two network namespaces, joined by a cable, the command that runs a program in it."""
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("network namespaces take root and iproute2")
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True)
+
+    names = [f"shardfit-test-{os.getpid()}-{host}" for host in range(2)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            made = subprocess.run(["ip", "netns", "add", name], capture_output=True, text=True, check=False)
+            if made.returncode != 0:
+                pytest.skip(f"this machine allows no network namespaces: {made.stderr.strip()}")
+            stack.callback(ip, "netns", "delete", name)  # The cable goes with it.
+        ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
+            ip("-n", name, "link", "set", "cable", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        yield [("ip", "netns", "exec", name) for name in names]
+
+
+# Debian's /etc/hosts makes a host's own name a loopback address, so node 0 may see MASTER_ADDR as one.
+@pytest.mark.parametrize("as_node_0_sees_it", [ADDRESSES[0], "127.0.1.1"])
+def test_two_nodes_meet_across_a_network(make_job, two_hosts, as_node_0_sees_it):
+    train_together(make_job(ranks=2, stage=3), nodes(2, 1, [as_node_0_sees_it, ADDRESSES[0]]), two_hosts)
+
+
+def test_the_variables_of_mpirun_serve_across_a_network(make_job, two_hosts):
+    shared = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_LOCAL_RANK": 0, "OMPI_COMM_WORLD_LOCAL_SIZE": 1}
+    ranks = [shared | {"OMPI_COMM_WORLD_RANK": rank, "MASTER_ADDR": ADDRESSES[0]} for rank in range(2)]
+    train_together(make_job(ranks=2, stage=3), ranks, two_hosts)
+
+
+def test_a_node_that_does_not_know_its_number_is_refused_instead_of_waiting(make_job):
+    result = make_job().train(env={"NNODES": 2, "MASTER_ADDR": "127.0.0.1"}, check=False)
+    assert result.returncode == 2
+    assert "NODE_RANK" in program.only_error(result)
