@@ -3,160 +3,181 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <optional>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "data/jinja.h"
 
 namespace shardfit {
 namespace {
 
-std::vector<ChatTemplate> known_templates() {
-  const auto chatml_frame = [](const std::string& role) { return Frame{"<|im_start|>" + role + "\n", "<|im_end|>\n"}; };
-  const auto llama_frame = [](const std::string& role) {
-    return Frame{"<|start_header_id|>" + role + "<|end_header_id|>\n\n", "<|eot_id|>"};
-  };
-  return {
-      {.name = "chatml",
-       .system = chatml_frame("system"),
-       .user = chatml_frame("user"),
-       .observation = chatml_frame("tool"),
-       .answer_header = "<|im_start|>assistant\n",
-       .answer_end = "<|im_end|>\n",
-       .markers = {"<|im_end|>", "<|im_start|>"},
-       .also_stops = {"<|im_start|>"}},
-      {.name = "llama3",
-       .starts_with_bos = true,
-       .system = llama_frame("system"),
-       .user = llama_frame("user"),
-       .observation = llama_frame("ipython"),
-       .answer_header = "<|start_header_id|>assistant<|end_header_id|>\n\n",
-       .answer_end = "<|eot_id|>",
-       .tool_style = ToolStyle::kLlama3,
-       .markers = {"<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"},
-       .also_stops = {"<|eom_id|>"}},
-      {.name = "qwen",
-       .system = chatml_frame("system"),
-       .user = chatml_frame("user"),
-       .observation = {"<|im_start|>user\n<tool_response>\n", "\n</tool_response><|im_end|>\n"},
-       .answer_header = "<|im_start|>assistant\n",
-       .answer_end = "<|im_end|>\n",
-       .tool_style = ToolStyle::kQwen,
-       .default_system = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
-       .markers = {"<|im_end|>", "<|im_start|>"}},
-      {.name = "smollm2",
-       .system = chatml_frame("system"),
-       .user = chatml_frame("user"),
-       .observation = chatml_frame("user"),
-       .answer_header = "<|im_start|>assistant\n",
-       .answer_end = "<|im_end|>\n",
-       .default_system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",
-       .markers = {"<|im_end|>", "<|im_start|>"},
-       .replaces_eos = false},
-  };
-}
+constexpr std::string_view kMessage = "{x}";
+constexpr const char* kCustomName = "custom";
 
-// The id of `text`, if it is always encoded as that one token and the model has an embedding for it.
-std::optional<int32_t> single_token(const Tokenizer& tokenizer, std::string_view text, int64_t vocabulary) {
-  std::vector<int32_t> ids;
-  tokenizer.encode(text, ids);
-  if (ids.size() != 1 || ids.front() != tokenizer.id_of(text) || ids.front() >= vocabulary) return std::nullopt;
-  return ids.front();
-}
-
-bool own_template_uses(const Tokenizer& tokenizer, const ChatTemplate& chat) {
-  return tokenizer.chat_template().find(chat.markers.back()) != std::string::npos;
-}
-
-std::string suggest_templates(const Tokenizer& tokenizer, int64_t vocabulary) {
-  std::vector<std::string> names;
-  for (const ChatTemplate& chat : known_templates()) {
-    if (single_token(tokenizer, chat.markers.front(), vocabulary) &&
-        (tokenizer.chat_template().empty() || own_template_uses(tokenizer, chat))) {
-      names.push_back(chat.name);
-    }
+// The stretches such as <|end|> of a text.
+void collect_markers(std::string_view text, std::vector<std::string>& markers) {
+  for (std::size_t open = 0; (open = text.find("<|", open)) != std::string_view::npos; ++open) {
+    const std::size_t close = text.find("|>", open + 2);
+    if (close == std::string_view::npos) return;
+    std::string marker(text.substr(open, close + 2 - open));
+    if (std::ranges::count(markers, marker) == 0) markers.push_back(std::move(marker));
   }
-  if (names.empty()) return "None of the known templates has this model's markers; choose another model.";
-  return fmt::format("Set `template` to one that has this model's markers: {}.", join(names));
 }
 
-std::string make_jinja(const ChatTemplate& chat, const std::string& bos) {
-  const auto framed = [](const Frame& frame, const std::string& body) {
-    return jinja_print(frame.before) + body + jinja_print(frame.after);
-  };
-  const std::string content = "{{ message.content or '' }}";
-  std::string jinja = jinja_print(chat.starts_with_bos ? bos : "");
-  jinja += "{% set has_system = messages[0].role == 'system' %}";
-  jinja += "{% set system = (has_system and messages[0].content) or " + jinja_literal(chat.default_system) + " %}";
-  jinja += "{% if system or (tools is defined and tools is not none) %}";
-  jinja += framed(chat.system, "{{ system }}{% if tools %}" + describe_tools_jinja(chat.tool_style) + "{% endif %}");
-  jinja += "{% endif %}{% for message in (messages[1:] if has_system else messages) %}";
-  jinja += "{% if message.role == 'user' %}" + framed(chat.user, content);
-  jinja += "{% elif message.role in ['tool', 'observation', 'ipython'] %}" + framed(chat.observation, content);
-  jinja += "{% elif message.role == 'assistant' %}";
-  jinja += framed({chat.answer_header, chat.answer_end},
-                  content + "{% if message.tool_calls %}" + spell_calls_jinja(chat.tool_style) + "{% endif %}");
-  jinja += "{% elif message.role == 'system' %}" + framed(chat.system, content);
-  jinja += "{% else %}{{ raise_exception('Unknown role: ' ~ message.role) }}{% endif %}{% endfor %}";
-  return jinja + "{% if add_generation_prompt %}" + jinja_print(chat.answer_header) + "{% endif %}";
+SpecialTokens choose_special_tokens(const ChatTemplate& chat, const Tokenizer& tokenizer, const ModelFacts& model) {
+  const auto has = [&](const std::string& token) { return usable_token(tokenizer, model, token).has_value(); };
+  SpecialTokens special = tokenizer.special_tokens();
+  if (chat.replaces_eos && has(chat.stops.front())) special.eos = chat.stops.front();
+  if (!has(special.eos)) special.eos = "<|endoftext|>";
+  if (!has(special.eos)) {
+    const auto stop = std::ranges::find_if(chat.stops, has);
+    special.eos = stop == chat.stops.end() ? "" : *stop;
+  }
+  if (!has(special.pad)) special.pad = special.eos;
+  return special;
+}
+
+Slots as_tokens(const std::vector<int32_t>& ids, const Tokenizer& tokenizer) {
+  Slots slots;
+  for (const int32_t id : ids) slots.emplace_back(tokenizer.token_of(id).value_or(""), Slot::Kind::kToken, id);
+  return slots;
 }
 
 }  // namespace
 
-ChatTemplate find_template(const DataSettings& settings) {
-  std::vector<std::string> names;
-  for (ChatTemplate& chat : known_templates()) {
-    if (chat.name == settings.template_name) {
-      if (settings.default_system) chat.default_system = *settings.default_system;
-      return std::move(chat);
+std::string expand(std::string_view pattern, std::string_view message, int64_t round) {
+  std::string text;
+  text.reserve(pattern.size() + message.size());
+  const auto take = [&pattern](std::string_view placeholder) {
+    const bool found = pattern.starts_with(placeholder);
+    if (found) pattern.remove_prefix(placeholder.size());
+    return found;
+  };
+  for (std::size_t brace = 0; (brace = pattern.find('{')) != std::string_view::npos;) {
+    text += pattern.substr(0, brace);
+    pattern.remove_prefix(brace);
+    if (take(kMessage)) {
+      text += message;
+    } else if (take("{round0}")) {
+      text += std::to_string(round);
+    } else if (take("{round1}")) {
+      text += std::to_string(round + 1);
+    } else if (take("{date}")) {
+      text += today();
+    } else if (take("{")) {
+      text += '{';
     }
-    names.push_back(chat.name);
   }
-  if (settings.template_name.empty()) {
-    throw UserError(fmt::format("The job names no chat template. Set `template` to one of: {}.", join(names)));
-  }
-  throw UserError(fmt::format("The chat template {} is not known. Set `template` to one of: {}.{}",
-                              in_quotes(settings.template_name), join(names),
-                              did_you_mean(settings.template_name, names)));
+  text += pattern;
+  return text;
 }
 
-ChatFormat make_chat_format(const ChatTemplate& chat, const Tokenizer& tokenizer, int64_t vocabulary,
-                            std::vector<std::string>& warnings) {
-  const std::string& answer_end = chat.markers.front();
-  const std::optional<int32_t> answer_end_id = single_token(tokenizer, answer_end, vocabulary);
-  if (!answer_end_id) {
+const ChatTemplate* find_template(DataRules rules, std::string_view name) {
+  const std::vector<ChatTemplate>& table = known_templates(rules);
+  const auto found = std::ranges::find(table, name, &ChatTemplate::name);
+  return found == table.end() ? nullptr : &*found;
+}
+
+void check_template_name(const DataSettings& settings) {
+  const std::string& name = settings.template_name;
+  if (name.empty() || find_template(settings.rules, name) != nullptr) return;
+  std::vector<std::string> names;
+  for (const ChatTemplate& chat : known_templates(settings.rules)) names.push_back(chat.name);
+  std::ranges::sort(names);
+  throw UserError(
+      fmt::format("The chat template {} is not known.{} Leave `template` out to use the model's own, describe it with "
+                  "`template_user` (see docs/templates.md), or set it to one of: {}.",
+                  in_quotes(name), did_you_mean(name, names), join(names)));
+}
+
+ChatTemplate make_custom_template(const CustomTemplate& custom) {
+  const auto pattern = [](const char* part, const std::string& text) {
+    if (text.empty()) return std::string(kMessage);
+    if (text.find(kMessage) != std::string::npos) return text;
+    throw UserError(fmt::format("`template_{}` is {}, which has no {}. Put that where the message goes.", part,
+                                in_quotes(text), kMessage));
+  };
+  const std::string assistant = pattern("assistant", custom.assistant);
+  ChatTemplate chat{.name = kCustomName,
+                    .prefix = {custom.prefix},
+                    .system = {pattern("system", custom.system)},
+                    .user = {pattern("user", custom.user)},
+                    .assistant = {assistant},
+                    .between_results = "\n",
+                    .replaces_eos = !custom.stop.empty()};
+  if (custom.stop.empty()) {
+    collect_markers(std::string_view(assistant).substr(assistant.find(kMessage)), chat.stops);
+    if (chat.stops.size() > 1) chat.stops.resize(1);
+  } else {
+    chat.stops = chat.markers = {custom.stop};
+  }
+  for (const std::string* text : {&custom.prefix, &custom.system, &custom.user, &custom.assistant}) {
+    collect_markers(*text, chat.markers);
+  }
+  return chat;
+}
+
+ChatTemplate without_chat(const ChatTemplate& chat) {
+  ChatTemplate plain = *find_template(DataRules::kSwift, "dummy");
+  plain.stops = chat.stops;
+  plain.answers_itself = chat.answers_itself;
+  plain.trims_answers = chat.trims_answers;
+  if (chat.assembly == Assembly::kJoined && chat.system_place == SystemPlace::kFirstPrompt) {
+    plain.system_place = chat.system_place;
+    plain.system = chat.system;
+  }
+  return plain;
+}
+
+std::optional<int32_t> usable_token(const Tokenizer& tokenizer, const ModelFacts& model, std::string_view token) {
+  const std::optional<int32_t> id = token.empty() ? std::nullopt : tokenizer.id_of(token);
+  return id && *id < model.vocabulary ? id : std::nullopt;
+}
+
+bool has_prefix_mask(const Tokenizer& tokenizer, const ModelFacts& model) {
+  const std::vector<int32_t>& trailing = tokenizer.framing().trailing;
+  return model.model_type.starts_with("chatglm") && !trailing.empty() && trailing.back() == tokenizer.id_of("<sop>");
+}
+
+ChatFormat fit_template(ChatTemplate& chat, const Tokenizer& tokenizer, const ModelFacts& model) {
+  ChatFormat format;
+  format.template_name = chat.name;
+  format.special_tokens = choose_special_tokens(chat, tokenizer, model);
+  const SpecialTokens& special = format.special_tokens;
+  if (special.eos.empty()) {
     throw UserError(
-        fmt::format("The template \"{}\" is not this model's own: it ends each answer with the token {}, which the "
-                    "model lacks, and tokens cannot be added. {}",
-                    chat.name, answer_end, suggest_templates(tokenizer, vocabulary)));
+        "The tokenizer names no end token that the model has, so rows cannot be ended. Set \"eos_token\" in the "
+        "model's tokenizer_config.json.");
   }
-  for (const std::string& marker : chat.markers) {
-    if (single_token(tokenizer, marker, vocabulary)) continue;
-    warnings.push_back(fmt::format("The template \"{}\" uses {}, which this model has no token for and sees as text.",
-                                   chat.name, marker));
-  }
-  if (!tokenizer.chat_template().empty() && !own_template_uses(tokenizer, chat)) {
-    warnings.push_back(
-        fmt::format("The model's own chat template does not use {}, so \"{}\" teaches it a new format. {}",
-                    chat.markers.back(), chat.name, suggest_templates(tokenizer, vocabulary)));
-  }
-
-  ChatFormat format{.special_tokens = tokenizer.special_tokens()};
-  SpecialTokens& special = format.special_tokens;
-  const auto lacks = [&](const std::string& token) { return !single_token(tokenizer, token, vocabulary); };
-  if (lacks(special.eos)) special.eos = "<|endoftext|>";
-  if (chat.replaces_eos || lacks(special.eos)) special.eos = answer_end;
-  if (lacks(special.pad)) special.pad = special.eos;
-  format.pad_id = single_token(tokenizer, special.pad, vocabulary).value_or(*answer_end_id);
-
-  std::vector<std::string> stops = {special.eos, answer_end};
-  stops.insert(stops.end(), chat.also_stops.begin(), chat.also_stops.end());
+  format.pad_id = usable_token(tokenizer, model, special.pad).value_or(0);
+  std::vector<std::string> stops = {special.eos};
+  stops.insert(stops.end(), chat.stops.begin(), chat.stops.end());
   for (const std::string& stop : stops) {
-    const std::optional<int32_t> id = single_token(tokenizer, stop, vocabulary);
+    const std::optional<int32_t> id = usable_token(tokenizer, model, stop);
     if (id && std::ranges::count(format.stop_ids, *id) == 0) format.stop_ids.push_back(*id);
   }
-  format.jinja = make_jinja(chat, special.bos);
+
+  if (chat.name == kCustomName) {  // An answer that nothing ends would teach the model never to stop.
+    const std::string& stop = chat.stops.empty() ? special.eos : chat.stops.front();
+    if (chat.assistant.front().text.find(stop) == std::string::npos)
+      chat.assistant.emplace_back(stop, Slot::Kind::kToken);
+  }
+  if (chat.observation.empty()) chat.observation = chat.user;
+  if (chat.call.empty()) chat.call = chat.assistant;
+  for (Slots* slots : {&chat.prefix, &chat.system, &chat.user, &chat.observation, &chat.assistant, &chat.call,
+                       &chat.separator, &chat.suffix}) {
+    for (Slot& slot : *slots) {
+      if (slot.kind == Slot::Kind::kText) continue;
+      if (slot.kind != Slot::Kind::kToken) slot.text = slot.kind == Slot::Kind::kBos ? special.bos : special.eos;
+      slot.id = usable_token(tokenizer, model, slot.text).value_or(-1);
+      slot.kind = slot.id < 0 ? Slot::Kind::kText : Slot::Kind::kToken;
+    }
+  }
+  if (chat.uses_framing) {
+    const Slots leading = as_tokens(tokenizer.framing().leading, tokenizer);
+    chat.prefix.insert(chat.prefix.begin(), leading.begin(), leading.end());
+    // A closing <sop> would let every token of the row see the one it is to predict.
+    if (!has_prefix_mask(tokenizer, model)) chat.closing = as_tokens(tokenizer.framing().trailing, tokenizer);
+  }
   return format;
 }
 

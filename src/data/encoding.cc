@@ -1,62 +1,194 @@
 #include "data/encoding.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <limits>
+
+#include "base/error.h"
+#include "data/chat_template_choice.h"
+#include "data/encoding_rules.h"
+#include "data/jinja.h"
 
 namespace shardfit {
 namespace {
 
-// Shares `room` tokens between a prompt and its answer. One that takes under half is kept whole; otherwise both are
-// cut in proportion. Each keeps its start.
-void cut_to_fit(std::vector<int32_t>& prompt, std::vector<int32_t>& answer, int64_t room) {
-  const int64_t prompt_size = std::ssize(prompt);
-  const int64_t answer_size = std::ssize(answer);
-  if (2 * answer_size >= room) {
-    const double share = static_cast<double>(answer_size) / static_cast<double>(prompt_size + answer_size);
-    const int64_t cap = 2 * prompt_size < room ? room - prompt_size : static_cast<int64_t>(room * share);
-    answer.resize(std::min(answer_size, cap));
+constexpr int kRulesVersion = 1;  // Raise it with any change to encoding*.cc or tools.cc that alters ids or labels.
+constexpr int64_t kUnlimited = std::numeric_limits<int32_t>::max();
+
+EncodedRow slice(const EncodedRow& row, int64_t begin, int64_t size) {
+  const int64_t end = std::min(begin + size, std::ssize(row.ids));
+  EncodedRow piece{{row.ids.begin() + begin, row.ids.begin() + end},
+                   {row.labels.begin() + begin, row.labels.begin() + end},
+                   /*cut=*/true};
+  piece.labels.front() = kNoLabel;
+  return piece;
+}
+
+void refuse_contradictions(const ChatTemplate& chat, const DataSettings& settings) {
+  if (!settings.train_on_prompt || settings.task != Task::kChat) return;
+  if (chat.efficient_eos) {
+    throw UserError(
+        fmt::format("`train_on_prompt` cannot be used with the template \"{}\", which needs the label of each prompt's "
+                    "first token for the end of the answer before it. Switch it off.",
+                    chat.name));
   }
-  prompt.resize(std::min(prompt_size, room - std::ssize(answer)));
+  if (chat.assembly == Assembly::kOnePrefix) {
+    throw UserError(
+        "ChatGLM-6B cannot be trained on its prompts (`train_on_prompt`, or `loss_scale` all): each token of a prompt "
+        "sees the next one, so that loss would mean nothing. Train on the answers only.");
+  }
 }
 
 }  // namespace
 
-EncodedRow encode_conversation(Conversation conversation, const ChatTemplate& chat, const Tokenizer& tokenizer,
-                               int64_t cutoff) {
-  // Also for turns that will be cut, so that whether a row is bad does not depend on the cutoff.
-  for (Turn& turn : conversation.turns) {
-    if (turn.answer_is_call) turn.answer = spell_calls(chat.tool_style, turn.answer);
+struct RowEncoder::Parts {
+  const Tokenizer& tokenizer;
+  DataSettings settings;
+  int64_t cutoff;
+  ChatTemplate chat;
+  ChatFormat format;
+  bool learns_empty_thoughts = true;
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+  std::string fingerprint;
+
+  // LLaMA-Factory's pretraining.
+  int32_t text_end = 0;
+  std::optional<int32_t> text_start;
+
+  const char* cutoff_key() const { return settings.rules == DataRules::kSwift ? "`max_length`" : "`cutoff_len`"; }
+
+  EncodedRow assemble(Conversation conversation, bool may_cut) const {
+    const EncodingRules rules{chat, tokenizer, settings, format, learns_empty_thoughts};
+    const int64_t room = may_cut && settings.overlong == Overlong::kCutEachTurn ? cutoff : kUnlimited;
+    if (chat.assembly == Assembly::kJoined) return encode_joined(rules, std::move(conversation));
+    if (chat.assembly == Assembly::kTurns) return encode_turns(rules, std::move(conversation), room);
+    return encode_one_prefix(rules, std::move(conversation), room);
   }
 
-  // System, prompt and answer are tokenised apart, so no token spans two of them.
-  std::vector<int32_t> prompt;
-  std::vector<int32_t> answer;
-  if (chat.starts_with_bos) tokenizer.encode(tokenizer.special_tokens().bos, prompt);
-  std::string system = conversation.system.empty() ? chat.default_system : conversation.system;
-  if (!conversation.tools.empty()) system += describe_tools(chat.tool_style, conversation.tools);
-  if (!system.empty() || !conversation.tools.empty()) tokenizer.encode(chat.system.around(system), prompt);
-
-  EncodedRow row;
-  for (const Turn& turn : conversation.turns) {
-    const int64_t room = cutoff - std::ssize(row.ids);
-    if (room <= 0) {
-      row.cut = true;
-      break;
+  // Applies the job's rule for long rows to a whole one.
+  std::vector<EncodedRow> limit(EncodedRow row, bool may_split) const {
+    const int64_t size = std::ssize(row.ids);
+    std::vector<EncodedRow> rows;
+    if (size <= cutoff) {
+      rows.push_back(std::move(row));
+    } else if (settings.overlong == Overlong::kDrop) {
+      throw BadRow(fmt::format("it is longer than {} {}", cutoff_key(), cutoff));
+    } else if (settings.overlong == Overlong::kSplit && may_split) {
+      for (int64_t begin = 0; begin < size; begin += cutoff) rows.push_back(slice(row, begin, cutoff));
+    } else {
+      rows.push_back(slice(row, settings.overlong == Overlong::kKeepEnd ? size - cutoff : 0, cutoff));
     }
-    const Frame& frame = turn.prompt_is_observation ? chat.observation : chat.user;
-    tokenizer.encode(frame.around(turn.prompt) + chat.answer_header, prompt);
-    tokenizer.encode(turn.answer + chat.answer_end, answer);
-    const std::size_t whole = prompt.size() + answer.size();
-    cut_to_fit(prompt, answer, room);
-    row.cut |= prompt.size() + answer.size() < whole;
-
-    row.ids.insert(row.ids.end(), prompt.begin(), prompt.end());
-    row.labels.resize(row.ids.size(), kNoLabel);
-    row.ids.insert(row.ids.end(), answer.begin(), answer.end());
-    row.labels.insert(row.labels.end(), answer.begin(), answer.end());
-    prompt.clear();
-    answer.clear();
+    return rows;
   }
-  if (count_targets(row.labels) == 0) throw BadRow("`cutoff_len` leaves no token of an answer");
+
+  std::vector<EncodedRow> with_targets(std::vector<EncodedRow> rows) const {
+    const bool cut = rows.front().cut;
+    std::erase_if(rows, [](const EncodedRow& row) { return count_targets(row.labels) == 0; });
+    if (!rows.empty()) return rows;
+    throw BadRow(cut ? fmt::format("{} leaves no token of an answer", cutoff_key()) : "it has no token to learn");
+  }
+
+  void set_up_pretraining(const ModelFacts& model) {
+    text_end = format.stop_ids.front();
+    if (chat.name == "llama3") text_end = usable_token(tokenizer, model, "<|end_of_text|>").value_or(text_end);
+    if (tokenizer.framing().add_bos_token) text_start = usable_token(tokenizer, model, format.special_tokens.bos);
+    if (settings.task == Task::kPretrain && settings.rules == DataRules::kLlamaFactory && text_end == format.pad_id) {
+      notes.push_back(
+          fmt::format("{} ends each text but is also the padding, so, as in LLaMA-Factory, it is not learned.",
+                      format.special_tokens.pad));
+    }
+  }
+
+  std::string describe() const {
+    std::string text = fmt::format(
+        "{} {} {} {} {} {} {} {} {} {} {} {} {} {} {}\n", kRulesVersion, static_cast<int>(settings.task),
+        static_cast<int>(settings.rules), static_cast<int>(settings.overlong), cutoff, settings.use_chat_template,
+        settings.enable_thinking, settings.train_on_prompt, settings.mask_history, learns_empty_thoughts,
+        format.stop_ids.front(), format.pad_id, text_end, text_start.value_or(-1), static_cast<int>(chat.assembly));
+    bool prints_date = false;
+    for (const Slots* slots : {&chat.prefix, &chat.system, &chat.user, &chat.observation, &chat.assistant, &chat.call,
+                               &chat.separator, &chat.suffix, &chat.closing}) {
+      for (const Slot& slot : *slots) {
+        text += fmt::format("{} {} ", slot.id, jinja_literal(slot.text));
+        prints_date |= slot.text.find("{date}") != std::string::npos;
+      }
+      text += '\n';
+    }
+    return text + make_jinja(chat, settings, format.special_tokens.eos) + (prints_date ? today() : "");
+  }
+};
+
+RowEncoder::RowEncoder(const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& model,
+                       int64_t cutoff) {
+  SHARDFIT_ASSERT(cutoff > 0);
+  auto parts = std::make_unique<Parts>(Parts{tokenizer, settings, cutoff});
+  ChatTemplate& chat = parts->chat;
+  chat = choose_template(settings, tokenizer, model, parts->notes, parts->warnings);
+  const std::string name = chat.name;
+  const bool is_swift_hybrid = chat.assembly == Assembly::kJoined && chat.thinking == Thinking::kHybrid;
+  parts->learns_empty_thoughts = settings.learn_empty_thoughts && !is_swift_hybrid;
+  if (!settings.use_chat_template) chat = without_chat(chat);
+  refuse_contradictions(chat, settings);
+
+  ChatFormat& format = parts->format;
+  format = fit_template(chat, tokenizer, model);
+  format.template_name = name;
+  // A model that sees no conversations keeps its own chat template.
+  if (settings.task == Task::kChat || (settings.task == Task::kEmbedding && settings.use_chat_template)) {
+    format.jinja = make_jinja(chat, settings, format.special_tokens.eos);
+  }
+  parts->set_up_pretraining(model);
+  parts->fingerprint = parts->describe();
+  parts_ = std::move(parts);
+}
+
+RowEncoder::RowEncoder(RowEncoder&&) noexcept = default;
+RowEncoder::~RowEncoder() = default;
+
+const ChatFormat& RowEncoder::format() const { return parts_->format; }
+const std::vector<std::string>& RowEncoder::notes() const { return parts_->notes; }
+const std::vector<std::string>& RowEncoder::warnings() const { return parts_->warnings; }
+const std::string& RowEncoder::fingerprint() const { return parts_->fingerprint; }
+bool RowEncoder::prints_date_for_tools() const { return parts_->chat.tool_style == ToolStyle::kLlama3; }
+
+std::vector<EncodedRow> RowEncoder::encode(Conversation conversation) const {
+  EncodedRow row = parts_->assemble(std::move(conversation), /*may_cut=*/true);
+  return parts_->with_targets(parts_->limit(std::move(row), /*may_split=*/true));
+}
+
+std::vector<EncodedRow> RowEncoder::encode_text(std::string_view text) const {
+  if (parts_->settings.rules == DataRules::kSwift) return encode({.turns = {{.answer = std::string(text)}}});
+  // The bos is encoded with the text, which decides whether SentencePiece puts a space after it.
+  std::vector<int32_t> ids;
+  append_text(parts_->text_start ? parts_->format.special_tokens.bos + std::string(text) : text, ids);
+  const bool cut = std::ssize(ids) > parts_->cutoff;
+  if (cut) ids.resize(parts_->cutoff);
+  std::vector<EncodedRow> rows;
+  rows.push_back(label_block(std::move(ids)));
+  rows.back().cut = cut;
+  return parts_->with_targets(std::move(rows));
+}
+
+void RowEncoder::append_text(std::string_view text, std::vector<int32_t>& ids) const {
+  parts_->tokenizer.encode(text, ids);
+  ids.push_back(parts_->text_end);
+}
+
+EncodedRow RowEncoder::label_block(std::vector<int32_t> ids) const {
+  if (parts_->text_start && !ids.empty()) ids.front() = *parts_->text_start;
+  EncodedRow row{.labels = ids};
+  std::ranges::replace(row.labels, parts_->format.pad_id, kNoLabel);
+  row.ids = std::move(ids);
+  return row;
+}
+
+EncodedRow RowEncoder::encode_for_embedding(Conversation conversation) const {
+  EncodedRow whole = parts_->assemble(std::move(conversation), /*may_cut=*/false);
+  if (whole.ids.empty()) throw BadRow("a text is empty");
+  EncodedRow row = std::move(parts_->limit(std::move(whole), /*may_split=*/false).front());
+  row.labels.clear();
   return row;
 }
 

@@ -1,32 +1,35 @@
-// Text inside a Jinja template.
+// The Jinja chat template of a saved model.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
+#include "data/chat_template.h"
+
 namespace shardfit {
 
+// Renders a conversation as its training row reads. `chat` is fitted.
+std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, const std::string& eos);
+
+// What a template from make_jinja() was made from.
+struct JinjaOrigin {
+  DataRules rules;
+  std::string name;
+  std::string default_system;
+};
+std::optional<JinjaOrigin> read_jinja_origin(std::string_view jinja);
+
 // A string literal whose value is exactly `text`.
-inline std::string jinja_literal(std::string_view text) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string literal = "'";
-  for (const char letter : text) {
-    if (letter == '\n') {
-      literal += "\\n";
-    } else if (letter == '\\' || letter == '\'') {
-      literal += {'\\', letter};
-    } else if (static_cast<unsigned char>(letter) < 0x20) {
-      literal += {'\\', 'x', kDigits[letter / 16], kDigits[letter % 16]};
-    } else {
-      literal += letter;
-    }
-  }
-  return literal + "'";
-}
+std::string jinja_literal(std::string_view text);
+
+// `text` with the escapes of string literals undone.
+std::string jinja_unescape(std::string_view text);
 
 // A tag that prints `text`, whatever is in it.
-inline std::string jinja_print(std::string_view text) {
-  return text.empty() ? "" : "{{ " + jinja_literal(text) + " }}";
-}
+std::string jinja_print(std::string_view text);
+
+// Prints what expand() gives, with the Jinja `message` for {x} and the variable `state.round` as the round.
+std::string jinja_pattern(std::string_view pattern, std::string_view message);
 
 }  // namespace shardfit

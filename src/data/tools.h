@@ -1,24 +1,51 @@
 // How a template spells out the functions on offer, and calls to them. Each spelling comes as text for training and
-// as Jinja for the saved model, and the two must agree.
+// as Jinja for the saved model, both from one table.
 #pragma once
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace shardfit {
 
-enum class ToolStyle { kAction, kQwen, kLlama3 };
+enum class ToolStyle {
+  kNone,
+  // LLaMA-Factory's.
+  kAction,
+  kQwen,
+  kLlama3,
+  kGlm,
+  kMistral,
+  kPhi4Mini,
+  // ms-swift's.
+  kHermes,
+  kSwiftLlama3,
+  kSwiftChatGlm,
+  kSwiftGlm,
+};
 
-// What follows the system text. `tools` is a JSON list of function descriptions. Throws BadRow.
+// Where the description of the tools goes.
+enum class ToolPlace { kAfterSystem, kInsteadOfSystem, kBeforeFirstPrompt };
+ToolPlace tool_place(ToolStyle style);
+
+// `tools` is a JSON list of function descriptions. Empty for an empty list. Throws BadRow.
 std::string describe_tools(ToolStyle style, std::string_view tools);
 
-// `message` is {"name", "arguments"} or a list of them, perhaps after a thought or in <tool_call> tags. Throws BadRow.
+// LLaMA-Factory's message: {"name", "arguments"} or a list of them, perhaps after a thought or in <tool_call> tags.
+// Throws BadRow.
 std::string spell_calls(ToolStyle style, std::string_view message);
+
+// ms-swift's consecutive messages: JSON only, where "arguments" may be "parameters", and may be JSON inside a string.
+// Throws BadRow.
+std::string spell_call_messages(ToolStyle style, const std::vector<std::string_view>& messages);
 
 // Prints the same from the variable `tools`, which is not empty.
 std::string describe_tools_jinja(ToolStyle style);
 
 // Prints the same from `message.tool_calls`.
 std::string spell_calls_jinja(ToolStyle style);
+
+// "05 Jan 2026". Taken once, so that all rows have the same.
+const std::string& today();
 
 }  // namespace shardfit

@@ -17,6 +17,13 @@ foreach(folder IN LISTS folders)
   set_tests_properties(${folder} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1" TIMEOUT 600)
 endforeach()
 
+# The ops run on two threads, and an OpenMP thread that spins makes them many times slower on a busy machine.
+set_property(TEST ops APPEND PROPERTY ENVIRONMENT "OMP_WAIT_POLICY=passive")
+
 # The Python tests compare this program's ids with those of the tokenizers library.
 add_executable(encode tools/encode.cc)
 target_link_libraries(encode PRIVATE shardfit_tokenizer)
+
+# They render this one's Jinja templates with transformers.
+add_executable(chat_format tools/chat_format.cc)
+target_link_libraries(chat_format PRIVATE shardfit_data)
