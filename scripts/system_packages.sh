@@ -23,7 +23,7 @@ needs=(
 )
 dev_needs=(
   "clang-format clang-format"
-  "clang-tidy clang-tidy"
+  "clang-tidy-22 clang-tidy-22"
   "iproute2 ip"
   "libgmock-dev <gmock/gmock.h>"
   "libgtest-dev <gtest/gtest.h>"
@@ -36,7 +36,7 @@ extras=(ccache mold)
 # clang-tidy cannot parse the omp.h of g++, and needs its own.
 tidy_has_openmp() {
   local tidy
-  tidy=$(command -v clang-tidy) || return 1
+  tidy=$(command -v clang-tidy-22) || return 1
   compgen -G "$(dirname "$(readlink -f "$tidy")")/../lib*/clang/*/include/omp.h" >/dev/null
 }
 
@@ -55,7 +55,7 @@ find_missing() {
   read -ra compiler <<<"${CXX:-c++} ${CPPFLAGS:-} ${CXXFLAGS:-}"
   "${compiler[@]}" -E -P -x c++ - <<<"$probe" 2>/dev/null || printf '%s\n' "${libraries[@]}"
   [[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || echo python3-venv
-  ! $dev || tidy_has_openmp || echo libomp-dev
+  ! $dev || tidy_has_openmp || echo libomp-22-dev
 }
 
 cd "$(dirname "$0")/.."

@@ -1,6 +1,6 @@
 """Runs clang-tidy in parallel on the C++ in src/ and tests/, and remembers what passed.
 
-A file that includes libtorch takes 20 s. A pass is therefore recorded in ~/.cache/shardfit/tidy under a hash of the
+A file takes a few seconds. A pass is therefore recorded in ~/.cache/shardfit/tidy under a hash of the
 tool's version, its settings, the flags, the source and the project headers that it includes. The checkout's path is no
 part of the hash, so a fresh clone starts warm. Library headers are no part of it either: after upgrading a library,
 delete that folder.
@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardfit/tidy"
+TIDY = shutil.which("clang-tidy-22") or "clang-tidy"
 INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
@@ -64,7 +66,7 @@ def check(source: Path, flags: list[str], version: str) -> bool:
     key = fingerprint(source, flags, version)
     if (CACHE / key).exists():
         return True
-    result = subprocess.run(["clang-tidy", "--quiet", str(source), "--", *flags, "-w"], capture_output=True, text=True)
+    result = subprocess.run([TIDY, "--quiet", str(source), "--", *flags, "-w"], capture_output=True, text=True)
     passed = result.returncode == 0
     findings = "" if passed else result.stdout + result.stderr
     print(f"clang-tidy {source.relative_to(ROOT)}\n{findings}", end="", flush=True)
@@ -87,7 +89,7 @@ def main() -> int:
             print(f"note: {source} is not part of this build, so it is not checked", file=sys.stderr)
     sources = [source for source in sources if source in flags]
 
-    banner = subprocess.run(["clang-tidy", "--version"], capture_output=True, text=True, check=True).stdout
+    banner = subprocess.run([TIDY, "--version"], capture_output=True, text=True, check=True).stdout
     version = "".join(line for line in banner.splitlines() if "version" in line)  # Other lines name the processor.
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -31,7 +31,7 @@ AttentionLoad attention_load(const BufferInputs& inputs, const Placement& placem
           .rows = std::min(placement.limits.rows, placement.limits.pass_tokens),
           .longest_row = inputs.longest_row,
           .unusual = spec.score_cap > 0 || spec.prefix_end_id.has_value() || spec.attention_dropout > 0,
-          .window = spec.windows.empty() ? 0 : std::ranges::max(spec.windows)};
+          .window = spec.windows.empty() || std::ranges::min(spec.windows) == 0 ? 0 : std::ranges::max(spec.windows)};
 }
 
 }  // namespace
