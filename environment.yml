@@ -30,5 +30,5 @@ dependencies:
   - gmock
   - rapidcheck
   - clang-format=14
-  - clang-tools=14
+  - clang-tools=22
   - llvm-openmp

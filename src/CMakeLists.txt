@@ -10,6 +10,7 @@ shardfit_folder(tuning USES plan PRIVATE fmt::fmt)
 shardfit_folder(launch USES plan PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 shardfit_folder(output USES launch tuning PRIVATE fmt::fmt)
 shardfit_folder(cli USES output report PRIVATE fmt::fmt)
+target_compile_definitions(shardfit_launch PRIVATE SHARDFIT_CUDA_MAJOR=${SHARDFIT_CUDA_MAJOR})
 
 # These do:
 shardfit_folder(device USES base LINKS torch::cpu)

@@ -5,82 +5,99 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "data/detected_rows.h"
 #include "data/json_value.h"
+#include "data/messages.h"
+#include "data/row_fields.h"
 
 namespace shardfit {
 namespace {
 
-std::string required_text(const Json& object, const std::string& field) {
-  const Json& value = member(object, field);
-  if (!value.is_string()) {
-    throw BadRow(fmt::format("{} is {}", in_quotes(field), value.is_null() ? "missing or null" : "not text"));
-  }
-  return value.get<std::string>();
-}
-
-bool has_value(const Json& row, const std::string& field) { return !field.empty() && !is_blank(member(row, field)); }
-
-std::string optional_text(const Json& row, const std::string& field) {
-  return has_value(row, field) ? required_text(row, field) : "";
-}
+struct TaggedMessage {
+  std::string role;
+  std::string text;
+};
 
 void read_alpaca(const Json& row, const Columns& columns, Conversation& conversation) {
-  conversation.system = optional_text(row, columns.system);
-  if (has_value(row, columns.history)) {
-    const Json& history = member(row, columns.history);
-    for (const Json& pair : history) {  // Something that is no container yields itself.
-      if (!history.is_array() || !pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string()) {
-        throw BadRow(fmt::format("{} is not a list of [prompt, answer] pairs", in_quotes(columns.history)));
-      }
-      conversation.turns.push_back({pair[0].get<std::string>(), pair[1].get<std::string>()});
+  read_history(row, columns.history, conversation);
+  conversation.turns.push_back(
+      {joined_prompt(row, columns.prompt, columns.query), required_text(row, columns.response)});
+}
+
+// The `openai` formatting puts a message's calls in place of its text, and joins the results that follow each other.
+std::vector<TaggedMessage> read_tagged(const Json& list, const Tags& tags, bool openai) {
+  std::vector<TaggedMessage> messages;
+  for (const Json& item : list) {
+    std::string role = required_text(item, tags.role);
+    const Json& calls = member(item, "tool_calls");
+    if (!is_blank(calls) && !openai && is_blank(field(item, tags.content))) {
+      throw BadRow(R"(a message has only "tool_calls", which need "formatting": "openai")");
+    }
+    if (openai && !is_blank(calls) && (role == tags.assistant || role == tags.function)) {
+      Json functions = Json::array();
+      for (const Json& call : calls) functions.push_back(member(call, "function"));
+      messages.push_back({tags.function, python_json(functions)});
+    } else if (openai && role == tags.observation && !messages.empty() && messages.back().role == role) {
+      messages.back().text.append(kBetweenResults).append(required_text(item, tags.content));
+    } else {
+      const bool optional = messages.empty() && role == tags.system;
+      messages.push_back({std::move(role), (optional ? optional_text : required_text)(item, tags.content)});
     }
   }
-  std::string prompt = optional_text(row, columns.prompt);
-  const std::string query = optional_text(row, columns.query);
-  if (!prompt.empty() && !query.empty()) prompt += '\n';
-  conversation.turns.push_back({prompt + query, required_text(row, columns.response)});
+  if (openai && !messages.empty() && messages.back().role == tags.observation) messages.pop_back();
+  return messages;
 }
 
 // Whether the message has the `other` role, where it must have that or the `usual` one.
-bool has_other_role(const Json& message, const Tags& tags, const std::string& usual, const std::string& other) {
-  const std::string role = required_text(message, tags.role);
-  if (!other.empty() && role == other) return true;
-  if (role == usual) return false;
-  throw BadRow(fmt::format("a message has the role {} where {} is due", in_quotes(role, 30), in_quotes(usual)));
+bool has_other_role(const TaggedMessage& message, const std::string& usual, const std::string& other) {
+  if (!other.empty() && message.role == other) return true;
+  if (message.role == usual) return false;
+  throw BadRow(fmt::format("a message has the role {} where {} is due", in_quotes(message.role, 30), in_quotes(usual)));
 }
 
-void read_sharegpt(const Json& row, const Columns& columns, const Tags& tags, Conversation& conversation) {
-  const Json& messages = member(row, columns.messages);
-  if (!messages.is_array()) throw BadRow(fmt::format("{} is missing or not a list", in_quotes(columns.messages)));
-  const bool opens_with_system =
-      !messages.empty() && !tags.system.empty() && required_text(messages[0], tags.role) == tags.system;
-  conversation.system =
-      opens_with_system ? optional_text(messages[0], tags.content) : optional_text(row, columns.system);
+void read_sharegpt(const Json& row, const DataSource& source, Conversation& conversation) {
+  const Tags& tags = source.tags;
+  const std::string& column = source.columns.messages;
+  Json parsed;
+  std::vector<TaggedMessage> messages =
+      read_tagged(as_list(field(row, column), column, parsed), tags, source.formatting == Formatting::kOpenAi);
+  const bool opens_with_system = !messages.empty() && !tags.system.empty() && messages[0].role == tags.system;
+  if (opens_with_system) conversation.system = messages[0].text;
   for (std::size_t at = opens_with_system ? 1 : 0; at < messages.size(); at += 2) {
     Turn& turn = conversation.turns.emplace_back();
-    turn.prompt_is_observation = has_other_role(messages[at], tags, tags.user, tags.observation);
-    turn.prompt = required_text(messages[at], tags.content);
+    turn.prompt_is_observation = has_other_role(messages[at], tags.user, tags.observation);
+    turn.prompt = std::move(messages[at].text);
     if (at + 1 == messages.size()) throw BadRow("the last message has no answer");
-    turn.answer_is_call = has_other_role(messages[at + 1], tags, tags.assistant, tags.function);
-    turn.answer = required_text(messages[at + 1], tags.content);
+    turn.answer_is_call = has_other_role(messages[at + 1], tags.assistant, tags.function);
+    turn.answer = std::move(messages[at + 1].text);
   }
   if (conversation.turns.empty()) throw BadRow("the conversation is empty");
+}
+
+// LLaMA-Factory's `openai` formatting adds to the system text.
+void add_thinking_switch(Conversation& conversation) {
+  std::string& system = conversation.system;
+  const auto says = [&](const char* phrase) { return system.find(phrase) != std::string::npos; };
+  if (conversation.tools.empty() && (says("detailed thinking on") || says("detailed thinking off"))) return;
+  if (!system.empty()) system += '\n';
+  if (conversation.tools.empty()) system += "detailed thinking off";
 }
 
 }  // namespace
 
 Conversation read_conversation(const Json& row, const DataSource& source) {
+  if (source.formatting == Formatting::kDetected) return detect_conversation(row, source.rules);
   const Columns& columns = source.columns;
-  Conversation conversation;
+  Conversation conversation{.system = optional_text(row, columns.system)};
   if (source.formatting == Formatting::kAlpaca) {
     read_alpaca(row, columns, conversation);
   } else {
-    read_sharegpt(row, columns, source.tags, conversation);
+    read_sharegpt(row, source, conversation);
   }
-  if (has_value(row, columns.tools)) {
-    const Json& tools = member(row, columns.tools);
+  if (const Json& tools = field(row, columns.tools); !is_blank(tools)) {
     conversation.tools = tools.is_string() ? tools.get<std::string>() : python_json(tools);
   }
+  if (source.formatting == Formatting::kOpenAi) add_thinking_switch(conversation);
   return conversation;
 }
 

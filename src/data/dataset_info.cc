@@ -16,10 +16,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kHowToSave =
+    "Save the rows as JSON Lines: python -c \"import datasets; "
+    "datasets.load_dataset('ID', split='train').to_json('rows.jsonl')\".";
+
 // Keys that would change what is learned, and what to do in their place.
 struct Unsupported {
   std::vector<std::string> keys;
-  const char* remedy;
+  std::string remedy;
 };
 
 // A key of "columns" or "tags".
@@ -79,24 +83,26 @@ void read_names(const DataSource& source, const Json& entry, const char* title, 
   }
 }
 
-void read_layout(DataSource& source, const Json& entry, std::vector<std::string>& warnings) {
+void read_layout(DataSource& source, const Json& entry, Task task, std::vector<std::string>& warnings) {
   const std::string formatting = text_of(source, entry, "formatting");
-  if (formatting == "openai") {
-    refuse(source, R"("formatting": "openai" is not supported. For plain messages, use "formatting": "sharegpt", )"
-                   R"("columns": {"messages": "messages"}, "tags": {"role_tag": "role", "content_tag": "content", )"
-                   R"("user_tag": "user", "assistant_tag": "assistant", "system_tag": "system"}.)");
-  }
   const bool alpaca = formatting.empty() || formatting == "alpaca";
-  if (!alpaca && formatting != "sharegpt") {
-    refuse(source, fmt::format(R"(the formatting {} is unknown. Use "alpaca" or "sharegpt".)", in_quotes(formatting)));
+  if (!alpaca && formatting != "sharegpt" && formatting != "openai") {
+    refuse(source, fmt::format(R"(the formatting {} is unknown. Use "alpaca", "sharegpt" or "openai".)",
+                               in_quotes(formatting)));
   }
-  source.formatting = alpaca ? Formatting::kAlpaca : Formatting::kShareGpt;
+  source.formatting = alpaca                   ? Formatting::kAlpaca
+                      : formatting == "openai" ? Formatting::kOpenAi
+                                               : Formatting::kShareGpt;
+  if (task == Task::kEmbedding || (task == Task::kPretrain && alpaca && member(entry, "columns").is_null())) {
+    source.formatting = Formatting::kDetected;
+    return;
+  }
 
   Columns& columns = source.columns;
   read_names(source, entry, "columns",
              {{"prompt", &columns.prompt},
               {"query", &columns.query},
-              {"response", &columns.response, alpaca},
+              {"response", &columns.response, alpaca && task == Task::kChat},
               {"history", &columns.history},
               {"messages", &columns.messages, !alpaca},
               {"system", &columns.system},
@@ -106,6 +112,7 @@ void read_layout(DataSource& source, const Json& entry, std::vector<std::string>
              warnings);
   if (alpaca) {
     columns.messages.clear();
+    if (task == Task::kPretrain) columns.response = columns.history = columns.system = columns.tools = "";
     if (columns.prompt.empty() && columns.query.empty()) {
       refuse(source, R"("columns" lacks "prompt"; once "columns" is present, none of its defaults apply. )"
                      R"(Add it, as in "prompt": "instruction".)");
@@ -123,80 +130,125 @@ void read_layout(DataSource& source, const Json& entry, std::vector<std::string>
               {"function_tag", &tags.function},
               {"system_tag", &tags.system}},
              {}, warnings);
+  if (source.formatting == Formatting::kOpenAi && tags.function.empty()) tags.function = Tags().function;
 }
 
-// A file, or a folder's files by name, hidden ones left out.
+bool is_there(const Path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+bool holds_rows(const Path& file) {
+  const std::string name = lower(file.filename().string());
+  return !name.starts_with('.') && !name.starts_with("readme") && !name.starts_with("license") &&
+         !name.starts_with("dataset_info");
+}
+
+// A file, or a folder's files by name.
 std::vector<Path> list_files(const DataSource& source, const Path& path) {
   std::error_code error;
   std::vector<Path> files;
   if (fs::is_directory(path, error)) {
     for (fs::directory_iterator item(path, error), end; !error && item != end; item.increment(error)) {
-      if (!item->path().filename().string().starts_with('.')) files.push_back(item->path());
+      if (holds_rows(item->path())) files.push_back(item->path());
     }
   } else {
     files.push_back(path);
   }
-  if (error) refuse(source, fmt::format("{} cannot be read: {}. Check \"file_name\".", path.string(), error.message()));
-  if (files.empty()) refuse(source, fmt::format("the folder {} has no files. Check \"file_name\".", path.string()));
+  if (error) refuse(source, fmt::format("{} cannot be read: {}. Check the path.", path.string(), error.message()));
+  if (files.empty()) refuse(source, fmt::format("the folder {} has no files. Check the path.", path.string()));
   std::ranges::sort(files);
-  for (const Path& file : files) {
-    const std::string extension = lower(file.extension().string());
-    if (extension == ".json" || extension == ".jsonl") continue;
-    refuse(source, fmt::format("{} is not a .json or .jsonl file, and no other type is read. Convert it to JSON Lines, "
-                               "or leave it out.",
-                               file.string()));
-  }
   return files;
 }
 
-DataSource read_entry(const Json& entry, std::string label, const Path& dir, std::vector<std::string>& warnings) {
-  DataSource source{.label = std::move(label)};
+int64_t checked_samples(const DataSource& source, std::optional<int64_t> count, const char* name) {
+  if (!count || *count < 1 || *count > kMostDrawnRows) {
+    refuse(source, fmt::format("{} must be a whole number from 1 to {}.", name, with_commas(kMostDrawnRows)));
+  }
+  return *count;
+}
+
+DataSource read_entry(const Json& entry, std::string label, const DataSettings& settings,
+                      std::vector<std::string>& warnings) {
+  DataSource source{.label = std::move(label), .rules = settings.rules};
   check_keys(source, entry.is_object() ? entry : Json::object(),
-             {"file_name", "formatting", "columns", "tags", "split", "subset", "folder", "file_sha1"},
+             {"file_name", "formatting", "columns", "tags", "num_samples", "split", "subset", "folder", "file_sha1"},
              {{{"hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"},
-               "Save the rows as JSON Lines, and put \"file_name\" in its place."},
-              {{"ranking"}, "Preference data needs another loss: use rows with one answer."},
-              {{"num_samples"}, "Remove it; `max_samples` in the job keeps the first rows of each data set."}},
+               fmt::format("{} Then put \"file_name\": \"rows.jsonl\" in its place.", kHowToSave)},
+              {{"ranking"}, "Preference data needs another loss: use rows with one answer."}},
              warnings);
   if (const std::string split = text_of(source, entry, "split"); !split.empty() && split != "train") {
     refuse(source, "a local file has no \"split\" but \"train\". Remove the key.");
   }
+  if (const Json& samples = member(entry, "num_samples"); !samples.is_null()) {
+    const std::string digits = samples.is_string() ? samples.get<std::string>() : samples.dump();
+    source.samples = checked_samples(source, parse_integer(digits), "\"num_samples\"");
+  }
   const std::string file_name = text_of(source, entry, "file_name");
   if (file_name.empty()) refuse(source, R"(it names no file. Write it as {"file_name": "rows.json"}.)");
-  read_layout(source, entry, warnings);
-  source.files = list_files(source, dir / file_name);
+  read_layout(source, entry, settings.task, warnings);
+  source.files = list_files(source, settings.dir / file_name);
+  return source;
+}
+
+[[noreturn]] void refuse_name(const std::string& name, const Path& registry, const Json& info, DataRules rules) {
+  if (name.find("::") != std::string::npos ||
+      (std::ranges::count(name, '/') == 1 && !Path(name).has_extension() && !is_there(Path(name).parent_path()))) {
+    throw UserError(fmt::format("{}: there is no such file, and data sets are not downloaded. {} Then give that path.",
+                                in_quotes(name), kHowToSave));
+  }
+  if (rules == DataRules::kSwift || Path(name).has_extension()) {
+    throw UserError(fmt::format("{}: there is no such file or folder. Check the path.", in_quotes(name, 400)));
+  }
+  if (info.is_null()) {
+    throw UserError(fmt::format(
+        "{}: there is no such file. Set `dataset_dir` to the folder that has it, give `dataset` as the path "
+        "of a file, or write one such as {{{}: {{\"file_name\": \"rows.json\"}}}}.",
+        registry.string(), in_quotes(name)));
+  }
+  std::vector<std::string> names;
+  for (auto item = info.begin(); item != info.end(); ++item) names.push_back(item.key());
+  throw UserError(fmt::format("{}: there is no data set {}. Add an entry for it, or correct `dataset`.{}",
+                              registry.string(), in_quotes(name), did_you_mean(name, names)));
+}
+
+// Each dialect looks first where its own users mean: LLaMA-Factory in the registry, ms-swift on the disk.
+DataSource find_source(const std::string& written, const DataSettings& settings, std::vector<std::string>& warnings) {
+  const Path registry = settings.dir / "dataset_info.json";
+  const std::size_t hash = is_there(written) ? std::string::npos : written.rfind('#');
+  const std::string name = written.substr(0, hash);
+  const bool path_first = settings.rules == DataRules::kSwift && is_there(name);
+  const Json info = path_first || !is_there(registry) ? Json() : read_json_object(registry);
+
+  DataSource source{.label = written, .formatting = Formatting::kDetected, .rules = settings.rules};
+  const bool listed_whole = info.contains(written);
+  if (listed_whole || info.contains(name)) {
+    const std::string& key = listed_whole ? written : name;
+    source = read_entry(member(info, key), fmt::format("{}: data set {}", registry.string(), in_quotes(key)), settings,
+                        warnings);
+  } else if (!name.empty() && (is_there(name) || is_there(settings.dir / name))) {
+    source.files = list_files(source, is_there(name) ? Path(name) : settings.dir / name);
+  } else {
+    refuse_name(name, registry, info, settings.rules);
+  }
+  if (hash != std::string::npos && !listed_whole) {
+    source.samples = checked_samples(source, parse_integer(written.substr(hash + 1)), "what follows #");
+  }
   return source;
 }
 
 }  // namespace
 
-std::vector<DataSource> find_sources(const DataSettings& settings, std::vector<std::string>& warnings) {
-  const Path path = settings.dir / "dataset_info.json";
-  if (settings.datasets.empty()) {
-    throw UserError(fmt::format("The job names no data. Set `dataset` to one or more names from {}.", path.string()));
-  }
-  if (std::error_code ignored; !fs::exists(path, ignored)) {
-    throw UserError(
-        fmt::format("{}: there is no such file. Set `dataset_dir` to the folder that has it, or write one such as "
-                    "{{{}: {{\"file_name\": \"rows.json\"}}}}.",
-                    path.string(), in_quotes(settings.datasets.front())));
-  }
-  const Json info = read_json_object(path);
+std::vector<DataSource> find_sources(const std::vector<std::string>& names, const DataSettings& settings,
+                                     std::vector<std::string>& warnings) {
   std::vector<DataSource> sources;
   std::set<std::string> seen;
-  for (const std::string& name : settings.datasets) {
-    if (!info.contains(name)) {
-      std::vector<std::string> names;
-      for (auto item = info.begin(); item != info.end(); ++item) names.push_back(item.key());
-      throw UserError(fmt::format("{}: there is no data set {}. Add an entry for it, or correct `dataset`.{}",
-                                  path.string(), in_quotes(name), did_you_mean(name, names)));
-    }
-    if (!seen.insert(name).second) {
+  for (const std::string& name : names) {
+    if (seen.insert(name).second || settings.rules == DataRules::kSwift) {
+      sources.push_back(find_source(name, settings, warnings));
+    } else {
       warnings.push_back(fmt::format("`dataset` repeats {}, which is read once.", in_quotes(name)));
-      continue;
     }
-    std::string label = fmt::format("{}: data set {}", path.string(), in_quotes(name));
-    sources.push_back(read_entry(member(info, name), std::move(label), settings.dir, warnings));
   }
   return sources;
 }

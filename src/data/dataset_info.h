@@ -1,6 +1,7 @@
-// LLaMA-Factory's dataset_info.json: where each data set is, and what its fields are called.
+// Where each data set is and what its fields are called: from LLaMA-Factory's dataset_info.json, or simply a path.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,7 +31,9 @@ struct Tags {
   std::string system = "system";
 };
 
-enum class Formatting { kAlpaca, kShareGpt };
+enum class Formatting { kAlpaca, kShareGpt, kOpenAi, kDetected };
+
+constexpr int64_t kMostDrawnRows = 200'000'000;  // That sampling or mixing may ask for.
 
 struct DataSource {
   std::string label;  // Opens a message: `data/dataset_info.json: data set "name"`.
@@ -38,9 +41,12 @@ struct DataSource {
   Formatting formatting = Formatting::kAlpaca;
   Columns columns;  // Those that the formatting does not read are unset.
   Tags tags;
+  DataRules rules = DataRules::kLlamaFactory;
+  std::optional<int64_t> samples;  // `num_samples`, or the N of path#N.
 };
 
-// The job's data sets in order, each once. Entries that the job does not name are not checked. Throws UserError.
-std::vector<DataSource> find_sources(const DataSettings& settings, std::vector<std::string>& warnings);
+// The data sets of those names or paths, in order. Entries that are not named are not checked. Throws UserError.
+std::vector<DataSource> find_sources(const std::vector<std::string>& names, const DataSettings& settings,
+                                     std::vector<std::string>& warnings);
 
 }  // namespace shardfit

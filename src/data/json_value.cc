@@ -3,8 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <nlohmann/json.hpp>
 #include <vector>
+
+#include "base/text.h"
+#include "data/text_stream.h"
 
 namespace shardfit {
 namespace {
@@ -95,7 +100,75 @@ void write_python(const Json& value, std::optional<int> indent, int depth, std::
   }
 }
 
+// Appends the Python string that `text` starts with as a JSON one, and returns what follows it.
+std::string_view respell_string(std::string_view text, std::string& out) {
+  const char quote = text.front();
+  out += '"';
+  std::size_t at = 1;
+  for (; at < text.size() && text[at] != quote; ++at) {
+    if (text[at] != '\\' || at + 1 == text.size()) {
+      out.append(text[at] == '"' ? "\\" : "") += text[at];
+      continue;
+    }
+    const char kind = text[++at];
+    const std::string_view digits = text.substr(at + 1, kind == 'x' ? 2 : kind == 'U' ? 8 : 0);
+    std::uint32_t code = 0;
+    if (kind == '\'') {
+      out += kind;
+    } else if (!digits.empty() && std::from_chars(digits.begin(), digits.end(), code, 16).ptr == digits.end() &&
+               code <= 0x10FFFF) {
+      code < 0x100 ? void(out += fmt::format("\\u{:04x}", code)) : append_utf8(code, out);
+      at += digits.size();
+    } else {
+      out.append("\\") += kind;
+    }
+  }
+  if (at < text.size()) out += '"';
+  return text.substr(std::min(at + 1, text.size()));
+}
+
+std::string respell_as_json(std::string_view text) {
+  using Spelling = std::pair<std::string_view, std::string_view>;
+  constexpr std::array<Spelling, 9> kSpellings = {{{"True", "true"},
+                                                   {"False", "false"},
+                                                   {"None", "null"},
+                                                   {"NaN", "null"},
+                                                   {"nan", "null"},
+                                                   {"Infinity", "null"},
+                                                   {"-Infinity", "null"},
+                                                   {"(", "["},
+                                                   {")", "]"}}};
+  std::string out;
+  while (!text.empty()) {
+    const auto word =
+        std::ranges::find_if(kSpellings, [&](const Spelling& each) { return text.starts_with(each.first); });
+    if (text.front() == '"' || text.front() == '\'') {
+      text = respell_string(text, out);
+    } else if (word != kSpellings.end()) {
+      out += word->second;
+      text.remove_prefix(word->first.size());
+    } else {
+      const bool last_comma = text.front() == ',' && trim(text.substr(1)).substr(0, 1).find_first_of("]})") == 0;
+      if (!last_comma) out += text.front();
+      text.remove_prefix(1);
+    }
+  }
+  return out;
+}
+
 }  // namespace
+
+Json parse_loose_json(std::string_view text) {
+  try {
+    return parse_data_json(text);
+  } catch (const JsonFault& strict) {
+    try {
+      return parse_data_json(respell_as_json(trim(text)));
+    } catch (const JsonFault&) {
+      throw JsonFault(strict.what(), strict.offset);
+    }
+  }
+}
 
 Json parse_data_json(std::string_view text) {
   Json value;
@@ -114,6 +187,11 @@ const Json& member(const Json& value, std::string_view name) {
   static const Json absent;
   const auto found = value.find(name);
   return found == value.end() ? absent : *found;
+}
+
+bool same_name(std::string_view written, std::string_view name) {
+  const auto fold = [](char letter) { return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter; };
+  return std::ranges::equal(trim(written), name, {}, fold, fold);
 }
 
 bool is_blank(const Json& value) {

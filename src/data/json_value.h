@@ -23,11 +23,18 @@ class JsonFault : public std::runtime_error {
 // Throws JsonFault.
 Json parse_data_json(std::string_view text);
 
+// Also takes what Python prints and people leave behind: single quotes, tuples, True, False, None, NaN (as null) and a
+// comma before a closing bracket. Throws the JsonFault of the strict reading.
+Json parse_loose_json(std::string_view text);
+
 // Python's json.dumps(value, indent=indent, ensure_ascii=False).
 std::string python_json(const Json& value, std::optional<int> indent = std::nullopt);
 
 // The member of that name; null if there is none, or if `value` is no object.
 const Json& member(const Json& value, std::string_view name);
+
+// Whether `written` is `name`, but for case and the spaces around it.
+bool same_name(std::string_view written, std::string_view name);
 
 // Null, "", [] or {}.
 bool is_blank(const Json& value);

@@ -8,16 +8,18 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "data/json_value.h"
+#include "data/row_fields.h"
 
 namespace shardfit {
 namespace {
 
 constexpr std::size_t kCausesShown = 8;
-constexpr std::size_t kPlacesShown = 3;
+constexpr std::size_t kPlacesShown = 5;
 
 }  // namespace
 
 RowAudit::RowAudit(const DataSource& source) : source_(source) {
+  if (source.formatting == Formatting::kDetected) return;
   const Columns& columns = source.columns;
   watched_ = {{columns.prompt, "prompt", true},     {columns.query, "query", true},
               {columns.response, "response", true}, {columns.history, "history", true},
@@ -36,43 +38,63 @@ RowAudit::RowAudit(const DataSource& source) : source_(source) {
     watch_unmapped("history", "history");
   }
   // Many Alpaca files have no "input" at all, and lose nothing by it.
-  std::erase_if(watched_,
-                [](const Watched& item) { return item.mapped && item.column == "query" && item.field == "input"; });
+  std::erase_if(watched_, [&](const Watched& item) {
+    const bool optional = source.formatting == Formatting::kOpenAi && item.column != "messages";
+    return item.mapped && (optional || (item.column == "query" && item.field == "input"));
+  });
 }
 
 RowAudit::Fields RowAudit::fields_of(const Json& row) const {
   Fields fields;
   for (std::size_t i = 0; i < watched_.size(); ++i) {
-    fields[i] = watched_[i].mapped ? row.contains(watched_[i].field) : !is_blank(member(row, watched_[i].field));
+    fields[i] =
+        watched_[i].mapped ? find_field(row, watched_[i].field) != nullptr : !is_blank(field(row, watched_[i].field));
   }
   return fields;
 }
 
-void RowAudit::record(const Path& file, int64_t line, Fields fields, const std::string& fault) {
-  ++rows_;
-  seen_ |= fields;
-  if (fault.empty()) {
-    ++kept_;
-    return;
-  }
-  auto entry = std::ranges::find(faults_, fault, &Fault::cause);
-  if (entry == faults_.end()) {
-    if (faults_.size() <= kCausesShown) faults_.push_back({faults_.size() < kCausesShown ? fault : "of other faults"});
-    entry = faults_.end() - 1;
-  }
-  ++entry->count;
-  if (entry->places.size() < kPlacesShown) entry->places.push_back(fmt::format("{}:{}", file.string(), line));
+RowAudit::Tally& RowAudit::tally_of(std::vector<Tally>& tallies, const std::string& cause) {
+  const auto found = std::ranges::find(tallies, cause, &Tally::cause);
+  if (found != tallies.end()) return *found;
+  if (tallies.size() <= kCausesShown) tallies.push_back({tallies.size() < kCausesShown ? cause : "of other faults"});
+  return tallies.back();
 }
 
-std::string RowAudit::Fault::describe() const {
-  return fmt::format("{} left out because {} ({}{})", counted(count, "row"), cause, join(places),
-                     count > std::ssize(places) ? ", ..." : "");
+void RowAudit::record(const Path& file, int64_t line, Fields fields, const ConvertedRow& row) {
+  ++rows_;
+  seen_ |= fields;
+  if (!row.fault.empty()) return tally_of(faults_, row.fault).add(file, line);
+  ++kept_;
+  for (const char* remark : row.remarks) tally_of(remarks_, remark).add(file, line);
+  if (std::ranges::any_of(row.pieces, &EncodedRow::cut)) cut_.add(file, line);
+}
+
+void RowAudit::Tally::add(const Path& file, int64_t line) {
+  ++count;
+  if (places.size() < kPlacesShown) places.push_back(fmt::format("{}:{}", file.string(), line));
+}
+
+std::string RowAudit::Tally::where() const {
+  return fmt::format("({}{})", join(places), count > std::ssize(places) ? ", ..." : "");
+}
+
+std::string RowAudit::describe_cut_rows(std::string_view how) const {
+  return fmt::format("{}: {} {} {}.", source_.label, counted(cut_.count, "row"), how, cut_.where());
+}
+
+std::string RowAudit::remedy() const {
+  if (source_.formatting != Formatting::kDetected) return R"(the entry's "columns" and "tags")";
+  return source_.rules == DataRules::kSwift ? R"(name the fields, as in --columns '{"mine": "query"}')"
+                                            : R"(name the fields with "columns" in a dataset_info.json)";
 }
 
 void RowAudit::conclude(bool read_all, std::vector<std::string>& warnings) const {
   const std::string& label = source_.label;
+  const auto left_out = [](const Tally& fault) {
+    return fmt::format("{} left out because {} {}", counted(fault.count, "row"), fault.cause, fault.where());
+  };
   if (rows_ == 0) {
-    throw UserError(fmt::format("{}: {} has no rows. Add some, or check \"file_name\" and `max_samples`.", label,
+    throw UserError(fmt::format("{}: {} has no rows. Add some, or check the path and `max_samples`.", label,
                                 source_.files.front().string()));
   }
   for (std::size_t i = 0; i < watched_.size(); ++i) {
@@ -92,10 +114,14 @@ void RowAudit::conclude(bool read_all, std::vector<std::string>& warnings) const
     }
   }
   if (kept_ == 0) {
-    throw UserError(fmt::format(R"({}: no row can be used: {}. Correct that, or the entry's "columns" and "tags".)",
-                                label, std::ranges::max(faults_, {}, &Fault::count).describe()));
+    throw UserError(fmt::format("{}: no row can be used: {}. Correct that, or {}.", label,
+                                left_out(std::ranges::max(faults_, {}, &Tally::count)), remedy()));
   }
-  for (const Fault& fault : faults_) warnings.push_back(fmt::format("{}: {}.", label, fault.describe()));
+  for (const Tally& fault : faults_) warnings.push_back(fmt::format("{}: {}.", label, left_out(fault)));
+  for (const Tally& remark : remarks_) {
+    warnings.push_back(
+        fmt::format("{}: in {} {} {}.", label, counted(remark.count, "row"), remark.cause, remark.where()));
+  }
 }
 
 }  // namespace shardfit

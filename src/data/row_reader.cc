@@ -7,141 +7,215 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "data/conversation.h"
 #include "data/json_value.h"
 
 namespace shardfit {
 namespace {
 
-constexpr Bytes kBlockSize{256 << 10};
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::size_t kNone = std::string_view::npos;
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Files that were joined have one inside.
 
 [[noreturn]] void refuse(const RawRow& row, const Path& file, const JsonFault& fault) {
   const std::string_view before = std::string_view(row.text).substr(0, fault.offset);
   const std::size_t newline = before.rfind('\n');
-  const int64_t column = newline == std::string_view::npos ? row.column + before.size() : before.size() - newline;
+  const int64_t column = newline == kNone ? row.column + before.size() : before.size() - newline;
   const std::string_view reason = fault.what();
-  const bool encoding = reason.find("UTF-8") != std::string_view::npos;
+  const bool encoding = reason.find("UTF-8") != kNone;
   throw UserError(fmt::format("{}:{}:{}: the row that starts on line {} cannot be read as JSON: {}. {}", file.string(),
                               row.line + std::ranges::count(before, '\n'), column, row.line, reason,
                               encoding ? "Save the file as UTF-8." : "Correct the file at or just before that place."));
 }
 
-[[noreturn]] void refuse_size(const RawRow& row, const Path& file) {
-  try {
-    parse_data_json(row.text);
-  } catch (const JsonFault& fault) {
-    if (fault.offset < row.text.size()) refuse(row, file, fault);  // A missing bracket made the row run on.
+[[noreturn]] void refuse_size(const RawRow& row, const Path& file, FileLayout::Kind kind) {
+  const char* remedy = kind == FileLayout::Kind::kTable ? " Look for a quote that is never closed." : "";
+  if (kind == FileLayout::Kind::kJson) {
+    remedy = " If it is an object around all the rows, keep only their list.";
+    try {
+      parse_data_json(row.text);
+    } catch (const JsonFault& fault) {
+      if (fault.offset < row.text.size()) refuse(row, file, fault);  // A missing bracket made the row run on.
+    }
   }
-  throw UserError(
-      fmt::format("{}:{}:{}: this row is larger than {}, which is the limit. Shorten it. If it is an object around all "
-                  "the rows, keep only their list.",
-                  file.string(), row.line, row.column, format_bytes(kMaxRowSize)));
+  throw UserError(fmt::format("{}:{}:{}: this row is larger than {}, which is the limit. Shorten it.{}", file.string(),
+                              row.line, row.column, format_bytes(kMaxRowSize), remedy));
+}
+
+// The size of the object or string that `text` starts with, or kNone if it goes on.
+std::size_t size_of_value(std::string_view text) {
+  int64_t depth = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '"') {
+      for (++at; at < text.size() && text[at] != '"'; at += text[at] == '\\' ? 2 : 1) {
+        if (text[at] == '\n') return at + 1;  // A quote is missing, and the brackets that follow mean nothing.
+      }
+      if (depth == 0 && at < text.size()) return at + 1;
+    } else if (text[at] == '{' || text[at] == '[') {
+      ++depth;
+    } else if ((text[at] == '}' || text[at] == ']') && --depth == 0) {
+      return at + 1;
+    }
+  }
+  return kNone;
+}
+
+const std::string& checked(const std::string& text, const Path& file, int64_t line) {
+  if (const std::size_t at = find_invalid_utf8(text); at != kNone) {
+    throw UserError(fmt::format(
+        "{}:{}: the byte 0x{:02X} is not UTF-8, and the file does not say which encoding it is in. Save the "
+        "file as UTF-8, or convert it, as in `iconv -f GBK -t UTF-8`.",
+        file.string(), line, static_cast<unsigned char>(text[at])));
+  }
+  return text;
+}
+
+Json text_row(Json text) {
+  Json row;
+  row["text"] = std::move(text);
+  return row;
 }
 
 }  // namespace
 
-Json parse_row(const RawRow& row, const Path& file) {
-  try {
-    return parse_data_json(row.text);
-  } catch (const JsonFault& fault) {
-    refuse(row, file, fault);
+RowReader::RowReader(const Path& path, const ExpectedContent& expected) : stream_(path) {
+  while (trim(stream_.window()).empty() && !stream_.complete()) {
+    stream_.consume(stream_.window().size());
+    stream_.extend();
   }
-}
-
-RowReader::RowReader(const Path& path) : file_(File::open_for_reading(path)), size_(file_.size()) {
-  peek();
-  if (block_.starts_with(kByteOrderMark)) at_ = kByteOrderMark.size();
-  if (block_.starts_with("\xFF\xFE") || block_.starts_with("\xFE\xFF") ||
-      block_.substr(0, 2).find('\0') != std::string::npos) {
-    throw UserError(fmt::format("{}: this is UTF-16, or not text at all. Save it as UTF-8.", path.string()));
-  }
-  if (block_.starts_with("version https://git-lfs")) {
-    throw UserError(fmt::format("{}: this is a Git LFS pointer, not the data. Run `git lfs pull`.", path.string()));
-  }
-}
-
-int RowReader::peek() {
-  if (at_ == block_.size()) {
-    const Bytes size = std::min(kBlockSize, size_ - loaded_);
-    if (size.count == 0) return kEnd;
-    block_.resize(size.count);
-    file_.read_at(loaded_, block_.data(), size);
-    loaded_ += size;
-    at_ = 0;
-  }
-  return static_cast<unsigned char>(block_[at_]);
-}
-
-void RowReader::advance() {
-  ++column_;
-  if (block_[at_++] == '\n') {
-    ++line_;
-    column_ = 1;
-  }
-}
-
-int RowReader::skip_space() {
-  int byte = peek();
-  for (; byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t'; byte = peek()) advance();
-  return byte;
-}
-
-void RowReader::expected(std::string_view what) {
-  const int byte = peek();
-  const std::string found = byte == kEnd   ? "the end of the file"
-                            : byte >= 0x80 ? fmt::format("the byte 0x{:02X}", byte)
-                                           : in_quotes(block_.substr(at_, 1));
-  throw UserError(
-      fmt::format("{}:{}:{}: expected {}, but found {}. Correct the file at or just before that place: it must hold "
-                  "one JSON array of objects, or one object on each line.",
-                  file_.path().string(), line_, column_, what, found));
+  layout_ = detect_layout(stream_, expected);
+  stream_.consume(layout_.start);
 }
 
 std::optional<RawRow> RowReader::next() {
-  int byte = skip_space();
-  if (state_ == State::kStart && byte != '[') state_ = State::kInLines;
-  if (state_ == State::kInLines) return byte == kEnd ? std::nullopt : std::optional(read_object());
+  if (layout_.kind == FileLayout::Kind::kJson) return next_json();
+  return layout_.kind == FileLayout::Kind::kTable ? next_record() : next_line();
+}
 
-  if (state_ == State::kStart) {
-    state_ = State::kInArray;
-    advance();
-    if (skip_space() != ']') return read_object();
-    byte = ']';
+Json RowReader::parse(const RawRow& row) const {
+  const Path& file = stream_.path();
+  if (layout_.kind == FileLayout::Kind::kLines) return text_row(checked(row.text, file, row.line));
+  if (layout_.kind == FileLayout::Kind::kJson) {
+    try {
+      Json value = parse_loose_json(row.text);
+      if (value.is_string()) return text_row(std::move(value));
+      return value;
+    } catch (const JsonFault& fault) {
+      refuse(row, file, fault);
+    }
   }
-  if (state_ == State::kInArray) {
-    if (byte != ',' && byte != ']') expected("a comma or the closing ]");
-    advance();
-    if (skip_space() == ']' && byte == ',') expected("another row after the comma");
-    if (byte == ',') return read_object();
-    state_ = State::kAfterArray;
+  const char separator = layout_.style.separator;
+  if (row.record.stray_quote && separator != '\t' && separator != '\n') {
+    throw BadRow("a quote inside a quoted cell is not doubled");
   }
-  if (peek() != kEnd) expected("nothing after the closing ]");
+  Json object = Json::object();
+  const std::vector<std::string>& header = layout_.header;
+  for (std::size_t i = 0; i < row.record.cells.size(); ++i) {
+    const std::string& cell = checked(row.record.cells[i], file, row.line);
+    if (i < header.size() && !header[i].empty()) {
+      object[header[i]] = cell;
+    } else if (i + 1 >= header.size() && !trim(cell).empty()) {
+      throw BadRow("there are more cells than the header names; a cell with a separator in it needs quotes");
+    }
+  }
+  return object;
+}
+
+// The window holds the start of a row, and no more than that row.
+bool RowReader::extend_row() {
+  if (std::ssize(stream_.window()) > kMaxRowSize.count) take(stream_.window().size());
+  return stream_.extend();
+}
+
+RawRow RowReader::take(std::size_t bytes) {
+  RawRow row{
+      .text = std::string(stream_.window().substr(0, bytes)), .line = stream_.line(), .column = stream_.column()};
+  if (row.size() > kMaxRowSize) refuse_size(row, stream_.path(), layout_.kind);
+  stream_.consume(bytes);
+  return row;
+}
+
+std::optional<RawRow> RowReader::next_line() {
+  while (!stream_.window().empty() || !stream_.complete()) {
+    const std::size_t end = stream_.window().find('\n');
+    if (end == kNone && extend_row()) continue;
+    RawRow row = take(end);
+    stream_.consume(1);
+    if (!trim(row.text).empty()) return row;
+  }
   return std::nullopt;
 }
 
-RawRow RowReader::read_object() {
-  if (peek() != '{') expected("the { that starts a row");
-  RawRow row{.line = line_, .column = column_};
-  int64_t depth = 0;
-  bool in_string = false;
-  bool escaped = false;
-  for (int byte = peek(); byte != kEnd; byte = peek()) {
-    if (std::ssize(row.text) == kMaxRowSize.count) refuse_size(row, file_.path());
-    row.text += static_cast<char>(byte);
-    advance();
-    if (in_string) {
-      if (byte == '\n') break;  // A quote is missing, and the brackets that follow mean nothing.
-      in_string = escaped || byte != '"';
-      escaped = !escaped && byte == '\\';
-    } else if (byte == '"') {
-      in_string = true;
-    } else if (byte == '{' || byte == '[') {
-      ++depth;
-    } else if ((byte == '}' || byte == ']') && --depth == 0) {
-      break;
+std::optional<RawRow> RowReader::next_record() {
+  while (!stream_.window().empty() || !stream_.complete()) {
+    std::optional<TableRecord> record = cut_record(stream_.window(), stream_.complete(), layout_.style);
+    if (!record) {
+      if (extend_row()) continue;
+      throw UserError(fmt::format("{}:{}: a quote in this row is never closed. Close it, or double it if it is text.",
+                                  stream_.path().string(), stream_.line()));
+    }
+    RawRow row = take(record->size);
+    const bool closing_fence = trim(row.text) == "```";
+    if (record->blank() || record->cells == layout_.header || closing_fence) continue;
+    row.text.clear();
+    row.record = std::move(*record);
+    return row;
+  }
+  return std::nullopt;
+}
+
+int RowReader::skip_space() {
+  while (true) {
+    stream_.consume(stream_.window().find_first_not_of(" \n\t"));
+    const std::string_view rest = stream_.window();
+    if (rest.size() < kByteOrderMark.size() && stream_.extend()) continue;
+    if (rest.starts_with(kByteOrderMark)) {
+      stream_.consume(kByteOrderMark.size());
+    } else if (is_comment_line(rest)) {
+      const std::size_t end = rest.find('\n');
+      if (end != kNone || !extend_row()) stream_.consume(end);
+    } else {
+      return rest.empty() ? kEnd : static_cast<unsigned char>(rest.front());
     }
   }
-  return row;
+}
+
+void RowReader::expected(std::string_view what) {
+  const int byte = skip_space();
+  const std::string found = byte == kEnd   ? "the end of the file"
+                            : byte >= 0x80 ? fmt::format("the byte 0x{:02X}", byte)
+                                           : in_quotes(stream_.window().substr(0, 1));
+  throw UserError(
+      fmt::format("{}:{}:{}: expected {}, but found {}. Correct the file at or just before that place: it must hold "
+                  "one JSON array of objects, or one object on each line.",
+                  stream_.path().string(), stream_.line(), stream_.column(), what, found));
+}
+
+std::optional<RawRow> RowReader::next_json() {
+  int byte = skip_space();
+  if (state_ == State::kStart) {
+    state_ = byte == '[' ? State::kInArray : State::kInSequence;
+    if (byte == '[') stream_.consume(1);
+  } else if (state_ != State::kAfterArray && byte == ',') {
+    stream_.consume(1);
+  } else if (state_ == State::kInArray && byte != ']') {
+    expected("a comma or the closing ]");
+  }
+  byte = skip_space();
+  if (state_ == State::kInArray && byte == ']') {
+    state_ = State::kAfterArray;
+    stream_.consume(1);
+    byte = skip_space();
+  }
+  if (byte == kEnd && state_ != State::kInArray) return std::nullopt;
+  if (state_ == State::kAfterArray) expected("nothing after the closing ]");
+  if (byte != '{' && (byte != '"' || state_ != State::kInArray)) expected("the { that starts a row");
+  return read_value();
+}
+
+RawRow RowReader::read_value() {
+  std::size_t size = size_of_value(stream_.window());
+  while (size == kNone && extend_row()) size = size_of_value(stream_.window());
+  return take(size);
 }
 
 }  // namespace shardfit

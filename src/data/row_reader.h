@@ -1,51 +1,55 @@
-// Cuts a file of JSON objects into rows without parsing them, so that other threads can. Whatever the file's name,
-// it may hold one array of objects, or objects one after another as in JSON Lines.
+// Cuts a data file into rows without parsing them, so that other threads can. Whatever its name, it may hold a JSON
+// array, JSON objects one after another, a table with a header, or a text on each line.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "base/files.h"
 #include "base/json.h"
+#include "data/file_layout.h"
 
 namespace shardfit {
 
 constexpr Bytes kMaxRowSize = mib(16);
 
 struct RawRow {
-  std::string text;
-  int64_t line = 0;  // Where it starts, from 1. Columns count bytes.
+  std::string text;    // Of JSON or a line.
+  TableRecord record;  // Of a table.
+  int64_t line = 0;    // Where it starts, from 1. Columns count bytes.
   int64_t column = 0;
-};
 
-// Throws UserError with file, line and column.
-Json parse_row(const RawRow& row, const Path& file);
+  Bytes size() const { return {static_cast<int64_t>(text.size() + record.size)}; }
+};
 
 // Holds one row and one block of the file at a time.
 class RowReader {
  public:
-  explicit RowReader(const Path& path);  // Throws UserError.
+  RowReader(const Path& path, const ExpectedContent& expected);  // Throws UserError.
 
-  // Empty at the end. Throws UserError for what is wrong between rows; what is wrong inside one is left to parse_row.
+  const FileLayout& layout() const { return layout_; }
+
+  // Empty at the end. Throws UserError for what is wrong between rows; what is wrong inside one is left to parse().
   std::optional<RawRow> next();
+
+  // An object; a plain text is its field "text". Throws UserError with file and line, or BadRow for a record that does
+  // not fit the header. May be called from any thread.
+  Json parse(const RawRow& row) const;
 
  private:
   static constexpr int kEnd = -1;
-  enum class State { kStart, kInArray, kAfterArray, kInLines };
+  enum class State { kStart, kInArray, kAfterArray, kInSequence };
 
-  int peek();
-  void advance();
-  int skip_space();  // Returns the byte that follows.
-  RawRow read_object();
+  std::optional<RawRow> next_json();
+  std::optional<RawRow> next_record();
+  std::optional<RawRow> next_line();
+  int skip_space();  // And comments. Returns the byte that follows.
+  RawRow read_value();
+  RawRow take(std::size_t bytes);
+  bool extend_row();
   [[noreturn]] void expected(std::string_view what);
 
-  File file_;
-  Bytes size_;
-  Bytes loaded_;
-  std::string block_;
-  std::size_t at_ = 0;  // In block_.
-  int64_t line_ = 1;
-  int64_t column_ = 1;
+  TextStream stream_;
+  FileLayout layout_;
   State state_ = State::kStart;
 };
 

@@ -4,7 +4,6 @@
 #include <bit>
 #include <limits>
 #include <numeric>
-#include <random>
 
 #include "base/error.h"
 
@@ -14,7 +13,6 @@ namespace {
 using std::int64_t;
 using std::uint32_t;
 using std::uint64_t;
-__extension__ using Uint128 = unsigned __int128;
 
 // NumPy's SeedSequence(seed).generate_state(4, uint64).
 std::array<uint64_t, 4> expand_seed(uint64_t seed) {
@@ -44,62 +42,70 @@ std::array<uint64_t, 4> expand_seed(uint64_t seed) {
   return words;
 }
 
-// PCG XSL-RR 128/64, which NumPy hands out in halves, the low one first.
-class Pcg64 {
- public:
-  explicit Pcg64(uint64_t seed) {
-    const std::array<uint64_t, 4> words = expand_seed(seed);
-    increment_ = wide(words[2], words[3]) << 1 | 1;
-    state_ = increment_ + wide(words[0], words[1]);
-    advance();
-  }
+// Uniform in [0, largest], by masking and rejection.
+template <class Draw>
+uint32_t masked(uint32_t largest, const Draw& draw) {
+  if (largest == 0) return 0;
+  const auto mask = static_cast<uint32_t>((uint64_t{1} << std::bit_width(largest)) - 1);
+  uint32_t value = draw() & mask;
+  while (value > largest) value = draw() & mask;
+  return value;
+}
 
-  // Uniform in [0, largest], by masking and rejection.
-  uint32_t up_to(uint32_t largest) {
-    const auto mask = static_cast<uint32_t>((uint64_t{1} << std::bit_width(largest)) - 1);
-    uint32_t value = next() & mask;
-    while (value > largest) value = next() & mask;
-    return value;
-  }
+}  // namespace
 
- private:
-  static constexpr Uint128 wide(uint64_t high, uint64_t low) { return Uint128{high} << 64 | low; }
+NumpyGenerator::NumpyGenerator(uint64_t seed) {
+  const std::array<uint64_t, 4> words = expand_seed(seed);
+  increment_ = (Uint128{words[2]} << 64 | words[3]) << 1 | 1;
+  state_ = increment_ + (Uint128{words[0]} << 64 | words[1]);
+  next_word();
+}
 
-  void advance() { state_ = state_ * wide(0x2360ed051fc65da4, 0x4385df649fccf645) + increment_; }
+uint64_t NumpyGenerator::next_word() {
+  state_ = state_ * (Uint128{0x2360ed051fc65da4} << 64 | 0x4385df649fccf645) + increment_;
+  return std::rotr(static_cast<uint64_t>(state_ >> 64 ^ state_), static_cast<int>(state_ >> 122));
+}
 
-  uint32_t next() {
-    half_left_ = !half_left_;
-    if (!half_left_) return output_ >> 32;
-    advance();
-    output_ = std::rotr(static_cast<uint64_t>(state_ >> 64 ^ state_), static_cast<int>(state_ >> 122));
-    return static_cast<uint32_t>(output_);
-  }
+uint32_t NumpyGenerator::next_half() {
+  half_left_ = !half_left_;
+  if (!half_left_) return word_ >> 32;
+  word_ = next_word();
+  return static_cast<uint32_t>(word_);
+}
 
-  Uint128 state_ = 0;
-  Uint128 increment_ = 0;
-  uint64_t output_ = 0;
-  bool half_left_ = false;
-};
+uint32_t NumpyGenerator::up_to(uint32_t largest) {
+  return masked(largest, [this] { return next_half(); });
+}
 
-std::vector<int64_t> identity(int64_t count) {
+double NumpyGenerator::uniform() { return static_cast<double>(next_word() >> 11) * 0x1p-53; }
+
+int64_t NumpyRandomState::below(int64_t count) {
+  return masked(count - 1, [this] { return random_(); });
+}
+
+std::vector<int64_t> NumpyRandomState::permutation(int64_t count) {
+  std::vector<int64_t> order = identity_permutation(count);
+  for (int64_t i = count - 1; i > 0; --i) std::swap(order[i], order[below(i + 1)]);
+  return order;
+}
+
+std::vector<int64_t> identity_permutation(int64_t count) {
   SHARDFIT_ASSERT(count >= 0 && count <= std::numeric_limits<uint32_t>::max());
   std::vector<int64_t> order(count);
   std::iota(order.begin(), order.end(), 0);
   return order;
 }
 
-}  // namespace
-
 std::vector<int64_t> torch_permutation(int64_t count, uint64_t seed) {
-  std::vector<int64_t> order = identity(count);
+  std::vector<int64_t> order = identity_permutation(count);
   std::mt19937 random(static_cast<uint32_t>(seed));
   for (int64_t i = 0; i + 1 < count; ++i) std::swap(order[i], order[i + random() % (count - i)]);
   return order;
 }
 
 std::vector<int64_t> numpy_permutation(int64_t count, uint64_t seed) {
-  std::vector<int64_t> order = identity(count);
-  Pcg64 random(seed);
+  std::vector<int64_t> order = identity_permutation(count);
+  NumpyGenerator random(seed);
   for (int64_t i = count - 1; i > 0; --i) std::swap(order[i], order[random.up_to(i)]);
   return order;
 }

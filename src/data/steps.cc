@@ -23,9 +23,13 @@ int64_t rounds_per_epoch(const BatchSettings& settings, int64_t rows, int ranks)
 }  // namespace
 
 StepSchedule::StepSchedule(const BatchSettings& settings, int64_t rows, int ranks)
-    : settings_(settings), rows_(rows), ranks_(ranks) {
+    : settings_(settings), rows_(settings.drop_uneven && ranks > 0 ? round_down(rows, ranks) : rows), ranks_(ranks) {
   SHARDFIT_ASSERT(ranks > 0 && settings.rows_per_rank > 0 && settings.accumulation > 0);
   if (rows <= 0) throw UserError("There are no training rows. Check `dataset`, `max_samples` and `val_size`.");
+  if (rows_ == 0) {
+    throw UserError(fmt::format("The data has {}, and each of the {} needs one. Add rows, or use fewer ranks.",
+                                counted(rows, "row"), counted(ranks, "rank")));
+  }
   if (static_cast<double>(settings.rows_per_rank) * settings.accumulation * ranks > kLargestCount) {
     throw UserError(
         "A step would have more than 10^15 rows. Lower `per_device_train_batch_size` or "
@@ -33,7 +37,7 @@ StepSchedule::StepSchedule(const BatchSettings& settings, int64_t rows, int rank
   }
   rows_per_step_ = settings.rows_per_rank * settings.accumulation * ranks;
 
-  const int64_t rounds = rounds_per_epoch(settings, rows, ranks);
+  const int64_t rounds = rounds_per_epoch(settings, rows_, ranks);
   if (rounds == 0) {
     throw UserError(
         fmt::format("`dataloader_drop_last` leaves nothing to train on: the data has {}, and one batch of {} on {} "
@@ -41,7 +45,7 @@ StepSchedule::StepSchedule(const BatchSettings& settings, int64_t rows, int rank
                     counted(rows, "row"), settings.rows_per_rank, counted(ranks, "rank"),
                     with_commas(settings.rows_per_rank * ranks)));
   }
-  rows_per_epoch_ = std::min(rows, rounds * settings.rows_per_rank * ranks);
+  rows_per_epoch_ = std::min(rows_, rounds * settings.rows_per_rank * ranks);
   steps_per_epoch_ = ceil_div(rounds, settings.accumulation);
 
   const double steps =
@@ -57,7 +61,8 @@ std::vector<int64_t> StepSchedule::rows_of(int64_t step) {
   SHARDFIT_ASSERT(step >= 0);
   const int64_t epoch = step / steps_per_epoch_;
   if (epoch != shuffled_epoch_) {
-    order_ = torch_permutation(rows_, static_cast<std::uint64_t>(settings_.shuffle_seed) + epoch);
+    order_ = settings_.shuffle ? torch_permutation(rows_, static_cast<std::uint64_t>(settings_.shuffle_seed) + epoch)
+                               : identity_permutation(rows_);
     shuffled_epoch_ = epoch;
   }
   const int64_t first = step % steps_per_epoch_ * rows_per_step_;

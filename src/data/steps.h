@@ -25,7 +25,7 @@ class StepSchedule {
 
  private:
   BatchSettings settings_;
-  int64_t rows_;
+  int64_t rows_;  // With drop_uneven, without the last ones that do not divide among the ranks.
   int ranks_;
   int64_t rows_per_step_ = 0;
   int64_t rows_per_epoch_ = 0;  // Fewer than rows_ with drop_last.

@@ -1,71 +1,41 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "base/error.h"
-#include "data/dataset.h"
+#include "data/token_file.h"
 
 namespace shardfit {
-namespace {
-
-template <class T>
-Bytes held_by(const std::vector<T>& items) {
-  return {static_cast<int64_t>(items.capacity() * sizeof(T))};
-}
-
-}  // namespace
 
 int32_t count_targets(std::span<const int32_t> labels) {
   return labels.empty() ? 0 : std::ssize(labels) - 1 - std::ranges::count(labels.subspan(1), kNoLabel);
 }
 
-void TokenRows::add(std::span<const int32_t> ids, std::span<const int32_t> labels, const std::string& file,
-                    int64_t line) {
-  SHARDFIT_ASSERT(ids.size() == labels.size() && std::ssize(ids) <= std::numeric_limits<int32_t>::max());
-  if (files_.empty() || files_.back() != file) files_.push_back(file);
-  append(ids, labels, line, std::ssize(files_) - 1);
+TokenRows::TokenRows(std::shared_ptr<const TokenFile> file, const RowPlace* places, int64_t count)
+    : file_(std::move(file)), places_(places), sizes_(count) {
+  for (int64_t row = 0; row < count; ++row) sizes_[row] = places[row].size;
 }
 
-void TokenRows::append(std::span<const int32_t> ids, std::span<const int32_t> labels, int64_t line, int32_t file) {
-  places_.push_back({std::ssize(ids_), line, file});
-  sizes_.push_back({static_cast<int32_t>(ids.size()), count_targets(labels)});
-  ids_.insert(ids_.end(), ids.begin(), ids.end());
-  labels_.insert(labels_.end(), labels.begin(), labels.end());
-}
-
-TokenRows TokenRows::select(const RowList& rows) const {
-  int64_t tokens = 0;
-  for (const int64_t row : rows) tokens += sizes_.at(row).tokens;
-  TokenRows chosen;
-  chosen.files_ = files_;
-  chosen.ids_.reserve(tokens);
-  chosen.labels_.reserve(tokens);
-  chosen.sizes_.reserve(rows.size());
-  chosen.places_.reserve(rows.size());
-  for (const int64_t row : rows) chosen.append(ids(row), labels(row), places_[row].line, places_[row].file);
-  return chosen;
+const RowPlace& TokenRows::place(int64_t row) const {
+  SHARDFIT_ASSERT(row >= 0 && row < count());
+  return places_[row];
 }
 
 std::span<const int32_t> TokenRows::ids(int64_t row) const {
-  const int64_t first = places_.at(row).first_token;
-  return std::span(ids_).subspan(first, sizes_[row].tokens);
+  const RowPlace& where = place(row);
+  return file_->content.as<int32_t>().subspan(where.first_token, where.size.tokens);
 }
 
 std::span<const int32_t> TokenRows::labels(int64_t row) const {
-  const int64_t first = places_.at(row).first_token;
-  return std::span(labels_).subspan(first, sizes_[row].tokens);
+  const std::span<const int32_t> own = ids(row);
+  return {own.data() + (place(row).has_labels != 0 ? own.size() : 0), own.size()};
 }
 
 std::string TokenRows::origin(int64_t row) const {
-  const Place& place = places_.at(row);
-  return fmt::format("{}:{}", files_[place.file], place.line);
+  const RowPlace& where = place(row);
+  return fmt::format("{}:{}", file_->origins[where.file], where.line);
 }
 
-Bytes TokenRows::memory() const {
-  Bytes total = held_by(ids_) + held_by(labels_) + held_by(sizes_) + held_by(places_) + held_by(files_);
-  for (const std::string& file : files_) total += Bytes{static_cast<int64_t>(file.capacity())};
-  return total;
-}
+Bytes TokenRows::memory() const { return Bytes{sizeof(RowSize)} * count(); }
 
 }  // namespace shardfit

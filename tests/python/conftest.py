@@ -5,6 +5,14 @@ pytest.register_assert_rewrite("jobs", "program")
 import program  # noqa: E402
 
 
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    """Keeps the tests' tokens out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shardfit():
     """shardfit(*args, env=None, check=True, cwd=None, timeout=120) -> CompletedProcess, with its output as text."""

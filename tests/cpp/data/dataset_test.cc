@@ -9,86 +9,10 @@
 #include "data/json_value.h"
 #include "data/row_reader.h"
 #include "data/tools.h"
-#include "support/files.h"
+#include "data_fixture.h"
 
-namespace shardfit {
+namespace shardfit::data_test {
 namespace {
-
-using testing::AllOf;
-using testing::ElementsAre;
-using testing::EndsWith;
-using testing::HasSubstr;
-using testing::IsEmpty;
-
-constexpr int32_t kImStart = 256;
-constexpr int32_t kImEnd = 257;
-constexpr int32_t kEndOfText = 258;
-constexpr int32_t kVocabulary = 259;
-
-// One token for each byte, with the byte as its id, and three special ones.
-Tokenizer byte_tokenizer(const test::TempDir& dir, const std::string& chat_template = "") {
-  Json file = Json::parse(R"({"model": {"type": "BPE", "merges": []}, "decoder": {"type": "ByteLevel"},
-                              "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}})");
-  for (int byte = 0, spare = 256; byte < 256; ++byte) {
-    const int code = (byte > 32 && byte < 127) || (byte > 160 && byte != 173) ? byte : spare++;
-    const std::string letter =
-        code < 128 ? std::string(1, code) : std::string{char(0xC0 | code >> 6), char(0x80 | (code & 63))};
-    file["model"]["vocab"][letter] = byte;
-  }
-  int32_t id = kImStart;
-  for (const char* token : {"<|im_start|>", "<|im_end|>", "<|endoftext|>"}) {
-    file["added_tokens"].push_back({{"id", id++}, {"content", token}, {"special", true}, {"normalized", false}});
-  }
-  dir.write("tokenizer.json", file.dump());
-  dir.write("tokenizer_config.json", Json{{"eos_token", "<|endoftext|>"}, {"chat_template", chat_template}}.dump());
-  return Tokenizer(dir.path());
-}
-
-std::string numbered_rows(int first, int count) {
-  std::string text;
-  for (int i = first; i < first + count; ++i)
-    text += R"({"instruction": "q", "output": ")" + std::to_string(i) + "\"}\n";
-  return text;
-}
-
-class Data : public testing::Test {
- protected:
-  void describe(const std::string& extra) {
-    dir.write("dataset_info.json", R"({"set": {"file_name": "rows.json")" + (extra.empty() ? "" : "," + extra) + "}}");
-  }
-  Dataset load(const std::string& rows, const std::string& extra = "") {
-    describe(extra);
-    dir.write("rows.json", rows);
-    return load_dataset(settings, tokenizer, kVocabulary, 3);
-  }
-  std::string refusal(const std::string& rows, const std::string& extra = "") {
-    return test::refusal([&] { load(rows, extra); });
-  }
-
-  // The row's text, with what is learned between « and ».
-  std::string marked(const TokenRows& rows, int64_t row = 0) const {
-    std::string text;
-    bool learned = false;
-    for (std::size_t t = 0; t < rows.ids(row).size(); ++t) {
-      if (learned != (rows.labels(row)[t] != kNoLabel)) text += learned ? "»" : "«";
-      learned = rows.labels(row)[t] != kNoLabel;
-      text += tokenizer.decode((learned ? rows.labels(row) : rows.ids(row)).subspan(t, 1));
-    }
-    return text + (learned ? "»" : "");
-  }
-  std::vector<int> numbers(const TokenRows& rows) const {
-    std::vector<int> found;
-    found.reserve(rows.count());
-    for (int64_t row = 0; row < rows.count(); ++row) {
-      found.push_back(std::stoi(tokenizer.decode(rows.ids(row).subspan(20))));
-    }
-    return found;
-  }
-
-  test::TempDir dir;
-  Tokenizer tokenizer = byte_tokenizer(dir);
-  DataSettings settings{.dir = dir.path(), .datasets = {"set"}, .template_name = "chatml"};
-};
 
 TEST_F(Data, AlpacaRowsLearnEveryAnswerAndNothingElse) {
   const Dataset data =
@@ -179,13 +103,17 @@ TEST_F(Data, ColumnsOnceNamedUnsetTheRestAndThatIsReported) {
 }
 
 TEST_F(Data, WhatIsNotSupportedIsRefusedByName) {
-  dir.write("rows.csv", "instruction,output\nq,a\n");
+  dir.write("rows.bin", "PAR1\x15\x04");
   const std::vector<std::pair<std::string, std::string>> cases = {
       {R"("hf_hub_url": "a/b")", "hf_hub_url"},     {R"("ranking": true)", "ranking"},
       {R"("num_samples": 0)", "num_samples"},       {R"("columns": {"images": "i"})", "images"},
-      {R"("formatting": "openai")", "openai"},      {R"("file_name": "rows.csv")", "rows.csv is not"},
+      {R"("formatting": "chat")", "chat"},          {R"("file_name": "rows.bin")", "from_parquet"},
       {R"("file_name": "gone.json")", "gone.json"}, {R"("columns": [])", "must be an object"}};
   for (const auto& [entry, named] : cases) EXPECT_THAT(refusal(numbered_rows(0, 1), entry), HasSubstr(named));
+  settings.datasets = {"someone/some-rows"};
+  EXPECT_THAT(refusal(""), HasSubstr("datasets.load_dataset("));
+  settings.datasets = {"set#many"};
+  EXPECT_THAT(refusal(""), HasSubstr("what follows #"));
   settings.datasets = {"sett"};
   EXPECT_THAT(refusal(""), HasSubstr(R"(Did you mean "set")"));
 }
@@ -197,7 +125,7 @@ TEST_F(Data, BrokenFilesAreRefusedWithLineAndColumn) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"[" + good + ",\n  {\"a\": 1,\n   \"b\" 2}]", "rows.json:3:8:"},
       {"[" + good + "\n " + good + "]", "rows.json:2:2: expected a comma"},
-      {"[" + good + ",]", "another row after the comma"},
+      {"[" + good + ",,]", "the { that starts a row"},
       {"[" + good, "the end of the file"},
       {"[" + good + "]\n]", "rows.json:2:1:"},
       {good + "\n{\"a\": 1\n" + good, "rows.json:3:1: the row that starts on line 2"},
@@ -207,6 +135,12 @@ TEST_F(Data, BrokenFilesAreRefusedWithLineAndColumn) {
       {"{\"a\":" + std::string(100000, '['), "nested more than"},
       {wide, "more than 1000 keys"},
       {"{\"a\": \"" + std::string(kMaxRowSize.count, 'x') + "\"}", "larger than 16"},
+      {"instruction,output\nq,a\nq,\"open\n", "rows.json:3: a quote in this row is never closed"},
+      {"instruction,output\nq,caf\xE9\n", "rows.json:2: the byte 0xE9 is not UTF-8"},
+      {"instruction,output,output\nq,a,b\n", "two columns are named"},
+      {"first,second\nq,a\n", "names a known column"},
+      {"\"instruction\": \"q\"}\n" + good, "rows.json:1:1: expected the {"},
+      {"", "has no rows"},
       {" [ ] ", "has no rows"}};
   for (const auto& [text, named] : cases) EXPECT_THAT(refusal(text), HasSubstr(named));
 }
@@ -218,16 +152,36 @@ RC_GTEST_PROP(RowReader, FindsEveryRowAndItsLineInAnyLayout, (bool array, bool m
   std::string file = std::string(mark ? "\xEF\xBB\xBF" : "") + (array ? "[" : "");
   std::vector<std::pair<Json, int64_t>> rows;
   for (const std::string& text : *rc::gen::container<std::vector<std::string>>(text_of("\\\"{}[],\na"))) {
-    file += (array && !rows.empty() ? "," : "") + *text_of(" \r\n\t");
+    file += (array && !rows.empty() ? "," : "") + *text_of(" \n\t") + (*rc::gen::arbitrary<bool>() ? "\r\n" : "");
     rows.emplace_back(Json{{text, Json::array({text, Json::object()})}}, std::ranges::count(file, '\n') + 1);
     file += rows.back().first.dump(pretty ? 1 : -1);
   }
   const test::TempDir dir;
-  RowReader reader(dir.write("rows", file + (array ? "]\r\n" : "")));
+  RowReader reader(dir.write("rows", file + (array ? "]\r\n" : "")), {{"a", "b"}});
   for (const auto& [value, line] : rows) {
     const RawRow row = reader.next().value_or(RawRow{});
     RC_ASSERT(row.line == line);
-    RC_ASSERT(parse_row(row, "rows").dump() == value.dump());
+    RC_ASSERT(reader.parse(row).dump() == value.dump());
+  }
+  RC_ASSERT(!reader.next().has_value());
+}
+
+RC_GTEST_PROP(RowReader, GivesBackEveryCellOfATable, ()) {
+  const char separator = *rc::gen::elementOf(std::string(",;\t|"));
+  const auto cell = rc::gen::container<std::string>(rc::gen::elementOf(std::string("\",;\t|\n x")));
+  const auto rows = *rc::gen::container<std::vector<std::pair<std::string, std::string>>>(rc::gen::pair(cell, cell));
+  const auto quoted = [&](const std::string& text) {
+    if (text.find_first_of(std::string("\"\n") + separator) == std::string::npos) return text;
+    std::string doubled;
+    for (const char letter : text) doubled.append(letter == '"' ? 2 : 1, letter);
+    return '"' + doubled + '"';
+  };
+  std::string file = std::string("a") + separator + "b\n";
+  for (const auto& [a, b] : rows) file += quoted(a) + separator + quoted(b + "y") + "\r\n";
+  const test::TempDir dir;
+  RowReader reader(dir.write("rows", file), {{"a", "b"}});
+  for (const auto& [a, b] : rows) {
+    RC_ASSERT(reader.parse(reader.next().value_or(RawRow{})).dump() == Json({{"a", a}, {"b", b + "y"}}).dump());
   }
   RC_ASSERT(!reader.next().has_value());
 }
@@ -240,11 +194,11 @@ TEST_F(Data, SetsAndFoldersAreJoinedInOrderAndReadNoFurtherThanNeeded) {
   dir.write("two.jsonl", numbered_rows(10, 5));
   settings.datasets = {"two", "one"};
   settings.max_samples = 3;
-  const Dataset data = load_dataset(settings, tokenizer, kVocabulary, 2);
+  const Dataset data = reload();
   EXPECT_THAT(numbers(data.train), ElementsAre(10, 11, 12, 0, 1, 2));
   EXPECT_THAT(data.train.origin(5), EndsWith("parts/b.jsonl:1"));
   settings.val_size = 0.5;
-  EXPECT_THAT(numbers(preview_dataset(settings, tokenizer, kVocabulary, 4).train), ElementsAre(10, 11, 12, 0));
+  EXPECT_THAT(numbers(preview_dataset(settings, embedding, tokenizer, model, 4).train), ElementsAre(10, 11, 12, 0));
 }
 
 TEST_F(Data, ThreadsKeepTheFilesOrderAndLeaveNoSpareMemory) {
@@ -252,7 +206,7 @@ TEST_F(Data, ThreadsKeepTheFilesOrderAndLeaveNoSpareMemory) {
   const std::vector<int> found = numbers(data.train);
   ASSERT_EQ(found.size(), 9000);
   for (int row = 0; row < 9000; ++row) ASSERT_EQ(found[row], 10000 + row);
-  EXPECT_NEAR(data.train.memory().count, 9000 * (27 * 8 + 32), 500);
+  EXPECT_EQ(data.train.memory().count, 9000 * 8);
 }
 
 TEST_F(Data, HeldOutRowsAreDrawnAsTheDatasetsLibraryDrawsThem) {
@@ -284,18 +238,16 @@ TEST_F(Data, ATemplateThatDoesNotSuitTheModelIsReported) {
   tokenizer = byte_tokenizer(dir, "[INST] {{ messages[0].content }} [/INST]");
   EXPECT_THAT(load(row).warnings, ElementsAre(HasSubstr("own chat template does not use <|im_start|>")));
   settings.template_name = "llama3";
-  EXPECT_THAT(refusal(row), AllOf(HasSubstr("not this model's own"), HasSubstr("<|eot_id|>")));
-  for (const char* name : {"", "qwen25"}) {
-    settings.template_name = name;
-    EXPECT_THAT(refusal(row), HasSubstr("chatml, llama3, qwen, smollm2"));
-  }
+  EXPECT_THAT(load(row).warnings, Contains(HasSubstr("<|eot_id|>")));
+  settings.template_name = "qwen25";
+  EXPECT_THAT(refusal(row), HasSubstr(R"(Did you mean "qwen")"));
 }
 
 TEST_F(Data, ATokenWithoutAnEmbeddingIsRefused) {
   load(R"({"instruction": "<|endoftext|>", "output": "a"})");
-  EXPECT_THAT(test::refusal([&] { load_dataset(settings, tokenizer, kEndOfText, 1); }),
-              AllOf(HasSubstr("rows.json:1"), HasSubstr("<|endoftext|>")));
+  model.vocabulary = kEndOfText;
+  EXPECT_THAT(test::refusal([&] { reload(); }), AllOf(HasSubstr("rows.json:1"), HasSubstr("<|endoftext|>")));
 }
 
 }  // namespace
-}  // namespace shardfit
+}  // namespace shardfit::data_test

@@ -52,6 +52,19 @@ TEST(Steps, DropLastKeepsOnlyWholeMicroBatches) {
   EXPECT_THAT(steps.rows_of(1), ElementsAre(0, 9, 3));
 }
 
+TEST(Steps, RowsThatDoNotDivideAmongRanksAreLeftOutBeforeTheShuffle) {
+  StepSchedule steps({.rows_per_rank = 3, .drop_uneven = true}, 11, 2);
+  EXPECT_THAT(steps.rows_of(0), ElementsAre(2, 6, 1, 8, 4, 5));
+  EXPECT_THAT(steps.rows_of(1), ElementsAre(0, 9, 3, 7));
+  EXPECT_THAT(test::refusal([] { StepSchedule({.drop_uneven = true}, 1, 2); }), HasSubstr("fewer ranks"));
+}
+
+TEST(Steps, WithoutShuffleEachEpochIsInOrder) {
+  StepSchedule steps({.rows_per_rank = 2, .shuffle = false}, 3, 1);
+  EXPECT_THAT(steps.rows_of(2), ElementsAre(0, 1));
+  EXPECT_THAT(steps.rows_of(3), ElementsAre(2));
+}
+
 TEST(Steps, SettingsThatLeaveNoStepAreRefused) {
   EXPECT_THAT(test::refusal([] { StepSchedule({.drop_last = true}, 10, 2); }), HasSubstr("dataloader_drop_last"));
   EXPECT_THAT(test::refusal([] { StepSchedule({.epochs = 0}, 10, 2); }), HasSubstr("num_train_epochs"));

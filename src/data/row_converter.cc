@@ -1,0 +1,153 @@
+#include "data/row_converter.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "data/detected_rows.h"
+#include "data/digest.h"
+#include "data/row_fields.h"
+#include "data/shuffle.h"
+
+namespace shardfit {
+namespace {
+
+constexpr std::size_t kFirstNegative = 2;
+
+bool is_empty(const Conversation& text) {
+  return std::ranges::all_of(text.turns,
+                             [](const Turn& turn) { return trim(turn.prompt).empty() && trim(turn.answer).empty(); });
+}
+
+// LLaMA-Factory pretrains on a row's first prompt.
+std::string pretraining_text(const Json& row, const DataSource& source, ConvertedRow& result) {
+  const Columns& columns = source.columns;
+  if (source.formatting == Formatting::kAlpaca) {
+    if (field(row, columns.prompt).is_null() && field(row, columns.query).is_null()) {
+      throw BadRow(
+          fmt::format("{} is missing or null", in_quotes(columns.prompt.empty() ? columns.query : columns.prompt)));
+    }
+    return joined_prompt(row, columns.prompt, columns.query);
+  }
+  if (source.formatting == Formatting::kDetected && !field(row, "text").is_null()) return required_text(row, "text");
+  Turn turn = std::move(read_conversation(row, source).turns.front());
+  if (turn.prompt.empty()) return std::move(turn.answer);
+  if (!turn.answer.empty()) result.remarks.push_back("only the first prompt is trained on, as LLaMA-Factory pretrains");
+  return std::move(turn.prompt);
+}
+
+void convert_text(const Json& row, const DataSource& source, RowUse use, const RowEncoder* encoder,
+                  ConvertedRow& result) {
+  const std::string text = pretraining_text(row, source, result);
+  result.well_formed = true;
+  if (encoder == nullptr) return;
+  if (use == RowUse::kText) {
+    result.pieces = encoder->encode_text(text);
+  } else {
+    encoder->append_text(text, result.pieces.emplace_back().ids);
+  }
+}
+
+void convert_conversation(const Json& row, const DataSource& source, Task task, const RowEncoder* encoder,
+                          ConvertedRow& result) {
+  Conversation conversation = read_conversation(row, source);
+  result.well_formed = true;
+  result.has_tools = !conversation.tools.empty();
+  if (task == Task::kChat && source.formatting == Formatting::kDetected && conversation.turns.front().prompt.empty()) {
+    result.remarks.push_back("there is no prompt before the first answer");
+  }
+  const bool may_end_with_user =
+      source.rules == DataRules::kSwift && (conversation.turns.size() > 1 || task != Task::kChat);
+  if (conversation.ends_with_user && !may_end_with_user) throw BadRow("the last message has no answer");
+  if (encoder != nullptr) result.pieces = encoder->encode(std::move(conversation));
+}
+
+// The repeats depend on the seed and the anchor alone, not on the row's place or the thread.
+void fix_negative_count(std::vector<EncodedRow>& texts, int64_t wanted, int64_t seed) {
+  const std::size_t own = texts.size() - kFirstNegative;
+  if (own == 0 && wanted > 0) throw BadRow("there is no negative to make up INFONCE_HARD_NEGATIVES from");
+  NumpyGenerator random(digest_of(std::as_bytes(std::span(texts.front().ids))).low + seed);
+  texts.resize(kFirstNegative + wanted);
+  for (std::size_t at = kFirstNegative + own; at < texts.size(); ++at)
+    texts[at] = texts[kFirstNegative + random.up_to(own - 1)];
+}
+
+// Whether any went.
+template <class Text, class Condition>
+bool remove_negatives(std::vector<Text>& texts, const Condition& condition) {
+  const std::size_t before = texts.size();
+  texts.erase(std::remove_if(texts.begin() + kFirstNegative, texts.end(), condition), texts.end());
+  return texts.size() < before;
+}
+
+void convert_example(const Json& row, const EmbeddingSettings& settings, int64_t seed, const RowEncoder* encoder,
+                     ConvertedRow& result) {
+  EmbeddingTexts example = detect_embedding_texts(row);
+  std::vector<Conversation>& texts = example.texts;
+  const auto remark_if = [&](bool condition, const char* text) {
+    if (condition) result.remarks.push_back(text);
+  };
+  result.well_formed = true;
+  if (is_empty(texts[0])) throw BadRow("the anchor is an empty text");
+  if (is_empty(texts[1])) throw BadRow("there is no positive, or it is an empty text");
+  remark_if(example.more_positives, "only the first of several positives is used");
+  const bool pairs = settings.loss != EmbeddingLoss::kInfoNce;
+  if (pairs) {
+    result.score = example.label.value_or(1);
+    if (!std::isfinite(result.score)) throw BadRow(R"("label" is not a number)");
+    remark_if(!example.label, R"(there is no "label", and the pair counts as alike)");
+    remark_if(texts.size() > kFirstNegative, "the negatives are not used, because the loss takes pairs");
+    texts.resize(kFirstNegative);
+  } else {
+    remark_if(example.label == 0.0F,
+              R"(the pair counts as alike although "label" is 0, which only the pair losses read)");
+    remark_if(remove_negatives(texts, is_empty), "a negative is an empty text, and is not used");
+  }
+  if (encoder == nullptr) return;
+
+  std::vector<EncodedRow>& pieces = result.pieces;
+  for (Conversation& text : texts) pieces.push_back(encoder->encode_for_embedding(std::move(text)));
+  remark_if(remove_negatives(pieces, [&](const EncodedRow& text) { return text.ids == pieces[1].ids; }),
+            "a negative is equal to its positive, and is not used");
+  if (!pairs && settings.hard_negatives) fix_negative_count(pieces, *settings.hard_negatives, seed);
+}
+
+void convert_lone_text(const Json& row, const RowEncoder* encoder, ConvertedRow& result) {
+  Conversation text = detect_lone_text(row);
+  if (is_empty(text)) throw BadRow("its text is empty");
+  result.well_formed = true;
+  if (encoder != nullptr) result.pieces.push_back(encoder->encode_for_embedding(std::move(text)));
+}
+
+}  // namespace
+
+RowUse row_use(const DataSettings& settings) {
+  if (settings.task == Task::kEmbedding) return RowUse::kExample;
+  if (settings.task == Task::kChat || settings.rules == DataRules::kSwift) return RowUse::kConversation;
+  return settings.packing ? RowUse::kTextStream : RowUse::kText;
+}
+
+ConvertedRow RowConverter::convert(const Json& row, const DataSource& source, const RowEncoder* encoder) const {
+  ConvertedRow result;
+  try {
+    if (use == RowUse::kConversation) {
+      convert_conversation(row, source, settings.task, encoder, result);
+    } else if (use == RowUse::kExample) {
+      convert_example(row, embedding, settings.split_seed, encoder, result);
+    } else if (use == RowUse::kLoneText) {
+      convert_lone_text(row, encoder, result);
+    } else {
+      convert_text(row, source, use, encoder, result);
+    }
+  } catch (const UnusableRow& bad) {
+    return {.fault = bad.what(), .well_formed = true};
+  } catch (const BadRow& bad) {
+    return {.fault = bad.what(), .well_formed = result.well_formed};
+  }
+  return result;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,45 @@
+// The fields of a row as people write them: names in any case, numbers for text, lists inside a table's cell.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+#include "data/conversation.h"
+
+namespace shardfit {
+
+// A bad row that ms-swift only finds when it tokenises, so that the row still takes its place in the draws.
+class UnusableRow : public BadRow {
+ public:
+  using BadRow::BadRow;
+};
+
+using Names = std::span<const std::string_view>;
+
+// The member of that name, or else of that name in another case. Null pointer if there is none, or if `name` is empty.
+const Json* find_field(const Json& row, std::string_view name);
+const Json& field(const Json& row, std::string_view name);  // Null where find_field() finds none.
+const Json& first_field(const Json& row, Names names);      // The first that is not null.
+
+void rename_fields(Json& row, const std::map<std::string, std::string>& old_to_new);
+
+// These throw BadRow, which names the field.
+
+// A string, a number, a boolean, or a list of parts such as {"type": "text", "text": ...}.
+std::string as_text(const Json& value, std::string_view name);
+std::string required_text(const Json& row, std::string_view name);
+std::string optional_text(const Json& row, std::string_view name);
+
+// `value`, or the list that it spells as text, which is then kept in `parsed`.
+const Json& as_list(const Json& value, std::string_view name, Json& parsed);
+
+// Appends the turns of a list of [prompt, answer] pairs, if the row has one.
+void read_history(const Json& row, std::string_view name, Conversation& conversation);
+
+// Those of the two that are not empty, joined by a newline.
+std::string joined_prompt(const Json& row, std::string_view first, std::string_view second);
+
+}  // namespace shardfit

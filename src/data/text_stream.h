@@ -1,0 +1,51 @@
+// A file of text as UTF-8 with "\n" for every kind of line end, read a block at a time.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "base/files.h"
+
+namespace shardfit {
+
+class TextStream {
+ public:
+  // Reads the first block. Recognises UTF-16 and UTF-32; UTF-8 is passed on unchecked. Throws UserError, with a way to
+  // convert it, for a file that is known not to be text.
+  explicit TextStream(const Path& path);
+
+  // What has been read and not yet consumed. Valid until extend().
+  std::string_view window() const { return std::string_view(text_).substr(at_); }
+  bool complete() const { return loaded_ == size_; }  // Whether the window reaches the end of the file.
+
+  // Reads at least as much again, so that scanning the window afresh each time stays linear. False at the end.
+  bool extend();
+  void consume(std::size_t bytes);
+
+  const Path& path() const { return file_.path(); }
+  int64_t line() const { return line_; }  // Of the window's start, from 1. Columns count bytes.
+  int64_t column() const { return column_; }
+
+ private:
+  std::string widen(std::string_view bytes);
+  void append_with_plain_line_ends(std::string_view text);
+
+  File file_;
+  Bytes size_;
+  Bytes loaded_;
+  int unit_ = 1;  // Bytes in a code unit.
+  bool big_endian_ = false;
+  char32_t high_surrogate_ = 0;
+  bool after_return_ = false;
+  std::string text_;
+  std::size_t at_ = 0;
+  int64_t line_ = 1;
+  int64_t column_ = 1;
+};
+
+// The offset of the first byte that is not valid UTF-8, or npos.
+std::size_t find_invalid_utf8(std::string_view text);
+
+void append_utf8(char32_t code, std::string& text);
+
+}  // namespace shardfit
