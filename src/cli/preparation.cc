@@ -43,7 +43,10 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   stored_ = read_model_spec(folder / "config.json");
   if (purpose == Purpose::kTrain) {
     if (!stored_.cannot_train.empty()) throw UserError(stored_.cannot_train);
-    if (!tuning_inputs_.frozen) check_output_folder(prepared_.job.output, folder);
+    if (!tuning_inputs_.frozen) {
+      for (const Path& adapter : prepared_.job.tuning.adapters) check_input_is_safe(prepared_.job.output, adapter);
+      check_output_folder(prepared_.job.output, folder);
+    }
   }
 
   if (data.task == Task::kEmbedding) {

@@ -84,6 +84,7 @@ int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
   const int ranks = local_rank_count(job.resources);
   Preparation inputs = prepare(std::move(job), embed, true, usable_cores());
   const Hardware node = probe_hardware(inputs.prepared().job, ranks);
+  check_engine_runs(node);
   if (nodes.count > 1) {
     inputs.find_weights();
     finish_preparing(inputs, nodes.index == 0);
@@ -110,10 +111,11 @@ void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& wo
   }
   // One rank of a node fills the token cache while the others wait for it, so it may take all the cores.
   Preparation inputs = prepare(std::move(job), embed, world.rank == 0, usable_cores());
+  const Hardware node = probe_hardware(inputs.prepared().job, world.local_size);
+  check_engine_runs(node);
   inputs.find_weights();
   finish_preparing(inputs, world.rank == 0);
-  run_with_shared_plan(inputs, probe_hardware(inputs.prepared().job, world.local_size), world,
-                       [&world](const std::exception& error) { fail_rank(world, error); });
+  run_with_shared_plan(inputs, node, world, [&world](const std::exception& error) { fail_rank(world, error); });
 }
 
 }  // namespace

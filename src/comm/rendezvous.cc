@@ -19,9 +19,26 @@ Rendezvous::Rendezvous(World world, std::chrono::seconds timeout) : world_(std::
   if (options.isServer) options.masterListenFd = world_.listener;
   try {
     store_ = c10::make_intrusive<c10d::TCPStore>(world_.address, options);
+    claim_place();
   } catch (const c10::Error& error) {
     throw RunError(fmt::format("rank {} cannot meet the others at {}:{}: {} Check MASTER_ADDR and MASTER_PORT.",
                                world_.rank, world_.address, world_.port, error.what_without_backtrace()));
+  }
+}
+
+// Nodes that were started by hand can disagree, and would then wait for each other until the timeout.
+void Rendezvous::claim_place() {
+  const auto keys = store("world");
+  const std::string size = std::to_string(world_.size);
+  if (world_.rank == 0) keys->set("size", size);
+  if (const std::string first = keys->get_to_str("size"); first != size) {
+    throw UserError(fmt::format(
+        "this node counts {} ranks in all, but the first node {}. Give every node the same NNODES and --nproc.", size,
+        first));
+  }
+  if (keys->add(std::to_string(world_.rank), 1) > 1) {
+    throw UserError(
+        fmt::format("two processes both claim to be rank {}. Give each node its own NODE_RANK.", world_.rank));
   }
 }
 

@@ -33,6 +33,8 @@ class Rendezvous {
   c10::intrusive_ptr<c10d::Store> store(const std::string& name) const;
 
  private:
+  void claim_place();
+
   World world_;
   std::chrono::seconds timeout_;
   c10::intrusive_ptr<c10d::Store> store_;

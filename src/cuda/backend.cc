@@ -47,7 +47,8 @@ Tensor pin(const Tensor& pages) {
 
 class CudaBackend : public Backend {
  public:
-  explicit CudaBackend(int device) : device_(static_cast<c10::DeviceIndex>(device)) {
+  CudaBackend(int device, Bytes taken_by_others)
+      : device_(static_cast<c10::DeviceIndex>(device)), taken_by_others_(taken_by_others) {
     at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(device_);
     at::globalContext().setAllowBF16ReductionCuBLAS(false);
@@ -74,21 +75,25 @@ class CudaBackend : public Backend {
     }
   }
 
-  // Of the whole card. The caching allocator gives nothing back, so a reading between steps includes their peak.
+  // Of the whole card, less what was in use before the run. The caching allocator gives nothing back, so a reading
+  // between steps includes their peak.
   Bytes measured_peak() override {
     std::size_t free = 0;
     std::size_t total = 0;
     C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-    return peak_ = std::max(peak_, Bytes{static_cast<int64_t>(total - free)});
+    return peak_ = std::max(peak_, Bytes{static_cast<int64_t>(total - free)} - taken_by_others_);
   }
 
  private:
   c10::DeviceIndex device_;
+  Bytes taken_by_others_;
   Bytes peak_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique<CudaBackend>(device); }
+std::unique_ptr<Backend> make_cuda_backend(int device, Bytes taken_by_others) {
+  return std::make_unique<CudaBackend>(device, taken_by_others);
+}
 
 }  // namespace shardfit

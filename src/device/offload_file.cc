@@ -14,12 +14,17 @@ namespace shardfit {
 namespace {
 
 constexpr std::string_view kPrefix = "shardfit-offload-";
+constexpr std::string_view kUnique = "XXXXXX";
 
-// Left by a process that was killed between making its file and unlinking it. A live run loses nothing by this.
+// Left by a process that was killed between making its file and unlinking it, and therefore empty. A live run loses
+// nothing by this.
 void remove_stale_files(const Path& folder) {
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-    if (entry.path().filename().string().starts_with(kPrefix)) ::unlink(entry.path().c_str());
+    const std::string name = entry.path().filename();
+    if (name.starts_with(kPrefix) && name.size() == kPrefix.size() + kUnique.size() && entry.file_size(ignored) == 0) {
+      ::unlink(entry.path().c_str());
+    }
   }
 }
 
@@ -36,7 +41,7 @@ File create_offload_file(const Path& folder, Bytes size) {
   std::filesystem::create_directories(folder, ignored);
   remove_stale_files(folder);
 
-  std::string name = folder / fmt::format("{}XXXXXX", kPrefix);
+  std::string name = folder / fmt::format("{}{}", kPrefix, kUnique);
   const int descriptor = mkostemp(name.data(), O_CLOEXEC);
   if (descriptor < 0) fail(folder, size);
   File file(descriptor, name);

@@ -4,8 +4,29 @@
 #include <fmt/core.h>
 
 #include "base/error.h"
+#include "plan/gpu_probe.h"
 
 namespace shardfit {
+
+void check_engine_runs(const Hardware& node) {
+  constexpr int kBuiltFor = SHARDFIT_CUDA_MAJOR;  // 0: no CUDA.
+  constexpr int kOldestCardOfCuda13 = 75;
+  if (node.kind != DeviceKind::kCuda) return;
+  constexpr std::string_view kRemedy = "torch 2.11 (see docs/install.md), or give --device cpu.";
+  if (kBuiltFor == 0) throw UserError(fmt::format("this build has no CUDA. Build with a CUDA build of {}", kRemedy));
+  if (const int driver = visible_gpus().cuda_major; driver > 0 && driver < kBuiltFor) {
+    throw UserError(
+        fmt::format("this build needs CUDA {0}, but the NVIDIA driver has only CUDA {1}. Update the driver, build with "
+                    "a CUDA {1} build of {2}",
+                    kBuiltFor, driver, kRemedy));
+  }
+  for (const RankHardware& card : node.ranks) {
+    if (kBuiltFor >= 13 && card.compute_capability < kOldestCardOfCuda13) {
+      throw UserError(fmt::format("CUDA {} has no code for the {}. Build with a CUDA 12 build of {}", kBuiltFor,
+                                  card.name, kRemedy));
+    }
+  }
+}
 
 void run_engine(DeviceKind kind, const RankRequest& request) {
   const bool cuda = kind == DeviceKind::kCuda;

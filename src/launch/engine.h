@@ -48,6 +48,10 @@ struct RankRequest {
   FailRank fail;
 };
 
+// Throws UserError if this build cannot run on the node's GPUs: it has no CUDA, or one too new for the driver or a
+// card.
+void check_engine_runs(const Hardware& node);
+
 // Loads the module for `kind` and trains this rank's share of the job.
 void run_engine(DeviceKind kind, const RankRequest& request);
 

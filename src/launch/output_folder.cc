@@ -59,19 +59,25 @@ int64_t version_of(const std::string& name) {
 
 std::vector<Path> weight_files_in(const Path& folder) { return entries_of(folder, holds_weights); }
 
+void check_input_is_safe(const OutputSettings& output, const Path& input, std::string_view key) {
+  if (output.add_version) return;
+  const std::string subject = fmt::format("{}: {}", output.dir.string(), key);
+  std::error_code absent;
+  if (fs::equivalent(output.dir, input, absent)) {
+    throw UserError(subject + " is the input model's own folder. Choose another.");
+  }
+  const Path real = fs::canonical(input, absent);
+  if (real.filename().string().starts_with("checkpoint-") && fs::equivalent(output.dir, real.parent_path(), absent)) {
+    throw UserError(subject + " holds the input model as a checkpoint, which this run could replace. Choose another.");
+  }
+}
+
 void check_output_folder(const OutputSettings& output, const Path& model_folder, std::string_view key) {
   const std::string subject = fmt::format("{}: {}", output.dir.string(), key);
   check_writable(output.dir, subject);
   if (output.add_version) return;  // The run gets a new folder.
 
-  std::error_code absent;
-  if (fs::equivalent(output.dir, model_folder, absent)) {
-    throw UserError(subject + " is the input model's own folder. Choose another.");
-  }
-  if (model_folder.lexically_normal().string().find("checkpoint-") != std::string::npos &&
-      fs::equivalent(output.dir, fs::canonical(model_folder).parent_path(), absent)) {
-    throw UserError(subject + " holds the input model as a checkpoint, which this run could replace. Choose another.");
-  }
+  check_input_is_safe(output, model_folder, key);
   if (const auto results = entries_of(output.dir, is_a_result); !results.empty() && !output.overwrite) {
     throw UserError(
         fmt::format("{} already holds a result ({}). Choose another folder, or set overwrite_output_dir: true.",

@@ -12,6 +12,9 @@ namespace shardfit {
 // be written to. Changes nothing. `key` is what the user calls it.
 void check_output_folder(const OutputSettings& output, const Path& model_folder, std::string_view key = "output_dir");
 
+// The first of those checks alone, for a further folder that the run starts from.
+void check_input_is_safe(const OutputSettings& output, const Path& input, std::string_view key = "output_dir");
+
 // Makes ms-swift's folder for a new run, v<k>-<time>, inside `dir`. Throws RunError.
 Path make_version_folder(const Path& dir);
 

@@ -171,7 +171,7 @@ std::vector<std::string> list_warnings(const Problem& problem, const Plan& plan)
   if (hardware.kind == DeviceKind::kCuda) {
     const RankHardware oldest = std::ranges::min(hardware.ranks, {}, &RankHardware::compute_capability);
     if (job.compute == DType::kBFloat16 && !has_bf16(oldest.compute_capability)) {
-      warnings.push_back(fmt::format("The {} has no bf16 arithmetic. Use fp16 or fp32 on it.", oldest.name));
+      warnings.push_back(fmt::format("The {} has no bf16 arithmetic. Use fp32 on it.", oldest.name));
     }
     if (oldest.compute_capability < 75) {
       warnings.push_back(fmt::format("The {} needs torch's CUDA 12 build: the CUDA 13 one has no code for sm{}.",

@@ -38,7 +38,8 @@ int call(void* library, const char* function, Arguments... arguments) {
   return address != nullptr ? reinterpret_cast<int (*)(Arguments...)>(address)(arguments...) : -1;
 }
 
-// Runs in the child. A line of "capability total free name" for each GPU, or "!" and the problem.
+// Runs in the child. The driver's CUDA version and a line of "capability total free name" for each GPU, or "!" and the
+// problem.
 std::string ask_driver(const std::string& cuda_library, const std::string& nvml_library) {
   void* cuda = dlopen(cuda_library.c_str(), RTLD_NOW);
   if (cuda == nullptr) return fmt::format("!no NVIDIA driver is installed ({} cannot be loaded)", cuda_library);
@@ -50,7 +51,9 @@ std::string ask_driver(const std::string& cuda_library, const std::string& nvml_
 
   void* nvml = dlopen(nvml_library.c_str(), RTLD_NOW);
   const bool has_nvml = call(nvml, "nvmlInit_v2") == 0;
-  std::string answer;
+  int version = 0;  // 1000 x major + 10 x minor.
+  call(cuda, "cuDriverGetVersion", &version);
+  std::string answer = fmt::format("{}\n", version / 1000);
   for (int index = 0; index < count; ++index) {
     int device = 0;
     int major = 0;
@@ -122,6 +125,7 @@ GpuProbe probe_gpus(const std::string& cuda_library, const std::string& nvml_lib
 
   GpuProbe probe;
   std::istringstream lines(answer);
+  lines >> probe.cuda_major;
   for (Gpu gpu; lines >> gpu.compute_capability >> gpu.total.count >> gpu.free.count && lines.ignore() &&
                 std::getline(lines, gpu.name);) {
     probe.gpus.push_back(gpu);

@@ -18,6 +18,7 @@ struct Gpu {
 struct GpuProbe {
   std::vector<Gpu> gpus;  // In CUDA's order, so CUDA_VISIBLE_DEVICES holds.
   std::string problem;    // Why there is none.
+  int cuda_major = 0;     // The newest CUDA that the driver runs; 0 if it does not say.
 };
 
 // The driver is loaded in a forked child, because a process that has called it cannot pass CUDA on to its own

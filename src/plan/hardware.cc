@@ -152,8 +152,10 @@ Hardware probe_hardware(const Job& job, int local_ranks) {
   if (hardware.kind == DeviceKind::kCuda) {
     const std::vector<Gpu>& gpus = visible_gpus().gpus;
     if (local_ranks > std::ssize(gpus)) {
-      throw UserError(fmt::format("{} need a GPU each, but this node shows {}. Lower --nproc, or use --device cpu.",
-                                  counted(local_ranks, "rank"), counted(std::ssize(gpus), "GPU")));
+      throw UserError(
+          fmt::format("{} need a GPU each, but this node shows {}. Start fewer (--nproc), or use --device cpu. Every "
+                      "rank must see all of its node's GPUs: under srun, give --gpus-per-node, not --gpus-per-task.",
+                      counted(local_ranks, "rank"), counted(std::ssize(gpus), "GPU")));
     }
     for (int local = 0; local < local_ranks; ++local) {
       const Gpu& gpu = gpus[local];
@@ -162,6 +164,7 @@ Hardware probe_hardware(const Job& job, int local_ranks) {
       card.compute_capability = gpu.compute_capability;
       card.rates = gpu_rates(nearest_card(gpu.name, gpu.total), threads, local_ranks);
       card.capacity = gpu.free;
+      card.taken_by_others = gpu.total - gpu.free;
     }
   }
 

@@ -31,6 +31,7 @@ struct RankHardware {
   int threads = 1;             // This rank's share of the cores.
   Rates rates;
   std::optional<Bytes> capacity;  // What the card has free, whatever --device-memory says. Empty on a CPU.
+  Bytes taken_by_others;          // What was in use on the card before the run.
 
   friend bool operator==(const RankHardware&, const RankHardware&) = default;
 };

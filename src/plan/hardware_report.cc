@@ -23,7 +23,8 @@ void each_number(Report& report, const Visit& visit) {
   auto& [kind, rank, node] = report;
   Rates& rates = rank.rates;
   const auto all = [&](auto&... fields) { (visit(fields), ...); };
-  all(kind, rank.node, rank.budget.count, rank.compute_capability, rank.threads, rank.capacity);
+  all(kind, rank.node, rank.budget.count, rank.compute_capability, rank.threads, rank.capacity,
+      rank.taken_by_others.count);
   all(rates.fp32_flops, rates.half_flops, rates.memory, rates.link, rates.network, rates.host_copy, rates.host_memory,
       rates.disk);
   all(node.host, node.offload_disk, node.output_disk, node.one_disk, node.memory, node.pooled);

@@ -3,5 +3,6 @@
 
 void shardfit_train_rank(const shardfit::RankRequest& request) {
   using namespace shardfit;
-  run_rank(request, {[](const World& /*world*/) { return make_cpu_backend(); }, connect_gloo});
+  run_rank(request,
+           {[](const World& /*world*/, const RankHardware& /*hardware*/) { return make_cpu_backend(); }, connect_gloo});
 }

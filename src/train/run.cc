@@ -21,7 +21,7 @@ void run_rank(const RankRequest& request, const Platform& platform) {
     Rendezvous& ranks = rendezvous.emplace(world, std::chrono::seconds(request.prepared.job.resources.timeout_seconds));
     plan = request.plan([&ranks](const std::string& text) { return ranks.share(text); });
     at::set_num_threads(plan.hardware.ranks[world.rank].threads);  // Whatever OMP_NUM_THREADS torchrun has set.
-    backend = platform.backend(world);
+    backend = platform.backend(world, plan.hardware.ranks[world.rank]);
     collectives = world.size == 1 ? std::make_unique<NoCollectives>() : platform.connect(ranks);
     if (request.prepared.vectors_file.empty()) {
       trainer.emplace(request.prepared, plan, *backend, *collectives).run();

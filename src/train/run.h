@@ -11,7 +11,7 @@
 namespace shardfit {
 
 struct Platform {
-  std::function<std::unique_ptr<Backend>(const World&)> backend;
+  std::function<std::unique_ptr<Backend>(const World&, const RankHardware&)> backend;
   std::function<std::unique_ptr<Collectives>(const Rendezvous&)> connect;  // Called for two ranks or more.
 };
 

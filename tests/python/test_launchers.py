@@ -125,3 +125,13 @@ def test_a_node_that_does_not_know_its_number_is_refused_instead_of_waiting(make
     result = make_job().train(env={"NNODES": 2, "MASTER_ADDR": "127.0.0.1"}, check=False)
     assert result.returncode == 2
     assert "NODE_RANK" in program.only_error(result)
+
+
+def test_a_node_with_another_number_of_ranks_is_refused_instead_of_waiting(make_job):
+    job = make_job(ranks=2, stage=3)
+    first, second = nodes(2, 1, ["127.0.0.1"] * 2)
+    arguments = ("train", job.file, "--device", "cpu")
+    with program.started(*arguments, env=ENVIRONMENT | first):
+        result = program.run(*arguments, env=ENVIRONMENT | second | {"NPROC_PER_NODE": 2}, check=False)
+    assert result.returncode == 2
+    assert "4 ranks" in program.only_error(result)

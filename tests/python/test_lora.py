@@ -150,6 +150,14 @@ def test_a_bf16_base_is_held_as_stored_and_computed_in_fp32(resume):
     assert held < 3 * plan["parameters"]
 
 
+def test_lora_in_bf16_tracks_peft(resume):
+    job, adapter = resume(model="qwen2", stage=2, ranks=2, bf16=True)
+    job.train()
+    expected = peft_run(job.recipe(), adapter, 1)
+    assert job.logged("loss") == pytest.approx(expected.losses, rel=0.002)
+    assert job.logged("grad_norm") == pytest.approx(expected.grad_norms, rel=0.03)
+
+
 def test_rslora_loraplus_and_ranks_for_single_modules(resume):
     patterns = {"rank_pattern": {"v_proj": 7, r"layers\.1\.mlp\.up_proj": 1}, "alpha_pattern": {"o_proj": 3}}
     targets = {"target_modules": ["v_proj", "o_proj", "up_proj"], "layers_to_transform": [1, 3]}
@@ -209,6 +217,7 @@ def test_dropout_does_not_depend_on_ranks_or_recomputation(make_job):
     assert kept.logged("grad_norm") != pytest.approx(without.logged("grad_norm"), rel=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 def test_several_adapters_merge_in_order_into_shards_of_any_type(shardfit, assets, make_adapter, tmp_path):
     base = assets.model("qwen2")
     adapters = [make_adapter(str(base)), make_adapter(str(base), 4, target_modules=["v_proj"], modules_to_save=["mlp"])]
@@ -281,7 +290,6 @@ def test_added_tokens_reach_the_saved_tokenizer_and_model(shardfit, assets, make
         ({"lora_target": "lm_head"}, ["lm_head", "additional_target"]),
         ({"additional_target": "embed_token"}, ['Did you mean "embed_tokens"']),
         ({"additional_target": "q_proj"}, ["k_proj", "together"]),
-        ({"finetuning_type": "freeze", "freeze_trainable_layers": 0}, ["nothing is left to train"]),
         ({"finetuning_type": "freeze", "freeze_trainable_modules": "attn"}, ["attn", "self_attn"]),
     ],
 )
@@ -317,3 +325,11 @@ def test_an_adapter_that_cannot_be_used_is_refused_by_name(shardfit, assets, res
     result = shardfit("export", "--adapters", tmp_path / "copy", check=False)
     assert "not finite" in only_error(result)
     assert not list(tmp_path.glob("copy-merged/*"))
+
+
+def test_a_run_cannot_replace_the_adapter_that_it_starts_from(resume):
+    job, adapter = resume()
+    inside = shutil.copytree(adapter, job.output / "checkpoint-2")
+    result = job.train(f"adapter_name_or_path={inside}", "overwrite_output_dir=true", check=False)
+    assert result.returncode == 2
+    assert "could replace" in only_error(result)

@@ -98,8 +98,8 @@ TEST(Streams, HostMemoryOnADeviceStreamIsAnErrorAsOnAGpu) {
 
 TEST(Memory, TheOffloadFileLeavesNoTraceAndStaleOnesAreRemoved) {
   const test::TempDir folder;
-  folder.write("shardfit-offload-stale1", "left behind");
-  const Path other = folder.write("notes.txt", "the user's");
+  folder.write("shardfit-offload-stale1", "");
+  const Path other = folder.write("shardfit-offload-7.yaml", "the user's");
   const auto backend = make_cpu_backend();
   const Memory memory(
       *backend, {{"a", Tier::kDevice, kBlockBytes}, {"a", Tier::kHost, kBlockBytes}, {"a", Tier::kDisk, kBlockBytes}},
