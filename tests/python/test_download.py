@@ -16,6 +16,7 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, scan_cache_dir, try_to_load_from_cache
 
+import oracle
 import program
 
 ID = "some-owner/tiny"
@@ -124,7 +125,7 @@ class Hub:
     def environment(self, **changes):
         unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN"]
         unset += ["HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DOWNLOAD_TIMEOUT", "SSL_CERT_DIR"]
-        unset += ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"]
+        unset += ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "MODELSCOPE_CACHE"]
         ours = {"HF_HOME": self.cache.parent, "HF_ENDPOINT": self.front.url, "no_proxy": "*"}
         return {**dict.fromkeys(unset), **ours, **changes}
 
@@ -358,10 +359,56 @@ def test_an_unknown_model_or_revision_is_named(hub, keys, words):
     assert words in hub.run(status=2)
 
 
-def test_pickled_weights_are_refused_before_they_are_fetched(hub):
-    hub.files["pytorch_model.bin"] = hub.files.pop("model.safetensors")
-    assert "save_pretrained" in hub.run("train", status=2)
-    assert "pytorch_model.bin" not in [request.name for request in hub.front.requests]
+@pytest.mark.parametrize("shard_size", ["1GB", "300KB"], ids=["one file", "shards"])
+def test_pickled_weights_are_fetched_where_there_are_no_others(hub, assets, tmp_path, shard_size):
+    oracle.load(assets.model("llama")).save_pretrained(tmp_path, safe_serialization=False, max_shard_size=shard_size)
+    del hub.files["model.safetensors"]
+    hub.files |= {path.name: path.read_bytes() for path in tmp_path.glob("pytorch_model*")}
+    hub.run("train")
+    assert hub.snapshot() == hub.files
+    hub.job.set(output_dir=str(hub.job.folder / "second"))
+    hub.run("train", HF_HUB_OFFLINE=1)
+
+
+def test_other_tokenizer_files_and_the_models_code_are_fetched(hub):
+    names = ["tokenizer.model", "ice_text.model", "qwen.tiktoken", "modeling_own.py", "tokenization_own.py"]
+    hub.files |= {name: f"# {name}".encode() for name in names}
+    wanted = dict(hub.files)
+    hub.files |= dict.fromkeys(["examples/run.py", "../escape.py"], b"x")
+    hub.run("train")
+    assert hub.snapshot() == wanted
+
+
+@pytest.mark.parametrize(
+    ("variable", "layout"),
+    [
+        ("HOME", ".cache/modelscope/models/some-owner--tiny-0.5/snapshots/master"),
+        ("HOME", ".cache/modelscope/hub/models/some-owner/tiny-0___5"),
+        ("HOME", ".cache/modelscope/hub/some-owner/tiny-0___5"),
+        ("MODELSCOPE_CACHE", "models/some-owner--tiny-0.5/snapshots/master"),
+        ("MODELSCOPE_CACHE", "models/some-owner/tiny-0___5"),
+        ("MODELSCOPE_CACHE", "hub/some-owner/tiny-0___5"),
+    ],
+)
+def test_a_model_in_the_cache_of_modelscope_needs_no_network(hub, assets, tmp_path, variable, layout):
+    shutil.copytree(assets.model("llama"), tmp_path / layout)
+    hub.job.set(model_name_or_path=f"{ID}-0.5")
+    hub.run(**{variable: tmp_path})
+    assert not hub.front.requests
+
+
+def test_the_cache_of_modelscope_serves_only_a_whole_copy_of_the_revision_asked_for(hub, assets, tmp_path):
+    copy = shutil.copytree(assets.model("llama"), tmp_path / "models" / ID)
+    assert "ModelScope" in hub.run("train", MODELSCOPE_CACHE=tmp_path)
+    assert not hub.front.requests
+    for keys in ({"model_revision": COMMIT}, {"model_revision": "main", "model_name_or_path": f"hf://{ID}"}):
+        hub.job.set(**keys)
+        hub.run(MODELSCOPE_CACHE=tmp_path)
+        assert hub.front.requests
+    (copy / "model.safetensors").unlink()
+    hub.job.set(model_name_or_path=ID, output_dir=str(hub.job.folder / "second"))
+    hub.run("train", MODELSCOPE_CACHE=tmp_path)
+    assert hub.snapshot() == hub.files
 
 
 LINK = {"X-Linked-Etag": "c" * 64, "X-Linked-Size": 5, "Location": "/content/config.json"}
