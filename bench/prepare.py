@@ -1,6 +1,7 @@
 """Times the preparation of a generated data file, beside the tokenizers library on the same texts and cores.
 
-shardfit's time is the whole of `shardfit plan` with an empty cache. The library's is that of encode_batch alone.
+shardfit's time is the whole of `shardfit plan` with an empty cache. The library's is that of encode_batch alone,
+on a tenth of the rows, since it would take minutes on all of them.
 Fails if shardfit is slower, or takes 1 GiB of memory.
 """
 
@@ -91,9 +92,10 @@ def main() -> int:
         seconds, peak = time_shardfit(arguments.folder, model, whole, cache)
         show("shardfit", whole, rows, seconds, peak)
         show("shardfit, from its cache", whole, rows, *time_shardfit(arguments.folder, model, whole, cache))
-        library_seconds = time_library(tokenizer, whole)
-        show("tokenizers, encode_batch alone", whole, rows, library_seconds, "")
-    return 0 if seconds <= library_seconds and peak < MEMORY_LIMIT_MIB else 1
+        library_seconds = time_library(tokenizer, tenth)
+        show("tokenizers, a tenth of the rows", tenth, rows // 10, library_seconds, "")
+        faster = whole.stat().st_size / seconds >= tenth.stat().st_size / library_seconds
+    return 0 if faster and peak < MEMORY_LIMIT_MIB else 1
 
 
 if __name__ == "__main__":

@@ -72,7 +72,10 @@ struct Transfer {
   void take_body(std::string_view bytes) {
     if (response.status / 100 == 2 && request.receive) {
       request.receive(response, bytes);
-    } else if ((unwanted += bytes.size()) > kMaxUnwantedBody) {
+      return;
+    }
+    unwanted += bytes.size();
+    if (unwanted > kMaxUnwantedBody) {
       throw TransientError(fmt::format("the server answered {} with an overlong page", response.status));
     }
   }

@@ -16,6 +16,7 @@ constexpr Bytes kLauncher = mib(8);
 // Not measured: allowances, from PyTorch's source and the figures that its users report.
 constexpr Bytes kCudaContext = mib(768);  // With the kernels' code, and what the driver holds back.
 constexpr Bytes kCudaBlas = mib(64);
+constexpr Bytes kCudaSlack = mib(384);  // Blocks that the caching allocator has split and cannot reuse.
 constexpr Bytes kNccl = mib(768);
 constexpr Bytes kCudaHostRuntime = gib(2);
 
@@ -54,6 +55,7 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, std::
   }
   add("runtime", Tier::kHost, Lifetime::kRun, kCudaHostRuntime);
   add("cuda_context", Tier::kDevice, Lifetime::kRun, kCudaContext + kCudaBlas);
+  add("fragmentation", Tier::kDevice, Lifetime::kRun, kCudaSlack);
   if (placement.ranks > 1) add("nccl", Tier::kDevice, Lifetime::kRun, kNccl);
   // The allocator keeps a pool for each stream, and two streams run portable ops: compute and reduce.
   add("op_temporaries", Tier::kDevice, Lifetime::kPass, kFloat * (2 * kPortableTemporaries * kPortableSliceElements));

@@ -99,7 +99,8 @@ std::string table(const std::vector<Entry>& entries) {
     for (std::size_t i = 0; i < kCategories.size(); ++i) {
       text += fmt::format(" {:>{}}", cell(entry.parts[i]), width(kCategories[i]) - 1);
     }
-    text += fmt::format(" {:>8} {:>8}\n", cell(entry.sum()), entry.limit ? cell(*entry.limit) : "none");
+    text +=
+        fmt::format(" {:>8} {:>8}\n", cell(entry.sum()), entry.limit ? cell(entry.limit.value_or(Bytes{})) : "none");
   }
   return text;
 }

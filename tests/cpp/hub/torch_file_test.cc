@@ -3,6 +3,7 @@
 
 #include <rapidcheck.h>
 
+#include "base/text.h"
 #include "hub/pickle.h"
 #include "hub/weight_index.h"
 #include "support/files.h"
@@ -39,10 +40,11 @@ std::string archive(const std::string& pickle) {
   std::string directory;
   for (const auto& [name, content] :
        {std::pair("x/data.pkl"s, pickle), std::pair("x/data/0"s, std::string(kStorage))}) {
-    directory += "PK\1\2" + std::string(16, '\0') + see_zip64 + see_zip64 + field(name.size(), 2) + field(28, 2) +
-                 std::string(10, '\0') + see_zip64 + name + field(1, 2) + field(24, 2) + field(content.size(), 8) +
-                 field(content.size(), 8) + field(members.size(), 8);
-    members += "PK\3\4" + std::string(22, '\0') + field(name.size(), 2) + field(5, 2) + name + "ZZZZZ" + content;
+    directory += join({"PK\1\2", std::string(16, '\0'), see_zip64, see_zip64, field(name.size(), 2), field(28, 2),
+                       std::string(10, '\0'), see_zip64, name, field(1, 2), field(24, 2), field(content.size(), 8),
+                       field(content.size(), 8), field(members.size(), 8)},
+                      "");
+    members += join({"PK\3\4", std::string(22, '\0'), field(name.size(), 2), field(5, 2), name, "ZZZZZ", content}, "");
   }
   return members + directory + "PK\6\6" + std::string(36, '\0') + field(directory.size(), 8) +
          field(members.size(), 8) + "PK\6\7" + field(0, 4) + field(members.size() + directory.size(), 8) + field(1, 4) +
