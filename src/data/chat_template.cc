@@ -119,6 +119,7 @@ ChatTemplate make_custom_template(const CustomTemplate& custom) {
 ChatTemplate without_chat(const ChatTemplate& chat) {
   ChatTemplate plain = *find_template(DataRules::kSwift, "dummy");
   plain.stops = chat.stops;
+  if (!chat.suffix.empty()) std::erase(plain.stops, trim(chat.suffix.back().text));
   plain.answers_itself = chat.answers_itself;
   plain.trims_answers = chat.trims_answers;
   if (chat.assembly == Assembly::kJoined && chat.system_place == SystemPlace::kFirstPrompt) {

@@ -48,6 +48,7 @@ struct RowEncoder::Parts {
   int64_t cutoff;
   ChatTemplate chat;
   ChatFormat format;
+  Unstripping unstripping;
   bool learns_empty_thoughts = true;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
@@ -60,7 +61,7 @@ struct RowEncoder::Parts {
   const char* cutoff_key() const { return settings.rules == DataRules::kSwift ? "`max_length`" : "`cutoff_len`"; }
 
   EncodedRow assemble(Conversation conversation, bool may_cut) const {
-    const EncodingRules rules{chat, tokenizer, settings, format, learns_empty_thoughts};
+    const EncodingRules rules{chat, tokenizer, settings, format, unstripping, learns_empty_thoughts};
     const int64_t room = may_cut && settings.overlong == Overlong::kCutEachTurn ? cutoff : kUnlimited;
     if (chat.assembly == Assembly::kJoined) return encode_joined(rules, std::move(conversation));
     if (chat.assembly == Assembly::kTurns) return encode_turns(rules, std::move(conversation), room);
@@ -106,7 +107,7 @@ struct RowEncoder::Parts {
         "{} {} {} {} {} {} {} {} {} {} {} {} {} {} {}\n", kRulesVersion, static_cast<int>(settings.task),
         static_cast<int>(settings.rules), static_cast<int>(settings.overlong), cutoff, settings.use_chat_template,
         settings.enable_thinking, settings.train_on_prompt, settings.mask_history, learns_empty_thoughts,
-        format.stop_ids.front(), format.pad_id, text_end, text_start.value_or(-1), static_cast<int>(chat.assembly));
+        format.stop_ids.front(), format.pad_id, text_end, text_start.value_or(-1), settings.template_name.empty());
     bool prints_date = false;
     for (const Slots* slots : {&chat.prefix, &chat.system, &chat.user, &chat.observation, &chat.assistant, &chat.call,
                                &chat.separator, &chat.suffix, &chat.closing}) {
@@ -135,6 +136,9 @@ RowEncoder::RowEncoder(const DataSettings& settings, const Tokenizer& tokenizer,
   ChatFormat& format = parts->format;
   format = fit_template(chat, tokenizer, model);
   format.template_name = name;
+  if (!settings.template_name.empty() && chat.assembly == Assembly::kTurns) {
+    parts->unstripping = Unstripping(tokenizer, chat);
+  }
   // A model that sees no conversations keeps its own chat template.
   if (settings.task == Task::kChat || (settings.task == Task::kEmbedding && settings.use_chat_template)) {
     format.jinja = make_jinja(chat, settings, format.special_tokens.eos);

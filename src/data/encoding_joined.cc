@@ -141,7 +141,7 @@ void add_opening(Joiner& joiner, Conversation& conversation, const EncodingRules
   const bool learned = rules.settings.train_on_prompt;
   joiner.add(chat.prefix, learned);
   if (chat.system_place == SystemPlace::kNowhere) {
-    if (!system.empty() && rules.settings.use_chat_template) {
+    if ((own || !system.empty()) && rules.settings.use_chat_template) {
       throw BadRow("it has a system text, for which the template has no place");
     }
   } else if (chat.system_place == SystemPlace::kFirstPrompt || chat.system_place == SystemPlace::kLastPrompt) {

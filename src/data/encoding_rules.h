@@ -6,12 +6,27 @@
 
 namespace shardfit {
 
+// LLaMA-Factory adds a named template's stop tokens to the tokenizer anew, after which they no longer swallow the white
+// space that follows them, as Phi-3's do. This encodes as that tokenizer would.
+class Unstripping {
+ public:
+  Unstripping() = default;  // Changes nothing.
+  Unstripping(const Tokenizer& tokenizer, const ChatTemplate& chat);
+
+  void encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>& ids) const;
+
+ private:
+  std::vector<std::string> tokens_;
+  std::string stand_in_;  // A special token that swallows nothing, so that what follows it is not the start of a text.
+};
+
 // A view.
 struct EncodingRules {
   const ChatTemplate& chat;  // Fitted.
   const Tokenizer& tokenizer;
   const DataSettings& settings;
   const ChatFormat& format;
+  const Unstripping& unstripping;
   bool learns_empty_thoughts;
 
   int32_t eos_id() const { return format.stop_ids.front(); }
@@ -22,7 +37,7 @@ struct EncodingRules {
       if (slot.kind == Slot::Kind::kToken) {
         ids.push_back(slot.id);
       } else if (!slot.text.empty()) {
-        tokenizer.encode(expand(slot.text, message, round), ids);
+        unstripping.encode(tokenizer, expand(slot.text, message, round), ids);
       }
     }
   }

@@ -84,6 +84,37 @@ std::vector<bool> prepare_answers(const EncodingRules& rules, std::vector<Turn>&
 
 }  // namespace
 
+Unstripping::Unstripping(const Tokenizer& tokenizer, const ChatTemplate& chat) {
+  const auto count_ids = [&tokenizer](const std::string& text) {
+    Ids ids;
+    tokenizer.encode(text, ids);
+    return ids.size();
+  };
+  const SpecialTokens& special = tokenizer.special_tokens();
+  for (const std::string& stop : chat.stops) {
+    const bool is_added_anew = !chat.replaces_eos || stop != chat.stops.front() || stop != special.eos;
+    if (is_added_anew && count_ids(stop + "\n") == 1) tokens_.push_back(stop);
+  }
+  for (const std::string* token : {&special.bos, &special.eos}) {
+    if (count_ids(*token) == 1 && count_ids(*token + "\n") > 1) stand_in_ = *token;
+  }
+}
+
+void Unstripping::encode(const Tokenizer& tokenizer, std::string_view text, Ids& ids) const {
+  if (tokens_.empty()) return tokenizer.encode(text, ids);
+  const auto ends_at = [&](std::size_t at) {
+    return std::ranges::any_of(tokens_, [&](const std::string& token) { return text.substr(0, at).ends_with(token); });
+  };
+  for (std::size_t begin = 0, end = 0; begin < text.size(); begin = end) {
+    for (++end; end < text.size() && !ends_at(end);) ++end;
+    const bool stands_in = begin > 0 && !stand_in_.empty();
+    const int64_t first = std::ssize(ids);
+    std::string piece = stands_in ? stand_in_ : "";
+    tokenizer.encode(piece.append(text.substr(begin, end - begin)), ids);
+    if (stands_in) ids.erase(ids.begin() + first);
+  }
+}
+
 EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, int64_t room) {
   const ChatTemplate& chat = rules.chat;
   const DataSettings& settings = rules.settings;

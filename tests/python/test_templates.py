@@ -1,0 +1,199 @@
+"""Training rows read as transformers renders the saved chat template, and as it renders a model's own."""
+
+import json
+import subprocess
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from program import ROOT, SHARED, needs_shared
+
+CHAT_FORMAT = ROOT / "build/tests/cpp/chat_format"
+
+LLAMA_FACTORY = """alpaca chatglm2 chatglm3 chatglm6b chatml deepseek3 deepseekr1 default empty gemma gemma2 gemma3 glm4
+llama2 llama3 ministral mistral phi phi4 phi4_mini qwen qwen3 qwen3_nothink smollm smollm2"""
+SWIFT = """chatglm2 chatglm4 chatglm6b chatml deepseek_r1 deepseek_v2_5 default dummy gemma gemma3_text glm4 llama
+llama3 llama3_2 mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_emb qwen3_nothinking qwen3_thinking"""
+SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "llama3", "qwen2_5", "qwen3")
+
+SPECIAL_TOKENS = """<s> </s> <|endoftext|> <|im_start|> <|im_end|> <|im_sep|> <|start_header_id|> <|end_header_id|>
+<|eot_id|> <start_of_turn> <end_of_turn> <|system|> <|user|> <|assistant|> <|observation|> <|end|> [gMASK] <sop> sop
+<｜User｜> <｜Assistant｜>"""
+
+
+def chat(*texts, system=None):
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return {"messages": ([] if system is None else [{"role": "system", "content": system}]) + messages}
+
+
+def with_calls(count):
+    parameters = {
+        "type": "object",
+        "properties": {"city": {"type": "string", "description": "Où"}},
+        "required": ["city"],
+    }
+    arguments = {"city": "L'Aquila", "exact": True, "days": [1, 2.5]}
+    calls = [{"type": "function", "function": {"name": "weather", "arguments": arguments}}] * count
+    return {
+        "messages": [
+            {"role": "user", "content": "Will it rain?"},
+            {"role": "assistant", "content": "", "tool_calls": calls},
+            *[{"role": "tool", "content": "dry"}] * count,
+            {"role": "assistant", "content": "No."},
+        ],
+        "tools": [
+            {"name": name, "description": "Looks it up", "parameters": parameters} for name in ("weather", "tide")
+        ],
+    }
+
+
+PLAIN = [chat("Hi", "Hello."), chat("One {x}", "1\n", "Two '2'", "{{ 2 }}", "三", "3")]
+WITH_SYSTEM = [chat("Hi", "Hello.", system="Be brief."), chat("a", "b", "c", "d", system="Be\nkind.")]
+THOUGHTS = [chat("Sum?", "<think>\nAdd.\n</think>\n\n7", "Sure?", "Yes.", "Why?", "<think>\nSee.\n</think>\n\nSo.")]
+
+
+class Model:
+    """A folder with a tokenizer that has one token for each byte, so that a row decodes to its exact text."""
+
+    def __init__(self, folder, chat_template=None, model_type="llama"):
+        self.folder, self.model_type = folder, model_type
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        backend = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens(SPECIAL_TOKENS.split())
+        self.tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=chat_template
+        )
+        self.tokenizer.save_pretrained(folder)
+        shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = {"model_type": model_type, "vocab_size": 512, "max_position_embeddings": 4096, **shape}
+        (folder / "config.json").write_text(json.dumps({**config, "num_key_value_heads": 1}))
+
+    def job(self, dialect, keys):
+        data = self.folder / "rows.jsonl"
+        keys = {"model" if dialect == "sft" else "model_name_or_path": self.folder, "dataset": data, **keys}
+        return ["sft"] * (dialect == "sft") + [str(word) for key, value in keys.items() for word in (f"--{key}", value)]
+
+    def format(self, dialect, **keys):
+        result = subprocess.run(
+            [CHAT_FORMAT, self.model_type, *self.job(dialect, keys)], capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def training_texts(self, shardfit, dialect, rows, **keys):
+        (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        lines = shardfit("preview", *self.job(dialect, keys), "--rows", len(rows), "--json").stdout.splitlines()
+        return [self.tokenizer.decode(json.loads(line)["input_ids"]) for line in lines]
+
+    def render(self, rows, jinja=None, **options):
+        return [
+            self.tokenizer.apply_chat_template(
+                row["messages"], tools=row.get("tools"), chat_template=jinja, tokenize=False, **options
+            )
+            for row in rows
+        ]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("model"))
+
+
+def check_saved_template(shardfit, model, dialect, rows, **keys):
+    jinja = model.format(dialect, **keys)["jinja"]
+    texts = model.training_texts(shardfit, dialect, rows, **keys)
+    assert model.render(rows, jinja) == texts
+    if keys.get("template") == "qwen3_emb":  # It ends a prompt too with its end token.
+        return
+    asked = [{**row, "messages": row["messages"][:-1]} for row in rows]
+    for prompt, text in zip(model.render(asked, jinja, add_generation_prompt=True), texts, strict=True):
+        answer = text.removeprefix(prompt)
+        assert answer != text
+        assert len(answer) < 60
+
+
+@pytest.mark.parametrize("template", LLAMA_FACTORY.split())
+def test_the_saved_template_renders_llama_factorys_rows(shardfit, model, template):
+    one_call_only = template in ("chatglm3", "chatglm6b", "glm4")
+    rows = [*PLAIN, *WITH_SYSTEM, *THOUGHTS, with_calls(1), with_calls(1 if one_call_only else 2)]
+    check_saved_template(shardfit, model, "train", rows, template=template)
+
+
+@pytest.mark.parametrize("template", SWIFT.split())
+def test_the_saved_template_renders_swifts_rows(shardfit, model, template):
+    rows = PLAIN + THOUGHTS + WITH_SYSTEM * (template != "dummy")
+    rows += [with_calls(1), with_calls(2)] * (template in SWIFT_WITH_TOOLS)
+    check_saved_template(shardfit, model, "sft", rows, template=template)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "keys"),
+    [
+        ("train", {"template": "qwen3", "enable_thinking": "false"}),
+        ("train", {"template": "qwen3", "mask_history": "true"}),
+        ("train", {"template": "llama2", "default_system": "It's a \\ {x}"}),
+        ("train", {"template_user": "Q{round1}: {x}\n", "template_assistant": "A: {x}", "template_prefix": "<s>"}),
+        ("sft", {"template_user": "<|user|>{x}<|assistant|>", "template_assistant": "{x}", "template_stop": "<|end|>"}),
+        ("sft", {"template": "qwen3", "loss_scale": "last_round"}),
+        ("sft", {"template": "deepseek_r1", "loss_scale": "last_round"}),
+        ("sft", {"template": "qwen", "use_chat_template": "false"}),
+    ],
+)
+def test_the_saved_template_follows_the_jobs_switches(shardfit, model, dialect, keys):
+    check_saved_template(shardfit, model, dialect, PLAIN + WITH_SYSTEM + THOUGHTS, **keys)
+
+
+def test_every_template_is_tested_here(shardfit, model):
+    for dialect, names in (("train", LLAMA_FACTORY), ("sft", SWIFT)):
+        result = shardfit("preview", *model.job(dialect, {"template": "absent"}), check=False)
+        assert f"one of: {', '.join(names.split())}." in result.stderr
+
+
+def corpus_template(name):
+    return json.loads((SHARED / "corpus/tokenizers" / name).read_text())["chat_template"]
+
+
+@pytest.mark.parametrize(("dialect", "expected"), [("train", "smollm2"), ("sft", "chatml")])
+def test_smollm2s_own_template_is_recognised(shardfit, tmp_path, dialect, expected):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        file = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer_config.json")
+    except OSError as error:
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+    model = Model(tmp_path, PreTrainedTokenizerFast.from_pretrained(file.rpartition("/")[0]).chat_template)
+    assert model.format(dialect)["notes"] == [f'Template: "{expected}", the model\'s own (by its chat template).']
+    assert model.training_texts(shardfit, dialect, PLAIN + WITH_SYSTEM) == model.render(PLAIN + WITH_SYSTEM)
+
+
+@needs_shared
+@pytest.mark.parametrize(("dialect", "expected"), [("train", "qwen"), ("sft", "qwen2_5")])
+def test_qwens_own_template_is_recognised(shardfit, tmp_path, dialect, expected):
+    model = Model(tmp_path, corpus_template("qwen/qwen2.5.tokenizer_config.json"), "qwen2")
+    calls = with_calls(2)
+    calls["tools"] = [{"type": "function", "function": tool} for tool in calls["tools"]]
+    rows = [*PLAIN, *WITH_SYSTEM, calls]
+    assert model.format(dialect)["name"] == expected
+    assert model.training_texts(shardfit, dialect, rows) == model.render(rows)
+
+
+@needs_shared
+@pytest.mark.parametrize(("dialect", "expected", "unlearned"), [("train", "phi", "</s>"), ("sft", "phi3", "\n</s>")])
+def test_phis_own_template_is_recognised(shardfit, tmp_path, dialect, expected, unlearned):
+    """Phi-3's own rendering goes on after the token at which the model stops."""
+    model = Model(tmp_path, corpus_template("phi-3-mini/tokenizer_config.json"))
+    assert model.format(dialect)["name"] == expected
+    texts = model.training_texts(shardfit, dialect, PLAIN + WITH_SYSTEM)
+    assert [text + unlearned for text in texts] == model.render(PLAIN + WITH_SYSTEM)
+    assert model.format(dialect, template=expected)["warnings"] == []
+    assert f'Its own is "{expected}"' in model.format(dialect, template="llama3")["warnings"][0]
+
+
+@pytest.mark.parametrize("template", ["alpaca", "qwen3", "gemma2"])
+def test_a_saved_model_is_trained_again_with_the_template_it_was_saved_with(shardfit, model, tmp_path, template):
+    keys = {"template": template, "default_system": "Don't \\ stop."}
+    saved = Model(tmp_path, model.format("train", **keys)["jinja"])
+    assert saved.training_texts(shardfit, "train", PLAIN) == model.training_texts(shardfit, "train", PLAIN, **keys)
