@@ -63,7 +63,7 @@ Path tokenizer_folder(const ExportJob& request, const Path& model_folder) {
 std::vector<SavedAdapter> prepare(const ExportJob& request, PreparedJob& merged) {
   Job& job = merged.job;
   const Path& folder = merged.model_folder = locate(job.model, ModelFiles::kWeights);
-  check_output_folder(job.output, folder, "export_dir");
+  check_output_folder(job.output, folder, "export_dir", "exist_ok");
   TunedModel model{read_model_spec(folder / "config.json")};
   if (job.data.task == Task::kEmbedding || holds_embedding_model(folder)) {
     job.data.task = Task::kEmbedding;

@@ -7,8 +7,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "cli/absent_data.h"
 #include "cli/commands.h"
 #include "cli/inputs.h"
+#include "cli/job_checks.h"
 #include "cli/preparation.h"
 #include "hub/estimate.h"
 #include "report/own_estimate.h"
@@ -73,6 +75,32 @@ Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& wa
   return workload;
 }
 
+// A plan for a model without its tokenizer, or for another machine, is often made where the data is not.
+void forget_absent_data(Job& job, bool has_tokenizer) {
+  if (has_tokenizer && job.resources.gpus.empty()) return;
+  const std::vector<std::string> absent = find_absent_datasets(job.data);
+  if (absent.empty()) return;
+  job.warnings.push_back(
+      fmt::format("the data set {} is not on this machine, so the number and length of the rows are assumed.",
+                  in_quotes(absent.front(), 400)));
+  job.data.datasets.clear();
+  job.data.evaluation_datasets.clear();
+}
+
+// What a run would refuse or warn of, although it has no bearing on whether the job fits.
+void warn_of_the_run(const Job& job, const Workload& workload, int ranks, std::vector<std::string>& warnings) {
+  if (job.compute == DType::kFloat16) {
+    warnings.emplace_back(
+        "this job computes in fp16, which can be planned but not trained yet. Use bf16 or else fp32.");
+  }
+  if (!workload.assumed) {
+    if (const auto problem = lacks_negatives(job, workload.train_examples, ranks)) warnings.push_back(*problem);
+  }
+  const bool steps_known = !workload.assumed || (!job.data.datasets.empty() && !job.data.packing);
+  if (!steps_known) return;
+  if (const auto warning = schedule_ends_early(job, workload, ranks)) warnings.push_back(*warning);
+}
+
 }  // namespace
 
 int plan_command(Arguments arguments) {
@@ -80,15 +108,21 @@ int plan_command(Arguments arguments) {
   const bool as_json = take_flag(arguments, "json");
   const bool with_origins = take_flag(arguments, "origins");
   Preparation inputs(load_job(arguments, Purpose::kPlan, ranks_to_plan_for, dialect), Purpose::kPlan);
-  const PreparedJob& prepared = inputs.prepared();
-  const Job& job = prepared.job;
+  PreparedJob& prepared = inputs.prepared();
+  Job& job = prepared.job;
+  forget_absent_data(job, inputs.has_tokenizer());
   const Hardware hardware = job.resources.gpus.empty() ? probe_hardware(job, local_rank_count(job.resources))
                                                        : describe_hardware(job.resources);
   const bool real_rows = inputs.has_tokenizer() && !job.data.datasets.empty();
-  if (real_rows) inputs.read_data(usable_cores());
+  if (real_rows) {
+    inputs.read_data(usable_cores());
+  } else if (prepared.spec.position_limit > 0) {
+    job.data.cutoff_len = std::min(job.data.cutoff_len, prepared.spec.position_limit);
+  }
+  const int ranks = static_cast<int>(hardware.ranks.size());
   std::vector<std::string> warnings = inputs.warnings();
-  const Workload workload =
-      real_rows ? inputs.workload() : assume_workload(job, static_cast<int>(hardware.ranks.size()), warnings);
+  const Workload workload = real_rows ? inputs.workload() : assume_workload(job, ranks, warnings);
+  warn_of_the_run(job, workload, ranks, warnings);
 
   Plan plan = make_plan(job, prepared.spec, workload, hardware, prepared.tuning);
   plan.warnings.insert(plan.warnings.begin(), warnings.begin(), warnings.end());

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "cli/inputs.h"
 #include "launch/output_folder.h"
 #include "output/embedding_files.h"
@@ -59,10 +60,9 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
     apply_embedding_record(folder, data);
   }
   if (data.cutoff_len == 0) data.cutoff_len = stored_.max_positions;
-  if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
   if (purpose == Purpose::kPlan) forget_absent_adapters();
   read_tokenizer();
-  if (!tokenizer_ && stored_.position_limit > 0) data.cutoff_len = std::min(data.cutoff_len, stored_.position_limit);
+  if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
   if (purpose != Purpose::kPreview) fit_to_weights_if_there(folder, stored_);
   tune();
 }
@@ -79,7 +79,7 @@ void Preparation::forget_absent_adapters() {
 void Preparation::read_tokenizer() {
   const DataSettings& data = prepared_.job.data;
   const std::vector<Path>& adapters = prepared_.job.tuning.adapters;
-  // An adapter's tokenizer has the tokens that were added for it. A job that trains names them itself.
+  // An adapter's tokenizer has the tokens that were added for it.
   const bool from_adapter = tuning_inputs_.frozen && !adapters.empty() && Tokenizer::exists_in(adapters.front());
   tokenizer_folder_ = plain_tokenizer_folder(from_adapter ? adapters.front() : prepared_.model_folder);
 
@@ -89,8 +89,27 @@ void Preparation::read_tokenizer() {
     tuning_inputs_.tokens = added > 0 ? stored_.vocabulary + added : 0;
     return;
   }
-  const Tokenizer& tokenizer = tokenizer_.emplace(tokenizer_folder_, data.added_tokens, data.added_special_tokens);
-  if (!tokenizer.new_tokens().empty()) tuning_inputs_.tokens = tokenizer.size();
+  tokenizer_.emplace(tokenizer_folder_, data.added_tokens, data.added_special_tokens);
+  if (!from_adapter && !adapters.empty()) keep_tokens_of(adapters.front());
+  if (!tokenizer().new_tokens().empty()) tuning_inputs_.tokens = tokenizer().size();
+}
+
+// The adapter's tokenizer also has its last template's stop token, so the model's own is used wherever it will do.
+void Preparation::keep_tokens_of(const Path& adapter) {
+  const DataSettings& data = prepared_.job.data;
+  Path folder = plain_tokenizer_folder(adapter);
+  if (!Tokenizer::exists_in(folder)) return;
+  Tokenizer saved(folder, data.added_tokens, data.added_special_tokens);
+  for (int32_t id = 0; id < saved.size(); ++id) {
+    const std::optional<std::string> token = saved.token_of(id);
+    if (!token || token == tokenizer().token_of(id)) continue;
+    prepared_.job.notes.push_back(
+        fmt::format("the tokenizer in {} is used, because it has tokens of its own, such as {}.", adapter.string(),
+                    in_quotes(*token)));
+    tokenizer_ = std::move(saved);
+    tokenizer_folder_ = std::move(folder);
+    return;
+  }
 }
 
 void Preparation::tune() {

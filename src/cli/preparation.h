@@ -46,6 +46,7 @@ class Preparation {
 
  private:
   void read_tokenizer();
+  void keep_tokens_of(const Path& adapter);
   void forget_absent_adapters();
   void tune();
 

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/inputs.h"
+#include "cli/job_checks.h"
 #include "cli/preparation.h"
 #include "launch/output_folder.h"
 #include "report/plan_report.h"
@@ -20,11 +21,19 @@ using JobLoader = std::function<Job(const RankCounter&)>;
 
 bool trains(const Preparation& inputs) { return inputs.prepared().vectors_file.empty(); }
 
-// Everything that can be checked without the weights.
-Preparation prepare(Job job, const EmbedFiles& embed, bool show_progress, int threads) {
+void check_steps(Preparation& inputs, int ranks) {
+  Job& job = inputs.prepared().job;
+  if (const auto problem = lacks_negatives(job, inputs.prepared().dataset.train_examples, ranks))
+    throw UserError(*problem);
+  if (const auto warning = schedule_ends_early(job, inputs.workload(), ranks)) job.warnings.push_back(*warning);
+}
+
+// Everything that can be checked without the weights. `ranks` are those of all nodes.
+Preparation prepare(Job job, const EmbedFiles& embed, int ranks, bool show_progress, int threads) {
   Preparation inputs(std::move(job), Purpose::kTrain, {show_progress, embed.vectors});
   if (trains(inputs)) {
     inputs.read_data(threads);
+    check_steps(inputs, ranks);
   } else {
     inputs.read_texts(embed.texts, threads);
   }
@@ -61,6 +70,7 @@ void start(Preparation& inputs, const Plan& plan) {
     output.dir = make_version_folder(output.dir);
     log_note(fmt::format("this run's files go to {}.", output.dir.string()));
   }
+  if (const auto warning = earlier_checkpoints(output.dir)) log_warning(*warning);
   write_file(output.dir / "plan.json", plan_json(plan));
 }
 
@@ -82,7 +92,7 @@ int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
   const Nodes nodes = nodes_from_environment();
   Job job = load([&nodes](const ResourceSettings& resources) { return nodes.count * local_rank_count(resources); });
   const int ranks = local_rank_count(job.resources);
-  Preparation inputs = prepare(std::move(job), embed, true, usable_cores());
+  Preparation inputs = prepare(std::move(job), embed, nodes.count * ranks, true, usable_cores());
   const Hardware node = probe_hardware(inputs.prepared().job, ranks);
   check_engine_runs(node);
   if (nodes.count > 1) {
@@ -110,7 +120,7 @@ void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& wo
                                 counted(job.resources.nproc.value_or(0), "rank"), world.local_size));
   }
   // One rank of a node fills the token cache while the others wait for it, so it may take all the cores.
-  Preparation inputs = prepare(std::move(job), embed, world.rank == 0, usable_cores());
+  Preparation inputs = prepare(std::move(job), embed, world.size, world.rank == 0, usable_cores());
   const Hardware node = probe_hardware(inputs.prepared().job, world.local_size);
   check_engine_runs(node);
   inputs.find_weights();

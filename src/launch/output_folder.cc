@@ -3,6 +3,7 @@
 #include <fmt/chrono.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <ctime>
 
 #include "base/error.h"
@@ -26,11 +27,14 @@ std::vector<Path> entries_of(const Path& folder, const Wanted& wanted) {
 
 bool holds_weights(const std::string& name) {
   return name == kWeightsFile || name == kShardIndexFile ||
-         (name.starts_with("model-0") && name.ends_with(".safetensors"));
+         (name.starts_with("model-0") && name.ends_with(".safetensors")) ||
+         (name.starts_with("pytorch_model") && (name.ends_with(".bin") || name.ends_with(".bin.index.json")));
 }
 
+bool is_a_checkpoint(const std::string& name) { return name.starts_with("checkpoint-"); }
+
 bool is_a_result(const std::string& name) {
-  return holds_weights(name) || name.starts_with("checkpoint-") || name.starts_with("pytorch_model") ||
+  return holds_weights(name) || is_a_checkpoint(name) || name.starts_with("pytorch_model") ||
          name.starts_with("adapter_model");
 }
 
@@ -67,22 +71,38 @@ void check_input_is_safe(const OutputSettings& output, const Path& input, std::s
     throw UserError(subject + " is the input model's own folder. Choose another.");
   }
   const Path real = fs::canonical(input, absent);
-  if (real.filename().string().starts_with("checkpoint-") && fs::equivalent(output.dir, real.parent_path(), absent)) {
+  if (is_a_checkpoint(real.filename()) && fs::equivalent(output.dir, real.parent_path(), absent)) {
     throw UserError(subject + " holds the input model as a checkpoint, which this run could replace. Choose another.");
   }
 }
 
-void check_output_folder(const OutputSettings& output, const Path& model_folder, std::string_view key) {
+void check_output_folder(const OutputSettings& output, const Path& model_folder, std::string_view key,
+                         std::string_view overwrite_key) {
   const std::string subject = fmt::format("{}: {}", output.dir.string(), key);
   check_writable(output.dir, subject);
   if (output.add_version) return;  // The run gets a new folder.
 
   check_input_is_safe(output, model_folder, key);
   if (const auto results = entries_of(output.dir, is_a_result); !results.empty() && !output.overwrite) {
-    throw UserError(
-        fmt::format("{} already holds a result ({}). Choose another folder, or set overwrite_output_dir: true.",
-                    subject, results.front().filename().string()));
+    throw UserError(fmt::format("{} already holds a result ({}). Choose another folder, or set {}: true.", subject,
+                                results.front().filename().string(), overwrite_key));
   }
+}
+
+std::optional<std::string> earlier_checkpoints(const Path& dir) {
+  constexpr std::size_t kMostNamed = 5;
+  std::vector<std::string> names;
+  for (const Path& folder : entries_of(dir, is_a_checkpoint)) names.push_back(folder.filename());
+  if (names.empty()) return std::nullopt;
+  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(name.size(), name); });
+  if (names.size() > kMostNamed) {
+    names.erase(names.begin() + kMostNamed - 1, names.end() - 2);
+    names[kMostNamed - 1] = "...";
+  }
+  return fmt::format(
+      "{} holds checkpoints of an earlier run: {}. They stay beside this run's, unless it saves the same step, and "
+      "save_total_limit does not count them. Remove them, or choose another output_dir.",
+      dir.string(), join(names));
 }
 
 Path make_version_folder(const Path& dir) {

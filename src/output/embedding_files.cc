@@ -48,14 +48,13 @@ std::optional<Wrapping> find_wrapping(const RowEncoder& encoder, const Tokenizer
     return wrapping.apply(tokenizer, kProbes[0]) == first && wrapping.apply(tokenizer, kProbes[1]) == second;
   };
   const auto text_end = std::mismatch(first.rbegin(), first.rend(), second.rbegin(), second.rend()).first.base();
-  Wrapping wrapping{{first.begin(), std::ranges::mismatch(first, second).in1}, "", {text_end, first.end()}};
-  if (works(wrapping)) return wrapping;
-
+  const Ids trailing(text_end, first.end());
   const std::string opening = tokenizer.decode(std::span(first.begin(), text_end));
-  if (!opening.ends_with(kProbes[0])) return std::nullopt;
-  wrapping.leading.clear();
-  wrapping.prompt = opening.substr(0, opening.size() - kProbes[0].size());
-  return works(wrapping) ? std::optional(wrapping) : std::nullopt;
+  const Wrapping by_prompt{{}, opening.substr(0, opening.rfind(kProbes[0])), trailing};
+  const Wrapping by_ids{{first.begin(), std::ranges::mismatch(first, second).in1}, "", trailing};
+  if (!by_prompt.prompt.ends_with(' ') && works(by_ids)) return by_ids;
+  if (works(by_prompt)) return by_prompt;
+  return works(by_ids) ? std::optional(by_ids) : std::nullopt;
 }
 
 Json post_processor(const Wrapping& wrapping, const Tokenizer& tokenizer) {

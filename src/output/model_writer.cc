@@ -19,6 +19,22 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kCopyElements = 1 << 16;  // Small, because no plan counts it.
 
+// What one result has beside its weights, and the next may lack.
+constexpr const char* kOptionalSideFiles[] = {"generation_config.json",
+                                              "chat_template.jinja",
+                                              "added_tokens.json",
+                                              "tokenizer.json",
+                                              "tokenizer.model",
+                                              "vocab.json",
+                                              "merges.txt",
+                                              "qwen.tiktoken",
+                                              "ice_text.model",
+                                              "modules.json",
+                                              "sentence_bert_config.json",
+                                              "config_sentence_transformers.json",
+                                              "1_Pooling",
+                                              "plain_tokenizer"};
+
 void copy_side_file(const SideFile& file, const Path& folder) {
   fs::create_directories((folder / file.name).parent_path());
   const File copy = File::create(folder / file.name);
@@ -138,12 +154,17 @@ void ModelWriter::write(const std::string& tensor, int64_t first_element, const 
 
 // What an earlier result left under other names would hide the new one, or be mixed with it.
 void ModelWriter::remove_replaced_files() const {
-  std::vector<Path> old = wants_frozen_ ? weight_files_in(folder_) : std::vector<Path>();
+  // A file with a common name is an earlier result's only if its weights are there too.
+  std::vector<Path> old = weight_files_in(folder_);
+  if (!old.empty()) old.push_back(folder_ / "config.json");
+  if (!old.empty() || fs::exists(folder_ / kAdapterConfigFile)) {
+    for (const char* name : kOptionalSideFiles) old.push_back(folder_ / name);
+  }
   for (const char* name : {kAdapterConfigFile, kAdapterWeightsFile, "adapter_model.bin", kEmbeddingRecordFile}) {
     old.push_back(folder_ / name);
   }
   for (const Path& file : old) {
-    if (!fs::exists(partial_ / file.filename())) fs::remove(file);
+    if (!fs::exists(partial_ / file.filename())) fs::remove_all(file);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
@@ -86,6 +87,30 @@ void write_generation_config(const SideFileSources& sources, const Path& into) {
   write_json(into / kName, generation);
 }
 
+// Under a named LLaMA-Factory template, the white space after a stop token is trained on, even where the tokenizer
+// would swallow it (Phi-3's does). The saved one must then keep it too.
+void keep_space_after_stops(const Tokenizer& tokenizer, const ChatFormat& chat, Json& settings, const Path& into) {
+  const auto keep = [&](Json& token) {
+    if (!token.is_object() || token.value("rstrip", Json()) != true || !token["content"].is_string()) return false;
+    const std::string text = token["content"];
+    const auto id = tokenizer.id_of(text);
+    if (!id || text == tokenizer.special_tokens().eos || std::ranges::count(chat.stop_ids, *id) == 0) return false;
+    token["rstrip"] = false;
+    return true;
+  };
+  bool changed = false;
+  if (settings.contains("added_tokens_decoder")) {
+    for (Json& token : settings["added_tokens_decoder"]) changed |= keep(token);
+  }
+  const Path file = into / "tokenizer.json";
+  if (!changed || !fs::exists(file)) return;
+  nlohmann::json whole = nlohmann::json::parse(read_file(file));  // The tokenizer has read it, so it is well formed.
+  for (nlohmann::json& token : whole["added_tokens"]) {
+    if (Json copy = token; keep(copy)) token["rstrip"] = false;
+  }
+  write_file(file, whole.dump());
+}
+
 void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer, const Path& into) {
   const Path& from = sources.tokenizer_folder;
   tokenizer.save(into);
@@ -109,6 +134,10 @@ void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer,
     };
     set_role("eos_token", chat->special_tokens.eos, own.eos);
     set_role("pad_token", chat->special_tokens.pad, own.pad);
+    const DataSettings& data = sources.job.data;
+    if (data.rules == DataRules::kLlamaFactory && !data.template_name.empty()) {
+      keep_space_after_stops(tokenizer, *chat, settings, into);
+    }
     if (!chat->jinja.empty()) {  // Older readers look for it in the first of these files, newer ones in the second.
       settings["chat_template"] = chat->jinja;
       write_file(into / "chat_template.jinja", chat->jinja);

@@ -86,7 +86,9 @@ std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std:
       add(norms);
     } else if (!tensors_within(spec, {module}).empty()) {
       checked.push_back(module);
-    } else if (!is_called(spec.head_module, module)) {  // An embedding model has left its head out.
+    } else if (module == "lm_head" || is_called(spec.head_module, module)) {
+      if (spec.has_output) add({head_tensor(spec)});  // An embedding model has left its head out.
+    } else {
       const std::vector<std::string> names = short_names(tensors_and_head(spec));
       throw UserError(fmt::format("there is no module {} to train whole.{} This model has: {}.", in_quotes(module),
                                   did_you_mean(module, names), join(names)));

@@ -127,6 +127,8 @@ def test_plan_shows_origins_trained_weights_and_targets_by_regex(shardfit, flags
         "plan", "sft", *flags(tuner_type="full", freeze_parameters="model.layers.1.self_attn.q"), check=False
     )
     assert "freeze model.layers.1.self_attn.q_proj.weight but train" in program.only_error(refused)
+    refused = shardfit("plan", "sft", *flags(tuner_type="full", freeze_parameters="model"), check=False)
+    assert "nothing is left to train" in program.only_error(refused)
 
 
 @pytest.mark.parametrize(
