@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import jobs
@@ -306,3 +306,19 @@ def test_the_job_of_a_real_user_trains(assets, tmp_path, monkeypatch, case):
     assert tensor_names(output) == tensor_names(model)
     pairs = zip(before.parameters(), after.parameters(), strict=True)
     assert any(not torch.equal(old.bfloat16(), new.bfloat16()) for old, new in pairs)
+
+
+@needs_shared
+def test_phis_saved_tokenizer_ends_a_turn_as_the_training_rows_did(tmp_path):
+    model, output = tmp_path / "model", tmp_path / "output"
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tiny_families.save_model({"model_type": "phi3", **sizes}, model)
+    for path in (TOKENIZERS / "phi-3-mini").iterdir():
+        shutil.copyfile(path, model / path.name)
+    job = ["--model_name_or_path", model, "--dataset", SHARED / "corpus/data/identity.json", "--template", "phi"]
+    job += ["--do_train", "--finetuning_type", "full", "--max_samples", 1, "--output_dir", output, "--device", "cpu"]
+    program.run("train", *job, env=jobs.ENVIRONMENT)
+
+    ending = AutoTokenizer.from_pretrained(output).encode("<|end|>\n", add_special_tokens=False)
+    assert len(ending) > 1
+    assert previewed(*job)[0][0][-len(ending) :] == tuple(ending)
