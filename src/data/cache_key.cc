@@ -49,7 +49,7 @@ Digest cache_key(const Preparation& job, const Encoding& encoding) {
   add(text, encoding.tokenizer.fingerprint(), encoding.encoder.fingerprint(), encoding.vocabulary, encoding.cutoff);
   add_settings(text, job.converter.settings);
   const EmbeddingSettings& embedding = job.converter.embedding;
-  add(text, embedding.loss == EmbeddingLoss::kInfoNce, embedding.hard_negatives.value_or(-1), job.train.size());
+  add(text, static_cast<int>(embedding.loss), embedding.hard_negatives.value_or(-1), job.train.size());
   for (const DataSource& source : job.train) add_source(text, source);
   for (const DataSource& source : job.evaluation) add_source(text, source);
   return digest_of(std::as_bytes(std::span(text)));

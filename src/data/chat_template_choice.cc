@@ -153,7 +153,7 @@ ChatTemplate choose_unnamed(const DataSettings& settings, const Tokenizer& token
   const bool swift = settings.rules == DataRules::kSwift;
   std::optional<Recognition> own = recognise(settings, tokenizer, model);
   if (!swift && settings.task == Task::kPretrain) return *find_template(settings.rules, "empty");
-  if (!settings.use_chat_template) return own ? std::move(own->chat) : *find_template(DataRules::kSwift, "dummy");
+  if (!settings.use_chat_template) return own ? own->chat : *find_template(DataRules::kSwift, "dummy");
   if (own) {
     notes.push_back(fmt::format("Template: \"{}\", the model's own ({}).", own->chat.name, own->evidence));
     return std::move(own->chat);

@@ -59,8 +59,9 @@ void read_sharegpt(const Json& row, const DataSource& source, Conversation& conv
   const Tags& tags = source.tags;
   const std::string& column = source.columns.messages;
   Json parsed;
-  std::vector<TaggedMessage> messages =
-      read_tagged(as_list(field(row, column), column, parsed), tags, source.formatting == Formatting::kOpenAi);
+  const Json& list = required_list(row, column, parsed);
+  std::vector<TaggedMessage> messages = read_tagged(list, tags, source.formatting == Formatting::kOpenAi);
+  remark_on_messages(list, DataRules::kLlamaFactory, conversation.remarks);
   const bool opens_with_system = !messages.empty() && !tags.system.empty() && messages[0].role == tags.system;
   if (opens_with_system) conversation.system = messages[0].text;
   for (std::size_t at = opens_with_system ? 1 : 0; at < messages.size(); at += 2) {

@@ -45,6 +45,8 @@ struct Conversation {
   // Under ms-swift's rules only.
   bool system_given = false;    // There is a system message, so that an empty one means no system text.
   bool ends_with_user = false;  // The last turn has no answer.
+
+  std::vector<std::string> remarks;  // On what the row has and this leaves out, worded to follow "in 3 rows".
 };
 
 // Throws BadRow.

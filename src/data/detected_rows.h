@@ -19,7 +19,7 @@ Conversation detect_lone_text(const Json& row);
 struct EmbeddingTexts {
   std::vector<Conversation> texts;  // The anchor, the positive, then the negatives.
   std::optional<float> label;
-  bool more_positives = false;  // Than the one that is kept.
+  std::vector<std::string> remarks;  // As a conversation's.
 };
 EmbeddingTexts detect_embedding_texts(const Json& row);
 

@@ -196,4 +196,27 @@ EncodedRow RowEncoder::encode_for_embedding(Conversation conversation) const {
   return row;
 }
 
+EncodedRow RowEncoder::encode_keeping_suffix(Conversation conversation) const {
+  if (parts_->settings.overlong != Overlong::kKeepStart) return encode_for_embedding(std::move(conversation));
+  std::vector<int32_t> ids = parts_->assemble(conversation, /*may_cut=*/false).ids;
+  if (ids.empty()) throw BadRow("a text is empty");
+  const int64_t cutoff = parts_->cutoff;
+  if (std::ssize(ids) <= cutoff) return {.ids = std::move(ids)};
+
+  // The template's part is what two unlike texts have in common.
+  const auto wrapped = [&](const char* text) {
+    conversation.turns = {{.prompt = text, .answer = text}};
+    return parts_->assemble(conversation, /*may_cut=*/false).ids;
+  };
+  const std::vector<int32_t> one = wrapped("word");
+  const std::vector<int32_t> other = wrapped("No 1");
+  const int64_t prefix = std::ranges::mismatch(one, other).in1 - one.begin();
+  const int64_t suffix = std::mismatch(one.rbegin(), one.rend(), other.rbegin(), other.rend()).first - one.rbegin();
+  if (prefix + suffix >= cutoff) {
+    throw BadRow(fmt::format("the template alone fills {} {}", parts_->cutoff_key(), cutoff));
+  }
+  ids.erase(ids.begin() + (cutoff - suffix), ids.end() - suffix);
+  return {.ids = std::move(ids), .cut = true};
+}
+
 }  // namespace shardfit

@@ -52,6 +52,10 @@ class RowEncoder {
   // One text of an embedding example: usually one turn with `ends_with_user`. Has 1 to `cutoff` tokens.
   EncodedRow encode_for_embedding(Conversation conversation) const;
 
+  // The same, except that where the start of a long text is kept, so is what the template puts after the text: its
+  // last token is the one that is pooled.
+  EncodedRow encode_keeping_suffix(Conversation conversation) const;
+
  private:
   struct Parts;
   std::unique_ptr<const Parts> parts_;

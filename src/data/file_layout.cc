@@ -66,6 +66,19 @@ bool is_expected(const std::string& name, const ExpectedContent& expected) {
   return std::ranges::any_of(expected.fields, [&](const std::string& field) { return same_name(name, field); });
 }
 
+// Without those that go on with a quoted cell, whichever the separator is.
+std::vector<Line> outside_quotes(const TextStream& stream, std::vector<Line> lines) {
+  for (std::size_t at = 0; at < lines.size(); ++at) {
+    const std::size_t start = lines[at].start;
+    for (const char separator : kSeparators) {
+      const auto record = cut_record(stream.window().substr(start), stream.complete(), {separator, true});
+      const std::size_t end = start + (record ? record->size : 0);
+      std::erase_if(lines, [&](const Line& line) { return line.start > start && line.start < end; });
+    }
+  }
+  return lines;
+}
+
 // The header is the line and separator that give the most known names. Where the file could be prose, which also has
 // such words between commas, the lines below must have its columns.
 std::optional<FileLayout> find_table(const TextStream& stream, const std::vector<Line>& lines,
@@ -73,7 +86,7 @@ std::optional<FileLayout> find_table(const TextStream& stream, const std::vector
   const std::string_view head = stream.window();
   std::optional<FileLayout> best;
   std::tuple<int64_t, int64_t, int64_t> best_score;
-  for (const Line& line : lines) {
+  for (const Line& line : outside_quotes(stream, lines)) {
     for (const char separator : kSeparators) {
       const std::string_view text = head.substr(line.start);
       const std::optional<TableRecord> record = cut_record(text, stream.complete(), {separator, true});
@@ -88,13 +101,14 @@ std::optional<FileLayout> find_table(const TextStream& stream, const std::vector
       if (known == 0 || score <= best_score) continue;
 
       if (table.header.size() == 1) {
-        if (may_be_prose && (&line != &lines.front() || !same_name(table.header.front(), "text"))) continue;
+        if (may_be_prose && (line.start != lines.front().start || !same_name(table.header.front(), "text"))) continue;
         table.style = {'\n'};
       } else if (may_be_prose &&
                  !has_columns(head.substr(table.start), stream.complete(), table.style, table.header.size())) {
         continue;
       }
       table.title = title_above(lines, line.start);
+      table.fenced = head.substr(0, line.start).find("```") != kNone;
       best = std::move(table);
       best_score = score;
     }
@@ -133,17 +147,22 @@ FileLayout detect_layout(const TextStream& stream, const ExpectedContent& expect
   const std::string name = stream.path().string();
   const std::vector<Line> lines = first_lines(head);
   if (lines.empty()) return {};
+  const std::string extension = lower(stream.path().extension().string());
+  const bool is_binary = head.substr(0, 4096).find('\0') != kNone;
+  if (expected.by_position && extension == ".txt" && !is_binary) return {.kind = FileLayout::Kind::kLines};
   const auto first = std::ranges::find_if(lines, [](const Line& line) { return !is_comment_line(line.text); });
   if (first != lines.end() && opens_json_rows(head.substr(first->start))) return {.start = first->start};
 
-  const std::string extension = lower(stream.path().extension().string());
   const bool named_json = extension.ends_with("json") || extension == ".jsonl";
   const bool named_table = extension == ".csv" || extension == ".tsv";
-  if (std::optional<FileLayout> table = find_table(stream, lines, expected, expected.plain_text && !named_table)) {
+  std::optional<FileLayout> table;
+  if (named_table || !expected.by_position)
+    table = find_table(stream, lines, expected, expected.plain_text && !named_table);
+  if (table) {
     check_header(stream.path(), table->header, expected);
     return std::move(*table);
   }
-  if (head.substr(0, 4096).find('\0') != kNone) {
+  if (is_binary) {
     throw UserError(fmt::format("{}: this is not text. Save the rows as JSON Lines or CSV, in UTF-8.", name));
   }
   if (named_json || (!expected.plain_text && !named_table)) {

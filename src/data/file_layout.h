@@ -13,6 +13,10 @@ namespace shardfit {
 struct ExpectedContent {
   std::vector<std::string> fields;  // A table's header names at least one of these, in any case.
   bool plain_text = false;
+
+  // Results are matched to the file by position, so nothing is guessed away: a .txt is lines, only a .csv or .tsv is a
+  // table, and its empty records and those that equal the header are rows.
+  bool by_position = false;
 };
 
 struct FileLayout {
@@ -23,6 +27,7 @@ struct FileLayout {
 
   TableStyle style;
   std::vector<std::string> header;  // Trimmed.
+  bool fenced = false;              // A code fence opens above the header.
 };
 
 // Looks at the stream's window. Throws UserError if the file is none of these, or could be two.

@@ -39,12 +39,16 @@ Role role_of(const Json& message) {
   throw BadRow(fmt::format("a message has the unknown role {}", in_quotes(name, 30)));
 }
 
-std::optional<bool> loss_of(const Json& message) {
+// OpenAI's way to say that an answer is not to be learned.
+bool is_weightless(const Json& message) { return member(message, "weight") == 0 || member(message, "weight") == false; }
+
+std::optional<bool> loss_of(const Json& message, DataRules rules) {
   if (const Json& scale = member(message, "loss_scale"); !scale.is_null() && scale != 1) {
     if (scale == 0) return false;
     throw BadRow(R"(a message has a "loss_scale" other than 0 or 1, and tokens cannot be weighted)");
   }
   const Json& loss = member(message, "loss");
+  if (loss.is_null() && rules == DataRules::kSwift && is_weightless(message)) return false;
   if (loss.is_null()) return std::nullopt;
   if (!loss.is_boolean() && !loss.is_number()) throw BadRow(R"(a message's "loss" is not true or false)");
   return loss != false && loss != 0;
@@ -131,7 +135,7 @@ void join_as_llama_factory(Turn& turn) {
 
 }  // namespace
 
-std::vector<Message> read_messages(const Json& list) {
+std::vector<Message> read_messages(const Json& list, DataRules rules) {
   std::vector<const Json*> items;
   items.reserve(list.size());
   for (const Json& item : list) items.push_back(&item);
@@ -150,13 +154,31 @@ std::vector<Message> read_messages(const Json& list) {
     if (has_calls && !calls.is_array()) throw BadRow(R"("tool_calls" is not a list)");
     if (!has_calls || !is_blank(content)) {
       const bool is_data = (role == Role::kCall || role == Role::kResult) && content.is_structured();
-      messages.push_back({role, is_data ? python_json(content) : as_text(content, "content"), loss_of(item)});
+      messages.push_back({role, is_data ? python_json(content) : as_text(content, "content"), loss_of(item, rules)});
     }
     if (!has_calls) continue;
-    for (const Json& call : calls) messages.push_back({Role::kCall, call_text(call), loss_of(item)});
+    for (const Json& call : calls) messages.push_back({Role::kCall, call_text(call), loss_of(item, rules)});
     sort_results(calls, std::span(items).subspan(at + 1));
   }
   return messages;
+}
+
+void remark_on_messages(const Json& list, DataRules rules, std::vector<std::string>& remarks) {
+  const auto has_odd_weight = [](const Json& message) {
+    const Json& weight = member(message, "weight");
+    return !is_blank(weight) && weight != 1 && weight != true && !is_weightless(message);
+  };
+  const auto has_reasoning = [](const Json& message) { return !is_blank(member(message, "reasoning_content")); };
+  if (rules != DataRules::kSwift && std::any_of(list.begin(), list.end(), is_weightless)) {
+    remarks.emplace_back(R"(a message is learned although its "weight" is 0, which only `shardfit sft` honours)");
+  }
+  if (std::any_of(list.begin(), list.end(), has_odd_weight)) {
+    remarks.emplace_back(R"(a message's "weight" is not the number 0 or 1, and is not read)");
+  }
+  if (std::any_of(list.begin(), list.end(), has_reasoning)) {
+    remarks.emplace_back(
+        R"(a message's "reasoning_content" is not read; to train on it, put it into the answer, within <think> tags)");
+  }
 }
 
 void add_messages(std::vector<Message> messages, DataRules rules, Conversation& conversation) {

@@ -21,7 +21,10 @@ struct Message {
 
 // OpenAI's, ShareGPT's and ms-swift's spellings, and items that are whole turns. Each tool call becomes a message.
 // Throws BadRow.
-std::vector<Message> read_messages(const Json& list);
+std::vector<Message> read_messages(const Json& list, DataRules rules);
+
+// Appends a remark for each kind of field that a message has and the rules do not read.
+void remark_on_messages(const Json& list, DataRules rules, std::vector<std::string>& remarks);
 
 // A leading system message replaces the system text that `conversation` has. Throws BadRow.
 void add_messages(std::vector<Message> messages, DataRules rules, Conversation& conversation);

@@ -36,6 +36,8 @@ RowAudit::RowAudit(const DataSource& source) : source_(source) {
   if (source.formatting == Formatting::kAlpaca) {
     watch_unmapped("input", "query");
     watch_unmapped("history", "history");
+    const auto is_context = [](const Watched& item) { return same_name(item.field, "context"); };
+    if (std::ranges::none_of(watched_, is_context)) watched_.push_back({"context", "query", false});
   }
   // Many Alpaca files have no "input" at all, and lose nothing by it.
   std::erase_if(watched_, [&](const Watched& item) {
@@ -53,19 +55,21 @@ RowAudit::Fields RowAudit::fields_of(const Json& row) const {
   return fields;
 }
 
-RowAudit::Tally& RowAudit::tally_of(std::vector<Tally>& tallies, const std::string& cause) {
+RowAudit::Tally& RowAudit::tally_of(std::vector<Tally>& tallies, const std::string& cause, const char* the_rest) {
   const auto found = std::ranges::find(tallies, cause, &Tally::cause);
   if (found != tallies.end()) return *found;
-  if (tallies.size() <= kCausesShown) tallies.push_back({tallies.size() < kCausesShown ? cause : "of other faults"});
+  if (tallies.size() <= kCausesShown) tallies.push_back({tallies.size() < kCausesShown ? cause : the_rest});
   return tallies.back();
 }
 
 void RowAudit::record(const Path& file, int64_t line, Fields fields, const ConvertedRow& row) {
   ++rows_;
   seen_ |= fields;
-  if (!row.fault.empty()) return tally_of(faults_, row.fault).add(file, line);
+  if (!row.fault.empty()) return tally_of(faults_, row.fault, "of other faults").add(file, line);
   ++kept_;
-  for (const char* remark : row.remarks) tally_of(remarks_, remark).add(file, line);
+  for (const std::string& remark : row.remarks) {
+    tally_of(remarks_, remark, "something else is not used as it is written").add(file, line);
+  }
   if (std::ranges::any_of(row.pieces, &EncodedRow::cut)) cut_.add(file, line);
 }
 

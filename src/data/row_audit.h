@@ -48,7 +48,7 @@ class RowAudit {
     std::string where() const;
   };
 
-  static Tally& tally_of(std::vector<Tally>& tallies, const std::string& cause);
+  static Tally& tally_of(std::vector<Tally>& tallies, const std::string& cause, const char* the_rest);
   std::string remedy() const;
 
   const DataSource& source_;

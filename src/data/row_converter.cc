@@ -33,7 +33,9 @@ std::string pretraining_text(const Json& row, const DataSource& source, Converte
     return joined_prompt(row, columns.prompt, columns.query);
   }
   if (source.formatting == Formatting::kDetected && !field(row, "text").is_null()) return required_text(row, "text");
-  Turn turn = std::move(read_conversation(row, source).turns.front());
+  Conversation conversation = read_conversation(row, source);
+  result.remarks = std::move(conversation.remarks);
+  Turn& turn = conversation.turns.front();
   if (turn.prompt.empty()) return std::move(turn.answer);
   if (!turn.answer.empty()) result.remarks.push_back("only the first prompt is trained on, as LLaMA-Factory pretrains");
   return std::move(turn.prompt);
@@ -55,6 +57,7 @@ void convert_conversation(const Json& row, const DataSource& source, Task task, 
                           ConvertedRow& result) {
   Conversation conversation = read_conversation(row, source);
   result.well_formed = true;
+  result.remarks = std::move(conversation.remarks);
   result.has_tools = !conversation.tools.empty();
   if (task == Task::kChat && source.formatting == Formatting::kDetected && conversation.turns.front().prompt.empty()) {
     result.remarks.push_back("there is no prompt before the first answer");
@@ -83,6 +86,17 @@ bool remove_negatives(std::vector<Text>& texts, const Condition& condition) {
   return texts.size() < before;
 }
 
+void check_label(float label, EmbeddingLoss loss) {
+  if (!std::isfinite(label)) throw BadRow(R"("label" is not a number)");
+  if (loss == EmbeddingLoss::kOnlineContrastive && label != 0 && label != 1) {
+    throw BadRow(R"("label" is not 0 or 1, as online_contrastive needs)");
+  }
+  if (loss == EmbeddingLoss::kContrastive && (label < 0 || label > 1)) {
+    throw BadRow(R"("label" is not from 0 to 1, as contrastive needs)");
+  }
+  if (std::abs(label) > 1) throw BadRow(R"("label" is not from -1 to 1, as cosine_similarity needs)");
+}
+
 void convert_example(const Json& row, const EmbeddingSettings& settings, int64_t seed, const RowEncoder* encoder,
                      ConvertedRow& result) {
   EmbeddingTexts example = detect_embedding_texts(row);
@@ -93,11 +107,11 @@ void convert_example(const Json& row, const EmbeddingSettings& settings, int64_t
   result.well_formed = true;
   if (is_empty(texts[0])) throw BadRow("the anchor is an empty text");
   if (is_empty(texts[1])) throw BadRow("there is no positive, or it is an empty text");
-  remark_if(example.more_positives, "only the first of several positives is used");
+  result.remarks = std::move(example.remarks);
   const bool pairs = settings.loss != EmbeddingLoss::kInfoNce;
   if (pairs) {
     result.score = example.label.value_or(1);
-    if (!std::isfinite(result.score)) throw BadRow(R"("label" is not a number)");
+    check_label(result.score, settings.loss);
     remark_if(!example.label, R"(there is no "label", and the pair counts as alike)");
     remark_if(texts.size() > kFirstNegative, "the negatives are not used, because the loss takes pairs");
     texts.resize(kFirstNegative);
@@ -119,7 +133,7 @@ void convert_lone_text(const Json& row, const RowEncoder* encoder, ConvertedRow&
   Conversation text = detect_lone_text(row);
   if (is_empty(text)) throw BadRow("its text is empty");
   result.well_formed = true;
-  if (encoder != nullptr) result.pieces.push_back(encoder->encode_for_embedding(std::move(text)));
+  if (encoder != nullptr) result.pieces.push_back(encoder->encode_keeping_suffix(std::move(text)));
 }
 
 }  // namespace

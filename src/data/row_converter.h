@@ -21,7 +21,7 @@ struct ConvertedRow {
   std::vector<EncodedRow> pieces;
   float score = 1;
   std::string fault;                 // Why the row is left out, worded to follow "because".
-  std::vector<const char*> remarks;  // On a row that is kept, worded to follow "in 3 rows".
+  std::vector<std::string> remarks;  // On a row that is kept, worded to follow "in 3 rows".
   bool well_formed = false;          // If not, ms-swift leaves it out before its draws.
   bool has_tools = false;
 };

@@ -26,10 +26,12 @@ const Json& field(const Json& row, std::string_view name) {
   return found == nullptr ? absent : *found;
 }
 
-const Json& first_field(const Json& row, Names names) {
+std::string_view first_name(const Json& row, Names names) {
   const auto name = std::ranges::find_if(names, [&](std::string_view each) { return !field(row, each).is_null(); });
-  return field(row, name == names.end() ? "" : *name);
+  return name == names.end() ? "" : *name;
 }
+
+const Json& first_field(const Json& row, Names names) { return field(row, first_name(row, names)); }
 
 void rename_fields(Json& row, const std::map<std::string, std::string>& old_to_new) {
   if (old_to_new.empty()) return;
@@ -68,7 +70,8 @@ std::string optional_text(const Json& row, std::string_view name) {
   return is_blank(value) ? "" : as_text(value, name);
 }
 
-const Json& as_list(const Json& value, std::string_view name, Json& parsed) {
+const Json& required_list(const Json& row, std::string_view name, Json& parsed) {
+  const Json& value = field(row, name);
   if (value.is_array()) return value;
   try {
     parsed = value.is_string() ? parse_loose_json(value.get_ref<const std::string&>()) : Json();
@@ -82,7 +85,7 @@ const Json& as_list(const Json& value, std::string_view name, Json& parsed) {
 void read_history(const Json& row, std::string_view name, Conversation& conversation) {
   if (is_blank(field(row, name))) return;
   Json parsed;
-  for (const Json& pair : as_list(field(row, name), name, parsed)) {
+  for (const Json& pair : required_list(row, name, parsed)) {
     if (!pair.is_array() || pair.size() != 2) {
       throw BadRow(fmt::format("{} is not a list of [prompt, answer] pairs", in_quotes(name)));
     }

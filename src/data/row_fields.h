@@ -23,6 +23,7 @@ using Names = std::span<const std::string_view>;
 const Json* find_field(const Json& row, std::string_view name);
 const Json& field(const Json& row, std::string_view name);  // Null where find_field() finds none.
 const Json& first_field(const Json& row, Names names);      // The first that is not null.
+std::string_view first_name(const Json& row, Names names);  // Its name, or "".
 
 void rename_fields(Json& row, const std::map<std::string, std::string>& old_to_new);
 
@@ -33,8 +34,8 @@ std::string as_text(const Json& value, std::string_view name);
 std::string required_text(const Json& row, std::string_view name);
 std::string optional_text(const Json& row, std::string_view name);
 
-// `value`, or the list that it spells as text, which is then kept in `parsed`.
-const Json& as_list(const Json& value, std::string_view name, Json& parsed);
+// The field, or the list that it spells as text, which is then kept in `parsed`.
+const Json& required_list(const Json& row, std::string_view name, Json& parsed);
 
 // Appends the turns of a list of [prompt, answer] pairs, if the row has one.
 void read_history(const Json& row, std::string_view name, Conversation& conversation);

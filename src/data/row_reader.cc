@@ -45,8 +45,8 @@ constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Files that were 
 std::size_t size_of_value(std::string_view text) {
   int64_t depth = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '"') {
-      for (++at; at < text.size() && text[at] != '"'; at += text[at] == '\\' ? 2 : 1) {
+    if (const char quote = text[at]; quote == '"' || quote == '\'') {
+      for (++at; at < text.size() && text[at] != quote; at += text[at] == '\\' ? 2 : 1) {
         if (text[at] == '\n') return at + 1;  // A quote is missing, and the brackets that follow mean nothing.
       }
       if (depth == 0 && at < text.size()) return at + 1;
@@ -59,14 +59,30 @@ std::size_t size_of_value(std::string_view text) {
   return kNone;
 }
 
-const std::string& checked(const std::string& text, const Path& file, int64_t line) {
+void check_utf8(const std::string& text, const Path& file, int64_t line) {
   if (const std::size_t at = find_invalid_utf8(text); at != kNone) {
     throw UserError(fmt::format(
         "{}:{}: the byte 0x{:02X} is not UTF-8, and the file does not say which encoding it is in. Save the "
         "file as UTF-8, or convert it, as in `iconv -f GBK -t UTF-8`.",
         file.string(), line, static_cast<unsigned char>(text[at])));
   }
-  return text;
+}
+
+// Whether the record has several lines, each with the header's number of cells if quotes meant nothing.
+bool may_be_several(std::string_view text, const FileLayout& layout) {
+  if (layout.header.size() < 2 || trim(text).find('\n') == kNone) return false;
+  const auto [separator, padded] = layout.style;
+  std::size_t cells = 1;
+  for (std::size_t at = 0; at <= text.size(); ++at) {
+    if (at == text.size() || text[at] == '\n') {
+      if (at > 0 && text[at - 1] != '\n' && cells != layout.header.size()) return false;
+      cells = 1;
+    } else if (text[at] == separator) {
+      const bool is_punctuation = separator != '\t' && !padded && text.substr(at + 1).starts_with(' ');
+      cells += is_punctuation ? 0 : 1;
+    }
+  }
+  return true;
 }
 
 Json text_row(Json text) {
@@ -77,7 +93,8 @@ Json text_row(Json text) {
 
 }  // namespace
 
-RowReader::RowReader(const Path& path, const ExpectedContent& expected) : stream_(path) {
+RowReader::RowReader(const Path& path, const ExpectedContent& expected)
+    : stream_(path), by_position_(expected.by_position) {
   while (trim(stream_.window()).empty() && !stream_.complete()) {
     stream_.consume(stream_.window().size());
     stream_.extend();
@@ -93,7 +110,10 @@ std::optional<RawRow> RowReader::next() {
 
 Json RowReader::parse(const RawRow& row) const {
   const Path& file = stream_.path();
-  if (layout_.kind == FileLayout::Kind::kLines) return text_row(checked(row.text, file, row.line));
+  if (layout_.kind == FileLayout::Kind::kLines) {
+    check_utf8(row.text, file, row.line);
+    return text_row(row.text);
+  }
   if (layout_.kind == FileLayout::Kind::kJson) {
     try {
       Json value = parse_loose_json(row.text);
@@ -110,7 +130,8 @@ Json RowReader::parse(const RawRow& row) const {
   Json object = Json::object();
   const std::vector<std::string>& header = layout_.header;
   for (std::size_t i = 0; i < row.record.cells.size(); ++i) {
-    const std::string& cell = checked(row.record.cells[i], file, row.line);
+    const std::string& cell = row.record.cells[i];
+    check_utf8(cell, file, row.line);
     if (i < header.size() && !header[i].empty()) {
       object[header[i]] = cell;
     } else if (i + 1 >= header.size() && !trim(cell).empty()) {
@@ -140,12 +161,15 @@ std::optional<RawRow> RowReader::next_line() {
     if (end == kNone && extend_row()) continue;
     RawRow row = take(end);
     stream_.consume(1);
-    if (!trim(row.text).empty()) return row;
+    if (trim(row.text).empty()) continue;
+    blank_lines_ = row.line - ++lines_taken_;
+    return row;
   }
   return std::nullopt;
 }
 
 std::optional<RawRow> RowReader::next_record() {
+  int64_t blank_lines = 0;
   while (!stream_.window().empty() || !stream_.complete()) {
     std::optional<TableRecord> record = cut_record(stream_.window(), stream_.complete(), layout_.style);
     if (!record) {
@@ -154,8 +178,12 @@ std::optional<RawRow> RowReader::next_record() {
                                   stream_.path().string(), stream_.line()));
     }
     RawRow row = take(record->size);
-    const bool closing_fence = trim(row.text) == "```";
-    if (record->blank() || record->cells == layout_.header || closing_fence) continue;
+    const std::string_view text = trim(row.text);
+    blank_lines += text.empty() ? 1 : 0;
+    if (text.empty() || (text == "```" && (layout_.fenced || !by_position_))) continue;
+    if (!by_position_ && (record->blank() || record->cells == layout_.header)) continue;
+    blank_lines_ += blank_lines;
+    row.may_be_several = may_be_several(row.text, layout_);
     row.text.clear();
     row.record = std::move(*record);
     return row;

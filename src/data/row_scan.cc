@@ -48,8 +48,10 @@ std::vector<Work> read_batch(RowReader& reader, int64_t most) {
 ExpectedContent expected_in(const DataSource& source, const Path& file, const RowConverter& converter) {
   const DataSettings& settings = converter.settings;
   const bool swift_text = settings.rules == DataRules::kSwift && lower(file.extension().string()) == ".txt";
-  ExpectedContent expected{detected_field_names(),
-                           settings.task == Task::kPretrain || converter.use == RowUse::kLoneText || swift_text};
+  const bool to_embed = converter.use == RowUse::kLoneText;
+  ExpectedContent expected{.fields = detected_field_names(),
+                           .plain_text = settings.task == Task::kPretrain || to_embed || swift_text,
+                           .by_position = to_embed};
   if (source.formatting != Formatting::kDetected) {
     const Columns& columns = source.columns;
     for (const std::string& name : {columns.tools, columns.system, columns.history, columns.query, columns.messages,
@@ -107,7 +109,6 @@ class SourceScan {
       remarks_.warnings.push_back(fmt::format("{}: the lines above the rows are taken for a title, and skipped: {}.",
                                               file.string(), in_quotes(title)));
     }
-    int64_t last_line = 0;
     for (int64_t most = kFirstBatchRows;; most = std::min(2 * most, kBatchRows)) {
       std::vector<Work> batch = read_batch(reader, most);
       if (batch.empty()) break;
@@ -115,11 +116,10 @@ class SourceScan {
       for (const Work& work : batch) {
         if (!hand_on(work, file)) return false;
       }
-      last_line = batch.back().raw.line;
     }
-    if (all_are_needed() && reader.layout().kind == FileLayout::Kind::kLines && last_line > audit_.rows()) {
+    if (all_are_needed() && reader.blank_lines() > 0) {
       remarks_.warnings.push_back(fmt::format("{}: {} skipped, so the vectors are not numbered as the lines are.",
-                                              file.string(), counted(last_line - audit_.rows(), "blank line")));
+                                              file.string(), counted(reader.blank_lines(), "blank line")));
     }
     return true;
   }
@@ -136,6 +136,11 @@ class SourceScan {
         if (encode) check_ids(work.converted, *scan_.encoding);
       } catch (const UserError& error) {
         throw UserError(fmt::format("{}:{}: {}", file.string(), work.raw.line, error.what()));
+      }
+      if (work.raw.may_be_several) {
+        work.converted.remarks.emplace_back(
+            "a quoted cell spans lines that each look like a row; if they are rows, remove or double the opening "
+            "quote");
       }
     } catch (const BadRow& bad) {
       work.converted.fault = bad.what();

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <system_error>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -103,8 +104,9 @@ void remove_if_abandoned(const Path& draft) {
   if (descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0 && is_at(file, draft)) unlink(draft.c_str());
 }
 
-// Removes the entries that were used longest ago, but never `newest`, until the rest are within the limit.
-void evict(const Path& newest, Bytes limit) {
+// Removes abandoned drafts, and the entries that were used longest ago, but never `newest`, until the rest are within
+// the limit. Returns whether any entry went.
+bool evict(const Path& newest, Bytes limit) {
   struct Entry {
     fs::file_time_type used;
     Bytes size;
@@ -124,20 +126,25 @@ void evict(const Path& newest, Bytes limit) {
     if (path != newest) entries.push_back({item->last_write_time(gone), size, path});
   }
   std::ranges::sort(entries, {}, &Entry::used);
+  const Bytes before = total;
   for (const Entry& entry : entries) {
     if (total > limit && fs::remove(entry.path, error)) total -= entry.size;
   }
+  return total < before;
 }
+
+Path entry_path(const Digest& key) { return cache_folder() / (key.hex() + ".tokens"); }
 
 Dataset use_cache(const Digest& key, bool rewrite, const TokenWriter& write) {
   const Bytes limit = cache_limit();
-  const Path folder = cache_folder();
-  const Path entry = folder / (key.hex() + ".tokens");
+  const Path entry = entry_path(key);
+  const Path folder = entry.parent_path();
   const ino_t found = inode_at(entry);
   if (auto dataset = rewrite ? std::nullopt : try_entry(entry, key)) return std::move(*dataset);
 
   std::error_code ignored;  // Making the draft reports whatever is wrong with its folder.
   fs::create_directories(folder, ignored);
+  evict(entry, limit);
   std::optional<Draft> draft(std::in_place, folder / (key.hex() + ".partial"));
   if (inode_at(entry) != found) {
     draft.reset();  // Another process has written it, and all that waited can check it at once.
@@ -151,6 +158,24 @@ Dataset use_cache(const Digest& key, bool rewrite, const TokenWriter& write) {
   return map_token_file(file.flushed());
 }
 
+// By the system's words in the message: the scratch files are gone by now, so the free space does not tell.
+bool is_lack_of_room(const RunError& error) {
+  const auto says = [text = std::string_view(error.what())](int code) {
+    return text.find(std::generic_category().message(code)) != std::string_view::npos;
+  };
+  return says(ENOSPC) || says(EDQUOT);
+}
+
+// A disk can fill up while the cache is within its limit.
+Dataset use_cache_making_room(const Digest& key, bool rewrite, const TokenWriter& write) {
+  try {
+    return use_cache(key, rewrite, write);
+  } catch (const RunError& error) {
+    if (!is_lack_of_room(error) || !evict(entry_path(key), Bytes{})) throw;
+  }
+  return use_cache(key, rewrite, write);
+}
+
 }  // namespace
 
 Dataset map_temporary_tokens(const TokenWriter& write) {
@@ -161,7 +186,7 @@ Dataset map_temporary_tokens(const TokenWriter& write) {
 
 Dataset map_cached_tokens(const Digest& key, bool rewrite, const TokenWriter& write) {
   try {
-    return use_cache(key, rewrite, write);
+    return use_cache_making_room(key, rewrite, write);
   } catch (const RunError& error) {
     Dataset dataset = map_temporary_tokens(write);
     dataset.warnings.push_back(fmt::format(

@@ -16,7 +16,8 @@ namespace shardfit {
 using TokenWriter = std::function<bool(Spool& file, const Path& scratch_folder)>;
 
 // Maps the entry, after writing it if it is missing or damaged, or if `rewrite` is set and no other process has just
-// done so. Where the cache cannot be written, uses a temporary file, and adds a warning.
+// done so. On a full disk, removes the other entries and writes again. Where the cache cannot be written, uses a
+// temporary file, and adds a warning.
 Dataset map_cached_tokens(const Digest& key, bool rewrite, const TokenWriter& write);
 
 Dataset map_temporary_tokens(const TokenWriter& write);

@@ -12,7 +12,7 @@
 
 namespace shardfit {
 
-constexpr int kTokenFileVersion = 1;
+constexpr int kTokenFileVersion = 2;
 
 struct RowPlace {
   int64_t first_token = 0;

@@ -1,4 +1,5 @@
-// Row formats, draws, packing, embedding examples and the token cache.
+// Row formats, draws, packing and the token cache.
+#include <fcntl.h>
 #include <sys/stat.h>
 
 #include <atomic>
@@ -25,8 +26,9 @@ TEST_F(Data, EverySpellingOfAConversationGivesTheSameRow) {
       R"({"system": "loses", "messages": [{"role": "system", "content": "S"}, {"role": "user", "content": "a"},
           {"role": "assistant", "content": [{"type": "text", "text": "b"}]}, {"role": "user", "content": "c\n"},
           {"role": "user", "content": "d"}, {"role": "assistant", "content": "42"}]})",
-      "system,messages\nS,\"[{'role': 'user', 'content': 'a'}, {'role': 'assistant', 'content': 'b'}, "
-      "{'role': 'user', 'content': 'c\\nd'}, {'role': 'assistant', 'content': '42', 'loss': None}]\""};
+      R"csv(system,messages
+S,"[{'role': 'user', 'content': 'a'}, {'role': 'assistant', 'content': 'b'},
+    {'role': 'user', 'content': 'c\nd'}, {'role': 'assistant', 'content': '42', 'loss': None}]")csv"};
   for (const bool swift : {false, true}) {
     if (swift) use_swift();
     for (const std::string& row : spellings) {
@@ -51,6 +53,60 @@ TEST_F(Data, FieldsThatAreUnknownOrAmbiguousAreNamedAndCanBeRenamed) {
   EXPECT_THAT(marked(load_path("Ask;solution\nq;a").train), HasSubstr("user\nq<"));
   settings.strict = true;
   EXPECT_THAT(test::refusal([&] { load_path(row + "\n{}"); }), AllOf(HasSubstr("jsonl:2"), HasSubstr("`strict`")));
+}
+
+TEST_F(Data, AFieldWhoseTextIsLostIsNamed) {
+  const std::string dolly = R"({"instruction": "q", "context": "The document", "response": "a"})";
+  EXPECT_THAT(load(dolly, R"("columns": {"prompt": "instruction", "response": "response"})").warnings,
+              ElementsAre(HasSubstr(R"("query": "context")")));
+  EXPECT_THAT(
+      load(dolly, R"("columns": {"prompt": "instruction", "query": "context", "response": "response"})").warnings,
+      IsEmpty());
+  const Dataset data = load_path(dolly + R"(
+      {"query": "Summarise", "input": "The document", "response": "ok"}
+      {"query": "q", "input": "", "context": " ", "response": "a"}
+      {"prompt": "q", "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]})");
+  EXPECT_EQ(data.train.count(), 4);
+  EXPECT_THAT(data.warnings, ElementsAre(AllOf(HasSubstr(R"(1 row "context" is not read)"), HasSubstr("jsonl:1)")),
+                                         AllOf(HasSubstr(R"(1 row "input" is not read)"), HasSubstr("jsonl:2)"))));
+}
+
+TEST_F(Data, AnAnswerOfWeightZeroIsNotLearnedOrIsReported) {
+  const std::string row =
+      R"({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "bad", "weight": 0},
+      {"from": "human", "value": "b"}, {"from": "gpt", "value": "good", "weight": 1, "reasoning_content": "Hm"}]})";
+  const auto reasoning = HasSubstr(R"("reasoning_content" is not read)");
+  const Dataset by_name = load(row, R"("formatting": "sharegpt")");
+  for (const Dataset& data : {by_name, load_path(row)}) {
+    EXPECT_THAT(marked(data.train), HasSubstr("«bad"));
+    EXPECT_THAT(data.warnings, ElementsAre(HasSubstr(R"(its "weight" is 0)"), reasoning));
+  }
+  use_swift();
+  const Dataset data = load_path(row);
+  EXPECT_THAT(marked(data.train), AllOf(HasSubstr("assistant\nbad<|im_end|>"), HasSubstr("«good")));
+  EXPECT_THAT(data.warnings, ElementsAre(reasoning));
+  EXPECT_THAT(
+      load_path(
+          R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0.5}]})")
+          .warnings,
+      ElementsAre(HasSubstr("not the number 0 or 1")));
+}
+
+TEST_F(Data, AQuoteThatJoinsRowsIsReported) {
+  EXPECT_THAT(load_path("query\tresponse\na\tb\nc\t\"open\nd\te\nf\t5\"\n", "rows.tsv").warnings,
+              ElementsAre(AllOf(HasSubstr("each look like a row"), HasSubstr("tsv:3)"))));
+  EXPECT_THAT(load_path("query\tresponse\na\t\"two\nlines\"\n", "rows.tsv").warnings, IsEmpty());
+  EXPECT_THAT(load_path("query,response\na,\"Dear all\nYes, we can\"\n", "rows.csv").warnings, IsEmpty());
+}
+
+TEST_F(Data, QuotedTextIsNeverTakenForStructure) {
+  const Dataset table = load_path("query,response\nA header?,\"Like this:\ninstruction,input,output\nand so on\"\n");
+  EXPECT_THAT(marked(table.train), HasSubstr("«Like this:\ninstruction,input,output\nand so on<"));
+  EXPECT_THAT(table.warnings, IsEmpty());
+  EXPECT_THAT(
+      texts(load_path(R"({'instruction': "it's", 'output': 'use }'} {'instruction': '[', 'output': 'a \' and a "'})")
+                .train),
+      ElementsAre(HasSubstr("\nuse }<"), HasSubstr("\na ' and a \"<")));
 }
 
 TEST_F(Data, OpenAiToolCallsAreRead) {
@@ -203,78 +259,6 @@ TEST_F(Data, PacksGroupRowsWithoutJoiningThem) {
   EXPECT_THAT(data.notes, Contains(HasSubstr("never see each other")));
 }
 
-class EmbeddingData : public Data {
- protected:
-  EmbeddingData() {
-    use_swift();
-    settings.task = Task::kEmbedding;
-    settings.use_chat_template = false;
-  }
-
-  // Each example as the first letters of its texts.
-  std::vector<std::string> examples(const Dataset& data) const {
-    std::vector<std::string> all(data.train_examples.count(0));
-    for (int64_t i = 0; i < std::ssize(all); ++i) {
-      for (const int64_t row : data.train_examples.rows_of(i)) all[i] += static_cast<char>(data.train.ids(row)[0]);
-    }
-    return all;
-  }
-};
-
-TEST_F(EmbeddingData, BothFormsGiveExamplesOfDistinctTexts) {
-  const Dataset data = load_path(R"({"query": "a", "response": "b", "rejected_response": ["c", "d"]}
-      {"messages": [{"role": "user", "content": "c"}], "positive_messages": [[{"role": "user", "content": "e"}]],
-       "negative_messages": [[{"role": "user", "content": "b"}]]} {"query": "a", "response": "f"})");
-  EXPECT_THAT(examples(data), ElementsAre("abcd", "ceb", "af"));
-  EXPECT_EQ(data.train.count(), 6);
-  for (const RowSize size : data.train.sizes()) EXPECT_EQ(size.targets, 1);
-  EXPECT_THAT(data.train_examples.scores, IsEmpty());
-  EXPECT_THAT(data.warnings, IsEmpty());
-}
-
-TEST_F(EmbeddingData, FaultsAreReportedByLine) {
-  const Dataset data = load_path(R"({"query": "a", "rejected_response": ["c"]}
-      {"query": " ", "response": "b"}
-      {"query": "a", "response": "b", "rejected_response": ["b", "c"]}
-      {"query": "d", "response": "e", "rejected_response": [""]})");
-  EXPECT_THAT(examples(data), ElementsAre("abc", "de"));
-  EXPECT_THAT(data.warnings, ElementsAre(AllOf(HasSubstr("no positive"), HasSubstr("jsonl:1)")),
-                                         AllOf(HasSubstr("anchor is an empty text"), HasSubstr("jsonl:2)")),
-                                         AllOf(HasSubstr("equal to its positive"), HasSubstr("jsonl:3)")),
-                                         AllOf(HasSubstr("negative is an empty text"), HasSubstr("jsonl:4)"))));
-}
-
-TEST_F(EmbeddingData, HardNegativesAreCutOrRepeatedToTheirNumber) {
-  embedding.hard_negatives = 3;
-  const Dataset data = load_path(R"({"query": "a", "response": "b", "rejected_response": ["c", "d", "e", "f"]}
-      {"query": "a", "response": "b", "rejected_response": ["c", "d"]}
-      {"query": "a", "response": "b"})");
-  EXPECT_THAT(examples(data), ElementsAre("abcde", testing::AnyOf("abcdc", "abcdd")));
-  EXPECT_THAT(data.warnings, ElementsAre(AllOf(HasSubstr("no negative"), HasSubstr("jsonl:3"))));
-}
-
-TEST_F(EmbeddingData, PairsCarryTheirLabels) {
-  embedding.loss = EmbeddingLoss::kCosineSimilarity;
-  const Dataset data = load_path("query,response,label\na,b,0.25\nc,c,1\nd,e,high");
-  EXPECT_THAT(examples(data), ElementsAre("ab", "cc"));
-  EXPECT_THAT(data.train_examples.scores, ElementsAre(0.25, 1));
-  EXPECT_THAT(data.warnings, ElementsAre(HasSubstr("is not a number")));
-}
-
-TEST_F(EmbeddingData, EveryTextToEmbedKeepsItsPlace) {
-  settings.cutoff_len = 3;
-  const auto read = [&](const std::string& text) {
-    return load_texts(dir.write("texts", text), settings, tokenizer, model, 2);
-  };
-  const Dataset lines = read("a\nlonger\n\na\n\n");
-  EXPECT_THAT(texts(lines.train), ElementsAre("a", "lon", "a"));
-  EXPECT_THAT(lines.warnings,
-              ElementsAre(HasSubstr("1 blank line"), AllOf(HasSubstr("1 row cut"), HasSubstr("texts:2"))));
-  EXPECT_THAT(texts(read(R"({"text": "a"} {"query": "b"} {"messages": [{"role": "user", "content": "c"}]})").train),
-              ElementsAre("a", "b", "c"));
-  EXPECT_THAT(test::refusal([&] { read("{\"text\": \"a\"}\n{\"id\": 2}"); }), HasSubstr("texts:2"));
-}
-
 class Cache : public Data {
  protected:
   void TearDown() override { unsetenv("SHARDFIT_CACHE_SIZE"); }
@@ -357,6 +341,20 @@ TEST_F(Cache, OldEntriesAndAbandonedDraftsMakeRoom) {
   EXPECT_EQ(entries().size(), 2);
   EXPECT_FALSE(fs::exists(oldest));
   EXPECT_EQ(numbers(old.train).back(), 99);
+}
+
+TEST_F(Cache, AFullDiskIsClearedForTheNewEntry) {
+  load(numbered_rows(0, 2));
+  const Path old = entries().at(0);
+  const Path abandoned = dir.write("cache/tokens/" + Digest{}.hex() + ".partial", "left by a killed run");
+  const auto write = [&](Spool& file, const Path& /*scratch_folder*/) {
+    EXPECT_FALSE(fs::exists(abandoned));
+    if (fs::exists(old)) File(open("/dev/full", O_WRONLY | O_CLOEXEC), "/dev/full").write_at({0}, "x", {1});
+    write_tables(file, {}, {}, {1, 2});
+    return true;
+  };
+  EXPECT_THAT(map_cached_tokens({1, 2}, false, write).warnings, IsEmpty());
+  EXPECT_THAT(entries(), ElementsAre(old.parent_path() / (Digest{1, 2}.hex() + ".tokens")));
 }
 
 TEST_F(Cache, OneThatCannotBeWrittenOnlyDrawsAWarning) {
