@@ -29,6 +29,8 @@ constexpr std::pair<std::string_view, std::string_view> kSharedKeys[] = {
     {"optimizer.params.weight_decay", "weight_decay"},
 };
 
+constexpr std::string_view kFixedPaths[] = {"train_batch_size", "bf16.enabled", "bfloat16.enabled", "fp16.enabled"};
+
 // Configurations that the peers ship. All else in those files is "auto", or has no effect here.
 struct Preset {
   std::string_view names;  // ms-swift's.
@@ -58,6 +60,7 @@ DeepSpeedSettings read_preset(const Value& setting, Problems& problems) {
     }
     DeepSpeedSettings result;
     result.zero.stage = preset.stage;
+    result.fixed.push_back(scalar("deepspeed preset", setting.origin, split_list(preset.names, ' ').front()));
     if (preset.offloads) result.zero.optimizer_tier = Tier::kHost;
     if (preset.offloads && preset.stage == 3) result.zero.parameter_tier = Tier::kHost;
     return result;
@@ -88,6 +91,9 @@ class Reader {
     read_optimizer(schedule_sets_rate);
     read_zero();
     read_gradient_dtype();
+    for (const std::string_view path : kFixedPaths) {
+      if (const Value* literal = file_.literal(path)) result_.fixed.push_back(*literal);
+    }
     if (!file_.without_effect().empty()) {
       problems_.notes.push_back(
           fmt::format("These keys of {} have no effect: {}.", name, join(file_.without_effect())));
@@ -166,8 +172,9 @@ class Reader {
       use_default(parameters, "warmup_num_steps", "warmup_steps", "1000");
     }
     // It sets the schedule's length, not the run's.
-    if (const auto total = literal("total_num_steps"); total && settings_.number("max_steps") > 0) {
-      settings_.adopt("max_steps", *total);
+    if (const auto total = literal("total_num_steps")) {
+      if (settings_.number("max_steps") > 0) settings_.adopt("max_steps", *total);
+      result_.fixed.push_back(*total);
     }
     const bool has_peak = parameters.find("warmup_max_lr") != nullptr;
     if (const auto peak = literal("warmup_max_lr")) settings_.adopt("learning_rate", *peak);

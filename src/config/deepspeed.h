@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "config/job.h"
 #include "config/settings.h"
@@ -16,6 +17,8 @@ struct DeepSpeedSettings {
   std::optional<ScheduleSettings> schedule;  // Its warm-up fields are left to the job.
   std::optional<Value> train_batch_size;     // A literal.
   std::optional<Value> gradient_dtype;       // As written, for a message.
+  // For messages, by their paths: what the file or preset fixes, and no key of the job can therefore change.
+  std::vector<Value> fixed;
 };
 
 // Reads the configuration that the key `deepspeed` gives, if any. Its literals go into `settings`.

@@ -22,6 +22,9 @@ Section borrowed(std::string_view title, Dialect dialect, std::string_view names
   return section;
 }
 
+// Of a training job's keys, those that are read to tell that it trains an adapter.
+constexpr std::string_view kTrainingKeys = "finetuning_type do_train";
+
 KeyTable make_export_keys() {
   KeyTable table;
   table.sections = {
@@ -63,8 +66,9 @@ KeyTable make_export_keys() {
   for (const Dialect dialect : {Dialect::kLlamaFactory, Dialect::kSwift}) {
     for (const auto& [name, key] : keys_of(dialect).by_name) {
       const bool is_flag = key.type == Type::kFlag || key.type == Type::kFlagOrWord;
-      table.by_name.emplace(
-          name, Key{.name = name, .type = is_flag ? Type::kFlagOrWord : Type::kAnything, .role = Role::kNoEffect});
+      const Role role = is_one_of(name, kTrainingKeys) ? Role::kHonoured : Role::kNoEffect;
+      table.by_name.emplace(name,
+                            Key{.name = name, .type = is_flag ? Type::kFlagOrWord : Type::kAnything, .role = role});
     }
   }
   return table;
@@ -91,6 +95,22 @@ DataSettings read_template(Settings& settings, bool is_swift) {
   settings.set_aside("model_type system use_chat_template");
   read_llamafactory_template(settings, data);
   return data;
+}
+
+// A training file does not name its own result as an adapter, so exporting with it alone would give the untrained
+// model.
+void refuse_forgotten_adapter(Settings& settings) {
+  const bool has_run_folder =
+      settings.given("output_dir") != nullptr && settings.cite("output_dir").origin != kCommandLine;
+  std::error_code absent;
+  const bool holds_adapter =
+      has_run_folder && std::filesystem::exists(settings.path("output_dir") / "adapter_config.json", absent);
+  if (!holds_adapter && !(settings.text("finetuning_type") == "lora" && settings.flag("do_train"))) return;
+  settings.refuse("adapter_name_or_path",
+                  fmt::format("this key is missing, although {}, so the model would be exported untrained. Add "
+                              "adapter_name_or_path={}.",
+                              holds_adapter ? "output_dir holds an adapter" : "the job trains with LoRA",
+                              has_run_folder ? settings.text("output_dir") : "FOLDER"));
 }
 
 Path read_folder(Settings& settings, const std::vector<Path>& adapters, bool is_swift) {
@@ -132,6 +152,8 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
                .cache_dir = settings.path("cache_dir")};
   job.adapters = read_paths(settings, "adapter_name_or_path");
   for (Path& adapter : read_paths(settings, "adapters")) job.adapters.push_back(std::move(adapter));
+  if (job.adapters.empty()) refuse_forgotten_adapter(settings);
+  settings.set_aside(kTrainingKeys);
   job.dir = read_folder(settings, job.adapters, is_swift);
   if (settings.given("adapter_folder") != nullptr) {
     for (Path& adapter : job.adapters) adapter /= settings.text("adapter_folder");

@@ -160,10 +160,12 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
     job.output.add_version = settings.flag("add_version");
     job.output.arguments_json = arguments_json(settings, job);
   }
-  for (const auto& [key, value] : settings.all_given()) {
+  const auto record = [&job](std::string_view key, const Value& value) {
     job.origins.emplace(key, value.origin);
     job.given.emplace(key, printable(written(value)));
-  }
+  };
+  for (const auto& [key, value] : settings.all_given()) record(key, value);
+  for (const Value& value : deepspeed.fixed) record(value.name, value);
   settings.report_keys_without_effect();
   job.notes = std::move(problems.notes);
   job.warnings = std::move(problems.warnings);

@@ -27,7 +27,7 @@ struct Variant {
   Demand demand;
   Hardware hardware;
   std::vector<std::string> flags = {};
-  bool raises_stage = false;
+  std::vector<std::string> edits = {};  // Of the DeepSpeed file, whose literals no flag overrules.
 
   bool fits() const {
     const ModelLayout layout = lay_out(*spec, static_cast<int>(hardware.ranks.size()), *tuning);
@@ -38,8 +38,8 @@ struct Variant {
   }
 
   std::string text() const {
-    if (!raises_stage) return join(flags, " ");
-    return join(flags, " ") + (flags.empty() ? "" : ", with ") + R"("stage": 3 in the DeepSpeed file)";
+    if (edits.empty()) return join(flags, " ");
+    return join(flags, " ") + (flags.empty() ? "" : ", with ") + join(edits, " and ") + " in the DeepSpeed file";
   }
 };
 
@@ -69,7 +69,14 @@ std::optional<Variant> stage_three(const Variant& base) {
   if (base.job.zero.stage.value_or(3) == 3) return std::nullopt;
   Variant variant = base;
   variant.job.zero.stage = 3;
-  variant.raises_stage = true;
+  if (!base.job.given.contains("deepspeed preset")) {
+    variant.edits.emplace_back(R"("stage": 3)");
+  } else if (base.job.zero.optimizer_tier == Tier::kDevice) {
+    variant.flags.emplace_back("--deepspeed zero3");
+  } else {
+    variant.job.zero.parameter_tier = Tier::kHost;
+    variant.flags.emplace_back("--deepspeed zero3_offload");
+  }
   return variant;
 }
 
@@ -78,7 +85,18 @@ std::optional<Variant> use_bf16(const Variant& base) {
                          std::ranges::all_of(base.hardware.ranks, has_bf16, &RankHardware::compute_capability);
   if (!supported || base.job.compute == DType::kBFloat16) return std::nullopt;
   Variant variant = base;
-  variant.flags.emplace_back(variant.job.compute == DType::kFloat16 ? "--bf16 true --fp16 false" : "--bf16 true");
+  const auto& given = base.job.given;
+  const bool is_fp16 = base.job.compute == DType::kFloat16;
+  variant.flags.emplace_back(is_fp16 && given.contains("torch_dtype") ? "--torch_dtype bfloat16" : "--bf16 true");
+  if (is_fp16 && given.contains("fp16")) variant.flags.emplace_back("--fp16 false");
+  for (const std::string block : {"bf16", "bfloat16", "fp16"}) {
+    if (!given.contains(block + ".enabled") || (block == "fp16" && !is_fp16)) continue;
+    variant.edits.push_back(fmt::format(R"("{}": {{"enabled": "auto"}})", block));
+  }
+  if (base.job.zero.gradient_dtype == DType::kFloat16) {
+    variant.job.zero.gradient_dtype = DType::kBFloat16;
+    variant.edits.emplace_back(R"("grad_accum_dtype": "bf16")");
+  }
   variant.job.compute = DType::kBFloat16;
   return variant;
 }
@@ -166,6 +184,7 @@ std::optional<Variant> more_gpus(const Variant& variant) {
     more.job.resources.nodes = nodes;
     more.hardware = describe_hardware(more.job.resources);
     more.flags.push_back(std::move(flag));
+    if (more.job.given.contains("train_batch_size")) more.edits.emplace_back(R"("train_batch_size": "auto")");
     return more;
   };
 
