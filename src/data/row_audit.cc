@@ -98,8 +98,9 @@ void RowAudit::conclude(bool read_all, std::vector<std::string>& warnings) const
     return fmt::format("{} left out because {} {}", counted(fault.count, "row"), fault.cause, fault.where());
   };
   if (rows_ == 0) {
-    throw UserError(fmt::format("{}: {} has no rows. Add some, or check the path and `max_samples`.", label,
-                                source_.files.front().string()));
+    const std::string file = source_.files.front().string();
+    throw UserError(
+        fmt::format("{}: {} has no rows. Add some, or check the path.", label, file == label ? "it" : file));
   }
   for (std::size_t i = 0; i < watched_.size(); ++i) {
     const Watched& item = watched_[i];
