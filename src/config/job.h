@@ -141,6 +141,16 @@ struct OptimizerSettings {
   double max_grad_norm = 1;       // 0: no clipping.
 };
 
+// DeepSpeed's scale on the loss of an fp16 job.
+struct LossScaleSettings {
+  double fixed = 0;  // 0: dynamic.
+  int64_t initial_power = 16;
+  int64_t window = 1000;  // Good steps after which the scale doubles.
+  int64_t hysteresis = 2;
+  bool consecutive_hysteresis = false;
+  double minimum = 1;
+};
+
 struct ScheduleSettings {
   std::string type = "linear";  // The Trainer's lr_scheduler_type, or DeepSpeed's WarmupLR and its relatives.
   int64_t warmup_steps = 0;     // If positive, wins over the ratio.
@@ -168,6 +178,8 @@ struct ResourceSettings {
   bool exact_placement = false;
   bool recompute = true;  // What the file says. Binding only for an exact placement.
   int64_t timeout_seconds = 1800;
+  int64_t silence_seconds = 60;  // A rank that gives no sign of life for this long is taken for dead.
+  int max_restarts = 0;
 
   // Described hardware, for `plan` only.
   std::string gpus;
@@ -192,23 +204,63 @@ struct OutputSettings {
   int64_t save_total_limit = 0;  // 0: keep all.
   bool save_only_model = false;
 
+  bool load_best_at_end = false;
+  std::string best_metric;  // Its name in the log without "eval_". Empty: no best checkpoint is tracked.
+  bool greater_is_better = false;
+  int64_t early_stopping_patience = 0;  // Evaluations in a row without a better metric. 0: never stop.
+
+  std::string run_name;
+  bool plot_loss = false;
+  bool tensorboard = false;
+  Path logging_dir;  // For event files. Empty: runs/ in the run's folder.
+  Path trace_file;   // Empty: no trace.
+
   // ms-swift's layout: args.json and logging.jsonl are written too, and the result is the last checkpoint.
   bool result_in_checkpoint = false;
   bool add_version = false;    // The run gets a new folder v<k>-<time> inside `dir`.
   std::string arguments_json;  // For args.json: the resolved keys, as the text of one JSON object.
 };
 
+struct ResumeSettings {
+  enum class From {
+    kNowhere,
+    kLatestIfAny,  // LLaMA-Factory's rule for an output folder that may not be overwritten.
+    kLatest,       // Of the output folder, which must have one.
+    kFolder
+  };
+  From from = From::kNowhere;
+  Path folder;
+  bool only_model = false;  // ms-swift's resume_only_model.
+  bool ignore_data_skip = false;
+};
+
+// What is not given comes from the dialect's defaults, or from the model's generation_config.json.
+struct GenerationSettings {
+  std::optional<bool> sample;
+  std::optional<double> temperature;  // 0: greedy.
+  std::optional<double> top_p;
+  std::optional<int64_t> top_k;
+  std::optional<double> repetition_penalty;
+  std::optional<int64_t> max_new_tokens;
+  bool skip_special_tokens = true;
+};
+
 struct Job {
+  bool trains = true;     // Off only where the job predicts.
+  bool predicts = false;  // Answers the evaluation rows, into generated_predictions.jsonl.
   ModelSettings model;
   DataSettings data;
   TuningSettings tuning;
   EmbeddingSettings embedding;
   BatchSettings batch;
   OptimizerSettings optimizer;
+  LossScaleSettings loss_scale;
   ScheduleSettings schedule;
   ZeroSettings zero;
   ResourceSettings resources;
   OutputSettings output;
+  ResumeSettings resume;
+  GenerationSettings generation;
   DType compute = DType::kFloat32;
   bool compute_from_model = false;  // The job names no precision: bf16 for a bf16 model, otherwise fp32.
   int64_t seed = 42;
