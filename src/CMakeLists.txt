@@ -20,6 +20,8 @@ shardfit_folder(model USES ops plan)
 shardfit_folder(zero USES comm ops)
 shardfit_folder(checkpoint USES zero output)
 shardfit_folder(train USES checkpoint model report)
+shardfit_folder(generate USES checkpoint model)
+shardfit_folder(doctor USES train)
 
 add_executable(shardfit cli/main.cc)
 target_link_libraries(shardfit PRIVATE shardfit_cli fmt::fmt)
@@ -28,8 +30,9 @@ set_target_properties(shardfit PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BI
 
 # The program loads one of these modules, from its own folder, when it trains. See launch/engine.h.
 function(shardfit_module name folder)
-  add_library(${name}_module MODULE ${folder}/main.cc)
-  target_link_libraries(${name}_module PRIVATE shardfit_${folder})
+  file(GLOB entries CONFIGURE_DEPENDS doctor/main.cc generate/main.cc)
+  add_library(${name}_module MODULE ${folder}/main.cc ${entries})
+  target_link_libraries(${name}_module PRIVATE shardfit_${folder} shardfit_doctor shardfit_generate)
   target_link_options(${name}_module PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
   set_target_properties(${name}_module PROPERTIES OUTPUT_NAME shardfit_${name}
                                                   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

@@ -11,5 +11,8 @@ int estimate_command(Arguments arguments);
 int preview_command(Arguments arguments);
 int export_command(const Arguments& arguments);
 int embed_command(Arguments arguments);
+int chat_command(Arguments arguments);
+int report_command(Arguments arguments);
+int doctor_command(Arguments arguments);
 
 }  // namespace shardfit

@@ -68,6 +68,9 @@ const std::vector<Command>& commands() {
        "MODEL may be an adapter's folder. The output is a NumPy array if its name ends in .npy, otherwise JSON\n"
        "Lines. The other keys are those of `shardfit sft`, such as --max_length, --torch_dtype and --nproc.\n",
        Keys::kNone},
+      {"chat", chat_command, "Talk to a model", "shardfit chat MODEL [--temperature T]\n", Keys::kNone},
+      {"report", report_command, "Write a page of charts for one or more runs", "shardfit report RUN...\n", Keys::kNone},
+      {"doctor", doctor_command, "Check this machine", "shardfit doctor\n", Keys::kNone},
   };
   return all;
 }

@@ -1,9 +1,9 @@
 #include "launch/engine.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include "base/error.h"
+#include "launch/module.h"
 #include "plan/gpu_probe.h"
 
 namespace shardfit {
@@ -29,16 +29,7 @@ void check_engine_runs(const Hardware& node) {
 }
 
 void run_engine(DeviceKind kind, const RankRequest& request) {
-  const bool cuda = kind == DeviceKind::kCuda;
-  const Path module = std::filesystem::read_symlink("/proc/self/exe").parent_path() /
-                      (cuda ? "libshardfit_cuda.so" : "libshardfit_engine.so");
-  void* library = dlopen(module.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  void* entry = library == nullptr ? nullptr : dlsym(library, "shardfit_train_rank");
-  if (entry == nullptr) {
-    throw UserError(fmt::format("cannot load the {} engine: {}. Run `make build` again{}.", name_of(kind), dlerror(),
-                                cuda ? " with a CUDA build of torch, or give --device cpu" : ""));
-  }
-  reinterpret_cast<decltype(&shardfit_train_rank)>(entry)(request);
+  reinterpret_cast<decltype(&shardfit_train_rank)>(engine_symbol(kind, "shardfit_train_rank"))(request);
 }
 
 }  // namespace shardfit
