@@ -136,6 +136,11 @@ std::optional<std::string> Tokenizer::token_of(int32_t id) const {
   return spelling ? std::optional(std::move(spelling->text)) : std::nullopt;
 }
 
+bool Tokenizer::is_special(int32_t id) const {
+  const auto added = parts_->added_texts.find(id);
+  return added != parts_->added_texts.end() && parts_->pipeline.added_tokens.find(added->second)->second.special;
+}
+
 int32_t Tokenizer::size() const { return parts_->size; }
 const SpecialTokens& Tokenizer::special_tokens() const { return parts_->special_tokens; }
 const Framing& Tokenizer::framing() const { return parts_->pipeline.framing; }

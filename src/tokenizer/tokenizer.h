@@ -64,6 +64,7 @@ class Tokenizer {
   std::optional<int32_t> id_of(std::string_view token) const;
   std::optional<std::string> token_of(int32_t id) const;  // As the vocabulary spells it: the reverse of id_of().
   int32_t size() const;                                   // The largest id, plus one.
+  bool is_special(int32_t id) const;                      // Whether skip_special_tokens leaves it out of a text.
   const SpecialTokens& special_tokens() const;
   const Framing& framing() const;
   const std::string& chat_template() const;  // The model's own Jinja text, or empty.
