@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <string>
 
+#include "base/events.h"
 #include "base/text.h"
 
 namespace shardfit {
@@ -30,8 +31,16 @@ void log_line(std::string_view message) {
   emit(fmt::format("{}{}\n", stderr_is_terminal() ? kClearLine : "", message));
 }
 void log_note(std::string_view message) { log_labelled("note", 36, message); }
-void log_warning(std::string_view message) { log_labelled("warning", 33, message); }
-void log_error(std::string_view message) { log_labelled("error", 31, message); }
+
+void log_warning(std::string_view message) {
+  publish_event(EventKind::kWarning, message);
+  log_labelled("warning", 33, message);
+}
+
+// A listener raises the error in its own way.
+void log_error(std::string_view message) {
+  if (!publish_event(EventKind::kError, message)) log_labelled("error", 31, message);
+}
 
 void show_status(std::string_view line) {
   if (!stderr_is_terminal()) return;
