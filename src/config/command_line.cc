@@ -86,7 +86,9 @@ class Parser {
     bool has_value = has_word();
     if (has_value && may_stand_alone) {
       const bool is_job_file = key != nullptr && has_job_extension(words_[next_]);
-      has_value = words_[next_].find('=') == std::string::npos && !is_job_file;
+      const bool takes_word = key != nullptr && key->type == Type::kFlagOrWord;  // A path may hold a `=`.
+      const std::string& word = words_[next_];
+      has_value = !(takes_word ? assigns_known_key(word) : word.find('=') != std::string::npos) && !is_job_file;
     }
     if (!has_value && !may_stand_alone) {
       problems_.add(fmt::format("{}: --{} needs a value after it.", kCommandLine, name));

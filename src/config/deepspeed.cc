@@ -91,6 +91,7 @@ class Reader {
     read_optimizer(schedule_sets_rate);
     read_zero();
     read_gradient_dtype();
+    read_loss_scale();
     for (const std::string_view path : kFixedPaths) {
       if (const Value* literal = file_.literal(path)) result_.fixed.push_back(*literal);
     }
@@ -291,6 +292,26 @@ class Reader {
     if (is_one_of(word, "fp16 float16 torch.float16 half")) type = DType::kFloat16;
     if (!type) problems_.expected(*value, "fp32, bf16 or fp16");
     result_.gradient_dtype = *value;
+  }
+
+  void read_loss_scale() {
+    const bool is_fp16 = settings_.flag("fp16") ||
+                         (settings_.keys().is_swift && is_one_of(settings_.text("torch_dtype"), "float16 fp16"));
+    const auto is_used = [&](const std::string& name) {
+      if (!is_fp16 && file_.find("fp16." + name) != nullptr) file_.add_without_effect(name);
+      return is_fp16;
+    };
+    const auto read = [&]<class Number>(const std::string& name, const Range& range, Number& into) {
+      const Value* value = is_used(name) ? number("fp16." + name, range) : nullptr;
+      if (value != nullptr) into = static_cast<Number>(value->number().value_or(0));
+    };
+    LossScaleSettings& scale = result_.loss_scale;
+    read("loss_scale", {.high = 1e18}, scale.fixed);
+    read("initial_scale_power", whole_numbers(0, 64), scale.initial_power);
+    read("loss_scale_window", whole_numbers(1), scale.window);
+    read("hysteresis", whole_numbers(0), scale.hysteresis);
+    read("min_loss_scale", {.high = 1e18, .open_low = true}, scale.minimum);
+    if (is_used("consecutive_hysteresis")) scale.consecutive_hysteresis = flag("fp16.consecutive_hysteresis", false);
   }
 
   DeepSpeedFile file_;

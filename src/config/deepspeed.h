@@ -12,6 +12,7 @@ namespace shardfit::config {
 // What has no key among the job's own settings.
 struct DeepSpeedSettings {
   ZeroSettings zero;
+  LossScaleSettings loss_scale;
   Path nvme_path;
   bool has_optimizer = false;
   std::optional<ScheduleSettings> schedule;  // Its warm-up fields are left to the job.

@@ -16,7 +16,7 @@ struct Block {
   std::string_view no_effect{};
 };
 
-// Loss scaling means nothing while fp16 cannot be trained. Older files also have these keys under bf16.
+// Older files have the keys of the loss scale under bf16 too, where they mean nothing.
 constexpr std::string_view kPrecisionTuning =
     "loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale auto_cast "
     "immediate_grad_update check_grad_overflow";
@@ -30,7 +30,9 @@ constexpr Block kBlocks[] = {
      "allgather_size steps_per_print wall_clock_breakdown memory_breakdown dump_state tensorboard csv_monitor wandb "
      "comet flops_profiler comms_logger timers activation_checkpointing aio checkpoint nebula compile graph_harvesting "
      "dataloader_drop_last use_data_before_expert_parallelism"},
-    {"fp16.", "enabled", kPrecisionTuning},
+    {"fp16.",
+     "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale",
+     "auto_cast"},
     {"bf16.", "enabled", kPrecisionTuning},
     {"bfloat16.", "enabled", kPrecisionTuning},
     {"data_types.", "grad_accum_dtype"},

@@ -129,6 +129,9 @@ struct BatchSettings {
   bool drop_uneven = false;  // ms-swift leaves out each epoch's last rows that do not divide among the ranks.
   bool shuffle = true;
   int64_t shuffle_seed = 42;
+  int ranks = 0;  // If positive, the batch is that of this many ranks, however many there are: a resumed run keeps it.
+
+  int batch_ranks(int actual) const { return ranks > 0 ? ranks : actual; }
 };
 
 struct OptimizerSettings {

@@ -12,13 +12,15 @@ std::vector<Section> honoured() {
            text_key("model_revision", "main", "The branch, tag or commit of a Hugging Face id."),
            text_key("cache_dir", "", "Where downloads go, in place of the standard Hugging Face cache."),
            choice_key("stage", "sft", "Whether answers are learned, or plain text", "sft pt", "rm ppo dpo kto orpo"),
-           flag_key("do_train", "Must be true to train."),
+           flag_key("do_train", "Must be true to train. Without it a job can only predict."),
            choice_key("finetuning_type", "lora", "What is trained", "lora freeze full", "oft"),
            flag_key("pure_bf16", "The same as bf16: the master weights stay fp32."),
            flag_key("disable_gradient_checkpointing",
                     "With placement: exact, keep all activations. Otherwise the planner keeps as many as fit."),
            flag_key("gradient_checkpointing", "If true, wins over disable_gradient_checkpointing."),
-           flag_key("plot_loss", "Gives a warning: no plot is drawn yet."),
+           flag_key("plot_loss", "Draw the losses, as training_loss.png and training_eval_loss.png."),
+           number_key("early_stopping_steps", "0", whole_numbers(0, 1e6),
+                      "If positive, stop after this many evaluations in a row without a better metric."),
        }},
       {"LoRA and freezing",
        {
@@ -90,7 +92,6 @@ constexpr KeyGroup kOthers[] = {
     {Role::kUnsupported, "Remove it to use the template as it is.", "preserve_thinking", "tool_format"},
     {Role::kUnsupported, "Make the change in the model's folder first, or remove the key.",
      "split_special_tokens train_from_scratch shift_attn visual_inputs", "new_special_tokens_config mixture_of_depths"},
-    {Role::kUnsupported, "Remove it: the result is the last step's model.", "", "early_stopping_steps"},
 
     {Role::kNotDone, "Evaluation gives one loss, over all its rows.", "compute_accuracy eval_on_each_dataset"},
     {Role::kNotDone, "The losses are in trainer_log.jsonl.", "use_swanlab"},
@@ -110,8 +111,7 @@ constexpr KeyGroup kOthers[] = {
      "profiler_profile_memory profiler_with_stack",
      "swanlab_run_name swanlab_api_key swanlab_logdir swanlab_lark_webhook_url swanlab_lark_secret profiler_output_dir "
      "profiler_wait_steps profiler_warmup_steps profiler_active_steps profiler_repeat profile_modules"},
-    {Role::kNoEffect, "They are for generation or export",
-     "skip_special_tokens use_kv_cache vllm_enforce_eager export_legacy_format",
+    {Role::kNoEffect, "They are for generation or export", "use_kv_cache vllm_enforce_eager export_legacy_format",
      "max_length length_penalty eval_num_beams infer_backend infer_dtype vllm_maxlen vllm_gpu_util vllm_max_lora_rank "
      "vllm_config sglang_maxlen sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend export_dir "
      "export_size export_device export_quantization_bit export_quantization_dataset export_quantization_nsamples "

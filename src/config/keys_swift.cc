@@ -34,6 +34,10 @@ std::vector<Section> honoured(bool pretraining) {
                .formerly("add_output_dir_suffix"),
            {"model_kwargs", Type::kAnything, "",
             "A map that stands for environment variables. Those of InfoNCE are read."},
+           flag_key("resume_only_model",
+                    "Resume a checkpoint's weights and its place in the data, but not its optimizer."),
+           number_key("early_stop_interval", "0", whole_numbers(0, 1e6),
+                      "If positive, stop after this many checkpoints in a row without a better metric."),
            flag_key("ignore_args_error", "An unknown key is a warning, not an error."),
        }},
       {"LoRA and freezing",
@@ -135,6 +139,14 @@ constexpr Departure kDepartures[] = {
     {"eval_steps", "", "Steps between evaluations, if not save_steps. Below 1, a share."},
     {"bf16", "false", "Compute in bfloat16, with fp32 master weights."},
     {"save_only_model", "false", "", "only_save_model"},
+    {"report_to", "tensorboard"},
+    {"resume_from_checkpoint", "",
+     "A checkpoint's folder; or, without add_version, true for the newest in output_dir."},
+    {"max_new_tokens", "64"},
+    {"temperature", "0"},
+    {"top_p", ""},
+    {"top_k", ""},
+    {"repetition_penalty", ""},
     {"deepspeed", "", "", "deepspeed_config_path"},
     {"nproc", "", "Ranks on this machine. Without it: NPROC_PER_NODE, else one."},
 };
@@ -160,8 +172,7 @@ constexpr KeyGroup kOthers[] = {
     {Role::kUnsupported, "Remove it: shardfit runs no Python code.", "",
      "external_plugins custom_register_path callbacks"},
     {Role::kUnsupported, "Make the change in the model's folder first, or remove the key.", "", "init_strategy"},
-    {Role::kUnsupported, "Remove it: num_train_epochs or max_steps ends the run.", "",
-     "max_epochs early_stop_interval"},
+    {Role::kUnsupported, "Remove it: num_train_epochs or max_steps ends the run.", "", "max_epochs"},
 
     {Role::kNotDone, "The log has one loss for all rows, and the task's own metrics.",
      "eval_use_evalscope enable_channel_loss", "eval_metric metric channels"},
@@ -186,7 +197,7 @@ constexpr KeyGroup kOthers[] = {
     {Role::kNoEffect, "They are for generation or export", "stream logprobs enable_thinking ds3_gather_for_generation",
      "stop_words top_logprobs structured_outputs_regex response_prefix"},
     {Role::kNoEffect, "They are options of a feature that is off",
-     "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing resume_only_model bnb_4bit_use_double_quant "
+     "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing bnb_4bit_use_double_quant "
      "galore_optim_per_parameter galore_with_embedding galore_quantization galore_proj_quant",
      "model_name model_author num_labels problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
      "hqq_axis bnb_4bit_compute_dtype bnb_4bit_comp_dtype bnb_4bit_quant_type bnb_4bit_quant_storage "

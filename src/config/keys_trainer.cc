@@ -67,12 +67,41 @@ std::vector<Section> honoured() {
            number_key("save_steps", "500", kStepsOrShare, "Steps between checkpoints; 0 for none. Below 1, a share."),
            number_key("save_total_limit", "0", whole_numbers(-1), "If positive, keep only this many checkpoints."),
            flag_key("save_only_model", "Leave the optimizer's state out of checkpoints."),
-           {"report_to", Type::kWords, "none", "Any other value gives a warning: only log files are written."},
+           {"report_to", Type::kWords, "none",
+            "With tensorboard or all, event files are written. Others give a warning."},
+           text_key("logging_dir", "", "Where event files go, if not in runs/ in the run's folder."),
+           text_key("run_name", "", "The run's name in reports."),
+           text_key("trace", "", "A file for a timeline of the streams' work, in Chrome's trace format."),
+       }},
+      {"Resuming and stopping",
+       {
+           {"resume_from_checkpoint", Type::kFlagOrWord, "",
+            "A checkpoint's folder, or true for the newest in output_dir. If not given, a run resumes from that one "
+            "unless overwrite_output_dir is on."},
+           flag_key("ignore_data_skip", "A resumed run starts its epoch's rows again."),
+           number_key("max_restarts", "0", whole_numbers(0, 1e6),
+                      "How often the ranks are started again after a failure, from the newest checkpoint."),
+           flag_key("load_best_model_at_end", "The result is the checkpoint with the best evaluation."),
+           text_key("metric_for_best_model", "loss", "What is best: the loss, or a metric of an embedding model."),
+           flag_key("greater_is_better", "Of that metric. If not given, true for all but the loss.", ""),
+       }},
+      {"Prediction",
+       {
+           flag_key("do_predict", "Answer the evaluation rows at the end, into generated_predictions.jsonl."),
+           flag_key("predict_with_generate", "The same."),
+           number_key("max_new_tokens", "1024", whole_numbers(1, 1e7), "The tokens of the longest answer."),
+           flag_key("do_sample", "If false, always take the likeliest token.", "true"),
+           number_key("temperature", "0.95", kNotNegative, "Divides the logits; 0 takes the likeliest token."),
+           number_key("top_p", "0.7", kShare, "Draw from the likeliest tokens that together have this probability."),
+           number_key("top_k", "50", whole_numbers(-1), "If positive, draw from this many tokens at most."),
+           number_key("repetition_penalty", "1", kPositive, "Above 1, tokens that have occurred become less likely."),
+           number_key("num_beams", "1", whole_numbers(1), "More than 1 gives a warning: there is no beam search."),
+           flag_key("skip_special_tokens", "Leave special tokens out of the answers.", "true"),
        }},
       {"Hardware and memory",
        {
            flag_key("bf16", "Compute in bfloat16, with fp32 master weights. Otherwise all is fp32."),
-           flag_key("fp16", "Compute in float16. For plan and preview only."),
+           flag_key("fp16", "Compute in float16, with fp32 master weights and a scale on the loss."),
            {"deepspeed", Type::kAnything, "",
             "A DeepSpeed JSON file, the JSON itself, or a preset such as zero3. Without it the planner picks the "
             "stage."},
@@ -87,6 +116,8 @@ std::vector<Section> honoured() {
            choice_key("placement", "auto", "Whether the planner places the state, or the DeepSpeed file does",
                       "auto exact"),
            number_key("ddp_timeout", "1800", whole_numbers(1), "Seconds that a rank waits for the others."),
+           number_key("silence_timeout", "60", whole_numbers(2, 1e6),
+                      "Seconds without a sign of life after which a rank is taken for dead."),
            text_key("gpus", "", "For plan only: one machine's cards, such as 8xH200, 4x24GiB or 15GiB,12GiB."),
            number_key("nodes", "1", whole_numbers(1, 65536), "For plan only: how many such machines there are."),
        }},
@@ -95,9 +126,6 @@ std::vector<Section> honoured() {
 
 // A feature's options have no effect; its switch is under one of the other two roles.
 constexpr KeyGroup kOthers[] = {
-    {Role::kUnsupported, "To start from a checkpoint's weights, give its folder as the model, or as the adapter.", "",
-     "resume_from_checkpoint"},
-    {Role::kUnsupported, "Remove it: the result is the last step's model.", "load_best_model_at_end"},
     {Role::kUnsupported, "Remove it to use AdamW; state that does not fit is offloaded.", "adafactor use_galore",
      "optim_args"},
     {Role::kUnsupported, "Remove it to use plain LoRA.", "use_dora"},
@@ -112,7 +140,7 @@ constexpr KeyGroup kOthers[] = {
      "per_gpu_train_batch_size accelerator_config parallelism_config mp_parameters"},
 
     {Role::kNotDone, "Evaluation gives the loss, in the precision of training, at the times that eval_strategy sets.",
-     "do_predict predict_with_generate eval_on_start bf16_full_eval fp16_full_eval", "eval_delay=0"},
+     "eval_on_start bf16_full_eval fp16_full_eval", "eval_delay=0"},
     {Role::kNotDone, "The model is written to output_dir, once, as safetensors.",
      "push_to_hub save_on_each_node save_safetensors=true"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_mps_device",
@@ -131,15 +159,14 @@ constexpr KeyGroup kOthers[] = {
      "logging_nan_inf_filter log_on_each_node disable_tqdm skip_memory_metrics include_tokens_per_second "
      "include_num_input_tokens_seen=no prediction_loss_only include_inputs_for_metrics eval_do_concat_batches "
      "batch_eval_metrics eval_use_gather_object use_legacy_prediction_loop tpu_metrics_debug",
-     "run_name logging_dir log_level log_level_replica debug include_for_metrics project trackio_space_id "
+     "log_level log_level_replica debug include_for_metrics project trackio_space_id "
      "swanlab_project swanlab_workspace swanlab_mode"},
-    {Role::kNoEffect, "They are for generation or export", "do_sample use_cache",
-     "max_new_tokens temperature top_p top_k num_beams repetition_penalty generation_max_length generation_num_beams "
-     "generation_config"},
+    {Role::kNoEffect, "They are for generation or export", "use_cache",
+     "generation_max_length generation_num_beams generation_config"},
     {Role::kNoEffect, "They are options of a feature that is off",
-     "greater_is_better ignore_data_skip restore_callback_states_from_checkpoint enable_jit_checkpoint "
+     "restore_callback_states_from_checkpoint enable_jit_checkpoint "
      "hub_private_repo hub_always_push",
-     "galore_rank galore_scale galore_proj_type optim_target_modules length_column_name metric_for_best_model "
+     "galore_rank galore_scale galore_proj_type optim_target_modules length_column_name "
      "fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap ray_scope hub_model_id hub_strategy "
      "hub_revision push_to_hub_model_id push_to_hub_organization push_to_hub_token"},
 };

@@ -130,10 +130,15 @@ void read_llamafactory_template(Settings& settings, DataSettings& data) {
 
 void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Problems& problems) {
   settings.require("model_name_or_path", "Give a model folder or a Hugging Face id.");
-  if (purpose != Purpose::kPlan) settings.require("dataset", "Give a file, or a name from dataset_info.json.");
+  if (purpose != Purpose::kPlan && (job.trains || settings.given("eval_dataset") == nullptr)) {
+    settings.require(job.trains || settings.given("dataset") != nullptr ? "dataset" : "eval_dataset",
+                     "Give a file, or a name from dataset_info.json.");
+  }
   if (purpose == Purpose::kTrain) {
     settings.require("output_dir", "Give a folder for the model and the logs.");
-    if (!settings.flag("do_train")) settings.refuse("do_train", "this must be true to train. Write `do_train: true`.");
+    if (job.trains && !settings.flag("do_train")) {
+      settings.refuse("do_train", "this must be true to train. Write `do_train: true`.");
+    }
   }
   settings.set_default("data_seed", settings.text("seed"));
 
@@ -151,10 +156,7 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
     problems.warn(settings.cite("pure_bf16"),
                   "the job computes in bf16, but its master weights and moments stay fp32.");
   }
-  job.compute = read_precision(settings, purpose);
-  if (settings.flag("plot_loss")) {
-    problems.warn(settings.cite("plot_loss"), "no plot is drawn yet. The losses are in trainer_log.jsonl.");
-  }
+  job.compute = read_precision(settings);
 }
 
 }  // namespace shardfit::config

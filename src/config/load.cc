@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/course.h"
 #include "config/deepspeed.h"
 #include "config/dialects.h"
 #include "config/trainer.h"
@@ -18,6 +19,9 @@ namespace {
 
 constexpr std::string_view kRows = "per_device_train_batch_size";
 constexpr std::string_view kAccumulation = "gradient_accumulation_steps";
+
+// Without DeepSpeed the peers use torch's GradScaler, which halves at every overflow.
+constexpr LossScaleSettings kTrainerLossScale{.window = 2000, .hysteresis = 1};
 
 // With tensor or sequence parallelism, a peer gives the same rows to each rank of a group.
 struct RankGroup {
@@ -129,6 +133,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   const DeepSpeedSettings deepspeed = read_deepspeed(settings, problems);
 
   Job job;
+  read_prediction(settings, job, problems);
   if (is_swift) {
     read_swift_job(settings, purpose, dialect == Dialect::kSwiftPretrain, job, problems);
   } else {
@@ -136,6 +141,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   }
   job.seed = settings.integer("seed");
   job.zero = deepspeed.zero;
+  job.loss_scale = settings.given("deepspeed") != nullptr ? deepspeed.loss_scale : kTrainerLossScale;
   check_gradient_dtype(deepspeed.gradient_dtype, job, problems);
 
   const bool has_resources = read_resources(settings, purpose, job.resources);
@@ -153,6 +159,9 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   job.optimizer = read_optimizer(settings, deepspeed.has_optimizer);
   job.schedule = read_schedule(settings, deepspeed.schedule, problems);
   job.output = read_output(settings, problems);
+  choose_rows_to_answer(settings, purpose, job);
+  read_best_model(settings, job, problems);
+  job.resume = read_resume(settings, job);
   problems.throw_if_any();
 
   if (is_swift) {

@@ -9,7 +9,7 @@
 
 namespace shardfit {
 
-// What the job is read for. Planning and previewing need no output folder, and accept what cannot be trained yet.
+// What the job is read for. Planning and previewing need no output folder.
 enum class Purpose { kTrain, kPlan, kPreview };
 
 // Gives the number of ranks on all nodes, which DeepSpeed's train_batch_size depends on.

@@ -117,10 +117,10 @@ void read_datasets(Settings& settings, Purpose purpose, DataSettings& data, Prob
 }
 
 // Evaluation follows saving. Without evaluation no rows are held out, and without rows there is no evaluation.
-void read_evaluation(Settings& settings, DataSettings& data) {
+void read_evaluation(Settings& settings, bool predicts, DataSettings& data) {
   settings.set_default("eval_strategy", settings.text("save_strategy"));
   if (settings.given("val_dataset") != nullptr) settings.set_aside("split_dataset_ratio");
-  if (settings.text("eval_strategy") == "no" && !settings.flag("do_eval")) {
+  if (settings.text("eval_strategy") == "no" && !settings.flag("do_eval") && !predicts) {
     settings.set_aside("split_dataset_ratio val_dataset eval_steps");
   } else if (settings.given("val_dataset") == nullptr && settings.number("split_dataset_ratio") == 0) {
     settings.set_aside("eval_strategy eval_steps do_eval");
@@ -168,7 +168,7 @@ void read_lengths(Settings& settings, DataSettings& data) {
 }
 
 // bf16 and fp16, which a DeepSpeed file may have set, must agree with torch_dtype.
-void read_dtype(Settings& settings, Purpose purpose, Job& job, Problems& problems) {
+void read_dtype(Settings& settings, Job& job, Problems& problems) {
   const Value dtype = settings.cite("torch_dtype");
   const bool is_bf16 = is_one_of(dtype.text, "bfloat16 bf16");
   if (is_bf16 || is_one_of(dtype.text, "float16 fp16")) {
@@ -179,12 +179,10 @@ void read_dtype(Settings& settings, Purpose purpose, Job& job, Problems& problem
     if (other.flag() == true || is_off_in_deepspeed) {
       settings.refuse("torch_dtype", fmt::format("this is {}, but {}. Make them agree.", dtype.text,
                                                  stated(is_off_in_deepspeed ? same : other)));
-    } else if (!is_bf16 && purpose == Purpose::kTrain) {
-      settings.refuse("torch_dtype", "training in fp16 is not supported yet. Use bfloat16 or float32.");
     }
     return;
   }
-  job.compute = read_precision(settings, purpose);
+  job.compute = read_precision(settings);
   if (job.compute != DType::kFloat32) return;
   job.compute_from_model = dtype.text == "auto" && settings.given("bf16") == nullptr;
   if (dtype.text != "auto" && settings.given("fp16") == nullptr) {
@@ -241,7 +239,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   if (pretraining && !data.use_chat_template) data.task = Task::kPretrain;
   if (settings.text("task_type") == "embedding") data.task = Task::kEmbedding;
   read_datasets(settings, purpose, data, problems);
-  read_evaluation(settings, data);
+  read_evaluation(settings, job.predicts, data);
   if (data.task == Task::kEmbedding) {
     settings.set_aside("loss_scale");
   } else {
@@ -250,7 +248,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   read_lengths(settings, data);
   job.embedding = read_embedding(settings, data.task);
   job.tuning = read_tuning(settings);
-  read_dtype(settings, purpose, job, problems);
+  read_dtype(settings, job, problems);
   job.resources.recompute = settings.flag("gradient_checkpointing");
   job.resources.one_rank_by_default = true;
 }

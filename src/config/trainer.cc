@@ -106,11 +106,9 @@ std::vector<Path> read_paths(const Settings& settings, std::string_view key) {
   return paths;
 }
 
-DType read_precision(Settings& settings, Purpose purpose) {
+DType read_precision(Settings& settings) {
   if (settings.flag("fp16") && settings.flag("bf16")) {
     settings.refuse("fp16", fmt::format("this is true, and {}. Switch one off.", stated(settings.cite("bf16"))));
-  } else if (settings.flag("fp16") && purpose == Purpose::kTrain) {
-    settings.refuse("fp16", "training in fp16 is not supported yet. Switch it off, and use bf16 or else fp32.");
   }
   return settings.flag("bf16") ? DType::kBFloat16 : settings.flag("fp16") ? DType::kFloat16 : DType::kFloat32;
 }
@@ -149,6 +147,8 @@ bool read_resources(Settings& settings, Purpose purpose, ResourceSettings& resou
   resources.exact_placement = settings.text("placement") == "exact";
   constexpr int64_t kForever = 1'000'000'000;  // Seconds that still fit a clock's 64 bits of nanoseconds.
   resources.timeout_seconds = std::min(settings.integer("ddp_timeout"), kForever);
+  resources.silence_seconds = settings.integer("silence_timeout");
+  resources.max_restarts = static_cast<int>(settings.integer("max_restarts"));
 
   constexpr std::string_view kKeys[] = {"gpus",    "nodes",   "nproc",         "device",
                                         "use_cpu", "no_cuda", "device_memory", "host_memory"};
@@ -197,13 +197,21 @@ OutputSettings read_output(Settings& settings, Problems& problems) {
   output.save = read_cadence(settings, "save_strategy", "save_steps");
   output.save_total_limit = std::max<int64_t>(0, settings.integer("save_total_limit"));
   output.save_only_model = settings.flag("save_only_model");
+  output.run_name = settings.text("run_name");
+  output.trace_file = settings.path("trace");
 
   std::vector<std::string> loggers = settings.list("report_to");
   std::erase_if(loggers, [](const std::string& name) { return lower(name) == "none"; });
+  output.tensorboard =
+      std::erase_if(loggers, [](const std::string& name) { return is_one_of(lower(name), "tensorboard all"); }) > 0;
+  if (!output.tensorboard) settings.set_aside("logging_dir");
+  output.logging_dir = settings.path("logging_dir");
+  // ms-swift draws whatever it has written for TensorBoard.
+  output.plot_loss = settings.keys().is_swift ? output.tensorboard : settings.flag("plot_loss");
   if (!loggers.empty()) {
-    problems.warn(
-        settings.cite("report_to"),
-        fmt::format("nothing is written to {} yet. The losses are in trainer_state.json.", printable(join(loggers))));
+    problems.warn(settings.cite("report_to"),
+                  fmt::format("nothing is written to {}. Use tensorboard, or the losses in trainer_state.json.",
+                              printable(join(loggers))));
   }
   return output;
 }

@@ -15,7 +15,7 @@ std::vector<Path> read_paths(const Settings& settings, std::string_view key);
 void read_custom_template(Settings& settings, DataSettings& data);
 
 // From bf16 and fp16.
-DType read_precision(Settings& settings, Purpose purpose);
+DType read_precision(Settings& settings);
 // Returns whether all of it is valid.
 bool read_resources(Settings& settings, Purpose purpose, ResourceSettings& resources);
 BatchSettings read_batch(Settings& settings);

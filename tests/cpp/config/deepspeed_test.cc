@@ -164,7 +164,7 @@ TEST_F(DeepSpeedTest, EachMistakeGivesOneMessage) {
       {R"({"offload_optimizer": {"device": "cpu"}})", "belongs in zero_optimization"},
       {R"({"train_batch_size": 0})", "a whole number"},
       {R"({"bf16": true})", "a block in braces"},
-      {R"({"fp16": {"enabled": true}})", "fp16 is not supported yet"},
+      {R"({"fp16": {"enabled": true, "loss_scale_window": 0}})", "loss_scale_window: expected a whole number"},
       {R"({"zero_optimization": {"stage": 4}})", "from 0 to 3"},
       {R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}})", "needs a folder"},
       {R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "gpu"}}})", "none, cpu or nvme"},

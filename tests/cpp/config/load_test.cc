@@ -137,9 +137,9 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
       {"bf16: maybe", "true or false"},
       {"bf16: true\nfp16: true", "Switch one off"},
       {"stage: dpo", "not supported yet. Use sft or pt"},
-      {"load_best_model_at_end: true", "load_best_model_at_end: true is not supported"},
-      {"resume_from_checkpoint: out/checkpoint-5", "resume_from_checkpoint: this is not supported"},
-      {"early_stopping_steps: 3", "early_stopping_steps: this is not supported"},
+      {"load_best_model_at_end: true", "load_best_model_at_end: this follows the evaluations"},
+      {"resume_from_checkpoint: [a, b]", "expected true or a checkpoint's folder"},
+      {"early_stopping_steps: 3", "early_stopping_steps: this follows the evaluations"},
       {"train_type: lora", "a key of ms-swift"},
       {"adapter_name_or_path: a", "an adapter needs lora"},
       {"eval_dataset: b\nval_size: 0.1", "Remove one of the two"},
@@ -193,8 +193,6 @@ TEST_F(JobTest, ThePurposeDecidesWhatIsRequired) {
   EXPECT_THAT(bare(Purpose::kTrain),
               AllOf(HasSubstr("3 problems"), HasSubstr("do_train: true"), HasSubstr("output_dir")));
   EXPECT_EQ(bare(Purpose::kPlan), "");
-  EXPECT_THAT(refused("fp16: true"), HasSubstr("fp16 is not supported yet"));
-  EXPECT_EQ(load("fp16: true", {}, Purpose::kPlan).compute, DType::kFloat16);
   EXPECT_THAT(refused("", {"--gpus", "8xH200"}), HasSubstr("`shardfit plan` only"));
   EXPECT_EQ(load("", {"--gpus", "8xH200", "--nodes", "4"}, Purpose::kPlan).resources.nodes, 4);
 }
@@ -202,9 +200,9 @@ TEST_F(JobTest, ThePurposeDecidesWhatIsRequired) {
 TEST_F(JobTest, KeysThatDoNothingAreReportedUnlessTheyAreOff) {
   const Job job = load(
       "tf32: true\nlora_rank: 16\nuse_dora: false\nfsdp: ''\nlabel_smoothing_factor: 0.0\n"
-      "mix_strategy: concat\nresume_from_checkpoint: null\nplot_loss: true\nreport_to: wandb\n");
+      "mix_strategy: concat\nresume_from_checkpoint: null\npush_to_hub: true\nreport_to: wandb\n");
   EXPECT_THAT(job.notes, ElementsAre("These keys have no effect: tf32, lora_rank."));
-  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr(":13: plot_loss"), HasSubstr("wandb")));
+  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr(":13: push_to_hub"), HasSubstr("wandb")));
 }
 
 TEST_F(JobTest, LoraIsTheDefaultMethodWithAlphaTwiceTheRank) {

@@ -167,7 +167,6 @@ TEST(Swift, EachMistakeGivesOneMessage) {
       {"--tuner_type adalora", "Use lora or full"},
       {"--quant_bits 4", "quant_bits: this is not supported"},
       {"--early_stop_interval 2", "early_stop_interval"},
-      {"--torch_dtype float16", "fp16 is not supported yet"},
       {"--torch_dtype bfloat16 --fp16 true", "Make them agree"},
       {R"(--torch_dtype bfloat16 --deepspeed {"bf16":{"enabled":false}})", "bf16.enabled is false"},
       {"--deepspeed zero4", "name a preset"},
