@@ -1,0 +1,81 @@
+// Real processes, over every mix of shared memory and Gloo.
+#include <ATen/ops/from_blob.h>
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <random>
+
+#include "comm/rendezvous.h"
+#include "launch/failure.h"
+#include "launch/launcher.h"
+
+namespace shardfit {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Whole numbers, so that every order of summing gives the same result.
+std::vector<float> values_of(int rank, int round, int64_t count) {
+  std::minstd_rand random(1 + rank + 100 * round);
+  std::vector<float> values(count);
+  for (float& value : values) value = static_cast<float>(random() % 65536);
+  return values;
+}
+
+Tensor view(std::vector<float>& values) { return at::from_blob(values.data(), {std::ssize(values)}, at::kFloat); }
+
+void require(bool condition, const char* promise) {
+  if (!condition) throw RunError(promise);
+}
+
+void check_round(Collectives& ranks, int round, int64_t shard) {
+  const int64_t count = shard * ranks.size();
+  std::vector<float> sums(count);
+  std::vector<float> gathered(count);
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    const std::vector<float> values = values_of(rank, round, count);
+    for (int64_t i = 0; i < count; ++i) sums[i] += values[i];
+    std::copy_n(values.begin() + rank * shard, shard, gathered.begin() + rank * shard);
+  }
+
+  std::vector<float> own = values_of(ranks.rank(), round, count);
+  ranks.all_gather(view(own));
+  require(own == gathered, "all_gather gives every rank's shard");
+  std::ranges::fill(own, -1);  // A slower rank must not see this.
+
+  own = values_of(ranks.rank(), round, count);
+  std::vector<float> scratch(shard);
+  ranks.reduce_scatter(view(own), view(scratch));
+  const int64_t start = ranks.rank() * shard;
+  require(std::equal(&own[start], &own[start] + shard, &sums[start]), "reduce_scatter gives the sum");
+  std::ranges::fill(own, -1);
+}
+
+// Each rank's node. On node -1, sharing is switched off.
+class Layout : public testing::TestWithParam<std::vector<int>> {};
+
+TEST_P(Layout, CollectivesGiveWhatOneProcessComputes) {
+  const std::vector<int>& nodes = GetParam();
+  const int status = launch_ranks({}, static_cast<int>(nodes.size()), [&](World world, const FailRank& /*fail*/) {
+    world.node = std::max(nodes[world.rank], 0);
+    if (nodes[world.rank] < 0) setenv("SHARDFIT_SHARED_MEMORY", "0", 1);
+    const Rendezvous rendezvous(world, 60s);
+    const std::unique_ptr<Collectives> ranks = connect_cpus(rendezvous);
+    std::minstd_rand delays(world.rank + 1);
+    int round = 0;
+    for (const int64_t shard : {1, 7, 32767, 32768, 32769, 70001}) check_round(*ranks, round++, shard);
+    while (round < 40) {
+      if (delays() % 4 == 0) usleep(delays() % 1000);
+      check_round(*ranks, round++, 64);
+    }
+  });
+  EXPECT_EQ(status, kExitDone);
+}
+
+INSTANTIATE_TEST_SUITE_P(Collectives, Layout,
+                         testing::Values(std::vector{0, 0}, std::vector{0, 0, 0}, std::vector{-1, -1, -1},
+                                         std::vector{0, 0, 1, 1}, std::vector{0, 1, 0, -1, 0}));
+
+}  // namespace
+}  // namespace shardfit
