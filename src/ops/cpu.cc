@@ -261,14 +261,6 @@ void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& seco
 
 }  // namespace
 
-void convert_matrix(const Tensor& to, const Tensor& from) {
-  const auto copy = pair_kernels(dtype_of(to), dtype_of(from)).convert;
-  const Elements targets(to), sources(from);
-  const int64_t width = to.size(1);
-  SHARDFIT_ASSERT(width == 1 || (to.stride(1) == 1 && from.stride(1) == 1));
-  for_each_row(to.size(0), width, [&](int64_t row) { copy(targets.row(row), sources.row(row), width); });
-}
-
 const Form kForm{
     .matmul = matmul,
     .add_bias = add_bias,

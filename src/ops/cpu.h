@@ -15,13 +15,6 @@ void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, con
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
                         const PackedRows& rows, const AttentionShape& shape);
 
-// matmul() for any types and sizes, but faster than BLAS only where one dimension is short.
-// Its three tiles take up to 432 KiB of each thread's stack.
-void thin_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
-
-// convert() for two matrices whose rows are contiguous but may lie apart.
-void convert_matrix(const Tensor& to, const Tensor& from);
-
 // The addresses of a tensor's elements.
 class Elements {
  public:

@@ -1,6 +1,6 @@
 // The kernels. Each runs on the calling thread's stream, writes into tensors that the caller owns, and never waits for
-// the device. CPU tensors get the tuned form (ops/cpu.h); CUDA tensors get ATen's fused kernel where there is one, and
-// otherwise the portable form (ops/portable.h). SHARDFIT_PORTABLE_OPS=1 gives CPU tensors the portable form too.
+// the device. CPU tensors get the tuned form (ops/cpu.h); CUDA tensors get our fused kernels (ops/fused.h), cuBLAS and
+// FlashAttention, and otherwise the portable form (ops/portable.h), which SHARDFIT_PORTABLE_OPS=1 gives to all.
 //
 // T tokens, H hidden size, I MLP width, h query heads, g key/value heads, d head size, S targets, V ids of one tile.
 // Tensors are contiguous and of the compute type (fp32, bf16 or fp16) unless said otherwise; arithmetic is fp32.
@@ -37,6 +37,9 @@ struct Norm {
 };
 
 void norm(const Tensor& y, const Tensor& x, const Norm& norm);  // Over each row of x[T,H].
+
+// norm(y, x, norm) and copy = x, in one pass: the copy starts the residual that a branch's last product adds to.
+void norm_and_copy(const Tensor& y, const Tensor& copy, const Tensor& x, const Norm& norm);
 
 // d_x += the gradient through the norm, which suits a residual stream. d_x is neither d_y nor x.
 // d_weight[H] and d_bias[H] += their gradients; each is undefined where it is not wanted.
@@ -157,5 +160,9 @@ struct AdamStep {
 // torch.optim.AdamW in one pass. All are fp32, except that the gradient, which is only read, may be bf16.
 void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
            const AdamStep& step);
+
+// adamw(), and rounded = the new weights in bf16 or fp16, in one pass.
+void adamw_and_cast(const Tensor& rounded, const Tensor& weights, const Tensor& first_moment,
+                    const Tensor& second_moment, const Tensor& gradient, const AdamStep& step);
 
 }  // namespace shardfit::ops

@@ -19,6 +19,10 @@
 #undef SHARDFIT_VECTOR_BODY
 #define SHARDFIT_VECTOR_BODY HWY_ATTR __attribute__((always_inline))
 
+// For the short loops whose arrays must become registers.
+#undef SHARDFIT_UNROLLED
+#define SHARDFIT_UNROLLED _Pragma("GCC unroll 8")
+
 HWY_BEFORE_NAMESPACE();
 namespace shardfit::ops::kernels::HWY_NAMESPACE {
 

@@ -10,9 +10,6 @@
 
 #include "ops/simd_inl.h"
 
-// For the short loops whose arrays must become registers.
-#define SHARDFIT_UNROLLED _Pragma("GCC unroll 8")
-
 HWY_BEFORE_NAMESPACE();
 namespace shardfit::ops::kernels::HWY_NAMESPACE {
 namespace {

@@ -1,8 +1,14 @@
 #include "zero/gradients.h"
 
+#include "base/random.h"
 #include "ops/ops.h"
 
 namespace shardfit {
+namespace {
+
+constexpr Activity kAdding{Phase::kUpdate, "add gradient"};
+
+}  // namespace
 
 Gradients::Gradients(const RankContext& context, Tensor device_squares, Tensor host_squares, std::uint64_t seed)
     : context_(context),
@@ -11,7 +17,7 @@ Gradients::Gradients(const RankContext& context, Tensor device_squares, Tensor h
       received_(context.memory.buffer("received_shard", at::kFloat)),
       device_squares_(std::move(device_squares)),
       host_squares_(std::move(host_squares)),
-      rounding_seed_((seed << 44) + (static_cast<std::uint64_t>(context.collectives.rank()) << 32)),
+      rounding_key_(random_bits(random_key(static_cast<int64_t>(seed), "rounding"), context.collectives.rank())),
       started_(context.sharding.group_count()),
       settled_(context.sharding.group_count()) {}
 
@@ -19,7 +25,10 @@ Range Gradients::owned_range(int group) const {
   return context_.sharding.owned_in(context_.sharding.placement().whole_gradients(), group);
 }
 
-void Gradients::start_step() { started_.assign(started_.size(), false); }
+void Gradients::start_step(int64_t step) {
+  started_.assign(started_.size(), false);
+  rounding_seed_ = random_bits(rounding_key_, step);
+}
 
 Tensor Gradients::open(int group) {
   const Range range = context_.sharding.whole(group);
@@ -41,7 +50,7 @@ void Gradients::close(int group, const Event& added, bool last) {
 
   if (open_slot_ == nullptr) {
     if (!last) return;
-    settled_[group] = context_.streams.exchange.run(reduce(open_, added),
+    settled_[group] = context_.streams.exchange.run({Phase::kUpdate, "gradient norm"}, reduce(open_, added),
                                                     [this, owned] { ops::add_squares(device_squares_, owned); });
   } else if (!sharding.placement().whole_gradients() || sharding.placement().ranks == 1) {
     open_slot_->ready = deposit(group, {owned_range(group), owned, first, last}, reduce(open_, added));
@@ -60,7 +69,7 @@ void Gradients::close(int group, const Event& added, bool last) {
 
 Event Gradients::reduce(const Tensor& whole, const Event& after) {
   if (context_.collectives.size() == 1) return after;
-  return context_.streams.exchange.run(after, [this, whole] {
+  return context_.streams.exchange.run({Phase::kWaitingForRanks, "reduce-scatter"}, after, [this, whole] {
     context_.collectives.reduce_scatter(whole, received_);
     if (context_.sharding.placement().stage == 0) context_.collectives.all_gather(whole);
   });
@@ -77,7 +86,7 @@ Event Gradients::deposit(int group, const Deposit& deposit, const Event& after) 
 
   Event source_read = after;
   if (const Range resident = overlap(deposit.range, stored_.range_of(Tier::kDevice)); resident.size() > 0) {
-    source_read = context_.streams.exchange.run(after + earlier, [this, part = part_of(resident), seed] {
+    source_read = context_.streams.exchange.run(kAdding, after + earlier, [this, part = part_of(resident), seed] {
       combine(stored_.view(Tier::kDevice, part.range), part, device_squares_, seed);
     });
     settled_[group] += source_read;
@@ -94,7 +103,8 @@ Event Gradients::deposit(int group, const Deposit& deposit, const Event& after) 
     source_read += landed;
     part.source = landing.tensor;
     const Event combined = context_.streams.host.run(
-        landed + stored.ready, [this, into = stored.tensor, part, seed] { combine(into, part, host_squares_, seed); });
+        kAdding, landed + stored.ready,
+        [this, into = stored.tensor, part, seed] { combine(into, part, host_squares_, seed); });
     if (!lands_in_place) mover.give_back(landing, combined);
     settled_[group] += mover.give_back(stored, combined);
   }

@@ -21,7 +21,8 @@ class Gradients {
   Range owned_range(int group) const;
 
   // Forgets the last step's gradients. The caller orders this step's backward after the update that reads them.
-  void start_step();
+  // The random rounding depends on `step` and on no earlier one, so a resumed run repeats it.
+  void start_step(int64_t step = 0);
 
   // A flat fp32 group for the compute stream to add to. One is open at a time.
   Tensor open(int group);
@@ -47,9 +48,10 @@ class Gradients {
   Tensor received_;
   Tensor device_squares_;
   Tensor host_squares_;
-  std::uint64_t rounding_seed_;  // Counts deposits.
-  std::vector<bool> started_;    // For each group: it holds a part of this step's sum.
-  std::vector<Event> settled_;   // For each group: what was deposited has arrived.
+  std::uint64_t rounding_key_;
+  std::uint64_t rounding_seed_ = 0;  // Counts the deposits of a step.
+  std::vector<bool> started_;        // For each group: it holds a part of this step's sum.
+  std::vector<Event> settled_;       // For each group: what was deposited has arrived.
   Tensor open_;
   Lease* open_slot_ = nullptr;
 };

@@ -1,4 +1,4 @@
-// Matrix products, in both forms.
+// Matrix products through BLAS and cuBLAS.
 #include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <mutex>
 
-#include "ops/cpu.h"
+#include "base/scratch.h"
 #include "ops/portable.h"
 
 namespace shardfit::ops {
@@ -27,9 +27,6 @@ constexpr int64_t kPanelSide = 1024;
 constexpr int64_t kPanelElements = kPanelSide * kPanelSide;
 static_assert(3 * kPanelElements <= kWidenElements);
 
-// Copies between types. Both matrices have contiguous rows.
-using CopyMatrix = void (*)(const Tensor& to, const Tensor& from);
-
 // The length of the equal parts into which a dimension is cut; a thin last panel would run slowly.
 int64_t panel_side(int64_t size) { return round_up(ceil_div(size, ceil_div(size, kPanelSide)), 16); }
 
@@ -40,28 +37,25 @@ Tensor block(const Tensor& x, int64_t row, int64_t rows, int64_t column, int64_t
 // An fp32 stand-in for a block of a 16-bit matrix, stored in the same order, so that no copy transposes.
 class Panel {
  public:
-  Panel(const Tensor& memory, const Tensor& narrow, CopyMatrix copy)
+  Panel(const Tensor& memory, const Tensor& narrow)
       : transposed_(narrow.stride(1) != 1),
         narrow_(transposed_ ? narrow.t() : narrow),
-        wide_(memory.narrow(0, 0, narrow.numel()).view(narrow_.sizes())),
-        copy_(copy) {}
+        wide_(memory.narrow(0, 0, narrow.numel()).view(narrow_.sizes())) {}
 
   Tensor view() const { return transposed_ ? wide_.t() : wide_; }
   Tensor load() const {
-    copy_(wide_, narrow_);
+    wide_.copy_(narrow_, /*non_blocking=*/true);
     return view();
   }
-  void store() const { copy_(narrow_, wide_); }
+  void store() const { narrow_.copy_(wide_, /*non_blocking=*/true); }
 
  private:
   bool transposed_;
   Tensor narrow_;
   Tensor wide_;
-  CopyMatrix copy_;
 };
 
-void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch,
-                    CopyMatrix copy) {
+void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
   const std::vector<Tensor> memory = scratch.view(-1).narrow(0, 0, 3 * kPanelElements).split(kPanelElements);
   const int64_t rows = panel_side(a.size(0));
   const int64_t depth = panel_side(a.size(1));
@@ -71,8 +65,8 @@ void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into in
   const auto multiply = [&](const Tensor& sums, int64_t row, int64_t column) {
     for (int64_t k = 0; k < a.size(1); k += depth) {
       // With one panel in depth, that of a serves a whole row of results.
-      if (column == 0 || depth < a.size(1)) wide_a = Panel(memory[0], block(a, row, rows, k, depth), copy).load();
-      wide_b = Panel(memory[1], block(b, k, depth, column, columns), copy).load();
+      if (column == 0 || depth < a.size(1)) wide_a = Panel(memory[0], block(a, row, rows, k, depth)).load();
+      wide_b = Panel(memory[1], block(b, k, depth, column, columns)).load();
       plain_matmul(sums, wide_a, wide_b, k == 0 ? into : Into::kAdd);
     }
   };
@@ -82,20 +76,12 @@ void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into in
       if (out.scalar_type() == at::kFloat) {
         multiply(result, row, column);
       } else {
-        const Panel sums(memory[2], result, copy);
+        const Panel sums(memory[2], result);
         multiply(into == Into::kAdd ? sums.load() : sums.view(), row, column);
         sums.store();
       }
     }
   }
-}
-
-// Where thin_matmul() measured faster, on AVX2. In fp32 that is only a result too narrow for BLAS's own kernels.
-// Few rows do not count if the large operand would have to be transposed.
-bool is_thin(const Tensor& a, const Tensor& b) {
-  if (a.scalar_type() == at::kFloat) return b.size(1) < 16;
-  constexpr int64_t kThin = 32;
-  return b.size(0) <= kThin || b.size(1) <= kThin || (a.size(0) <= kThin && b.stride(1) == 1);
 }
 
 // ---- CUDA
@@ -141,17 +127,10 @@ bool cublas_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into) {
 
 }  // namespace
 
-void cpu::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
-  if (is_thin(a, b)) return thin_matmul(out, a, b, into);
-  if (a.scalar_type() == at::kFloat) return plain_matmul(out, a, b, into);
-  widened_matmul(out, a, b, into, scratch, convert_matrix);
-}
-
 void portable::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& /*scratch*/) {
   if (a.scalar_type() == at::kFloat) return plain_matmul(out, a, b, into);
   if (out.is_cuda() && cublas_matmul(out, a, b, into)) return;
-  widened_matmul(out, a, b, into, out.new_empty({kWidenElements}, at::kFloat),
-                 [](const Tensor& to, const Tensor& from) { to.copy_(from, /*non_blocking=*/true); });
+  widened_matmul(out, a, b, into, out.new_empty({kWidenElements}, at::kFloat));
 }
 
 }  // namespace shardfit::ops

@@ -1,0 +1,116 @@
+// Cuts a matrix product into tiles, and shares them among the threads.
+#include <ATen/Parallel.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "ops/cpu.h"
+#include "ops/kernels.h"
+#include "ops/portable.h"
+#include "ops/product_kernels.h"
+
+namespace shardfit::ops::cpu {
+namespace {
+
+using kernels::Factor;
+using kernels::kTileSide;
+using kernels::Product;
+
+constexpr int64_t kFewRows = 4;
+constexpr int64_t kWorkOfOneThread = int64_t{1} << 16;  // Multiplications. Fewer take less time than waking it.
+
+// The calling thread's, for as long as it lives. The plan's reserve for each thread covers it.
+float* workspace() {
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  constexpr int64_t kBytes = round_up(kernels::kProductWorkspace * int64_t{sizeof(float)}, kHugePage);
+  thread_local std::unique_ptr<void, decltype(&std::free)> memory(nullptr, std::free);
+  if (!memory) {
+    memory.reset(std::aligned_alloc(kHugePage, kBytes));
+    if (!memory) throw std::bad_alloc();
+    madvise(memory.get(), kBytes, MADV_HUGEPAGE);  // Also keeps the packed block from colliding in the cache.
+  }
+  return static_cast<float*>(memory.get());
+}
+
+// x is [lines, depth]. The stride of a dimension of size 1 means nothing.
+Factor factor_of(const Tensor& x) {
+  const bool along_depth = x.stride(1) == 1 || x.size(1) == 1;
+  return {x.const_data_ptr(), along_depth || x.size(0) > 1 ? x.stride(0) : 1, along_depth ? 1 : x.stride(1)};
+}
+
+Factor from_line(Factor factor, int64_t line, DType type) {
+  factor.data = static_cast<const char*>(factor.data) + (size_of(type) * (line * factor.line_stride)).count;
+  return factor;
+}
+
+struct Tiles {
+  int64_t rows;  // Of one tile.
+  int64_t columns;
+};
+
+// Equal tiles, as many for each thread, and as square as that allows: each packs its own parts of both factors.
+Tiles tiles_for(const Product& product, int64_t threads) {
+  // The fp32 sums of a shallow 16-bit product should stay in the cache.
+  const int64_t side = product.result != DType::kFloat32 && product.depth <= 64 ? 256 : kTileSide;
+  const int64_t least_down = ceil_div(product.rows, side);
+  const int64_t least_across = ceil_div(product.columns, side);
+  Tiles best{};
+  int64_t best_cost = 0;
+  for (int64_t down = least_down; down < least_down + threads; ++down) {
+    const int64_t rounds = ceil_div(down * least_across, threads);
+    const Tiles tiles{round_up(ceil_div(product.rows, down), kernels::kTileRowStep),
+                      round_up(ceil_div(product.columns, rounds * threads / down), kernels::kTileColumnStep)};
+    // Packing an element takes about as long as this many multiplications.
+    constexpr int64_t kPacking = 12;
+    const int64_t cost = rounds * (tiles.rows * tiles.columns + kPacking * (tiles.rows + tiles.columns));
+    if (best_cost == 0 || cost < best_cost) {
+      best = tiles;
+      best_cost = cost;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
+  if (out.stride(1) != 1 && out.size(1) > 1) return cpu::matmul(out.t(), b.t(), a.t(), into, scratch);
+  // Without any of our instruction sets, BLAS may still have one.
+  if (a.scalar_type() == at::kFloat && kernels::instruction_set() == "SCALAR") {
+    return portable::matmul(out, a, b, into, scratch);
+  }
+  const Product whole{.factors = dtype_of(a),
+                      .result = dtype_of(out),
+                      .out_stride = out.stride(0),
+                      .left = factor_of(a),
+                      .right = factor_of(b.t()),
+                      .rows = out.size(0),
+                      .columns = out.size(1),
+                      .depth = a.size(1),
+                      .add = into == Into::kAdd,
+                      .few_rows = out.size(0) <= kFewRows};
+  const int64_t threads =
+      std::min<int64_t>(at::get_num_threads(), ceil_div(out.numel() * whole.depth, kWorkOfOneThread));
+  const Tiles tiles = tiles_for(whole, threads);
+  const int64_t across = ceil_div(whole.columns, tiles.columns);
+  const int64_t count = ceil_div(whole.rows, tiles.rows) * across;
+  const kernels::MultiplyTile multiply = kernels::tile_multiplier();
+  const Elements results(out);
+  at::parallel_for(0, count, ceil_div(count, threads), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = i / across * tiles.rows;
+      const int64_t column = i % across * tiles.columns;
+      Product tile = whole;
+      tile.out = results.row(row, column);
+      tile.left = from_line(whole.left, row, whole.factors);
+      tile.right = from_line(whole.right, column, whole.factors);
+      tile.rows = std::min(tiles.rows, whole.rows - row);
+      tile.columns = std::min(tiles.columns, whole.columns - column);
+      multiply(tile, workspace());
+    }
+  });
+}
+
+}  // namespace shardfit::ops::cpu
