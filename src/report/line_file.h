@@ -1,30 +1,29 @@
 // A log that is written a line at a time, so that `tail -f` follows it.
 #pragma once
 
+#include <fstream>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "base/files.h"
 
 namespace shardfit {
 
+// It has one line for each record of the Trainer's log_history. All methods throw RunError.
 class LineFile {
  public:
-  explicit LineFile(const Path& path) : file_(create(path)) {}  // Starts it empty. All methods throw RunError.
+  // Starts it empty. If the run goes on from `checkpoint`, restore() draws on the log that this one continues.
+  explicit LineFile(const Path& path, const Path& checkpoint = {});
 
   const Path& path() const { return file_.path(); }
 
-  void append(std::string line) {
-    line += '\n';
-    file_.write_at(size_, line.data(), {std::ssize(line)});
-    size_ += {std::ssize(line)};
-  }
+  void append(std::string line);
+
+  // Appends the earlier log's next line if that tells of `record`, and so keeps its timings; otherwise `rebuilt`.
+  void restore(const nlohmann::json& record, std::string rebuilt);
 
  private:
-  static File create(const Path& path) {
-    write_file(path, "");  // Makes the folder.
-    return File::create(path);
-  }
-
+  std::ifstream earlier_;  // Opened before file_ takes its name.
   File file_;
   Bytes size_;
 };

@@ -25,6 +25,12 @@ Progress::Progress(int64_t total_steps, std::chrono::milliseconds max_silence) :
   if (!stderr_is_terminal()) thread_ = std::thread([this, max_silence] { break_silences(max_silence); });
 }
 
+void Progress::resume_at(const Position& position) {
+  const std::scoped_lock lock(mutex_);
+  first_ = position_ = position;
+  draw_bar();
+}
+
 void Progress::advance(const Position& position) {
   const std::scoped_lock lock(mutex_);
   position_ = position;
@@ -52,18 +58,21 @@ void Progress::stop() {
 double Progress::elapsed_seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
 double Progress::remaining_seconds() const {
-  const int64_t steps_left = std::max<int64_t>(total_steps_ - position_.step, 0);
-  return position_.step == 0 ? 0 : position_seconds_ * steps_left / position_.step;
+  return seconds_per_step() * std::max<int64_t>(total_steps_ - position_.step, 0);
 }
 
-double Progress::tokens_per_second() const { return position_seconds_ > 0 ? position_.tokens / position_seconds_ : 0; }
+double Progress::seconds_per_step() const { return started() ? position_seconds_ / (position_.step - first_.step) : 0; }
+
+double Progress::tokens_per_second() const {
+  return position_seconds_ > 0 ? (position_.tokens - first_.tokens) / position_seconds_ : 0;
+}
 
 std::string Progress::loss_text() const {
   return position_.loss ? fmt::format("loss {:.4f}", *position_.loss) : "skipped";
 }
 
 std::string Progress::pace_text() const {
-  if (position_.step == 0) return "";
+  if (!started()) return "";
   const double rate = tokens_per_second();
   return fmt::format("  {} tokens/s  {}  {} left",
                      rate < 10 ? fmt::format("{:.1f}", rate) : with_commas(std::llround(rate)),
@@ -81,8 +90,8 @@ void Progress::draw_bar() const {
   std::string bar;
   for (int64_t cell = 1; cell <= kBarCells; ++cell)
     bar += cell * total_steps_ <= position_.step * kBarCells ? "█" : "░";
-  show_status(fmt::format("{} {}/{}  {}{}", bar, position_.step, total_steps_,
-                          position_.step == 0 ? "starting" : loss_text(), pace_text()));
+  show_status(fmt::format("{} {}/{}  {}{}", bar, position_.step, total_steps_, started() ? loss_text() : "starting",
+                          pace_text()));
 }
 
 void Progress::break_silences(std::chrono::milliseconds max_silence) {
@@ -90,7 +99,7 @@ void Progress::break_silences(std::chrono::milliseconds max_silence) {
   while (!stop_requested_.wait_until(lock, last_line_ + max_silence, [this] { return stopped_; })) {
     if (Clock::now() < last_line_ + max_silence) continue;
     const std::string elapsed = fmt::format("{} elapsed", format_duration(elapsed_seconds()));
-    print_locked(position_.step == 0 ? elapsed : fmt::format("{}  {}", loss_text(), elapsed));
+    print_locked(started() ? fmt::format("{}  {}", loss_text(), elapsed) : elapsed);
   }
 }
 

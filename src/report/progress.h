@@ -32,17 +32,20 @@ class Progress {
   Progress& operator=(const Progress&) = delete;
   ~Progress() { stop(); }
 
+  void resume_at(const Position& position);  // The pace is that of the steps after it.
   void advance(const Position& position);
   void print(std::string_view detail);  // A line that stays: the step, `detail`, and the pace.
   void stop();                          // Removes the bar and ends the thread.
 
   double elapsed_seconds() const;
   double remaining_seconds() const;  // At the mean pace up to the last step.
+  double seconds_per_step() const;
   double tokens_per_second() const;
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  bool started() const { return position_.step > first_.step; }
   std::string loss_text() const;
   std::string pace_text() const;
   void print_locked(std::string_view detail);
@@ -54,6 +57,7 @@ class Progress {
 
   // The owner changes these under the mutex, and so may read all but last_line_ without it.
   std::mutex mutex_;
+  Position first_;
   Position position_;
   double position_seconds_ = 0;
   Clock::time_point last_line_ = start_;

@@ -5,24 +5,26 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <string>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/events.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "report/line_file.h"
+#include "report/event_file.h"
+#include "report/plots.h"
 #include "report/progress.h"
+#include "report/python_json.h"
+#include "report/run_summary.h"
+#include "report/state_file.h"
 #include "report/swift_log.h"
+#include "report/trainer_log.h"
 
 namespace shardfit {
 namespace {
 
 // Its keys are sorted, as in the Trainer's files, and it writes a number that is not finite as null.
 using nlohmann::json;
-
-constexpr std::size_t kMaxRanksListed = 8;
 
 struct MeanLoss {
   double sum = 0;
@@ -34,62 +36,70 @@ struct MeanLoss {
   }
   double value() const { return sum / steps; }
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MeanLoss, sum, steps)
 
-double hundredths(double value) { return std::round(value * 100) / 100; }
-double per_second(int64_t count, double seconds) { return seconds > 0 ? count / seconds : 0; }
+// All that the log's future depends on. A checkpoint's trainer_state.json holds it.
+struct Tally {
+  int64_t step = 0;
+  double epoch = 0;
+  int64_t tokens = 0;
+  double flops = 0;
+  int64_t skipped_steps = 0;
+  int64_t evaluated_step = -1;
+  MeanLoss window;  // The steps since the last logged or skipped one.
+  MeanLoss run;
+  StepRecord last_good;  // Only if `run` has a step.
+  std::optional<BestCheckpoint> best;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, step, epoch, tokens, flops, skipped_steps, evaluated_step, window, run)
 
-json counts_of(const std::vector<Bytes>& sizes) {
-  json counts = json::array();
-  for (const Bytes size : sizes) counts.push_back(size.count);
-  return counts;
-}
-
-json results_of(const EvaluationRecord& record) {
-  json results = {{"epoch", record.epoch},
-                  {"eval_loss", record.loss},
-                  {"eval_runtime", record.seconds},
-                  {"eval_samples_per_second", per_second(record.rows, record.seconds)}};
-  for (const auto& [name, value] : record.metrics) results["eval_" + name] = value;
-  return results;
-}
-
-std::string loss_text(double loss) { return std::isfinite(loss) ? fmt::format("{:.4f}", loss) : "not finite"; }
-
-std::string metrics_text(const EvaluationRecord& record) {
-  std::string text;
-  for (const auto& [name, value] : record.metrics) text += fmt::format("  {} {}", name, loss_text(value));
-  return text;
-}
-
-void print_work(const std::vector<int64_t>& tokens, const std::vector<double>& busy, double seconds) {
-  if (tokens.size() < 2 || busy.size() != tokens.size()) return;
-  const auto print = [&](std::size_t rank, std::string_view remark) {
-    log_line(fmt::format("Work of rank {}{}: {}, busy for {:.1f} of {:.1f} s", rank, remark,
-                         counted(tokens[rank], "token"), busy[rank], seconds));
-  };
-  if (tokens.size() > kMaxRanksListed) {
-    print(std::ranges::min_element(busy) - busy.begin(), ", the least busy");
-    print(std::ranges::max_element(busy) - busy.begin(), ", the busiest");
-    return;
+// TrainerState.load_from_json refuses any key that it does not know, but takes anything as a callback's state.
+json fields_of(const Tally& tally) {
+  json own = tally;
+  if (const StepRecord& step = tally.last_good; tally.run.steps > 0) {
+    own["last_good"] = {step.step, step.epoch, step.loss, step.grad_norm, step.learning_rate, step.loss_scale};
   }
-  for (std::size_t rank = 0; rank < tokens.size(); ++rank) print(rank, "");
+  const std::optional<BestCheckpoint>& best = tally.best;
+  return {{"best_global_step", best ? json(best->step) : json()},
+          {"best_metric", best ? json(best->metric) : json()},
+          {"best_model_checkpoint", best ? json(best->folder.string()) : json()},
+          {"epoch", tally.epoch},
+          {"global_step", tally.step},
+          {"num_input_tokens_seen", tally.tokens},
+          {"stateful_callbacks", {{"shardfit", own}}},
+          {"total_flos", tally.flops}};
 }
 
-void print_memory(const std::vector<Bytes>& planned, const std::vector<Bytes>& measured) {
-  SHARDFIT_ASSERT(planned.size() == measured.size());
-  const auto share = [&](std::size_t rank) {
-    return static_cast<double>(measured[rank].count) / std::max<int64_t>(planned[rank].count, 1);
-  };
-  const auto print = [&](std::size_t rank, std::string_view remark) {
-    log_line(fmt::format("Peak memory of rank {}{}: planned {}, measured {} ({:.1f}%)", rank, remark,
-                         format_bytes(planned[rank]), format_bytes(measured[rank]), 100 * share(rank)));
-  };
-  std::size_t fullest = 0;
-  for (std::size_t rank = 0; rank < planned.size(); ++rank) {
-    if (planned.size() <= kMaxRanksListed) print(rank, "");
-    if (share(rank) > share(fullest)) fullest = rank;
+Tally read_tally(const Path& file) {
+  try {
+    const json fields = read_trainer_state(file, [](const json& record) {
+      std::ignore = record.at("step").get<int64_t>() + record.at("epoch").get<double>();  // Restoring needs these.
+    });
+    const json& own = fields.at("stateful_callbacks").at("shardfit");
+    Tally tally = own;
+    if (tally.run.steps > 0) {
+      const json& step = own.at("last_good");
+      tally.last_good = {.step = step.at(0),
+                         .epoch = step.at(1),
+                         .loss = step.at(2),
+                         .grad_norm = step.at(3),
+                         .learning_rate = step.at(4),
+                         .loss_scale = step.at(5)};
+    }
+    if (fields.at("best_metric").is_number()) {
+      tally.best = {fields["best_metric"], fields.at("best_global_step"),
+                    fields.at("best_model_checkpoint").get<std::string>()};
+    }
+    return tally;
+  } catch (const json::exception&) {
+    throw UserError(fmt::format(
+        "{}: shardfit did not write this, or it has been changed. Resume from another checkpoint.", file.string()));
   }
-  if (planned.size() > kMaxRanksListed) print(fullest, fmt::format(", the fullest of {}", planned.size()));
+}
+
+std::string reason_to_skip(const StepRecord& record) {
+  if (!record.skip_reason.empty()) return record.skip_reason;
+  return std::isfinite(record.loss) ? "the gradient is not finite" : "the loss is not finite";
 }
 
 }  // namespace
@@ -102,15 +112,36 @@ int64_t period_of(const Cadence& cadence, int64_t total_steps, int64_t steps_per
 }
 
 struct RunLog::State {
-  State(const Job& job, int64_t total, int64_t per_epoch)
+  State(const Job& job, int64_t total, int64_t per_epoch, const Path& checkpoint)
       : output(job.output),
         rows_per_rank(job.batch.rows_per_rank),
         total_steps(total),
         steps_per_epoch(per_epoch),
         pretraining(job.data.task == Task::kPretrain),
-        log_file(output.dir / "trainer_log.jsonl"),
+        tally(checkpoint.empty() ? Tally() : read_tally(checkpoint / StateFile::kName)),
+        first_step(tally.step),
+        state_file(output.dir),
+        trainer_log(output.dir, total, checkpoint),
         progress(total) {
-    if (output.result_in_checkpoint) swift_log.emplace(output, total);
+    publish_event(EventKind::kOutputDir, absolute(output.dir).string());
+    if (output.result_in_checkpoint) swift_log.emplace(output, total, checkpoint);
+    if (output.tensorboard) events.emplace(output.logging_dir.empty() ? output.dir / "runs" : output.logging_dir);
+    // Event files that are there already have the steps up to the checkpoint, and their true times.
+    const bool events_go_on = events && events->follows_others() && !checkpoint.empty();
+    if (events && !events_go_on) events->start_at(0);
+    if (!checkpoint.empty()) restore(checkpoint, events && !events_go_on);
+    if (events_go_on) events->start_at(first_step + 1);
+  }
+
+  void restore(const Path& checkpoint, bool with_events) {
+    read_trainer_state(checkpoint / StateFile::kName, [&](const json& record) {
+      state_file.add(record);
+      trainer_log.restore(record);
+      if (swift_log) swift_log->restore(record);
+      if (with_events) events->add(record);
+    });
+    last_checkpoint = absolute(checkpoint);
+    progress.resume_at({tally.step, std::nullopt, tally.tokens, {}});
   }
 
   int64_t period(const Cadence& cadence) const { return period_of(cadence, total_steps, steps_per_epoch); }
@@ -121,59 +152,57 @@ struct RunLog::State {
            (step == total_steps && output.log.unit == Cadence::Unit::kEpoch);  // An epoch that is cut short.
   }
 
-  // One event: `entry` goes to log_history, and `fields` to a line of trainer_log.jsonl.
-  void record(int64_t step, double epoch, json entry, const Json& fields) {
+  void record(int64_t step, double epoch, json entry) {
     entry["step"] = step;
     entry["epoch"] = epoch;
-    history += fmt::format("{}\n    {}", history.empty() ? "" : ",", entry.dump());
-    if (swift_log) swift_log->add(entry, step, progress, last.memory);
-
-    Json line = {{"current_steps", step}, {"total_steps", total_steps}};
-    line.update(fields);
-    line["epoch"] = epoch;
-    line["percentage"] = total_steps > 0 ? hundredths(100.0 * step / total_steps) : 100;
-    line["elapsed_time"] = format_duration(progress.elapsed_seconds());
-    line["remaining_time"] = format_duration(progress.remaining_seconds());
-    line["throughput"] = hundredths(progress.tokens_per_second());
-    line["total_tokens"] = tokens;
-    log_file.append(line.dump());
+    state_file.add(entry);
+    trainer_log.add(entry, progress, tally.tokens, memory);
+    if (swift_log) swift_log->add(entry, progress, memory);
+    if (events) events->add(entry);
+    publish_event(EventKind::kLog, json_text(entry));
   }
 
   void print_window() {
-    progress.print(fmt::format("loss {:.4f}  grad norm {:.4g}  lr {:.2e}  epoch {:.2f}", window.value(),
-                               last_good.grad_norm, last_good.learning_rate, last.epoch));
+    const StepRecord& step = tally.last_good;
+    progress.print(fmt::format("loss {:.4f}  grad norm {:.4g}  lr {:.2e}  epoch {:.2f}", tally.window.value(),
+                               step.grad_norm, step.learning_rate, step.epoch));
   }
 
   void record_window() {
-    const double loss = window.value();
-    record(last.step, last.epoch,
-           {{"loss", loss}, {"grad_norm", last_good.grad_norm}, {"learning_rate", last_good.learning_rate}},
-           {{"loss", loss}, {"grad_norm", last_good.grad_norm}, {"lr", last_good.learning_rate}});
+    const StepRecord& step = tally.last_good;
+    json entry = {{"loss", tally.window.value()}, {"grad_norm", step.grad_norm}, {"learning_rate", step.learning_rate}};
+    if (step.loss_scale > 0) entry["loss_scale"] = step.loss_scale;
+    record(step.step, step.epoch, std::move(entry));
     print_window();
-    window = {};
+    tally.window = {};
   }
 
-  void print_summary(const RunTotals& totals, int64_t train_tokens) const {
-    log_line(fmt::format("Trained {} on {} in {} ({} tokens/s).", counted(last.step, "step"),
-                         counted(train_tokens, "token"), format_duration(totals.seconds),
-                         with_commas(std::llround(per_second(train_tokens, totals.seconds)))));
-    if (run.steps > 0) {
-      log_line(fmt::format("Training loss: {:.4f} on average, {:.4f} at step {}", run.value(), last_good.loss,
-                           last_good.step));
+  void record_skip(const StepRecord& step) {
+    json entry = {{"skipped", true}, {"skip_reason", reason_to_skip(step)}};
+    if (step.loss_scale > 0) entry["loss_scale"] = step.loss_scale;
+    record(step.step, step.epoch, std::move(entry));
+    progress.print("skipped: " + reason_to_skip(step));
+  }
+
+  json state_fields() const {
+    json fields = fields_of(tally);
+    fields.update({{"eval_steps", period(output.evaluate)},
+                   {"logging_steps", period(output.log)},
+                   {"max_steps", total_steps},
+                   {"num_train_epochs", ceil_div(total_steps, std::max<int64_t>(steps_per_epoch, 1))},
+                   {"save_steps", period(output.save)},
+                   {"train_batch_size", rows_per_rank}});
+    return fields;
+  }
+
+  void close(json last_record) {
+    record(tally.step, tally.epoch, std::move(last_record));
+    state_file.write(output.dir, state_fields());
+    try {
+      if (output.plot_loss) write_plots(output);
+    } catch (const std::runtime_error& error) {  // A picture is not worth a run.
+      log_warning(fmt::format("the plots were not written: {}", error.what()));
     }
-    if (const auto& evaluation = totals.final_evaluation) {
-      log_line("Evaluation loss: " + loss_text(evaluation->loss) + metrics_text(*evaluation));
-    }
-    if (swift_log && !swift_log->last_checkpoint().empty()) {
-      log_line("The result is in " + swift_log->last_checkpoint().string());
-    }
-    if (skipped_steps > 0) {
-      log_warning(fmt::format("{} of {} had a loss or gradient that was not finite, and did not change the weights.{}",
-                              with_commas(skipped_steps), counted(last.step, "step"),
-                              run.steps == 0 ? " The model has learned nothing." : ""));
-    }
-    print_work(totals.rank_tokens, totals.rank_busy_seconds, totals.seconds);
-    print_memory(totals.planned_peaks, totals.measured_peaks);
   }
 
   const OutputSettings output;
@@ -181,47 +210,48 @@ struct RunLog::State {
   const int64_t total_steps;
   const int64_t steps_per_epoch;
   const bool pretraining;
-  LineFile log_file;
+  Tally tally;               // Read before the files below are touched, so that a bad checkpoint costs no log.
+  const int64_t first_step;  // The checkpoint's, after a resume.
+  StateFile state_file;
+  TrainerLog trainer_log;
   std::optional<SwiftLog> swift_log;
+  std::optional<EventFile> events;
   Progress progress;
 
-  std::string history;  // The items of log_history as text, which takes a fraction of the memory of a tree.
-  StepRecord last;
-  StepRecord last_good;
-  MeanLoss window;  // The good steps since the last logged one.
-  MeanLoss run;
-  int64_t skipped_steps = 0;
-  int64_t rows = 0;
-  int64_t tokens = 0;
-  double flops = 0;
-  std::optional<int64_t> evaluated_step;
+  Path last_checkpoint;
+  int64_t rows = 0;  // Since first_step.
+  Bytes memory;
 };
 
-RunLog::RunLog(const Job& job, int64_t total_steps, int64_t steps_per_epoch)
-    : state_(std::make_unique<State>(job, total_steps, steps_per_epoch)) {}
+RunLog::RunLog(const Job& job, int64_t total_steps, int64_t steps_per_epoch, const Path& checkpoint)
+    : state_(std::make_unique<State>(job, total_steps, steps_per_epoch, checkpoint)) {}
 
 RunLog::~RunLog() = default;
 
 void RunLog::add_step(const StepRecord& record) {
   State& state = *state_;
+  Tally& tally = state.tally;
   const bool good = !record.skipped && std::isfinite(record.loss) && std::isfinite(record.grad_norm);
-  state.last = record;
-  state.rows += record.rows;
-  state.tokens += record.tokens;
-  state.flops += record.flops;
-  state.progress.advance({record.step, good ? std::optional(record.loss) : std::nullopt, state.tokens, record.memory});
+  // The steps before a skipped one are logged under the last of them, so that no mean can pass for its loss.
+  if (!good && tally.window.steps > 0 && state.period(state.output.log) > 0) state.record_window();
 
-  if (good) {
-    state.last_good = record;
-    state.window.add(record.loss);
-    state.run.add(record.loss);
-  } else {
-    ++state.skipped_steps;
-    state.record(record.step, record.epoch, {{"skipped", true}}, {{"skipped", true}});
-    state.progress.print("skipped: the loss or the gradient is not finite");
+  tally.step = record.step;
+  tally.epoch = record.epoch;
+  tally.tokens += record.tokens;
+  tally.flops += record.flops;
+  state.rows += record.rows;
+  state.memory = record.memory;
+  state.progress.advance({record.step, good ? std::optional(record.loss) : std::nullopt, tally.tokens, record.memory});
+  if (!good) {
+    ++tally.skipped_steps;
+    tally.window = {};
+    state.record_skip(record);
+    return;
   }
 
-  if (state.window.steps == 0) return;
+  tally.last_good = record;
+  tally.window.add(record.loss);
+  tally.run.add(record.loss);
   if (state.is_logged(record.step)) {
     state.record_window();
   } else if (record.step == state.total_steps) {
@@ -230,10 +260,8 @@ void RunLog::add_step(const StepRecord& record) {
 }
 
 void RunLog::add_evaluation(const EvaluationRecord& record) {
-  state_->evaluated_step = record.step;
-  Json fields = {{"eval_loss", record.loss}};
-  for (const auto& [name, value] : record.metrics) fields["eval_" + name] = value;
-  state_->record(record.step, record.epoch, results_of(record), fields);
+  state_->tally.evaluated_step = record.step;
+  state_->record(record.step, record.epoch, results_of(record));
   if (!std::isfinite(record.loss)) {
     log_warning(fmt::format(
         "the evaluation loss at step {} is not finite, and is logged as null. Lower the learning rate, or train in a "
@@ -244,68 +272,55 @@ void RunLog::add_evaluation(const EvaluationRecord& record) {
       fmt::format("eval loss {} on {}{}", loss_text(record.loss), counted(record.rows, "row"), metrics_text(record)));
 }
 
+void RunLog::set_best(const BestCheckpoint& best) { state_->tally.best = best; }
+
 void RunLog::write_state(const Path& folder) const {
-  const State& state = *state_;
-  // TrainerState.load_from_json refuses any key that it does not know.
-  const json fields = {{"best_global_step", nullptr},
-                       {"best_metric", nullptr},
-                       {"best_model_checkpoint", nullptr},
-                       {"epoch", state.last.epoch},
-                       {"eval_steps", state.period(state.output.evaluate)},
-                       {"global_step", state.last.step},
-                       {"logging_steps", state.period(state.output.log)},
-                       {"max_steps", state.total_steps},
-                       {"num_input_tokens_seen", state.tokens},
-                       {"num_train_epochs", ceil_div(state.total_steps, std::max<int64_t>(state.steps_per_epoch, 1))},
-                       {"save_steps", state.period(state.output.save)},
-                       {"total_flos", state.flops},
-                       {"train_batch_size", state.rows_per_rank}};
-  std::string text = "{\n";
-  for (const auto& [key, value] : fields.items()) text += fmt::format("  \"{}\": {},\n", key, value.dump());
-  text += fmt::format("  \"log_history\": [{}\n  ]\n}}\n", state.history);
-  write_file(folder / "trainer_state.json", text);
-  if (std::optional<SwiftLog>& log = state_->swift_log; log && folder != state.output.dir) log->add_checkpoint(folder);
+  state_->state_file.write(folder, state_->state_fields());
+  if (folder == state_->output.dir) return;
+  if (state_->swift_log) state_->swift_log->copy_to(folder);
+  state_->last_checkpoint = absolute(folder);
 }
 
-void RunLog::finish(const RunTotals& totals) {
-  State& state = *state_;
-  const Path& folder = state.output.dir;
-  const auto write = [&folder](const char* name, const json& value) {
-    write_file(folder / name, value.dump(2) + "\n");
-  };
-  state.progress.stop();
-  const std::optional<EvaluationRecord>& evaluation = totals.final_evaluation;
-  if (evaluation && state.evaluated_step != evaluation->step) add_evaluation(*evaluation);
+void RunLog::set_last_checkpoint(const Path& folder) { state_->last_checkpoint = absolute(folder); }
 
-  json results = {{"epoch", state.last.epoch},
-                  {"skipped_steps", state.skipped_steps},
-                  {"total_flos", state.flops},
+RunOutcome RunLog::finish(const RunTotals& totals) {
+  State& state = *state_;
+  const Tally& tally = state.tally;
+  state.progress.stop();
+  if (!totals.measured_peaks.empty()) state.memory = totals.measured_peaks.front();
+  const std::optional<EvaluationRecord>& evaluation = totals.final_evaluation;
+  if (evaluation && tally.evaluated_step != evaluation->step) add_evaluation(*evaluation);
+
+  RunOutcome outcome{.steps = tally.step,
+                     .skipped_steps = tally.skipped_steps,
+                     .epochs = tally.epoch,
+                     .tokens = tally.tokens,
+                     .train_loss = tally.run.steps > 0 ? std::optional(tally.run.value()) : std::nullopt,
+                     .evaluation = evaluation,
+                     .best = tally.best,
+                     .stopped_early = totals.stopped_early};
+  json results = {{"epoch", tally.epoch},
+                  {"skipped_steps", tally.skipped_steps},
+                  {"total_flos", tally.flops},
                   {"train_runtime", totals.seconds},
                   {"train_samples_per_second", per_second(state.rows, totals.seconds)},
-                  {"train_steps_per_second", per_second(state.run.steps + state.skipped_steps, totals.seconds)}};
-  if (state.run.steps > 0) results["train_loss"] = state.run.value();
-  state.record(state.last.step, state.last.epoch, results, {{"skipped_steps", state.skipped_steps}});
-  write_state(folder);
-  if (state.swift_log) state.swift_log->finish(state.last.step, state.last.memory);
+                  {"train_steps_per_second", per_second(tally.step - state.first_step, totals.seconds)}};
+  if (outcome.train_loss) results["train_loss"] = *outcome.train_loss;
+  if (!totals.stopped_early.empty()) results["stopped_early"] = totals.stopped_early;
+  state.close(results);
+  if (state.swift_log) state.swift_log->finish(tally.step, state.memory, state.last_checkpoint, tally.best);
+  if (state.first_step > 0) results["resumed_from_step"] = state.first_step;
+  write_results(state.output.dir, std::move(results), totals, state.pretraining);
 
-  const int64_t train_tokens = std::reduce(totals.rank_tokens.begin(), totals.rank_tokens.end());
-  results["train_tokens"] = train_tokens;
-  results["rank_tokens"] = totals.rank_tokens;
-  results["rank_busy_seconds"] = totals.rank_busy_seconds;
-  results["planned_peak_bytes"] = counts_of(totals.planned_peaks);
-  results["measured_peak_bytes"] = counts_of(totals.measured_peaks);
-  write("train_results.json", results);
-  if (evaluation) {
-    json evaluated = results_of(*evaluation);
-    if (state.pretraining) evaluated["eval_perplexity"] = std::exp(evaluation->loss);
-    write("eval_results.json", evaluated);
-    results.update(evaluated);
-  } else {
-    std::error_code ignored;  // An earlier run's would pass for this one's.
-    std::filesystem::remove(folder / "eval_results.json", ignored);
-  }
-  write("all_results.json", results);
-  state.print_summary(totals, train_tokens);
+  print_outcome(outcome, totals, state.first_step, tally.last_good);
+  if (state.swift_log && !state.last_checkpoint.empty()) log_line("The result is in " + state.last_checkpoint.string());
+  print_resources(totals);
+  return outcome;
+}
+
+void RunLog::fail(std::string_view reason) {
+  state_->progress.stop();
+  state_->close({{"failed", reason}, {"skipped_steps", state_->tally.skipped_steps}});
 }
 
 }  // namespace shardfit

@@ -1,66 +1,43 @@
-// What a run tells its user: the progress bar, and the log and result files of its dialect. Rank 0 alone has one.
-// A value that is not finite is never written as a number.
+// What a run tells its user: the progress bar, and the log, event, picture and result files of its dialect. Rank 0
+// alone has one. A value that is not finite is never written as a number, and no mean spans or stands for such a step.
 #pragma once
 
-#include <map>
 #include <memory>
-#include <optional>
-#include <vector>
+#include <string_view>
 
 #include "config/job.h"
+#include "report/records.h"
 
 namespace shardfit {
-
-struct StepRecord {
-  int64_t step = 0;  // From 1.
-  double epoch = 0;
-  double loss = 0;       // Per target.
-  double grad_norm = 0;  // Before clipping.
-  double learning_rate = 0;
-  bool skipped = false;  // The loss or the gradient was not finite, so the weights stayed as they were.
-  int64_t rows = 0;      // On all ranks.
-  int64_t tokens = 0;
-  double flops = 0;
-  Bytes memory;  // This rank's measured peak so far.
-};
-
-struct EvaluationRecord {
-  int64_t step = 0;
-  double epoch = 0;
-  double loss = 0;  // Per target; may be non-finite.
-  int64_t rows = 0;
-  double seconds = 0;
-  std::map<std::string, double> metrics;  // Further ones, by their names in the log without "eval_".
-};
-
-// The lists have an entry for each rank.
-struct RunTotals {
-  double seconds = 0;  // From the start of the first step to the end of the last.
-  std::vector<int64_t> rank_tokens;
-  std::vector<double> rank_busy_seconds;  // In which its compute stream was at work.
-  std::vector<Bytes> planned_peaks;
-  std::vector<Bytes> measured_peaks;
-  std::optional<EvaluationRecord> final_evaluation;
-};
 
 // The period of a cadence in steps, or 0 for never.
 int64_t period_of(const Cadence& cadence, int64_t total_steps, int64_t steps_per_epoch);
 
 class RunLog {
  public:
-  // Starts the clock and an empty trainer_log.jsonl in the output folder.
-  RunLog(const Job& job, int64_t total_steps, int64_t steps_per_epoch);
+  // Starts the clock and the logs in the output folder. With a `checkpoint`, a folder that write_state() wrote to, it
+  // goes on from there: the logs hold what they held at that moment, and nothing later. Throws UserError if that
+  // folder's trainer_state.json is damaged or another trainer's.
+  RunLog(const Job& job, int64_t total_steps, int64_t steps_per_epoch, const Path& checkpoint = {});
   ~RunLog();
 
   void add_step(const StepRecord& record);  // Every step; it knows which of them are logged.
   void add_evaluation(const EvaluationRecord& record);
+  void set_best(const BestCheckpoint& best);  // Call it before write_state() for that checkpoint.
 
   // trainer_state.json, as it stands. A checkpoint in ms-swift's layout also gets args.json and logging.jsonl.
   void write_state(const Path& folder) const;
 
-  // Writes the state and the result files, and prints a summary that ends with planned beside measured memory.
-  // A final evaluation that add_evaluation() has not seen is logged first.
-  void finish(const RunTotals& totals);
+  // Names the checkpoint that is the result in ms-swift's layout. Without this, it is the last one that write_state()
+  // was given, which is wrong if that folder was then renamed.
+  void set_last_checkpoint(const Path& folder);
+
+  // Writes the state, the result files and the plots, and prints a summary that ends with planned beside measured
+  // memory. A final evaluation that add_evaluation() has not seen is logged first.
+  RunOutcome finish(const RunTotals& totals);
+
+  // For a run that ends in an error: writes the state and the plots, with `reason` as the last record, but no results.
+  void fail(std::string_view reason);
 
  private:
   struct State;

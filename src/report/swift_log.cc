@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "report/python_json.h"
 
 namespace shardfit {
 namespace {
@@ -13,11 +14,6 @@ namespace {
 using nlohmann::json;
 
 constexpr const char* kArgumentsFile = "args.json";
-
-// A path need not be UTF-8.
-std::string text_of(const json& value, int indent = -1) {
-  return value.dump(indent, ' ', false, json::error_handler_t::replace);
-}
 
 // "5s", "1h 0m 5s".
 std::string duration_text(double seconds) {
@@ -30,43 +26,50 @@ std::string duration_text(double seconds) {
 
 double in_gib(Bytes size) { return std::round(size.count / 0x1p30 * 100) / 100; }
 
+json line_of(json record, int64_t total_steps) {
+  record["global_step/max_steps"] = fmt::format("{}/{}", record.at("step").get<int64_t>(), total_steps);
+  record.erase("step");
+  return record;
+}
+
 }  // namespace
 
-SwiftLog::SwiftLog(const OutputSettings& output, int64_t total_steps)
-    : dir_(std::filesystem::absolute(output.dir)), total_steps_(total_steps), lines_(dir_ / "logging.jsonl") {
+SwiftLog::SwiftLog(const OutputSettings& output, int64_t total_steps, const Path& checkpoint)
+    : dir_(std::filesystem::absolute(output.dir)), total_steps_(total_steps), lines_(dir_ / kName, checkpoint) {
   json arguments = output.arguments_json.empty() ? json::object() : json::parse(output.arguments_json);
   arguments["output_dir"] = dir_.string();
-  write_file(dir_ / kArgumentsFile, text_of(arguments, 2) + "\n");
+  write_file(dir_ / kArgumentsFile, json_text(arguments, 2) + "\n");
 }
 
-void SwiftLog::add(json entry, int64_t step, const Progress& progress, Bytes memory) {
-  entry.erase("step");
-  entry["global_step/max_steps"] = fmt::format("{}/{}", step, total_steps_);
-  entry["elapsed_time"] = duration_text(progress.elapsed_seconds());
-  entry["remaining_time"] = duration_text(progress.remaining_seconds());
-  entry["memory(GiB)"] = in_gib(memory);
-  entry["train_speed(s/it)"] = step > 0 ? progress.elapsed_seconds() / step : 0;
-  lines_.append(text_of(entry));
+void SwiftLog::add(const json& record, const Progress& progress, Bytes memory) {
+  json line = line_of(record, total_steps_);
+  line["elapsed_time"] = duration_text(progress.elapsed_seconds());
+  line["remaining_time"] = duration_text(progress.remaining_seconds());
+  line["memory(GiB)"] = in_gib(memory);
+  line["train_speed(s/it)"] = progress.seconds_per_step();
+  lines_.append(json_text(line));
 }
 
-void SwiftLog::add_checkpoint(const Path& folder) {
+void SwiftLog::restore(const json& record) { lines_.restore(record, json_text(line_of(record, total_steps_))); }
+
+void SwiftLog::copy_to(const Path& checkpoint) const {
   for (const Path& file : {dir_ / kArgumentsFile, lines_.path()}) {
     std::error_code error;
-    copy_file(file, folder / file.filename(), std::filesystem::copy_options::overwrite_existing, error);
+    copy_file(file, checkpoint / file.filename(), std::filesystem::copy_options::overwrite_existing, error);
     if (error) {
       throw RunError(fmt::format("{}: cannot be copied to {}: {}. Check the folder's free space and permissions.",
-                                 file.string(), folder.string(), error.message()));
+                                 file.string(), checkpoint.string(), error.message()));
     }
   }
-  last_checkpoint_ = std::filesystem::absolute(folder);
 }
 
-void SwiftLog::finish(int64_t step, Bytes memory) {
-  lines_.append(text_of({{"last_model_checkpoint", last_checkpoint_.empty() ? json() : json(last_checkpoint_.string())},
-                         {"best_model_checkpoint", nullptr},
-                         {"best_metric", nullptr},
-                         {"global_step", step},
-                         {"memory", in_gib(memory)}}));
+void SwiftLog::finish(int64_t step, Bytes memory, const Path& last_checkpoint,
+                      const std::optional<BestCheckpoint>& best) {
+  lines_.append(json_text({{"last_model_checkpoint", last_checkpoint.empty() ? json() : json(last_checkpoint.string())},
+                           {"best_model_checkpoint", best ? json(absolute(best->folder).string()) : json()},
+                           {"best_metric", best ? json(best->metric) : json()},
+                           {"global_step", step},
+                           {"memory", in_gib(memory)}}));
 }
 
 }  // namespace shardfit

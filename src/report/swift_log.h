@@ -6,26 +6,29 @@
 #include "config/job.h"
 #include "report/line_file.h"
 #include "report/progress.h"
+#include "report/records.h"
 
 namespace shardfit {
 
 class SwiftLog {
  public:
-  SwiftLog(const OutputSettings& output, int64_t total_steps);
+  static constexpr const char* kName = "logging.jsonl";
 
-  // `entry` is a record of the Trainer's log_history.
-  void add(nlohmann::json entry, int64_t step, const Progress& progress, Bytes memory);
+  SwiftLog(const OutputSettings& output, int64_t total_steps, const Path& checkpoint);
 
-  void add_checkpoint(const Path& folder);  // Copies both files there.
-  const Path& last_checkpoint() const { return last_checkpoint_; }
+  // `record` is one of the Trainer's log_history.
+  void add(const nlohmann::json& record, const Progress& progress, Bytes memory);
+  void restore(const nlohmann::json& record);  // One from before the checkpoint.
 
-  void finish(int64_t step, Bytes memory);  // The line that tells a script where the result is.
+  void copy_to(const Path& checkpoint) const;
+
+  // The line that tells a script where the result is.
+  void finish(int64_t step, Bytes memory, const Path& last_checkpoint, const std::optional<BestCheckpoint>& best);
 
  private:
   Path dir_;
   int64_t total_steps_;
   LineFile lines_;
-  Path last_checkpoint_;
 };
 
 }  // namespace shardfit

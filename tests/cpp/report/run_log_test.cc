@@ -1,12 +1,15 @@
 #include "report/run_log.h"
 
 #include <fcntl.h>
+#include <rapidcheck.h>
 #include <unistd.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <thread>
 
+#include "base/error.h"
 #include "base/text.h"
 #include "report/progress.h"
 #include "support/files.h"
@@ -54,13 +57,45 @@ class RunLogTest : public testing::Test {
     log.finish(totals_);
   }
 
+  // Saves after step `saved`, is killed after step `killed`, and goes on from the checkpoint in `folder`.
+  void run_twice(const std::vector<double>& losses, int64_t saved, int64_t killed, const Path& folder) {
+    const Path checkpoint = job_.output.dir / "checkpoint";
+    {
+      RunLog log(job_, std::ssize(losses), 4);
+      for (int64_t k = 1; k <= killed; ++k) {
+        log.add_step(step(k, k <= saved ? losses[k - 1] : 99));
+        if (k == saved) log.write_state(checkpoint);
+      }
+    }
+    job_.output.dir = folder;
+    RunLog log(job_, std::ssize(losses), 4, checkpoint);
+    for (int64_t k = saved + 1; k <= std::ssize(losses); ++k) log.add_step(step(k, losses[k - 1]));
+    log.finish(totals_);
+  }
+
+  // The state and both logs, without what depends on the clock.
+  json untimed() const {
+    const auto strip = [](json records) {
+      for (json& record : records) {
+        for (const char* key : {"elapsed_time", "remaining_time", "throughput", "train_speed(s/it)",
+                                "train_samples_per_second", "train_steps_per_second", "last_model_checkpoint"}) {
+          record.erase(key);
+        }
+      }
+      return records;
+    };
+    json state = read("trainer_state.json");
+    state["log_history"] = strip(state["log_history"]);
+    return {state, strip(lines()), strip(lines("logging.jsonl"))};
+  }
+
   json read(const char* name) const { return json::parse(read_file(job_.output.dir / name)); }
   json history() const { return read("trainer_state.json")["log_history"]; }
   std::string printed() const { return read_file(dir_.path() / "stderr"); }
 
-  json lines() const {
+  json lines(const char* name = "trainer_log.jsonl") const {
     json all = json::array();
-    for (const std::string& line : split_list(read_file(job_.output.dir / "trainer_log.jsonl"), '\n')) {
+    for (const std::string& line : split_list(read_file(job_.output.dir / name), '\n')) {
       all.push_back(json::parse(line));
     }
     return all;
@@ -118,24 +153,106 @@ TEST_F(RunLogTest, ASkippedStepIsInTheFileAtOnce) {
   json line = lines().at(0);
   for (const char* timing : {"elapsed_time", "remaining_time", "throughput"}) EXPECT_EQ(line.erase(timing), 1);
   EXPECT_EQ(line, json::parse(R"({"current_steps": 1, "total_steps": 3, "skipped": true, "epoch": 0.25,
-                                  "percentage": 33.33, "total_tokens": 100})"));
+                                  "skip_reason": "the loss is not finite", "percentage": 33.33, "total_tokens": 100,
+                                  "peak_bytes": 94371840})"));
 }
 
 TEST_F(RunLogTest, SkippedStepsAreCountedAndLeftOutOfEveryMean) {
   run({3, INFINITY, NAN, NAN, 1, 2});
-  EXPECT_THAT(steps_with_loss(), ElementsAre(2, 6));
-  EXPECT_EQ(history()[0], json({{"step", 2}, {"epoch", 0.5}, {"skipped", true}}));
-  EXPECT_EQ(history()[1]["loss"], 3);
-  EXPECT_EQ(history()[1]["grad_norm"], 1 / 7.0);
+  EXPECT_THAT(steps_with_loss(), ElementsAre(1, 6));
+  EXPECT_EQ(history()[0]["loss"], 3);
+  EXPECT_EQ(history()[0]["grad_norm"], 1 / 7.0);
+  EXPECT_EQ(history()[1],
+            json({{"step", 2}, {"epoch", 0.5}, {"skipped", true}, {"skip_reason", "the loss is not finite"}}));
   EXPECT_EQ(read("train_results.json")["train_loss"], 2);
   EXPECT_EQ(read("train_results.json")["skipped_steps"], 3);
   EXPECT_THAT(printed(), HasSubstr("warning: 3 of 6 steps"));
 }
 
+std::vector<double> arbitrary_losses() {
+  std::vector<double> losses(*rc::gen::inRange(1, 14));
+  for (double& loss : losses) loss = *rc::gen::inRange(0, 4) == 0 ? NAN : *rc::gen::inRange(1, 1000) / 7.0;
+  return losses;
+}
+
+TEST_F(RunLogTest, NoLoggedMeanStandsAtOrSpansASkippedStep) {
+  EXPECT_TRUE(rc::check([this] {
+    const std::vector<double> losses = arbitrary_losses();
+    job_.output.log.steps = *rc::gen::inRange(1, 6);
+    run(losses);
+    int64_t accounted = 0;
+    for (const json& record : history()) {
+      const int64_t at = record["step"];
+      if (record.contains("train_runtime")) continue;
+      if (record.contains("skipped")) {
+        RC_ASSERT(at == accounted + 1 && std::isnan(losses[at - 1]));
+      } else {
+        const double sum = std::accumulate(losses.begin() + accounted, losses.begin() + at, 0.0);
+        RC_ASSERT(record["loss"].get<double>() == sum / (at - accounted));
+      }
+      accounted = at;
+    }
+    RC_ASSERT(std::none_of(losses.begin() + accounted, losses.end(), [](double loss) { return std::isnan(loss); }));
+  }));
+}
+
+TEST_F(RunLogTest, AResumedRunLeavesTheLogsOfAnUndisturbedOne) {
+  job_.output.result_in_checkpoint = true;
+  EXPECT_TRUE(rc::check([this] {
+    const std::vector<double> losses = arbitrary_losses();
+    const int64_t saved = *rc::gen::inRange<int64_t>(1, std::ssize(losses) + 1);
+    const int64_t killed = *rc::gen::inRange<int64_t>(saved, std::ssize(losses) + 1);
+    job_.output.log.steps = *rc::gen::inRange(1, 6);
+    job_.output.dir = dir_.path() / "out";
+    run(losses);
+    const std::string expected = untimed().dump();
+    run_twice(losses, saved, killed, dir_.path() / *rc::gen::element("out", "elsewhere"));
+    RC_ASSERT(untimed().dump() == expected);
+  }));
+}
+
+TEST_F(RunLogTest, AResumeRebuildsALogThatIsLostOrAnotherRuns) {
+  const Path checkpoint = dir_.path() / "moved" / "checkpoint-2";
+  {
+    RunLog log(job_, 4, 4);
+    for (const int64_t k : {1, 2}) log.add_step(step(k, k));
+    log.set_best({0.5, 2, checkpoint});
+    log.write_state(checkpoint);
+  }
+  run({7, 7, 7, 7});
+  RunLog log(job_, 4, 4, checkpoint);
+  ASSERT_EQ(lines().size(), 1);
+  EXPECT_EQ(lines()[0]["loss"], 1.5);
+  totals_.stopped_early = "it got SIGTERM";
+  log.add_step(step(3, 3));
+  log.finish(totals_);
+  EXPECT_EQ(read("trainer_state.json")["best_model_checkpoint"], checkpoint.string());
+  EXPECT_EQ(read("train_results.json")["resumed_from_step"], 2);
+  EXPECT_EQ(read("train_results.json")["train_loss"], 2);
+  EXPECT_EQ(read("train_results.json")["train_steps_per_second"], 0.5);
+  EXPECT_THAT(printed(), HasSubstr("Stopped early, after step 3: it got SIGTERM."));
+}
+
+TEST_F(RunLogTest, APeersStateIsNotResumedFrom) {
+  write_file(dir_.path() / "peer" / "trainer_state.json", R"({"global_step": 1, "log_history": []})");
+  EXPECT_THROW(RunLog(job_, 4, 4, dir_.path() / "peer"), UserError);
+}
+
+TEST_F(RunLogTest, TheSummaryAndTheResultsGiveTimeByPhaseAndShareOfPeak) {
+  totals_.phases = {{0.5, 1, 0.1, 0.2, 0}, {0.3, 0.6, 0.1, 0.8, 0.04}};
+  totals_.share_of_peak = 0.75;
+  run({1});
+  EXPECT_EQ(read("train_results.json")["phase_seconds"]["waiting_for_ranks"], json({0.2, 0.8}));
+  EXPECT_EQ(read("train_results.json")["share_of_peak"], 0.75);
+  EXPECT_THAT(printed(), AllOf(HasSubstr("forward 20.0%, backward 40.0%, update 5.0%, waiting for ranks 25.0%, "
+                                         "waiting for copies 1.0%, other 9.0%"),
+                               HasSubstr("75.0% of the peak")));
+}
+
 TEST_F(RunLogTest, ARunWithNoGoodStepHasNoLossAnywhere) {
   run({NAN, NAN, NAN});
   for (const char* name : {"trainer_log.jsonl", "trainer_state.json", "train_results.json", "all_results.json"}) {
-    EXPECT_THAT(read_file(job_.output.dir / name), Not(HasSubstr("loss"))) << name;
+    EXPECT_THAT(read_file(job_.output.dir / name), Not(HasSubstr("loss\":"))) << name;
   }
 }
 

@@ -1,0 +1,26 @@
+// A job's resolved settings, in a form that may be shown to anyone.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "config/job.h"
+#include "plan/plan.h"
+
+namespace shardfit {
+
+// "org/name", if the model came from the Hub or lies in the Hub's cache.
+std::optional<std::string> hub_id(const ModelSettings& model);
+
+// The Hub's id, or the last part of the path.
+std::string base_name(const ModelSettings& model);
+std::string run_name(const OutputSettings& output);
+std::vector<std::string> public_names(const std::vector<std::string>& paths);
+
+// The values that the run acted on, defaults included, under LLaMA-Factory's names where it has one. They come from
+// the Job's fields and never from the keys as given, so no token can be among them.
+Json resolved_settings(const Job& job, const Plan& plan);
+
+}  // namespace shardfit

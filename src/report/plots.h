@@ -1,0 +1,11 @@
+// The PNG files of a run's curves.
+#pragma once
+
+#include "config/job.h"
+
+namespace shardfit {
+
+// Draws the output folder's trainer_state.json under the file names of the job's dialect. Throws RunError.
+void write_plots(const OutputSettings& output);
+
+}  // namespace shardfit

@@ -1,0 +1,28 @@
+// The writer of trainer_state.json. The history waits in a file that has no name, so a run's memory does not grow with
+// its length.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "base/files.h"
+
+namespace shardfit {
+
+// All methods throw RunError.
+class StateFile {
+ public:
+  static constexpr const char* kName = "trainer_state.json";
+
+  explicit StateFile(const Path& scratch_folder);
+
+  void add(const nlohmann::json& record);
+
+  // Replaces the file in `folder` atomically with `fields`, and the records as log_history.
+  void write(const Path& folder, const nlohmann::json& fields) const;
+
+ private:
+  File history_;
+  Bytes size_;
+};
+
+}  // namespace shardfit
