@@ -1,8 +1,232 @@
+// `chat`: a conversation with a model.
+#include "config/chat.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <random>
+
 #include "base/error.h"
+#include "base/log.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "chat/answer.h"
+#include "chat/answer_text.h"
+#include "chat/console.h"
+#include "chat/dialogue.h"
+#include "chat/prompts.h"
 #include "cli/commands.h"
+#include "cli/inputs.h"
+#include "cli/preparation.h"
+#include "launch/language_model.h"
+#include "output/embedding_files.h"
 
 namespace shardfit {
+namespace {
 
-int chat_command(Arguments /*arguments*/) { throw UserError("chat is not built yet."); }
+constexpr int64_t kDefaultContext = 8192;
+constexpr int64_t kLeastDefaultContext = 512;
+constexpr int kFirstCardWithBFloat16 = 80;
+
+// ---- What fits
+
+int64_t wanted_context(const ChatJob& chat, const ModelSpec& spec) {
+  const int64_t context = chat.context.value_or(std::min(spec.max_positions, kDefaultContext));
+  return spec.position_limit > 0 ? std::min(context, spec.position_limit) : context;
+}
+
+// By preference.
+std::vector<DType> types_to_try(const ChatJob& chat, const ModelSpec& spec, const Hardware& hardware) {
+  if (chat.dtype) return {*chat.dtype};
+  if (hardware.kind == DeviceKind::kCpu) return {DType::kFloat32, spec.stored_dtype};
+  const bool lacks_type =
+      spec.stored_dtype == DType::kBFloat16 && hardware.ranks.front().compute_capability < kFirstCardWithBFloat16;
+  if (lacks_type) return {DType::kFloat32, DType::kFloat16};
+  return {spec.stored_dtype};
+}
+
+// Gives up first a wider type, and then context, where the user has not chosen them. Throws DoesNotFit.
+InferencePlan plan_chat(const ChatJob& chat, const PreparedJob& prepared, const Hardware& hardware) {
+  InferencePlan plan;
+  for (int64_t context = wanted_context(chat, prepared.spec);; context = std::max(context / 2, kLeastDefaultContext)) {
+    for (const DType type : types_to_try(chat, prepared.spec, hardware)) {
+      plan = plan_inference(prepared.spec, prepared.tuning, {type, context}, hardware);
+      if (plan.fits) return plan;
+    }
+    if (chat.context || context <= kLeastDefaultContext) break;
+  }
+  std::vector<std::string> remedies = {"free or allow more memory"};
+  if (plan.shape.compute == DType::kFloat32) remedies.emplace_back("give --infer_dtype bfloat16");
+  if (chat.context) remedies.emplace_back("lower --max_length");
+  if (hardware.kind == DeviceKind::kCuda) remedies.emplace_back("give --device cpu");
+  throw DoesNotFit(
+      fmt::format("the model does not fit, so it was not loaded: {}. Chat holds it whole on one device; {}.",
+                  describe_shortfall(plan), join(remedies, ", or ")));
+}
+
+void remark_on_context(const ChatJob& chat, const ModelSpec& spec, int64_t context) {
+  if (context < wanted_context(chat, spec)) {
+    log_note(fmt::format("memory has room for a context of {} only.", counted(context, "token")));
+  } else if (context < chat.context) {
+    log_note(fmt::format("max_length is lowered to {}: the model has no more positions.", with_commas(context)));
+  } else if (context > spec.max_positions) {
+    log_warning(fmt::format("the model was made for {}, so its answers beyond that may make no sense.",
+                            counted(spec.max_positions, "token")));
+  }
+}
+
+// ---- The conversation
+
+struct Session {
+  const Tokenizer& tokenizer;
+  Dialogue& dialogue;
+  const Decoding& decoding;
+  LanguageModel& model;
+  int64_t context;
+  std::uint64_t seed;
+  bool json;
+  Console console;
+  int64_t answers = 0;
+
+  void run() {
+    if (console.interactive())
+      log_line("`clear` forgets the conversation, `exit` ends it, and Ctrl-C stops an answer.");
+    while (const std::optional<std::string> message = console.read_message()) {
+      if (trim(*message) == "exit") return;
+      if (trim(*message) == "clear") {
+        dialogue.clear();
+        if (console.interactive()) log_line("The conversation is forgotten.");
+      } else if (std::optional<std::vector<int32_t>> prompt = ask(*message)) {
+        reply(*message, Answer(*std::move(prompt), decoding, context, random_bits(seed, answers++)));
+      }
+    }
+  }
+
+  // A person can try again. A script must not take the next answer for this one's.
+  std::optional<std::vector<int32_t>> ask(const std::string& message) {
+    try {
+      Dialogue::Prompt prompt = dialogue.ask(message, context, decoding.max_new_tokens);
+      if (prompt.forgotten > 0) {
+        log_note(fmt::format("the context of {} is full, so the model forgets the oldest {}.",
+                             counted(context, "token"), counted(prompt.forgotten, "turn")));
+      }
+      return std::move(prompt.ids);
+    } catch (const UserError& error) {
+      if (!console.interactive())
+        throw UserError(fmt::format("standard input, line {}: {}", console.line(), error.what()));
+      log_error(error.what());
+      return std::nullopt;
+    }
+  }
+
+  // Returns the text.
+  std::string stream(Answer& answer) {
+    const Console::Interruptible while_answering(console);
+    AnswerStream pieces(tokenizer, decoding.skip_special_tokens);
+    std::string text;
+    const auto show = [&](const std::string& piece) {
+      text += piece;
+      if (!json && !piece.empty()) print_result(console.shows_on_terminal() ? without_controls(piece) : piece);
+    };
+    while (!answer.ended() && !Console::Interruptible::interrupted()) {
+      const LanguageModel::Sequence sequence{0, answer.ids()};
+      answer.extend(model.next_logits({&sequence, 1}));
+      if (!answer.stopped()) show(pieces.add(answer.ids().back()));
+    }
+    show(pieces.finish());
+    return text;
+  }
+
+  void reply(const std::string& message, Answer answer) {
+    const auto start = std::chrono::steady_clock::now();
+    const int64_t computed_before = model.computed_tokens();
+    std::string text = stream(answer);
+    const auto list = [](std::span<const int32_t> ids) { return std::vector(ids.begin(), ids.end()); };
+    if (json) {
+      const Json line = {{"prompt", message},
+                         {"response", text},
+                         {"finish_reason", answer.stopped() ? "stop"
+                                           : answer.ended() ? "length"
+                                                            : "interrupted"},
+                         {"input_ids", list(answer.prompt())},
+                         {"output_ids", list(answer.generated())},
+                         {"cached_tokens", std::ssize(answer.ids()) - 1 - (model.computed_tokens() - computed_before)},
+                         {"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()}};
+      print_result(line.dump(-1, ' ', /*ensure_ascii=*/console.shows_on_terminal()) + "\n");
+    } else {
+      print_result(console.interactive() ? "\n\n" : "\n");
+      if (answer.ended() && !answer.stopped()) note_cut(answer);
+    }
+    dialogue.answered(std::move(text));
+  }
+
+  void note_cut(const Answer& answer) const {
+    const int64_t tokens = std::ssize(answer.generated());
+    log_note(fmt::format("the answer was cut off after {}. To allow more, raise {}.", counted(tokens, "token"),
+                         tokens == decoding.max_new_tokens ? "--max_new_tokens" : "--max_length"));
+  }
+};
+
+// Where the record of the training is.
+Path trained_folder(const PreparedJob& prepared) {
+  const std::vector<Path>& adapters = prepared.job.tuning.adapters;
+  return adapters.empty() ? prepared.model_folder : adapters.front();
+}
+
+Dialogue start_dialogue(const ChatJob& chat, const Preparation& inputs) {
+  const PreparedJob& prepared = inputs.prepared();
+  const Path folder = trained_folder(prepared);
+  if (holds_embedding_model(folder)) {
+    throw UserError(folder.string() + ": this is an embedding model, which gives no answers. Use `shardfit embed`.");
+  }
+  DataSettings settings = prepared.job.data;
+  const bool as_trained = adopt_trained_template(inputs.tokenizer(), folder, chat.enable_thinking, settings);
+  Dialogue dialogue(settings, inputs.tokenizer(), inputs.facts(), prepared.spec);
+  if (!as_trained && !dialogue.encoder().warnings().empty()) {
+    log_warning(
+        fmt::format("the template {} is not this model's own. Unless it was trained with it, expect poor answers.",
+                    in_quotes(dialogue.encoder().format().template_name)));
+  }
+  return dialogue;
+}
+
+}  // namespace
+
+int chat_command(Arguments arguments) {
+  const bool json = take_flag(arguments, "json");
+  ChatJob chat = load_chat_job(std::move(arguments));
+  if (std::string& model = chat.job.model.name_or_path; model.empty()) {
+    const Path& adapter = chat.job.tuning.adapters.front();
+    model = base_of_adapter(adapter);
+    if (model.empty())
+      throw UserError(adapter.string() + ": there is no adapter_config.json here. Give an adapter's folder.");
+  }
+  Preparation inputs(chat.job, Purpose::kTrain, {.frozen = true});
+  const PreparedJob& prepared = inputs.prepared();
+  Dialogue dialogue = start_dialogue(chat, inputs);
+  const ChatFormat& format = dialogue.encoder().format();
+  std::vector<std::string> warnings = inputs.warnings();
+  const Decoding decoding = choose_decoding(prepared.job, prepared.model_folder, format.stop_ids, warnings);
+  log_remarks(inputs.notes(), warnings);
+
+  const Hardware hardware = probe_hardware(prepared.job, 1);
+  check_engine_runs(hardware);
+  plan_chat(chat, prepared, hardware);  // A model that does not fit is not downloaded.
+  inputs.find_weights();
+  const InferencePlan plan = plan_chat(chat, prepared, hardware);
+  remark_on_context(chat, prepared.spec, plan.shape.context);
+
+  show_status("Loading the weights");
+  const std::unique_ptr<LanguageModel> model = load_language_model(prepared, plan);
+  log_line(fmt::format("{}{} on the {} in {}: template {}, a context of {}, {}.", prepared.job.model.name_or_path,
+                       prepared.tuning.adapters.empty() ? "" : " with " + trained_folder(prepared).string(),
+                       hardware.ranks.front().name, name_of(plan.shape.compute), format.template_name,
+                       counted(plan.shape.context, "token"), describe(decoding.sampling)));
+  const std::uint64_t seed = chat.seed ? *chat.seed : std::random_device()();
+  Session{inputs.tokenizer(), dialogue, decoding, *model, plan.shape.context, seed, json}.run();
+  return kExitDone;
+}
 
 }  // namespace shardfit

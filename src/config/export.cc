@@ -3,24 +3,13 @@
 
 #include <algorithm>
 
+#include "config/borrowed_keys.h"
 #include "config/dialects.h"
 #include "config/load.h"
-#include "config/trainer.h"
 
 namespace shardfit {
 namespace config {
 namespace {
-
-// Keys that mean the same as in a training job.
-Section borrowed(std::string_view title, Dialect dialect, std::string_view names) {
-  Section section{title, {}};
-  for (const Section& source : keys_of(dialect).sections) {
-    for (const Key& key : source.keys) {
-      if (is_one_of(key.name, names)) section.keys.push_back(key.formerly(""));
-    }
-  }
-  return section;
-}
 
 // Of a training job's keys, those that are read to tell that it trains an adapter.
 constexpr std::string_view kTrainingKeys = "finetuning_type do_train";
@@ -63,21 +52,8 @@ KeyTable make_export_keys() {
   };
   table.index();
   // People export with the file that they trained with, and a line or two more.
-  for (const Dialect dialect : {Dialect::kLlamaFactory, Dialect::kSwift}) {
-    for (const auto& [name, key] : keys_of(dialect).by_name) {
-      const bool is_flag = key.type == Type::kFlag || key.type == Type::kFlagOrWord;
-      const Role role = is_one_of(name, kTrainingKeys) ? Role::kHonoured : Role::kNoEffect;
-      table.by_name.emplace(name,
-                            Key{.name = name, .type = is_flag ? Type::kFlagOrWord : Type::kAnything, .role = role});
-    }
-  }
+  accept_training_keys(table, kTrainingKeys);
   return table;
-}
-
-std::optional<DType> read_dtype(const Settings& settings) {
-  const std::string name = settings.text("infer_dtype");
-  if (name == "auto") return std::nullopt;
-  return name.starts_with('b') ? DType::kBFloat16 : name.ends_with("16") ? DType::kFloat16 : DType::kFloat32;
 }
 
 DataSettings read_template(Settings& settings, bool is_swift) {
@@ -147,17 +123,12 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
   if (!settings.flag("merge_lora")) settings.refuse("merge_lora", "merging is all that export does. Make it true.");
 
   ExportJob job;
-  job.model = {.name_or_path = settings.input_path("model_name_or_path").string(),
-               .revision = settings.text("model_revision"),
-               .cache_dir = settings.path("cache_dir")};
-  job.adapters = read_paths(settings, "adapter_name_or_path");
-  for (Path& adapter : read_paths(settings, "adapters")) job.adapters.push_back(std::move(adapter));
+  job.model = read_model(settings);
+  job.adapters = read_adapters(settings);
   if (job.adapters.empty()) refuse_forgotten_adapter(settings);
   settings.set_aside(kTrainingKeys);
   job.dir = read_folder(settings, job.adapters, is_swift);
-  if (settings.given("adapter_folder") != nullptr) {
-    for (Path& adapter : job.adapters) adapter /= settings.text("adapter_folder");
-  }
+  enter_adapter_folder(settings, job.adapters);
   if (job.adapters.empty() && !settings.broken("adapter_name_or_path")) {
     if (job.model.name_or_path.empty()) {
       settings.require("adapters", "Give the folder of an adapter.");

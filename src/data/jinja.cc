@@ -9,6 +9,11 @@ namespace {
 constexpr std::string_view kLlamaFactoryMark = "{# shardfit, llama-factory: ";
 constexpr std::string_view kSwiftMark = "{# shardfit, ms-swift: ";
 constexpr std::string_view kAfterName = " #}{% set default_system = ";
+constexpr std::string_view kBeforePart = " %}{% set own_template = ";  // Before each part of a custom template.
+constexpr std::string_view kNoThinking = "{# trained without thinking #}";
+constexpr std::string_view kLastAnswerOnly = "{# trained on last answers only #}";
+constexpr std::array kCustomParts = {&CustomTemplate::system, &CustomTemplate::user, &CustomTemplate::assistant,
+                                     &CustomTemplate::prefix, &CustomTemplate::stop};
 
 constexpr const char* kIsResult = " in ['tool', 'tool_response', 'observation', 'ipython']";
 
@@ -34,8 +39,7 @@ class JinjaWriter {
       : chat_(chat), settings_(settings), eos_(eos), joined_(chat.assembly == Assembly::kJoined) {}
 
   std::string write() const {
-    std::string jinja(settings_.rules == DataRules::kSwift ? kSwiftMark : kLlamaFactoryMark);
-    jinja.append(chat_.name).append(kAfterName).append(jinja_literal(chat_.default_system)).append(" %}");
+    std::string jinja = origin();
     if (chat_.thinking != Thinking::kNone && !joined_) jinja += kWithoutThoughts;
     jinja += opening();
     if (chat_.assembly == Assembly::kOnePrefix) return jinja + one_prefix();
@@ -50,6 +54,19 @@ class JinjaWriter {
   }
 
  private:
+  // What read_jinja_origin() reads. Prints nothing.
+  std::string origin() const {
+    std::string jinja(settings_.rules == DataRules::kSwift ? kSwiftMark : kLlamaFactoryMark);
+    jinja.append(chat_.name).append(kAfterName).append(jinja_literal(chat_.default_system));
+    if (const auto& custom = settings_.custom_template; custom && settings_.use_chat_template) {
+      for (const auto part : kCustomParts) jinja.append(kBeforePart).append(jinja_literal((*custom).*part));
+    }
+    jinja += " %}";
+    if (chat_.thinking != Thinking::kNone && !settings_.enable_thinking) jinja += kNoThinking;
+    if (chat_.thinking != Thinking::kNone && settings_.mask_history) jinja += kLastAnswerOnly;
+    return jinja;
+  }
+
   // Prints the prefix and a system turn. Sets `turns`, and `inline_text`, which goes inside a prompt.
   std::string opening() const {
     std::string jinja = jinja_pattern(flat(chat_.prefix), "");
@@ -187,6 +204,25 @@ class JinjaWriter {
   bool joined_;
 };
 
+// These two take something off the front of `jinja`, if it is there.
+
+bool take(std::string_view& jinja, std::string_view start) {
+  if (!jinja.starts_with(start)) return false;
+  jinja.remove_prefix(start.size());
+  return true;
+}
+
+bool take_literal(std::string_view& jinja, std::string& value) {
+  if (!take(jinja, "'")) return false;
+  for (std::size_t end = 0; end < jinja.size(); end += jinja[end] == '\\' ? 2 : 1) {
+    if (jinja[end] != '\'') continue;
+    value = jinja_unescape(jinja.substr(0, end));
+    jinja.remove_prefix(end + 1);
+    return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, const std::string& eos) {
@@ -194,18 +230,22 @@ std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, c
 }
 
 std::optional<JinjaOrigin> read_jinja_origin(std::string_view jinja) {
-  const bool swift = jinja.starts_with(kSwiftMark);
-  if (!swift && !jinja.starts_with(kLlamaFactoryMark)) return std::nullopt;
-  jinja.remove_prefix((swift ? kSwiftMark : kLlamaFactoryMark).size());
-  const std::size_t name_end = jinja.find(kAfterName);
-  if (name_end == std::string_view::npos) return std::nullopt;
-  const std::size_t begin = name_end + kAfterName.size() + 1;
-  for (std::size_t end = begin; end < jinja.size(); end += jinja[end] == '\\' ? 2 : 1) {
-    if (jinja[end] != '\'') continue;
-    return JinjaOrigin{swift ? DataRules::kSwift : DataRules::kLlamaFactory, std::string(jinja.substr(0, name_end)),
-                       jinja_unescape(jinja.substr(begin, end - begin))};
+  const bool swift = take(jinja, kSwiftMark);
+  if (!swift && !take(jinja, kLlamaFactoryMark)) return std::nullopt;
+  JinjaOrigin origin{swift ? DataRules::kSwift : DataRules::kLlamaFactory,
+                     std::string(jinja.substr(0, jinja.find(kAfterName)))};
+  jinja.remove_prefix(origin.name.size());
+  if (!take(jinja, kAfterName) || !take_literal(jinja, origin.default_system)) return std::nullopt;
+  if (jinja.starts_with(kBeforePart)) {
+    CustomTemplate& custom = origin.custom.emplace();
+    for (const auto part : kCustomParts) {
+      if (!take(jinja, kBeforePart) || !take_literal(jinja, custom.*part)) return std::nullopt;
+    }
   }
-  return std::nullopt;
+  take(jinja, " %}");
+  origin.enable_thinking = !take(jinja, kNoThinking);
+  origin.mask_history = take(jinja, kLastAnswerOnly);
+  return origin;
 }
 
 std::string jinja_literal(std::string_view text) {

@@ -17,6 +17,9 @@ struct JinjaOrigin {
   DataRules rules;
   std::string name;
   std::string default_system;
+  std::optional<CustomTemplate> custom;
+  bool enable_thinking = true;  // These two are recorded only where they change the text.
+  bool mask_history = false;
 };
 std::optional<JinjaOrigin> read_jinja_origin(std::string_view jinja);
 

@@ -79,15 +79,22 @@ void add_prefixed_positions(const ModelSpec& spec, std::span<const int32_t> ids,
   lists.prefixes.push_back(prefix < std::ssize(ids) ? prefix : 0);
 }
 
-void add_row(const ModelContext& context, const RowsInPlay& rows, int64_t place, PassLists& lists) {
+void add_positions(const ModelContext& context, std::span<const int32_t> ids, PassLists& lists) {
   const ModelSpec& spec = context.spec;
+  if (spec.prefix_end_id) return add_prefixed_positions(spec, ids, lists);
+  const int64_t first = spec.long_rotary && std::ssize(ids) > spec.long_rotary_above ? context.longest_row : 0;
+  for (int64_t token = 0; token < std::ssize(ids); ++token) lists.positions.push_back(first + token);
+}
+
+PassLists positions_of(const ModelContext& context, std::span<const int32_t> ids) {
+  PassLists lists;
+  add_positions(context, ids, lists);
+  return lists;
+}
+
+void add_row(const ModelContext& context, const RowsInPlay& rows, int64_t place, PassLists& lists) {
   const auto ids = rows.from.ids(rows.list[place]);
-  if (spec.prefix_end_id) {
-    add_prefixed_positions(spec, ids, lists);
-  } else {
-    const int64_t first = spec.long_rotary && std::ssize(ids) > spec.long_rotary_above ? context.longest_row : 0;
-    for (int64_t token = 0; token < std::ssize(ids); ++token) lists.positions.push_back(first + token);
-  }
+  add_positions(context, ids, lists);
   if (rows.dropout_key) {
     const std::uint64_t row_key = random_bits(*rows.dropout_key, rows.first_counter + place);
     for (std::size_t token = 0; token < ids.size(); ++token) {
@@ -97,16 +104,41 @@ void add_row(const ModelContext& context, const RowsInPlay& rows, int64_t place,
   lists.bounds.push_back(std::ssize(lists.positions));
 }
 
+Batch::Pass write_pass(int64_t first_token, const PassLists& lists, IndexWriter& writer) {
+  const auto put_any = [&writer](const Indices& values) { return values.empty() ? Tensor() : writer.put(values); };
+  return {first_token,
+          std::ssize(lists.positions),
+          writer.put(lists.positions),
+          put_any(lists.second_positions),
+          put_any(lists.dropout_keys),
+          {lists.bounds, writer.put(lists.bounds), lists.prefixes}};
+}
+
+// The lists of all passes together.
+struct TokenLists {
+  Indices ids;
+  Indices targets;
+  Indices labels;
+};
+
+// Completes a batch that has its passes.
+void write_tokens(const ModelContext& context, const TokenLists& lists, IndexWriter& writer, Batch& batch) {
+  batch.tokens = std::ssize(lists.ids);
+  batch.targets = std::ssize(lists.targets);
+  batch.lookups = sort_into_tiles(lists.ids, context.spec, context.layout, writer);
+  batch.target_tokens = writer.put(lists.targets);
+  batch.labels = writer.put(lists.labels);
+  batch.indices = writer.used();
+}
+
 }  // namespace
 
 Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const SweepRows& sweep, const Tensor& host,
                  const Tensor& device) {
   IndexWriter writer(host, device);
-  const auto put_any = [&writer](const Indices& values) { return values.empty() ? Tensor() : writer.put(values); };
   Batch batch;
-  Indices ids;
-  Indices target_tokens;
-  Indices labels;
+  TokenLists tokens;
+  auto& [ids, target_tokens, labels] = tokens;
   for (const RowList& pass : sweep) {
     const int64_t first_token = std::ssize(ids);
     PassLists lists;
@@ -125,20 +157,41 @@ Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const Swee
       }
       ids.insert(ids.end(), row_ids.begin(), row_ids.end());
     }
-    batch.passes.push_back({first_token,
-                            std::ssize(lists.positions),
-                            writer.put(lists.positions),
-                            put_any(lists.second_positions),
-                            put_any(lists.dropout_keys),
-                            {lists.bounds, writer.put(lists.bounds), lists.prefixes}});
+    batch.passes.push_back(write_pass(first_token, lists, writer));
   }
-  batch.tokens = std::ssize(ids);
-  batch.targets = std::ssize(target_tokens);
-  batch.lookups = sort_into_tiles(ids, context.spec, context.layout, writer);
-  batch.target_tokens = writer.put(target_tokens);
-  batch.labels = writer.put(labels);
-  batch.indices = writer.used();
+  write_tokens(context, tokens, writer, batch);
   return batch;
+}
+
+Batch pack_continuations(const ModelContext& context, std::span<const Continuation> rows, const Tensor& host,
+                         const Tensor& device) {
+  TokenLists tokens;
+  PassLists lists;
+  for (const auto& [ids, fresh] : rows) {
+    const auto append_fresh = [range = fresh](Indices& to, std::span<const int32_t> from) {
+      if (!from.empty()) to.insert(to.end(), from.begin() + range.begin, from.begin() + range.end);
+    };
+    const PassLists whole = positions_of(context, ids);
+    append_fresh(tokens.ids, ids);
+    append_fresh(lists.positions, whole.positions);
+    append_fresh(lists.second_positions, whole.second_positions);
+    lists.prefixes.insert(lists.prefixes.end(), whole.prefixes.begin(), whole.prefixes.end());
+    lists.bounds.push_back(std::ssize(tokens.ids));
+    if (fresh.end == std::ssize(ids)) tokens.targets.push_back(std::ssize(tokens.ids) - 1);
+  }
+  IndexWriter writer(host, device);
+  Batch batch{.passes = {write_pass(0, lists, writer)}};
+  write_tokens(context, tokens, writer, batch);
+  return batch;
+}
+
+int64_t tokens_computed_alike(const ModelContext& context, std::span<const int32_t> one,
+                              std::span<const int32_t> other) {
+  const auto in_common = [](const auto& a, const auto& b) { return std::ranges::mismatch(a, b).in1 - a.begin(); };
+  const PassLists first = positions_of(context, one);
+  const PassLists second = positions_of(context, other);
+  const int64_t alike = std::min(in_common(one, other), in_common(first.positions, second.positions));
+  return first.prefixes == second.prefixes && (first.prefixes.empty() || alike >= first.prefixes[0]) ? alike : 0;
 }
 
 }  // namespace shardfit

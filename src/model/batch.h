@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "data/dataset.h"
@@ -50,5 +51,21 @@ struct Batch {
 // Writes the indices into `host`. The batch views `device`, and is valid once they have been copied there.
 Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const SweepRows& sweep, const Tensor& host,
                  const Tensor& device);
+
+// ---- Generation, where a row's earlier tokens have been through the model already
+
+struct Continuation {
+  std::span<const int32_t> ids;  // The whole row.
+  Range fresh;                   // The tokens to compute. If the row's last is among them, that is a target.
+};
+
+// As pack_batch(), in one pass and without labels.
+Batch pack_continuations(const ModelContext& context, std::span<const Continuation> rows, const Tensor& host,
+                         const Tensor& device);
+
+// How many leading tokens have the same keys and values in both rows. Equal ids are not enough for that: in some
+// families the rotation depends on the row's length, or a token sees later ones.
+int64_t tokens_computed_alike(const ModelContext& context, std::span<const int32_t> one,
+                              std::span<const int32_t> other);
 
 }  // namespace shardfit

@@ -1,12 +1,15 @@
 #include "model/decoder.h"
 
+#include "base/error.h"
+
 namespace shardfit {
 
 using ops::Into;
 
-Decoder::Decoder(const ModelContext& context)
+Decoder::Decoder(const ModelContext& context, Attention attention)
     : context_(context),
       spec_(context.spec),
+      attention_(std::move(attention)),
       projector_(context),
       rotary_(context),
       saved_{context.activations("saved_qkv"),
@@ -75,10 +78,14 @@ Tensor Decoder::scratch(const Tensor& buffer, const Work& work, int64_t width) {
 // Returns the norm of x, as scratch. Starts `next`, unless it is undefined, as the residual that the branch adds to.
 Tensor Decoder::enter(const Work& work, const Tensor& x, const NormLayer& norm, const Tensor& next) const {
   Tensor normed = scratch(normed_, work, spec_.hidden);
+  if (next.defined() && spec_.normed_residual_scale == 0) {
+    ops::norm_and_copy(normed, next, x, norm.weights);
+    return normed;
+  }
   ops::norm(normed, x, norm.weights);
   if (!next.defined()) return normed;
-  ops::convert(next, spec_.normed_residual_scale > 0 ? normed : x);
-  if (spec_.normed_residual_scale > 0) next.mul_(spec_.normed_residual_scale);
+  ops::convert(next, normed);
+  next.mul_(spec_.normed_residual_scale);
   return normed;
 }
 
@@ -166,7 +173,11 @@ void Decoder::attention_branch(const Work& work, const Tensor& x) const {
   }
   norm_heads(work, /*backward=*/false);
   rotary_.rotate(saved.qkv, work.pass, shape.window > 0, /*inverse=*/false);
-  ops::attention(saved.attention, saved.log_sums, saved.qkv, work.pass.rows, shape);
+  if (attention_) {
+    attention_(saved.attention, saved.qkv, work.weights.index, shape);
+  } else {
+    ops::attention(saved.attention, saved.log_sums, saved.qkv, work.pass.rows, shape);
+  }
   leave(work, saved.residual, saved.attention, exit_of(work, Site::kAttentionOut));
 }
 
@@ -226,6 +237,7 @@ void Decoder::forward(const Batch& batch, int64_t layer, const UnitTensors& unit
 
 void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x,
                        const Tensor& d_x) const {
+  SHARDFIT_ASSERT(!attention_);
   const LayerWeights weights(context_, layer, unit);
   for (const Batch::Pass& pass : batch.passes) {
     const Work now = work(pass, weights);
@@ -240,6 +252,20 @@ void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& uni
     mlp_branch_backward(now, pass.rows_of(d_x));
     attention_branch_backward(now, pass.rows_of(x), pass.rows_of(d_x));
   }
+}
+
+std::vector<std::pair<const char*, Tensor>> Decoder::inner_tensors(const Batch::Pass& pass, int64_t layer,
+                                                                   const UnitTensors& unit, bool backward) const {
+  const LayerWeights weights(context_, layer, unit);
+  const Work now = work(pass, weights);
+  const std::pair qkv("the query, key and value projection", now.saved.qkv);
+  const std::pair mlp_in("the MLP's first projection", now.saved.mlp_in);
+  if (backward) return {mlp_in, qkv};
+  return {qkv,
+          {"the attention", now.saved.attention},
+          {"the sum after attention", now.saved.residual},
+          mlp_in,
+          {"the MLP's activation", scratch(mlp_activation_, now, spec_.mlp)}};
 }
 
 }  // namespace shardfit

@@ -2,6 +2,10 @@
 // ModelSpec says what varies: the kinds of norm and activation, further norms, rotation, masks and dropout.
 #pragma once
 
+#include <functional>
+#include <utility>
+#include <vector>
+
 #include "model/batch.h"
 #include "model/layer_weights.h"
 #include "model/rotary.h"
@@ -10,13 +14,24 @@ namespace shardfit {
 
 class Decoder {
  public:
-  explicit Decoder(const ModelContext& context);
+  // Fills out[T,hd] from the rotated qkv[T,(h+2g)d] of one pass through one layer.
+  using Attention =
+      std::function<void(const Tensor& out, const Tensor& qkv, int64_t layer, const ops::AttentionShape& shape)>;
+
+  // An `attention` takes the place of that within each row, as where earlier tokens wait in a cache. There is then no
+  // backward.
+  explicit Decoder(const ModelContext& context, Attention attention = {});
 
   void prepare() const { rotary_.fill(); }  // Once, on the compute stream.
 
   // x, y and d_x are [tokens, hidden]. The backward turns d_x from the gradient of y into that of x.
   void forward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x, const Tensor& y) const;
   void backward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x, const Tensor& d_x) const;
+
+  // For a diagnosis: the tensors within a layer, each [pass tokens, width], as the last forward() or backward() of this
+  // one pass has left them, in the order in which they were computed.
+  std::vector<std::pair<const char*, Tensor>> inner_tensors(const Batch::Pass& pass, int64_t layer,
+                                                            const UnitTensors& unit, bool backward) const;
 
  private:
   // What the backward of one pass needs. The outputs of norms and activations are cheaper to make again than to keep.
@@ -65,6 +80,7 @@ class Decoder {
 
   ModelContext context_;
   const ModelSpec& spec_;
+  Attention attention_;
   Projector projector_;
   RotaryTables rotary_;
   Saved saved_;  // The flat buffers.

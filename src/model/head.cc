@@ -71,6 +71,15 @@ void Head::forward(const Batch& batch, int64_t tile, const Tensor& weights) cons
   }
 }
 
+void Head::write_logits(const Batch& batch, int64_t tile, const Tensor& weights, const Tensor& all) const {
+  const VocabularyTile& ids = context_.layout.tiles[tile];
+  for (const Range chunk : chunks(batch)) {
+    const Tensor scores = logits(tile, chunk);
+    score(scores, chunk, matrix_at(weights, 0, ids.ids, context_.spec.hidden));
+    slice(all, chunk).narrow(1, ids.first_id, ids.ids).copy_(scores);
+  }
+}
+
 void Head::add_loss(const Batch& batch, const Tensor& total) const {
   ops::add_loss(total, slice(log_sums_, {0, batch.targets}), slice(picked_, {0, batch.targets}));
 }

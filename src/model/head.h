@@ -17,6 +17,9 @@ class Head {
   void forward(const Batch& batch, int64_t tile, const Tensor& weights) const;
   void add_loss(const Batch& batch, const Tensor& total) const;  // The sum over targets, to fp64 [1].
 
+  // In place of forward(), to generate: writes the tile's columns of all[targets, vocabulary].
+  void write_logits(const Batch& batch, int64_t tile, const Tensor& weights, const Tensor& all) const;
+
   // Of the summed loss times `scale`.
   void backward(const Batch& batch, int64_t tile, const UnitTensors& unit, double scale) const;
   void finish(const Batch& batch, const UnitTensors& norm, const Tensor& d_x) const;
@@ -24,6 +27,10 @@ class Head {
   // [targets, hidden]. The gradient is fp32.
   Tensor normed(const Batch& batch) const { return rows(normed_, {0, batch.targets}); }
   Tensor normed_gradient(const Batch& batch) const { return rows(gradient_, {0, batch.targets}); }
+
+  // [targets], fp32, after the last tile's forward: the log of the sum of exp(logits), and the label's logit.
+  Tensor log_sums(const Batch& batch) const { return slice(log_sums_, {0, batch.targets}); }
+  Tensor picked(const Batch& batch) const { return slice(picked_, {0, batch.targets}); }
 
  private:
   std::vector<Range> chunks(const Batch& batch) const;

@@ -1,0 +1,60 @@
+#include "chat/prompts.h"
+
+#include "data/jinja.h"
+#include "hub/config_file.h"
+
+namespace shardfit {
+namespace {
+
+void adopt_swift_arguments(const Path& file, DataSettings& settings) {
+  if (std::error_code absent; !std::filesystem::exists(file, absent)) return;
+  const ConfigFile arguments(file);
+  const std::string name = arguments.text("template", "");
+  if (find_template(DataRules::kSwift, name) == nullptr) return;
+  settings.rules = DataRules::kSwift;
+  settings.template_name = name;
+  if (!settings.default_system && arguments.has("system")) settings.default_system = arguments.text("system", "");
+}
+
+bool is_same(const CustomTemplate& a, const CustomTemplate& b) {
+  return a.system == b.system && a.user == b.user && a.assistant == b.assistant && a.prefix == b.prefix;
+}
+
+}  // namespace
+
+SplitRow split_at_last_answer(std::span<const int32_t> ids, std::span<const int32_t> labels, const ModelSpec& spec) {
+  std::size_t end = ids.size();
+  while (end > 0 && labels[end - 1] == kNoLabel) --end;
+  std::size_t begin = end;
+  while (begin > 0 && labels[begin - 1] != kNoLabel) --begin;
+  if (begin < end && ids[begin] == spec.prefix_end_id) ++begin;  // It is learned, but a prompt needs it.
+  return {ids.first(begin), ids.subspan(begin, end - begin)};
+}
+
+bool adopt_trained_template(const Tokenizer& tokenizer, const Path& folder, std::optional<bool> enable_thinking,
+                            DataSettings& settings) {
+  const bool chosen = !settings.template_name.empty() || settings.custom_template;
+  const std::optional<JinjaOrigin> origin = read_jinja_origin(tokenizer.chat_template());
+  const bool as_trained =
+      origin && (!chosen || settings.template_name == origin->name ||
+                 (settings.custom_template && origin->custom && is_same(*settings.custom_template, *origin->custom)));
+  settings.enable_thinking = enable_thinking.value_or(!as_trained || origin->enable_thinking);
+  settings.mask_history = !as_trained || origin->mask_history;  // The models' own templates drop earlier thoughts.
+  if (as_trained) {
+    settings.rules = origin->rules;
+    settings.custom_template = origin->custom;
+    settings.template_name.clear();  // choose_template() reads the record too.
+    if (!settings.default_system) settings.default_system = origin->default_system;
+    return true;
+  }
+  if (!chosen) {
+    adopt_swift_arguments(folder / "args.json", settings);
+    return !settings.template_name.empty();
+  }
+  const DataRules other = settings.rules == DataRules::kSwift ? DataRules::kLlamaFactory : DataRules::kSwift;
+  const auto knows = [&](DataRules rules) { return find_template(rules, settings.template_name) != nullptr; };
+  if (!knows(settings.rules) && knows(other)) settings.rules = other;
+  return false;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,25 @@
+// Prompts are the starts of training rows, made by the same code, so that a model is asked exactly as it was taught.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "data/dataset.h"
+#include "hub/model_spec.h"
+
+namespace shardfit {
+
+struct SplitRow {
+  std::span<const int32_t> prompt;
+  std::span<const int32_t> answer;  // With what ends it.
+};
+
+// Splits a row before its last run of learned tokens. The prompt is empty if there is none, or the row starts with it.
+SplitRow split_at_last_answer(std::span<const int32_t> ids, std::span<const int32_t> labels, const ModelSpec& spec);
+
+// Fills in what `settings` leave open from the record of how the model was trained: the one in its chat template, or
+// else ms-swift's args.json in `folder`. Returns whether there is a record of this template. Throws UserError.
+bool adopt_trained_template(const Tokenizer& tokenizer, const Path& folder, std::optional<bool> enable_thinking,
+                            DataSettings& settings);
+
+}  // namespace shardfit
