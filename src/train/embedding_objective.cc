@@ -39,13 +39,15 @@ EmbeddingObjective::EmbeddingObjective(const Parts& parts)
 
 int64_t EmbeddingObjective::batch_size() const {
   const BatchSettings& batch = parts_.prepared.job.batch;
-  return batch.rows_per_rank * parts_.model.placement.ranks * (settings_.whole_step ? batch.accumulation : 1);
+  return batch.rows_per_rank * batch.batch_ranks(parts_.model.placement.ranks) *
+         (settings_.whole_step ? batch.accumulation : 1);
 }
 
 // Returns when `task` has run, after all that was queued before it.
 void EmbeddingObjective::on_host(const std::function<void()>& task) {
   Streams& streams = parts_.rank.streams;
-  streams.synchronize(streams.host.run(streams.upload.last() + streams.download.last(), task));
+  streams.synchronize(
+      streams.host.run({Phase::kForward, "embedding loss"}, streams.upload.last() + streams.download.last(), task));
 }
 
 EmbeddingObjective::Round EmbeddingObjective::round_of(std::span<const int64_t> examples, int64_t step,
@@ -118,7 +120,7 @@ EmbeddingObjective::Embedded EmbeddingObjective::embed(const RowsInPlay& rows, c
 }
 
 // Returns the sum of the round's batches' losses, times `weight`.
-double EmbeddingObjective::train_round(Round& round, double weight, bool last) {
+double EmbeddingObjective::train_round(Round& round, double weight, double loss_scale, bool last) {
   const int64_t width = parts_.model.spec.hidden;
   const Embedded embedded = embed(round.rows, round.dealt, 0, /*for_backward=*/true);
   point_at_vectors(round.examples, embedded.vector_of);
@@ -128,7 +130,8 @@ double EmbeddingObjective::train_round(Round& round, double weight, bool last) {
   on_host([&] {
     gradients.zero_();
     for (const Range batch : chunks_of({0, std::ssize(round.examples)}, batch_size())) {
-      loss += weight * embedding_loss(settings_, part_of(round.examples, batch), vectors, gradients, weight);
+      loss +=
+          weight * embedding_loss(settings_, part_of(round.examples, batch), vectors, gradients, weight * loss_scale);
     }
   });
 
@@ -145,21 +148,22 @@ double EmbeddingObjective::train_round(Round& round, double weight, bool last) {
   return loss;
 }
 
-Measured EmbeddingObjective::compute_gradient(const RowList& examples, int64_t step) {
+Measured EmbeddingObjective::compute_gradient(const RowList& examples, int64_t step, double loss_scale) {
   std::vector<Round> rounds = rounds_of(examples, step);
   const double weight = 1 / static_cast<double>(ceil_div(std::ssize(examples), batch_size()));
   Measured measured{.rank_tokens = std::vector<int64_t>(parts_.model.placement.ranks)};
   double loss = 0;
-  parts_.gradients.start_step();
+  parts_.gradients.start_step(step);
   for (Round& round : rounds) {
-    loss += train_round(round, weight, /*last=*/&round == &rounds.back());
+    loss += train_round(round, weight, loss_scale, /*last=*/&round == &rounds.back());
     measured.flops += round.dealt.flops;
     std::ranges::transform(measured.rank_tokens, round.dealt.rank_tokens, measured.rank_tokens.begin(), std::plus());
   }
   // Ranks with other thread counts may round the loss differently, so all take rank 0's.
   const StepSums::Totals totals = parts_.sums.collect(parts_.rank.collectives.rank() == 0 ? loss : 0);
   measured.loss = totals.loss;
-  measured.gradient_norm = std::sqrt(totals.squares);
+  measured.gradient_scale = loss_scale;
+  measured.gradient_norm = std::sqrt(totals.squares) / loss_scale;
   return measured;
 }
 

@@ -16,7 +16,7 @@ class EmbeddingObjective : public Objective {
  public:
   explicit EmbeddingObjective(const Parts& parts);
 
-  Measured compute_gradient(const RowList& examples, int64_t step) override;
+  Measured compute_gradient(const RowList& examples, int64_t step, double loss_scale) override;
   Measured evaluate() override;
 
   // The normalised vector of every training row, written by rank 0.
@@ -41,7 +41,7 @@ class EmbeddingObjective : public Objective {
   Round round_of(std::span<const int64_t> examples, int64_t step, int64_t first_counter) const;
   std::vector<Round> rounds_of(const RowList& examples, int64_t step) const;
   Embedded embed(const RowsInPlay& rows, const Dealt& dealt, int64_t first_vector, bool for_backward);
-  double train_round(Round& round, double weight, bool last);
+  double train_round(Round& round, double weight, double loss_scale, bool last);
   void on_host(const std::function<void()>& task);
 
   const EmbeddingSettings& settings_;

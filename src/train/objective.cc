@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -11,6 +12,18 @@
 #include "base/text.h"
 
 namespace shardfit {
+namespace {
+
+// The gradient of one target shrinks as the step grows, and in fp16 would vanish long before the loss scale has caught
+// up. The peers make up for that by a factor of the rank count. This power of two follows from the step's rows instead,
+// so that the layout does not decide which steps overflow.
+double boost_for(int64_t targets, DType compute) {
+  constexpr int64_t kTargetsOfOneRank = 8192;
+  if (compute != DType::kFloat16 || targets < kTargetsOfOneRank) return 1;
+  return static_cast<double>(std::bit_floor(static_cast<std::uint64_t>(targets / kTargetsOfOneRank)));
+}
+
+}  // namespace
 
 Objective::Dealt Objective::deal(const RowsInPlay& rows, int64_t turn) const {
   const Placement& placement = parts_.model.placement;
@@ -51,18 +64,23 @@ void Objective::for_each_list(const TokenRows& from, std::string_view activity,
   }
 }
 
-Measured LanguageObjective::compute_gradient(const RowList& examples, int64_t step) {
+Measured LanguageObjective::compute_gradient(const RowList& examples, int64_t step, double loss_scale) {
   const Dataset& dataset = parts_.prepared.dataset;
   const RowsInPlay rows{dataset.train, dataset.train_examples.flatten(examples), dropout_key(step)};
   const Dealt dealt = deal(rows, step);
   const double per_target = 1 / static_cast<double>(dealt.targets);
-  parts_.gradients.start_step();
+  const double scale = loss_scale * boost_for(dealt.targets, parts_.model.placement.compute);
+  parts_.gradients.start_step(step);
   for (const SweepRows& sweep : own(dealt)) {
     const Sweeper::SharedBatch batch = parts_.sweeper.forward(rows, sweep, /*for_backward=*/true);
-    parts_.sweeper.backward(batch, per_target, /*last=*/&sweep == &own(dealt).back());
+    parts_.sweeper.backward(batch, scale * per_target, /*last=*/&sweep == &own(dealt).back());
   }
   const StepSums::Totals totals = parts_.sums.collect();
-  return {totals.loss * per_target, std::sqrt(totals.squares), dealt.rank_tokens, dealt.flops};
+  return {.loss = totals.loss * per_target,
+          .gradient_norm = std::sqrt(totals.squares) / scale,
+          .rank_tokens = dealt.rank_tokens,
+          .flops = dealt.flops,
+          .gradient_scale = scale};
 }
 
 Measured LanguageObjective::evaluate() {

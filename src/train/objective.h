@@ -17,6 +17,7 @@ struct Measured {
   std::vector<int64_t> rank_tokens;
   double flops = 0;                       // Without recomputation.
   std::map<std::string, double> metrics;  // Only on rank 0.
+  double gradient_scale = 1;              // The stored gradient is this many times too large.
 };
 
 class Objective {
@@ -34,8 +35,11 @@ class Objective {
   explicit Objective(const Parts& parts) : parts_(parts) {}
   virtual ~Objective() = default;
 
-  // Leaves the gradient of the loss complete, and every stream idle. `step` counts from 1.
-  virtual Measured compute_gradient(const RowList& examples, int64_t step) = 0;
+  const Parts& parts() const { return parts_; }
+
+  // Leaves the gradient complete, scaled by at least `loss_scale`, and every stream idle. The loss and the norm that it
+  // returns are unscaled. `step` counts from 1.
+  virtual Measured compute_gradient(const RowList& examples, int64_t step, double loss_scale) = 0;
   virtual Measured evaluate() = 0;
 
  protected:
@@ -62,7 +66,7 @@ class Objective {
 class LanguageObjective : public Objective {
  public:
   using Objective::Objective;
-  Measured compute_gradient(const RowList& examples, int64_t step) override;
+  Measured compute_gradient(const RowList& examples, int64_t step, double loss_scale) override;
   Measured evaluate() override;
 };
 

@@ -1,5 +1,8 @@
 #include "train/step_sums.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "plan/buffers.h"
 
 namespace shardfit {
@@ -15,16 +18,22 @@ StepSums::StepSums(const RankContext& context) : context_(context) {
 
 StepSums::Totals StepSums::collect(double host_loss, Bytes own_peak) {
   Streams& streams = context_.streams;
-  streams.synchronize(streams.exchange.run(streams.everything(), [this, host_loss, own_peak] {
-    loss().add_(host_loss);
-    own_.narrow(0, kBusy, 1).fill_(busy_seconds_);
-    own_.narrow(0, kHostSquares, 1).copy_(host_squares_, /*non_blocking=*/true);
-    own_.narrow(0, kPeak, 1).fill_(static_cast<double>(own_peak.count));
-    context_.collectives.all_gather(device_);
-    host_.copy_(device_, /*non_blocking=*/true);
-    own_.zero_();
-  }));
+  streams.synchronize(
+      streams.exchange.run({Phase::kWaitingForRanks, "share sums"}, streams.everything(), [this, host_loss, own_peak] {
+        loss().add_(host_loss);
+        own_.narrow(0, kBusy, 1).fill_(busy_seconds_);
+        own_.narrow(0, kHostSquares, 1).copy_(host_squares_, /*non_blocking=*/true);
+        own_.narrow(0, kPeak, 1).fill_(static_cast<double>(own_peak.count));
+        if (flag_source_) own_.narrow(0, kFlags, 1).fill_(static_cast<double>(flag_source_()));
+        for (int i = 0; own_peak.count > 0 && i < kPhaseCount; ++i) {
+          own_.narrow(0, kPhases + i, 1).fill_(context_.streams.timeline.phase_seconds()[i]);
+        }
+        context_.collectives.all_gather(device_);
+        host_.copy_(device_, /*non_blocking=*/true);
+        own_.zero_();
+      }));
   host_squares_.zero_();
+  streams.timeline.settle();
   busy_seconds_ = streams.compute.busy_seconds();
 
   Totals totals;
@@ -32,12 +41,39 @@ StepSums::Totals StepSums::collect(double host_loss, Bytes own_peak) {
   for (int rank = 0; rank < ranks; ++rank) {
     const double* sums = host_.const_data_ptr<double>() + rank * kSumsPerRank;
     totals.loss += sums[kLoss];
+    flags_ |= static_cast<std::uint32_t>(sums[kFlags]);
     totals.busy_seconds.push_back(sums[kBusy]);
     totals.peaks.push_back({static_cast<int64_t>(sums[kPeak])});
+    std::copy_n(sums + kPhases, kPhaseCount, totals.phase_seconds.emplace_back().begin());
     // In stage 0 every rank owns the whole gradient.
     if (rank < context_.sharding.placement().shards()) totals.squares += sums[kDeviceSquares] + sums[kHostSquares];
   }
   return totals;
+}
+
+std::vector<std::string> StepSums::share(const std::string& text) {
+  constexpr std::size_t kPiece = kSumsPerRank * sizeof(double);
+  Collectives& collectives = context_.collectives;
+  const Tensor staged = collectives.shard(host_, collectives.rank());
+  std::vector<std::string> texts(collectives.size());
+  const auto goes_on = [&](std::size_t sent) {
+    return std::ranges::any_of(texts, [sent](const std::string& received) { return received.size() == sent; });
+  };
+  for (std::size_t sent = 0; goes_on(sent); sent += kPiece) {
+    std::memset(staged.data_ptr(), 0, kPiece);
+    if (sent < text.size()) text.copy(static_cast<char*>(staged.data_ptr()), kPiece, sent);
+    context_.streams.synchronize(context_.streams.exchange.run(context_.streams.everything(), [this, staged] {
+      own_.copy_(staged, /*non_blocking=*/true);
+      context_.collectives.all_gather(device_);
+      host_.copy_(device_, /*non_blocking=*/true);
+      own_.zero_();
+    }));
+    for (std::size_t rank = 0; rank < texts.size(); ++rank) {
+      const char* piece = static_cast<const char*>(host_.const_data_ptr()) + rank * kPiece;
+      texts[rank].append(piece, strnlen(piece, kPiece));
+    }
+  }
+  return texts;
 }
 
 }  // namespace shardfit

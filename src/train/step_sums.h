@@ -1,6 +1,10 @@
 // The few numbers that all ranks must agree on after a step. Sharing them is the step's one wait for the device.
 #pragma once
 
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "zero/sharding.h"
@@ -10,10 +14,11 @@ namespace shardfit {
 class StepSums {
  public:
   struct Totals {
-    double loss = 0;                   // Summed over targets.
-    double squares = 0;                // Of the gradient.
-    std::vector<double> busy_seconds;  // Of each rank's compute stream, up to the call before this one.
-    std::vector<Bytes> peaks;          // Each rank's measured memory.
+    double loss = 0;                            // Summed over targets.
+    double squares = 0;                         // Of the gradient.
+    std::vector<double> busy_seconds;           // Of each rank's compute stream, up to the call before this one.
+    std::vector<Bytes> peaks;                   // Each rank's measured memory.
+    std::vector<SecondsByPhase> phase_seconds;  // Each rank's, as busy_seconds. Only where `own_peak` is given.
   };
 
   explicit StepSums(const RankContext& context);
@@ -27,8 +32,17 @@ class StepSums {
   // `host_loss` is added to this rank's loss.
   Totals collect(double host_loss = 0, Bytes own_peak = {});
 
+  // Every rank's text, by rank. Only right after collect(). It takes an exchange for every few hundred bytes.
+  std::vector<std::string> share(const std::string& text);
+
+  // Flags that all ranks must act on at the same step. Each collect() calls `source` for this rank's, on another
+  // thread, once the queued work is done.
+  void poll_flags(std::function<std::uint32_t()> source) { flag_source_ = std::move(source); }
+  // The union of all ranks' flags in the exchanges since the last call. The same on every rank.
+  std::uint32_t take_flags() { return std::exchange(flags_, 0); }
+
  private:
-  enum Column { kLoss, kDeviceSquares, kHostSquares, kPeak, kBusy };
+  enum Column { kLoss, kDeviceSquares, kHostSquares, kPeak, kBusy, kFlags, kPhases };
 
   RankContext context_;
   Tensor device_;  // [ranks x kSumsPerRank]
@@ -36,6 +50,8 @@ class StepSums {
   Tensor host_;
   Tensor host_squares_;
   double busy_seconds_ = 0;
+  std::function<std::uint32_t()> flag_source_;
+  std::uint32_t flags_ = 0;
 };
 
 }  // namespace shardfit

@@ -27,7 +27,14 @@ class Sweeper {
   // Head::normed_gradient(), which is complete once `after` fires. `last` marks the step's last sweep.
   void backward(const SharedBatch& batch, double scale, bool last, const Event& after = {});
 
+  UnitRunner& units() { return units_; }
+
+  // From now on `probe` is shown what each unit has made; null ends that. Every stream must be idle.
+  void attach(Probe* probe);
+
  private:
+  void run_layer(bool backward, const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x,
+                 const Tensor& y) const;
   SharedBatch upload(const RowsInPlay& rows, const SweepRows& sweep);
   Event embed(const SharedBatch& batch, const Lease& x);
   void embed_backward(const SharedBatch& batch, const Tensor& d_x, bool last);
@@ -37,6 +44,7 @@ class Sweeper {
   const ModelLayout& layout_;
   UnitRunner units_;
   Tensor loss_;
+  Probe* probe_ = nullptr;
   Decoder decoder_;
   Head head_;
   LayerInputs inputs_;

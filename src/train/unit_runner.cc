@@ -1,5 +1,9 @@
 #include "train/unit_runner.h"
 
+#include <cmath>
+
+#include "train/probe.h"
+
 namespace shardfit {
 
 void UnitRunner::expect(const std::vector<Unit>& units) {
@@ -26,12 +30,24 @@ Event UnitRunner::run(Unit unit, UnitTensors tensors, Event after, Task task) {
 
 Event UnitRunner::with_gradient(Unit unit, Unit weights, bool last, const Event& after, Task task) {
   if (!unit.is_trained()) return run(weights, {}, after, std::move(task));
-  Event done = run(weights, {.gradient = gradients_.open(unit.trained)}, after, std::move(task));
+  const Tensor gradient = gradients_.open(unit.trained);
+  Event done = run(weights, {.gradient = gradient}, after, std::move(task));
+  if (unit.trained == poisoned_.group) {
+    done = compute_.run({}, [element = gradient.narrow(0, poisoned_.offset, 1)] { element.fill_(INFINITY); });
+  }
+  if (probe_ != nullptr)
+    done = compute_.run({}, [probe = probe_, unit, gradient] { probe->check_gradient(unit, gradient); });
   gradients_.close(unit.trained, done, last);
   return done;
 }
 
-Event UnitRunner::forward(Unit unit, const Event& after, Task task) { return run(unit, {}, after, std::move(task)); }
+Event UnitRunner::forward(Unit unit, const Event& after, Task task) {
+  if (probe_ == nullptr) return run(unit, {}, after, std::move(task));
+  return run(unit, {}, after, [probe = probe_, unit, task = std::move(task)](const UnitTensors& tensors) {
+    probe->check_weights(unit, tensors);
+    task(tensors);
+  });
+}
 
 Event UnitRunner::backward(Unit unit, bool last, const Event& after, Task task) {
   return with_gradient(unit, unit, last, after, std::move(task));

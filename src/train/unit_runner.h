@@ -10,6 +10,8 @@
 
 namespace shardfit {
 
+class Probe;
+
 class UnitRunner {
  public:
   using Task = std::function<void(const UnitTensors&)>;
@@ -25,6 +27,16 @@ class UnitRunner {
   Event backward(Unit unit, bool last, const Event& after, Task task);
   Event backward_without_weights(Unit unit, bool last, Task task);
 
+  // From now on each task's weights and gradient are shown to `probe`; null ends that.
+  void attach(Probe* probe) { probe_ = probe; }
+
+  // For tests: from now on this element of a trained group's gradient is made infinite. Group -1 ends that.
+  struct Element {
+    int group = -1;
+    int64_t offset = 0;
+  };
+  void poison(Element element) { poisoned_ = element; }
+
  private:
   Event run(Unit unit, UnitTensors tensors, Event after, Task task);
   Event with_gradient(Unit unit, Unit weights, bool last, const Event& after, Task task);
@@ -33,6 +45,8 @@ class UnitRunner {
   Weights& trained_;
   Weights& frozen_;
   Gradients& gradients_;
+  Probe* probe_ = nullptr;
+  Element poisoned_;
 };
 
 }  // namespace shardfit

@@ -21,20 +21,30 @@ Range Weights::owned_masters(int group) const {
   return context_.sharding.owned_in(context_.sharding.placement().whole_masters(), group);
 }
 
-Event Weights::gather_from_masters(int group, const Tensor& whole, const Event& after) {
-  Event own = context_.mover.fetch(slice(whole, context_.sharding.owned(group)), masters_, owned_masters(group), after);
-  if (context_.sharding.placement().shards() == 1) return own;
-  return context_.streams.exchange.run(own, [this, whole] { context_.collectives.all_gather(whole); });
+Tensor Weights::rounded_share(int group) const {
+  const Range range = context_.sharding.whole(group);
+  if (!context_.sharding.placement().has_replica() || !replica_.holds(Tier::kDevice, range)) return {};
+  return slice(replica_.view(Tier::kDevice, range), context_.sharding.owned(group));
 }
 
-void Weights::publish(int group, const Event& written) {
+Event Weights::gather_from_masters(int group, const Tensor& whole, const Event& after, int64_t skipped) {
+  const Range owned = context_.sharding.owned(group);
+  const Range rest{skipped, owned.size()};
+  Event own = after + context_.mover.fetch(slice(whole, rest.shifted(owned.begin)), masters_,
+                                           rest.shifted(owned_masters(group).begin), after);
+  if (context_.sharding.placement().shards() == 1) return own;
+  return context_.streams.exchange.run({Phase::kWaitingForRanks, "all-gather"}, own,
+                                       [this, whole] { context_.collectives.all_gather(whole); });
+}
+
+void Weights::publish(int group, const Event& written, int64_t rounded) {
   SHARDFIT_ASSERT(gathered_.empty());
   const Placement& placement = context_.sharding.placement();
   const Range range = context_.sharding.whole(group);
   if (placement.stage == 3 || (placement.shards() == 1 && !placement.has_replica())) {
     published_[group] = written;
   } else if (whole_copy().holds(Tier::kDevice, range)) {
-    published_[group] = gather_from_masters(group, whole_copy().view(Tier::kDevice, range), written);
+    published_[group] = gather_from_masters(group, whole_copy().view(Tier::kDevice, range), written, rounded);
   } else {
     Lease& slot = ring_.next();
     const Tensor whole = slot.tensor.narrow(0, 0, range.size());

@@ -31,7 +31,12 @@ class Weights {
 
   // Says that this rank's masters of the group have new values once `written` fires, and that nothing reads the old
   // ones any more. In stages 0 to 2 this brings every rank's whole copy up to date.
-  void publish(int group, const Event& written);
+  // The first `rounded` elements of rounded_share() are up to date already.
+  void publish(int group, const Event& written, int64_t rounded = 0);
+
+  // This rank's share of the group in the 16-bit whole copy, for an update to write. Undefined unless the device has
+  // it.
+  Tensor rounded_share(int group) const;
 
   // Announces the groups that will be acquired next, so that each is gathered while the one before it is in use.
   void expect(const std::vector<int>& groups);
@@ -50,7 +55,7 @@ class Weights {
   Weights(const RankContext& context, TieredArray masters, std::string_view ring);
 
   const TieredArray& whole_copy() const { return context_.sharding.placement().has_replica() ? replica_ : masters_; }
-  Event gather_from_masters(int group, const Tensor& whole, const Event& after);
+  Event gather_from_masters(int group, const Tensor& whole, const Event& after, int64_t skipped = 0);
   void prefetch();
 
   RankContext context_;

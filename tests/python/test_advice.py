@@ -124,7 +124,7 @@ def test_a_second_export_names_the_key_that_allows_it(assets, tmp_path):
     run(*export, "exist_ok=true")
 
 
-def test_overwriting_leaves_one_result_and_warns_of_old_checkpoints(make_job):
+def test_overwriting_leaves_one_result(make_job):
     def files():
         return {file.name for file in job.output.iterdir()}
 
@@ -132,9 +132,9 @@ def test_overwriting_leaves_one_result_and_warns_of_old_checkpoints(make_job):
     assert "earlier run" not in job.train("add_tokens=<a>", "save_strategy=steps").stderr
     assert {"model.safetensors", "config.json", "added_tokens.json", "checkpoint-1"} <= files()
 
-    assert "checkpoints of an earlier run: checkpoint-1" in job.train("finetuning_type=lora").stderr
-    assert {"adapter_model.safetensors", "adapter_config.json", "checkpoint-1"} <= files()
-    assert not {"model.safetensors", "config.json", "added_tokens.json"} & files()
+    assert "removes 1 checkpoint of an earlier run" in job.train("finetuning_type=lora").stderr
+    assert {"adapter_model.safetensors", "adapter_config.json"} <= files()
+    assert not {"model.safetensors", "config.json", "added_tokens.json", "checkpoint-1"} & files()
 
     job.train()
     assert {"model.safetensors", "config.json"} <= files()
@@ -221,13 +221,6 @@ def test_the_advice_to_raise_a_presets_stage_names_a_preset(config_alone, preset
     job += ("--gpus", "8x12GiB", "--host-memory", "120GiB")
     assert alternative(job, "--deepspeed") == f"--deepspeed {better}"
     follow(f"--deepspeed {better}", job)
-
-
-def test_plan_warns_of_a_precision_that_train_refuses(make_job):
-    job = make_job(fp16=True)
-    assert "fp16" in only_error(job.train(check=False))
-    assert "fp16, which can be planned but not trained" in warnings_in(job.plan())
-    assert "fp16" not in warnings_in(job.plan("fp16=false"))
 
 
 @pytest.mark.parametrize("name", ["gone.jsonl", "org/rows#500", "unlisted", "on_the_hub", "moved"])
