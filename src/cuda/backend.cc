@@ -1,6 +1,8 @@
 #include <ATen/Context.h>
+#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
@@ -10,7 +12,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "cuda/cuda.h"
+#include "cuda/gpu.h"
+#include "ops/fused.h"
 
 namespace shardfit {
 namespace {
@@ -50,13 +55,20 @@ class CudaBackend : public Backend {
   CudaBackend(int device, Bytes taken_by_others)
       : device_(static_cast<c10::DeviceIndex>(device)), taken_by_others_(taken_by_others) {
     at::globalContext().lazyInitDevice(at::kCUDA);
-    c10::cuda::set_device(device_);
+    attach_thread(/*device_queue=*/false);
     at::globalContext().setAllowBF16ReductionCuBLAS(false);
     at::globalContext().setAllowFP16ReductionCuBLAS(false);
+    if (environment("SHARDFIT_FUSED_KERNELS") != "0" && environment("SHARDFIT_PORTABLE_OPS") != "1") {
+      ops::fused::install(cuda_gpu());
+    }
+    if (environment("SHARDFIT_REPORT_WAITS") == "1") {
+      c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN);
+    }
   }
 
   void attach_thread(bool device_queue) override {
-    c10::cuda::set_device(device_);  // A new thread starts on device 0 and the default stream.
+    // A new thread starts on device 0 and the default stream, and has no context: cuBLAS would warn of that.
+    C10_CUDA_CHECK(cudaSetDevice(device_));
     if (device_queue) c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device_));
   }
 
@@ -94,6 +106,12 @@ class CudaBackend : public Backend {
 
 std::unique_ptr<Backend> make_cuda_backend(int device, Bytes taken_by_others) {
   return std::make_unique<CudaBackend>(device, taken_by_others);
+}
+
+void release_library_memory() {
+  c10::cuda::device_synchronize();
+  at::cuda::clearCublasWorkspaces();
+  c10::cuda::CUDACachingAllocator::emptyCache();
 }
 
 }  // namespace shardfit

@@ -1,11 +1,31 @@
-// The entry of the engine module for CUDA.
+// The entries of the engine module for CUDA.
+#include <ATen/Context.h>
+#include <c10/cuda/CUDAFunctions.h>
+
 #include "cuda/cuda.h"
-#include "train/run.h"
+#include "cuda/gpu.h"
+#include "cuda/start_check.h"
+#include "train/platform.h"
+
+const shardfit::Platform& shardfit::module_platform() {
+  static const Platform platform{
+      .backend = [](const World& world,
+                    const RankHardware& card) { return make_cuda_backend(world.local_rank, card.taken_by_others); },
+      .connect = connect_nccl,
+      .check_ops =
+          [](const RankHardware& card, DType compute) {
+            check_ops_at_start({at::kCUDA, c10::cuda::current_device()}, compute, card.compute_capability);
+            release_library_memory();  // It is the default stream's, which no op runs on from here.
+          }};
+  return platform;
+}
 
 void shardfit_train_rank(const shardfit::RankRequest& request) {
-  using namespace shardfit;
-  run_rank(request, {[](const World& world, const RankHardware& card) {
-                       return make_cuda_backend(world.local_rank, card.taken_by_others);
-                     },
-                     connect_nccl});
+  shardfit::run_rank(request, shardfit::module_platform());
+}
+
+// For the ops' tests, which then run the fused kernels on the card.
+extern "C" shardfit::ops::fused::Gpu* shardfit_gpu() {
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  return shardfit::cuda_gpu();
 }

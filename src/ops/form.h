@@ -30,6 +30,11 @@ struct Form {
   decltype(&ops::accumulate) accumulate;
   decltype(&ops::add_squares) add_squares;
   decltype(&ops::adamw) adamw;
+
+  // Null in a form that has nothing better than the two ops in turn.
+  void (*norm_and_copy)(const Tensor& y, const Tensor& copy, const Tensor& x, const Norm& norm) = nullptr;
+  void (*adamw_and_cast)(const Tensor& rounded, const Tensor& weights, const Tensor& first_moment,
+                         const Tensor& second_moment, const Tensor& gradient, const AdamStep& step) = nullptr;
 };
 
 // Whether CPU tensors take the portable form. It starts as true if SHARDFIT_PORTABLE_OPS=1. For tests.

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "device/tier_check.h"
 #include "ops/cpu.h"
+#include "ops/fused.h"
 #include "ops/portable.h"
 
 namespace shardfit::ops {
@@ -31,7 +32,9 @@ const Form& form_for(const char* op, std::initializer_list<const Tensor*> operan
       throw std::logic_error(std::string(op) + " was given operands on two devices. This is a bug in shardfit.");
     }
   }
-  return first.is_cpu() && !portable_on_cpu() ? cpu::kForm : portable::kForm;
+  if (first.is_cpu() && portable_on_cpu()) return portable::kForm;
+  if (const Form* form = fused::form_on(first.device())) return *form;
+  return first.is_cpu() ? cpu::kForm : portable::kForm;
 }
 
 bool has_type(const Tensor& x, std::initializer_list<at::ScalarType> types) {
@@ -93,6 +96,12 @@ bool check_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, con
   return count > 0 && to.size(1) > 0;
 }
 
+void check_adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
+                 const AdamStep& step) {
+  SHARDFIT_ASSERT(is_gradient(gradient) && is(weights, at::kFloat, gradient.sizes()) && step.step >= 1);
+  SHARDFIT_ASSERT(is_like(first_moment, weights) && is_like(second_moment, weights));
+}
+
 }  // namespace
 
 void use_portable_form_on_cpu(bool portable) { portable_on_cpu() = portable; }
@@ -130,6 +139,16 @@ void norm(const Tensor& y, const Tensor& x, const Norm& norm) {
   check_norm(x, norm);
   SHARDFIT_ASSERT(is_like(y, x));
   if (x.numel() > 0) form.norm(y, x, norm);
+}
+
+void norm_and_copy(const Tensor& y, const Tensor& copy, const Tensor& x, const Norm& norm) {
+  const Form& form = form_for("norm_and_copy", {&y, &copy, &x, &norm.weight, &norm.bias});
+  check_norm(x, norm);
+  SHARDFIT_ASSERT(is_like(y, x) && is_like(copy, x));
+  if (x.numel() == 0) return;
+  if (form.norm_and_copy != nullptr) return form.norm_and_copy(y, copy, x, norm);
+  form.convert(copy, x);
+  form.norm(y, x, norm);
 }
 
 void norm_backward(const Tensor& d_x, const Tensor& d_weight, const Tensor& d_bias, const Tensor& d_y, const Tensor& x,
@@ -249,9 +268,21 @@ void add_squares(const Tensor& total, const Tensor& x) {
 void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
            const AdamStep& step) {
   const Form& form = form_for("adamw", {&weights, &first_moment, &second_moment, &gradient});
-  SHARDFIT_ASSERT(is_gradient(gradient) && is(weights, at::kFloat, gradient.sizes()) && step.step >= 1);
-  SHARDFIT_ASSERT(is_like(first_moment, weights) && is_like(second_moment, weights));
+  check_adamw(weights, first_moment, second_moment, gradient, step);
   if (weights.numel() > 0) form.adamw(weights, first_moment, second_moment, gradient, step);
+}
+
+void adamw_and_cast(const Tensor& rounded, const Tensor& weights, const Tensor& first_moment,
+                    const Tensor& second_moment, const Tensor& gradient, const AdamStep& step) {
+  const Form& form = form_for("adamw_and_cast", {&rounded, &weights, &first_moment, &second_moment, &gradient});
+  check_adamw(weights, first_moment, second_moment, gradient, step);
+  SHARDFIT_ASSERT(is(rounded, at::kBFloat16, weights.sizes()) || is(rounded, at::kHalf, weights.sizes()));
+  if (weights.numel() == 0) return;
+  if (form.adamw_and_cast != nullptr) {
+    return form.adamw_and_cast(rounded, weights, first_moment, second_moment, gradient, step);
+  }
+  form.adamw(weights, first_moment, second_moment, gradient, step);
+  form.convert(rounded, weights);
 }
 
 }  // namespace shardfit::ops

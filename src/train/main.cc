@@ -1,8 +1,12 @@
 // The entry of the engine module for CPUs.
-#include "train/run.h"
+#include "train/platform.h"
+
+const shardfit::Platform& shardfit::module_platform() {
+  static const Platform platform{
+      [](const World& /*world*/, const RankHardware& /*hardware*/) { return make_cpu_backend(); }, connect_cpus};
+  return platform;
+}
 
 void shardfit_train_rank(const shardfit::RankRequest& request) {
-  using namespace shardfit;
-  run_rank(request,
-           {[](const World& /*world*/, const RankHardware& /*hardware*/) { return make_cpu_backend(); }, connect_gloo});
+  shardfit::run_rank(request, shardfit::module_platform());
 }

@@ -1,5 +1,5 @@
 // Runs one test body on every form of the ops and in every type, against an fp64 reference and the portable form.
-// CUDA is among the forms if there is a GPU and the program is started with libtorch_cuda.so in LD_PRELOAD.
+// The forms on CUDA are among them if there is a GPU and the program is started with libshardfit_cuda.so in LD_PRELOAD.
 #pragma once
 
 #include <ATen/Context.h>
@@ -12,6 +12,7 @@
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <functional>
@@ -22,6 +23,7 @@
 
 #include "base/scratch.h"
 #include "ops/form.h"
+#include "ops/fused.h"
 #include "ops/kernels.h"
 
 namespace shardfit::ops::test {
@@ -32,7 +34,8 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 using Tensors = std::vector<Tensor>;
 
 struct Variant {
-  std::string form;  // An instruction set, "portable" or "cuda".
+  // An instruction set; "portable"; "emulated", which is the fused form on the CPU; "cuda_portable" or "cuda_fused".
+  std::string form;
   DType type;
 };
 
@@ -40,11 +43,20 @@ inline std::ostream& operator<<(std::ostream& out, const Variant& variant) {
   return out << variant.form << '_' << name_of(variant.type);
 }
 
+fused::Gpu* emulated_gpu();
+
+// Null without a GPU, or without the module.
+inline fused::Gpu* real_gpu() {
+  void* entry = dlsym(RTLD_DEFAULT, "shardfit_gpu");
+  return entry != nullptr && at::hasCUDA() ? reinterpret_cast<fused::Gpu* (*)()>(entry)() : nullptr;
+}
+
 inline std::vector<Variant> variants(std::initializer_list<DType> types = {DType::kFloat32, DType::kBFloat16,
                                                                            DType::kFloat16}) {
-  std::vector<std::string> forms{"portable"};
+  std::vector<std::string> forms{"portable", "emulated"};
   for (const std::string_view set : kernels::instruction_sets()) forms.emplace_back(set);
-  if (at::hasCUDA()) forms.emplace_back("cuda");
+  if (at::hasCUDA()) forms.emplace_back("cuda_portable");
+  if (real_gpu() != nullptr) forms.emplace_back("cuda_fused");
   std::vector<Variant> all;
   for (const std::string& form : forms) {
     for (const DType type : types) all.push_back({form, type});
@@ -110,9 +122,9 @@ class OpTest : public testing::TestWithParam<Variant> {
     return (at::randn(sizes) * deviation).to(type());
   }
 
-  // A copy on the device under test, between two guards. On the CPU it is aligned to its element only.
+  // A copy on the device under test, between two guards. For the CPU's own forms it is aligned to its element only.
   Tensor place(const Tensor& x) {
-    const int64_t margin = device_.is_cpu() ? 17 : 128;
+    const int64_t margin = device_.is_cpu() && fused::form_on(device_) == nullptr ? 17 : 128;
     const Tensor memory = at::full({x.numel() + 2 * margin}, kGuard, x.options().device(device_));
     guards_.push_back(memory.narrow(0, 0, margin));
     guards_.push_back(memory.narrow(0, margin + x.numel(), margin));
@@ -137,9 +149,10 @@ class OpTest : public testing::TestWithParam<Variant> {
   }
 
   void use(const std::string& form) {
-    device_ = form == "cuda" ? at::kCUDA : at::kCPU;
+    device_ = form.starts_with("cuda") ? at::kCUDA : at::kCPU;
     use_portable_form_on_cpu(form == "portable");
-    if (form != "cuda" && form != "portable") kernels::use_instruction_set(form);
+    fused::install(form == "emulated" ? emulated_gpu() : form == "cuda_fused" ? real_gpu() : nullptr);
+    if (device_.is_cpu() && form != "portable" && form != "emulated") kernels::use_instruction_set(form);
   }
 
  private:
