@@ -16,10 +16,11 @@ void for_each_tier(const TieredArray& array, Range range, const Tensor& mirror, 
 }
 
 Event copy_within_tier(Stream& stream, const Tensor& to, const Tensor& from, const Event& after) {
-  return stream.run(after, [to, from] {
-    check_operands("copy", {&to, &from});
-    to.copy_(from);
-  });
+  return stream.run({Phase::kWaitingForCopies, to.scalar_type() == from.scalar_type() ? "copy" : "cast"}, after,
+                    [to, from] {
+                      check_operands("copy", {&to, &from});
+                      to.copy_(from);
+                    });
 }
 
 // With one type and no strides this is a bare asynchronous copy. Anything else would make a hidden temporary on a GPU.

@@ -14,8 +14,10 @@
 namespace shardfit {
 namespace {
 
-Stream::Options options(const char* name, Tier tier, int threads, bool timed = false) {
-  Stream::Options result{name, tier, threads, timed};
+constexpr Activity kCopy{Phase::kWaitingForCopies, "copy"};
+
+Stream::Options options(const char* name, Tier tier, int threads, Activity activity) {
+  Stream::Options result{name, tier, threads, activity};
   if (const auto seed = environment("SHARDFIT_STREAM_JITTER")) {
     result.jitter_seed = std::hash<std::string>()(*seed + name);
   }
@@ -72,8 +74,13 @@ std::exception_ptr Failure::get() const {
   return error_;
 }
 
-Stream::Stream(Backend& backend, Failure& failure, const Options& options)
-    : backend_(backend), failure_(failure), thread_([this, options] { work(options); }) {}
+Stream::Stream(Backend& backend, Failure& failure, Timeline& timeline, const Options& options)
+    : backend_(backend),
+      failure_(failure),
+      timeline_(timeline),
+      lane_(timeline.add_lane(options.name)),
+      activity_(options.activity),
+      thread_([this, options] { work(options); }) {}
 
 Stream::~Stream() {
   {
@@ -84,14 +91,14 @@ Stream::~Stream() {
   thread_.join();
 }
 
-Event Stream::run(Event after, std::function<void()> task) {
+Event Stream::run(Activity activity, Event after, std::function<void()> task) {
   auto done = std::make_shared<Event::Mark>();
   done->stream = this;
   done->sequence = ++submitted_;
   last_.marks_ = {done};
   {
     const std::lock_guard lock(mutex_);
-    queue_.push_back({std::move(after), std::move(task), std::move(done)});
+    queue_.push_back({std::move(after), std::move(task), std::move(done), {lane_, activity, timeline_.step()}});
   }
   wake_.notify_one();
   return last_;
@@ -116,21 +123,14 @@ void Stream::unless_failed(const Action& action) {
 }
 
 void Stream::execute(const Task& task, const Options& options) {
-  std::unique_ptr<DeviceMarker> started = options.timed ? backend_.mark(/*timed=*/true) : nullptr;
-  const auto start = std::chrono::steady_clock::now();
+  const bool device_queue = options.tier == Tier::kDevice;
+  Timeline::Issued issued{task.span};
+  if (device_queue) issued.started = backend_.mark(/*timed=*/true);
+  issued.span.start = Timeline::now();
   task.body();
-  if (options.tier == Tier::kDevice) task.done->on_device = backend_.mark(options.timed);
-  if (started) {
-    unsummed_.emplace_back(std::move(started), task.done);
-  } else {
-    busy_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-}
-
-double Stream::busy_seconds() {
-  for (const auto& [start, end] : unsummed_) busy_seconds_ += end->on_device->seconds_since(*start);
-  unsummed_.clear();
-  return busy_seconds_;
+  issued.span.end = Timeline::now();
+  if (device_queue) issued.ended = task.done->on_device = backend_.mark(/*timed=*/true);
+  timeline_.record(std::move(issued));
 }
 
 void Stream::work(const Options& options) {
@@ -152,17 +152,20 @@ void Stream::work(const Options& options) {
 }
 
 Streams::Streams(Backend& backend, int threads)
-    : compute(backend, failure_, options("compute", Tier::kDevice, threads, /*timed=*/true)),
-      exchange(backend, failure_, options("exchange", Tier::kDevice, 1)),
-      upload(backend, failure_, options("upload", Tier::kDevice, 1)),
-      download(backend, failure_, options("download", Tier::kDevice, 1)),
-      host(backend, failure_, options("host", Tier::kHost, threads)),
-      disk_read(backend, failure_, options("disk read", Tier::kHost, 1)),
-      disk_write(backend, failure_, options("disk write", Tier::kHost, 1)) {}
+    : timeline(backend),
+      compute(backend, failure_, timeline, options("compute", Tier::kDevice, threads, {Phase::kForward, "forward"})),
+      exchange(backend, failure_, timeline,
+               options("exchange", Tier::kDevice, 1, {Phase::kWaitingForRanks, "collective"})),
+      upload(backend, failure_, timeline, options("upload", Tier::kDevice, 1, kCopy)),
+      download(backend, failure_, timeline, options("download", Tier::kDevice, 1, kCopy)),
+      host(backend, failure_, timeline, options("host", Tier::kHost, threads, {Phase::kUpdate, "host arithmetic"})),
+      disk_read(backend, failure_, timeline, options("disk read", Tier::kHost, 1, kCopy)),
+      disk_write(backend, failure_, timeline, options("disk write", Tier::kHost, 1, kCopy)) {}
 
 void Streams::synchronize(const Event& event) const {
   event.wait(/*on_device_queue=*/false);
   if (const std::exception_ptr error = failure_.get()) std::rethrow_exception(error);
+  timeline.trim();
 }
 
 Event Streams::everything() const {

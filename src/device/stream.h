@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "device/backend.h"
+#include "device/timeline.h"
 
 namespace shardfit {
 
@@ -39,7 +40,7 @@ class Event {
     const Stream* stream = nullptr;
     int64_t sequence = 0;
     std::atomic<bool> issued = false;
-    std::unique_ptr<DeviceMarker> on_device;  // Set before `issued`.
+    std::shared_ptr<DeviceMarker> on_device;  // Set before `issued`.
   };
 
   void wait(bool on_device_queue) const;
@@ -70,27 +71,31 @@ class Stream {
     const char* name = "";
     Tier tier = Tier::kDevice;  // Where the operands of its ops must live.
     int threads = 1;
-    bool timed = false;
+    Activity activity;                         // Of its tasks, until set_activity().
     std::optional<std::uint64_t> jitter_seed;  // Delays tasks at random, to expose a missing wait.
   };
 
-  Stream(Backend& backend, Failure& failure, const Options& options);
+  Stream(Backend& backend, Failure& failure, Timeline& timeline, const Options& options);
   ~Stream();  // Finishes what is queued.
 
   // Queues `task` behind this stream's earlier ones, to start once `after` has fired. For one submitting thread.
-  Event run(Event after, std::function<void()> task);
+  Event run(Event after, std::function<void()> task) { return run(activity_, std::move(after), std::move(task)); }
+  Event run(Activity activity, Event after, std::function<void()> task);
+
+  // For the tasks that are submitted from now on without one.
+  void set_activity(Activity activity) { activity_ = activity; }
 
   const Event& last() const { return last_; }
 
-  // The time that a timed stream's tasks have taken so far, waits left out. Only while it is idle, and now and then:
-  // on a GPU it holds two events for each task since the last call.
-  double busy_seconds();
+  // The time that its tasks took up to the last Timeline::settle(), waits left out.
+  double busy_seconds() const { return timeline_.busy_seconds(lane_); }
 
  private:
   struct Task {
     Event after;
     std::function<void()> body;
     std::shared_ptr<Event::Mark> done;
+    Span span;
   };
 
   std::optional<Task> next_task();
@@ -101,10 +106,11 @@ class Stream {
 
   Backend& backend_;
   Failure& failure_;
+  Timeline& timeline_;
+  const int lane_;
+  Activity activity_;
   int64_t submitted_ = 0;
   Event last_;
-  double busy_seconds_ = 0;
-  std::vector<std::pair<std::unique_ptr<DeviceMarker>, std::shared_ptr<Event::Mark>>> unsummed_;  // Start and end.
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Task> queue_;
@@ -126,6 +132,7 @@ class Streams {
   Failure failure_;
 
  public:
+  mutable Timeline timeline;
   Stream compute;
   Stream exchange;  // Collectives, which all ranks must issue in one order, and the casts and sums next to them.
   Stream upload;    // Host to device.

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
+#include "plan/buffers.h"
+
 namespace shardfit {
 namespace {
 
 constexpr double kNormEpsilon = 1e-6;  // As in torch's clip_grad_norm_ and in DeepSpeed.
-
-int64_t leading_on_device(const TieredArray& array, Range range) {
-  return overlap(range, array.range_of(Tier::kDevice)).size();
-}
+constexpr Activity kUpdate{Phase::kUpdate, "AdamW"};
 
 }  // namespace
 
@@ -20,69 +19,128 @@ Optimizer::Optimizer(const RankContext& context, Weights& weights, const Gradien
       gradients_(gradients),
       settings_(settings),
       first_moments_(context.memory.array("first_moments", DType::kFloat32)),
-      second_moments_(context.memory.array("second_moments", DType::kFloat32)) {}
+      second_moments_(context.memory.array("second_moments", DType::kFloat32)) {
+  const Tensor ring = context.memory.buffer("update_ring", at::kFloat);
+  if (ring.numel() == 0) return;
+  for (const Tensor& slot : ring.view({kUpdateSlots, kOperands, -1}).unbind()) ring_.push_back({slot, {}});
+}
 
-void Optimizer::update(double learning_rate, double gradient_norm) {
+void Optimizer::update(double learning_rate, double gradient_norm, double loss_scale) {
   const double limit = settings_.max_grad_norm;
+  const double clipping = limit > 0 ? std::min(1.0, limit / (gradient_norm + kNormEpsilon)) : 1.0;
   const ops::AdamStep step{.learning_rate = learning_rate,
                            .beta1 = settings_.beta1,
                            .beta2 = settings_.beta2,
                            .epsilon = settings_.epsilon,
                            .weight_decay = settings_.weight_decay,
-                           .gradient_scale = limit > 0 ? std::min(1.0, limit / (gradient_norm + kNormEpsilon)) : 1.0,
+                           .gradient_scale = clipping / loss_scale,
                            .step = ++updates_};
   // All updates are queued before any gather, so that the host's share does not wait in line behind one.
-  std::vector<Event> updated(context_.sharding.group_count());
+  std::vector<Updated> updated(context_.sharding.group_count());
   for (int group = 0; group < std::ssize(updated); ++group) updated[group] = update_group(group, step);
-  for (int group = 0; group < std::ssize(updated); ++group) weights_.publish(group, updated[group]);
+  for (int group = 0; group < std::ssize(updated); ++group) {
+    weights_.publish(group, updated[group].done, updated[group].rounded);
+  }
 }
 
-Event Optimizer::update_group(int group, const ops::AdamStep& step) {
-  const TieredArray& masters = weights_.masters();
-  const TieredArray& gradients = gradients_.stored();
-  const Range in_masters = weights_.owned_masters(group);
-  const Range in_gradients = gradients_.owned_range(group);
+Optimizer::Updated Optimizer::update_group(int group, const ops::AdamStep& step) {
   const Range in_moments = context_.sharding.owned_in(/*whole_groups=*/false, group);
-  const Range resident{0, std::min({leading_on_device(masters, in_masters), leading_on_device(gradients, in_gradients),
-                                    leading_on_device(first_moments_, in_moments)})};
+  const Sources sources{{{&weights_.masters(), weights_.owned_masters(group).begin},
+                         {&first_moments_, in_moments.begin},
+                         {&second_moments_, in_moments.begin},
+                         {&gradients_.stored(), gradients_.owned_range(group).begin}}};
+  const int64_t elements = in_moments.size();
+  int64_t resident = elements;
+  for (const auto& [array, start] : sources) {
+    resident = std::min(resident, overlap({start, start + elements}, array->range_of(Tier::kDevice)).size());
+  }
 
   Event done;
-  if (resident.size() > 0) {
-    const Operands operands{masters.view(Tier::kDevice, resident.shifted(in_masters.begin)),
-                            first_moments_.view(Tier::kDevice, resident.shifted(in_moments.begin)),
-                            second_moments_.view(Tier::kDevice, resident.shifted(in_moments.begin)),
-                            gradients.view(Tier::kDevice, resident.shifted(in_gradients.begin))};
-    done = context_.streams.compute.run({}, [this, group, operands, step] { apply(group, 0, operands, step); });
+  if (resident > 0) {
+    Operands operands;
+    for (int i = 0; i < kOperands; ++i) {
+      operands[i] = sources[i].array->view(Tier::kDevice, Range{0, resident}.shifted(sources[i].start));
+    }
+    done = queue_on_device(group, 0, operands, {}, step);
   }
+  const bool on_host = ring_.empty();
+  const int64_t at_once = on_host ? context_.mover.loan_elements() : ring_.front().tensor.size(1);
+  for (const Range chunk : chunks_of({resident, elements}, at_once)) {
+    done += on_host ? update_on_host(group, sources, chunk, step) : update_on_device(group, sources, chunk, step);
+  }
+  if (!weights_.rounded_share(group).defined()) return {done};
+  return {done, on_host ? resident : elements};
+}
 
-  Mover& mover = context_.mover;
-  for (const Range chunk : chunks_of({resident.end, in_masters.size()}, mover.loan_elements())) {
-    const std::array loans = {
-        mover.borrow(masters, chunk.shifted(in_masters.begin), Mover::Access::kReadWrite, {}),
-        mover.borrow(first_moments_, chunk.shifted(in_moments.begin), Mover::Access::kReadWrite, {}),
-        mover.borrow(second_moments_, chunk.shifted(in_moments.begin), Mover::Access::kReadWrite, {}),
-        mover.borrow(gradients, chunk.shifted(in_gradients.begin), Mover::Access::kRead, {})};
-    Event ready;
-    for (const Mover::Loan& loan : loans) ready += loan.ready;
-    const Operands operands{loans[0].tensor, loans[1].tensor, loans[2].tensor, loans[3].tensor};
-    const Event applied = context_.streams.host.run(
-        ready, [this, group, chunk, operands, step] { apply(group, chunk.begin, operands, step); });
-    for (const Mover::Loan& loan : loans) done += mover.give_back(loan, applied);
+Event Optimizer::queue_on_device(int group, int64_t offset, const Operands& operands, const Event& after,
+                                 const ops::AdamStep& step) {
+  return context_.streams.compute.run(kUpdate, after, [=, this, rounded = weights_.rounded_share(group)] {
+    apply(group, offset, operands, rounded, step);
+  });
+}
+
+Event Optimizer::update_on_host(int group, const Sources& sources, Range chunk, const ops::AdamStep& step) {
+  std::array<Mover::Loan, kOperands> loans;
+  Operands operands;
+  Event ready;
+  for (int i = 0; i < kOperands; ++i) {
+    const Mover::Access access = i == kGradient ? Mover::Access::kRead : Mover::Access::kReadWrite;
+    loans[i] = context_.mover.borrow(*sources[i].array, chunk.shifted(sources[i].start), access, {});
+    operands[i] = loans[i].tensor;
+    ready += loans[i].ready;
   }
+  const Event applied = context_.streams.host.run(
+      kUpdate, ready, [this, group, chunk, operands, step] { apply(group, chunk.begin, operands, {}, step); });
+  Event done;
+  for (const Mover::Loan& loan : loans) done += context_.mover.give_back(loan, applied);
   return done;
 }
 
-// The operands start `offset` elements into this rank's share of the group.
-void Optimizer::apply(int group, int64_t offset, const Operands& operands, const ops::AdamStep& step) const {
-  const Range covered = Range{0, operands.masters.numel()}.shifted(context_.sharding.owned(group).begin + offset);
+// What lies on the device is used where it is.
+Event Optimizer::update_on_device(int group, const Sources& sources, Range chunk, const ops::AdamStep& step) {
+  Lease slot = std::move(ring_.front());
+  ring_.pop_front();
+  Operands operands;
+  Event ready;
+  for (int i = 0; i < kOperands; ++i) {
+    const TieredArray& array = *sources[i].array;
+    const Range range = chunk.shifted(sources[i].start);
+    if (array.holds(Tier::kDevice, range)) {
+      operands[i] = array.view(Tier::kDevice, range);
+    } else {
+      operands[i] = slot.tensor.select(0, i).view(array.type()).narrow(0, 0, range.size());
+      ready += context_.mover.fetch(operands[i], array, range, slot.ready);
+    }
+  }
+  const Event applied = queue_on_device(group, chunk.begin, operands, ready, step);
+  Event done = applied;
+  for (int i = 0; i < kGradient; ++i) {
+    done += context_.mover.store(*sources[i].array, chunk.shifted(sources[i].start), operands[i], applied);
+  }
+  slot.ready += done;
+  ring_.push_back(std::move(slot));
+  return done;
+}
+
+// The operands start `offset` elements into this rank's share of the group. `rounded` is the 16-bit copy of that
+// whole share, or undefined.
+void Optimizer::apply(int group, int64_t offset, const Operands& operands, const Tensor& rounded,
+                      const ops::AdamStep& step) const {
+  const auto& [masters, first_moment, second_moment, gradient] = operands;
+  const Range covered = Range{0, masters.numel()}.shifted(context_.sharding.owned(group).begin + offset);
   for (const Segment& segment : context_.sharding.groups()[group].segments) {
     const Range part = overlap(covered, {segment.offset, segment.offset + segment.elements}).shifted(-covered.begin);
     if (part.size() == 0) continue;
     ops::AdamStep own = step;
     own.learning_rate *= segment.rate;
     if (!segment.decay && !settings_.decay_everything) own.weight_decay = 0;
-    ops::adamw(slice(operands.masters, part), slice(operands.first_moment, part), slice(operands.second_moment, part),
-               slice(operands.gradient, part), own);
+    if (rounded.defined()) {
+      ops::adamw_and_cast(slice(rounded, part.shifted(offset)), slice(masters, part), slice(first_moment, part),
+                          slice(second_moment, part), slice(gradient, part), own);
+    } else {
+      ops::adamw(slice(masters, part), slice(first_moment, part), slice(second_moment, part), slice(gradient, part),
+                 own);
+    }
   }
 }
 

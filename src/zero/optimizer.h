@@ -1,8 +1,11 @@
 // AdamW on this rank's share of the masters.
 //
-// The device updates what it holds all the state of. The host's cores update the rest at the same time, a chunk at a
-// time, with the copies of the chunks before and after it under way.
+// The device updates what it holds all the state of. The rest goes a chunk at a time, with the copies of the chunks
+// before and after it under way: to the host's cores, or through the device if the plan has an "update_ring".
 #pragma once
+
+#include <array>
+#include <deque>
 
 #include "config/job.h"
 #include "ops/ops.h"
@@ -18,20 +21,41 @@ class Optimizer {
 
   int64_t updates() const { return updates_; }
 
+  // For checkpoints. Each holds this rank's shard of every group. No update may be under way.
+  const TieredArray& first_moments() const { return first_moments_; }
+  const TieredArray& second_moments() const { return second_moments_; }
+  void set_updates(int64_t updates) { updates_ = updates; }
+
   // Clips by the global `gradient_norm`, which is finite, and queues the update. Every stream must be idle: that is so
   // once the norm is known. Each group is published as it is done, so the next step can start before the last is.
-  void update(double learning_rate, double gradient_norm);
+  // The stored gradients are `loss_scale` times the true ones; the norm is that of the true ones.
+  void update(double learning_rate, double gradient_norm, double loss_scale = 1);
 
  private:
-  struct Operands {
-    Tensor masters;
-    Tensor first_moment;
-    Tensor second_moment;
-    Tensor gradient;
+  // Masters, first moments, second moments and gradients.
+  static constexpr int kOperands = 4;
+  static constexpr int kGradient = 3;
+  using Operands = std::array<Tensor, kOperands>;
+
+  // Where this rank's share of a group starts in an array.
+  struct Source {
+    const TieredArray* array;
+    int64_t start;
+  };
+  using Sources = std::array<Source, kOperands>;
+
+  struct Updated {
+    Event done;
+    int64_t rounded = 0;  // The leading elements whose 16-bit copy the update itself has written.
   };
 
-  Event update_group(int group, const ops::AdamStep& step);
-  void apply(int group, int64_t offset, const Operands& operands, const ops::AdamStep& step) const;
+  Updated update_group(int group, const ops::AdamStep& step);
+  Event queue_on_device(int group, int64_t offset, const Operands& operands, const Event& after,
+                        const ops::AdamStep& step);
+  Event update_on_host(int group, const Sources& sources, Range chunk, const ops::AdamStep& step);
+  Event update_on_device(int group, const Sources& sources, Range chunk, const ops::AdamStep& step);
+  void apply(int group, int64_t offset, const Operands& operands, const Tensor& rounded,
+             const ops::AdamStep& step) const;
 
   RankContext context_;
   Weights& weights_;
@@ -39,6 +63,7 @@ class Optimizer {
   OptimizerSettings settings_;
   TieredArray first_moments_;
   TieredArray second_moments_;
+  std::deque<Lease> ring_;  // fp32 slots of [kOperands, chunk], the next to be used first. May be empty.
   int64_t updates_ = 0;
 };
 
