@@ -1,10 +1,11 @@
-// `plan` and `estimate`: what a job needs, without running it.
+// `plan`: what a job needs, without running it.
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "base/error.h"
+#include "base/events.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/absent_data.h"
@@ -12,14 +13,10 @@
 #include "cli/inputs.h"
 #include "cli/job_checks.h"
 #include "cli/preparation.h"
-#include "hub/estimate.h"
-#include "report/own_estimate.h"
 #include "report/plan_report.h"
 
 namespace shardfit {
 namespace {
-
-constexpr int64_t kMostGpus = 100'000;
 
 int ranks_to_plan_for(const ResourceSettings& resources) {
   return resources.gpus.empty() ? local_rank_count(resources)
@@ -89,10 +86,6 @@ void forget_absent_data(Job& job, bool has_tokenizer) {
 
 // What a run would refuse or warn of, although it has no bearing on whether the job fits.
 void warn_of_the_run(const Job& job, const Workload& workload, int ranks, std::vector<std::string>& warnings) {
-  if (job.compute == DType::kFloat16) {
-    warnings.emplace_back(
-        "this job computes in fp16, which can be planned but not trained yet. Use bf16 or else fp32.");
-  }
   if (!workload.assumed) {
     if (const auto problem = lacks_negatives(job, workload.train_examples, ranks)) warnings.push_back(*problem);
   }
@@ -129,24 +122,9 @@ int plan_command(Arguments arguments) {
   log_remarks(inputs.notes(), plan.warnings);
   if (with_origins && as_json) log_line(describe_origins(job));
   if (with_origins && !as_json) print_result(describe_origins(job) + "\n");
+  if (as_json) publish_event(EventKind::kText, plan_text(plan, prepared.spec));
   print_result(as_json ? plan_json(plan) : plan_text(plan, prepared.spec));
   return plan.fits ? kExitDone : kExitDoesNotFit;
-}
-
-int estimate_command(Arguments arguments) {
-  const auto gpus = static_cast<int>(take_number(arguments, "num_gpus_per_node", 1, kMostGpus, 1));
-  const auto nodes = static_cast<int>(take_number(arguments, "num_nodes", 1, kMostGpus, 1));
-  const auto stage = static_cast<int>(take_number(arguments, "stage", 2, 3, 3));
-  if (arguments.size() != 1 || arguments[0].starts_with("--")) {
-    const auto option = std::ranges::find_if(arguments, [](const std::string& word) { return word.starts_with("--"); });
-    throw UserError(fmt::format("{}. Run `shardfit estimate --help`.",
-                                option == arguments.end() ? "estimate takes one model, as a folder or a Hugging Face id"
-                                                          : "estimate has no option " + in_quotes(*option)));
-  }
-  const ModelSpec spec = read_model_spec(locate({arguments[0]}, ModelFiles::kConfig) / "config.json");
-  print_result(deepspeed_estimate(spec, stage, gpus, nodes) + "\n" + explain_estimate(spec, stage, gpus, nodes) + "\n" +
-               own_estimate(spec, stage, gpus, nodes));
-  return kExitDone;
 }
 
 }  // namespace shardfit

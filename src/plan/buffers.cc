@@ -5,6 +5,7 @@
 
 #include "base/scratch.h"
 #include "plan/reserve.h"
+#include "plan/timing.h"
 
 namespace shardfit {
 namespace {
@@ -75,6 +76,9 @@ class Lister {
     if (!gradients_in_place) transfer("gradient_ring", Tier::kDevice, kFloat * group * kRingSlots);
     if (inputs_.kind == DeviceKind::kCpu && placement_.ranks > 1) {
       transfer("received_shard", Tier::kDevice, kFloat * (group / placement_.ranks));
+    }
+    if (rank_.streamed_update) {  // A slot holds a chunk of the masters, of both moments and of the gradients.
+      transfer("update_ring", Tier::kDevice, kFloat * (4 * streamed_chunk(inputs_.kind, rank_)) * kUpdateSlots);
     }
 
     // Loading and saving pass through the staging slots too. A slot is large enough to reach its link's full rate.

@@ -37,8 +37,10 @@ constexpr int64_t kRingSlots = 2;
 constexpr int64_t kInputRingSlots = 3;
 // The host update holds up to four slots, while one set fills and another drains.
 constexpr int64_t kStagingSlots = 12;
+// State that the device updates for the host is on its way up, or being updated, or on its way down.
+constexpr int64_t kUpdateSlots = 3;
 // The fp64 sums that each rank shares at the end of a step.
-constexpr int64_t kSumsPerRank = 8;
+constexpr int64_t kSumsPerRank = 24;
 
 // The int32 indices of a sweep: each token's position, second position, dropout key, and place and id in its tile.
 constexpr int64_t kIndicesPerToken = 5;

@@ -164,12 +164,13 @@ void Cluster::judge(Outcome& outcome) const {
   }
 }
 
-double Cluster::seconds(const Outcome& outcome, const StepShape& shape) const {
-  double slowest = 0;
+StepEstimate Cluster::estimate(const Outcome& outcome, const StepShape& shape) const {
+  StepEstimate slowest;
   for (std::size_t index = 0; index < rank_sets_.size(); ++index) {
-    slowest = std::max(
-        slowest, step_seconds(inputs_of(rank_sets_[index].rank), outcome.placement, outcome.ranks[index].placement,
-                              problem_.demand, shape, hardware_.nodes.size() > 1));
+    const StepEstimate own =
+        estimate_step(inputs_of(rank_sets_[index].rank), outcome.placement, outcome.ranks[index].placement,
+                      problem_.demand, shape, hardware_.nodes.size() > 1);
+    if (own.seconds > slowest.seconds) slowest = own;
   }
   return slowest;
 }

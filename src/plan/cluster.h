@@ -53,7 +53,8 @@ class Cluster {
 
   const RankPlan& plan_of(const Outcome& outcome, int rank) const { return outcome.ranks[set_of_rank_[rank]]; }
   NodeUse use_of(const Outcome& outcome, int node) const;
-  double seconds(const Outcome& outcome, const StepShape& shape) const;  // Of the slowest rank.
+  StepEstimate estimate(const Outcome& outcome, const StepShape& shape) const;  // Of the slowest rank.
+  double seconds(const Outcome& outcome, const StepShape& shape) const { return estimate(outcome, shape).seconds; }
 
  private:
   // Equal ranks of equal nodes.

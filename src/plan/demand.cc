@@ -43,12 +43,15 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
   RowTotals fullest_totals;
   double most_flops = 0;
   double head_flops = 0;
+  double attention_flops = 0;
   for (const RowList& share : shares) {
     RowTotals sum;
     double flops = 0;
+    double pairs = 0;
     for (const int64_t row : share) {
       sum = {sum.tokens + sizes[row].tokens, sum.targets + sizes[row].targets, sum.rows + 1};
       flops += cost.of(sizes[row]) * scale;
+      pairs += static_cast<double>(sizes[row].tokens) * sizes[row].tokens;
     }
     sum = {scaled(sum.tokens, scale), scaled(sum.targets, scale), scaled(sum.rows, scale)};
     RowTotals& most = demand.largest_share;
@@ -60,10 +63,12 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
     if (flops > most_flops) {
       most_flops = flops;
       head_flops = cost.per_target * sum.targets;
+      attention_flops = cost.per_token_pair * pairs * scale;
     }
   }
   demand.tokens += fullest_totals.tokens;
   demand.layer_flops += most_flops - head_flops;
+  demand.attention_flops += attention_flops;
   demand.head_flops += head_flops;
 
   if (sample) {
@@ -130,7 +135,7 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
   const bool embedding = job.data.task == Task::kEmbedding;
   if (embedding) demand.vectors = count_vectors(workload, demand.rows_per_step, ranks);
   if (embedding && !job.embedding.whole_step)
-    demand.batches = ceil_div(demand.rows_per_step, job.batch.rows_per_rank * ranks);
+    demand.batches = ceil_div(demand.rows_per_step, job.batch.rows_per_rank * job.batch.batch_ranks(ranks));
   demand.longest_row = demand.most_targets = 1;
   for (const std::vector<RowSize>* rows : {&workload.train, &workload.evaluation}) {
     for (const RowSize row : *rows) {
@@ -149,7 +154,7 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
     dealt += add_step(workload.train, std::move(rows), ranks, layout.cost, sample, demand);
     if (sample) sampled += std::ssize(demand.sample.back().rows);
   }
-  for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.head_flops}) *sum /= steps;
+  for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *sum /= steps;
   return demand;
 }
 
@@ -175,6 +180,8 @@ StepShape shape_of(const Demand& demand, const SweepLimits& limits) {
   }
   shape.sweeps /= std::ssize(demand.sample);
   shape.passes = shape.sweeps;
+  if (limits.pass_tokens < limits.tokens)
+    shape.passes = std::max(shape.sweeps, count_passes(demand, limits.pass_tokens));
   return shape;
 }
 

@@ -38,6 +38,7 @@ struct Demand {
   // Means over those steps, of the rank that has the most to do.
   double tokens = 0;
   double layer_flops = 0;
+  double attention_flops = 0;  // A part of layer_flops.
   double head_flops = 0;
 };
 
@@ -58,7 +59,6 @@ struct StepShape {
   int64_t most_sweeps = 1;
 };
 
-// For limits whose sweeps are one pass each.
 StepShape shape_of(const Demand& demand, const SweepLimits& limits);
 
 // Sweeps from a whole share down to the longest row, each with passes from `longest_pass` down to that row.

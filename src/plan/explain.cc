@@ -139,6 +139,9 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
   } else {
     reasons.push_back(stage_reason(job, plan.placement));
     reasons.push_back(offload_reason(job, plan));
+    if (std::ranges::any_of(plan.ranks, [](const RankPlan& rank) { return rank.placement.streamed_update; })) {
+      reasons.emplace_back("The device updates the offloaded state too, which is faster here than the host's cores.");
+    }
     if (plan.placement.gradient == DType::kBFloat16) {
       reasons.emplace_back(job.zero.gradient_dtype == DType::kBFloat16
                                ? "Gradients are stored as bf16, as grad_accum_dtype asks."
@@ -171,7 +174,7 @@ std::vector<std::string> list_warnings(const Problem& problem, const Plan& plan)
   if (hardware.kind == DeviceKind::kCuda) {
     const RankHardware oldest = std::ranges::min(hardware.ranks, {}, &RankHardware::compute_capability);
     if (job.compute == DType::kBFloat16 && !has_bf16(oldest.compute_capability)) {
-      warnings.push_back(fmt::format("The {} has no bf16 arithmetic. Use fp32 on it.", oldest.name));
+      warnings.push_back(fmt::format("The {} has no bf16 arithmetic. Use fp16 or fp32 on it.", oldest.name));
     }
     if (oldest.compute_capability < 75) {
       warnings.push_back(fmt::format("The {} needs torch's CUDA 12 build: the CUDA 13 one has no code for sm{}.",
@@ -190,7 +193,7 @@ std::vector<std::string> list_warnings(const Problem& problem, const Plan& plan)
     if (plan.output_disk > free) {
       warnings.push_back(
           fmt::format("The model and its checkpoints will take {}, but the output folder's disk has {} for them. Lower "
-                      "save_total_limit, raise save_steps, or set save_strategy to \"no\".",
+                      "save_total_limit, raise save_steps, set save_only_model, or set save_strategy to \"no\".",
                       format_bytes(plan.output_disk), format_bytes(free)));
     }
   }

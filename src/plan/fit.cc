@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "plan/timing.h"
+
 namespace shardfit {
 namespace {
 
@@ -11,6 +13,9 @@ constexpr Bytes kFloat = size_of(DType::kFloat32);
 
 // The offloaded share of the state may jump by one part in this many.
 constexpr int64_t kJumpParts = 200;
+
+// The host's update runs beside the next forward, which the time model leaves out. So streaming must be clearly faster.
+constexpr double kStreamingMargin = 1.1;
 
 struct StateArray {
   Spread RankPlacement::*spread;
@@ -121,6 +126,7 @@ RankPlacement RankFitter::fit_device(SpillOrder order, bool gradual) const {
     if (excess(rank) >= over) rank.host_inputs = 0;  // Too few layers to pay for their ring.
     rank = offload_excess(rank, order);
     if (excess(rank).count > 0) return rank;
+    if (gradual) rank = choose_updater(rank, order);
     if (gradual && order == SpillOrder::kMomentsFirst && rank.moments.offloaded()) rank = anticipate_ring(rank);
   }
   use_leftover(rank);
@@ -135,6 +141,16 @@ RankPlacement RankFitter::offload_excess(RankPlacement rank, SpillOrder order) c
     if (!moved) break;
   }
   return rank;
+}
+
+// Streaming the offloaded state through the device costs a ring there, and so a little more offload.
+RankPlacement RankFitter::choose_updater(const RankPlacement& on_host, SpillOrder order) const {
+  RankPlacement streamed = on_host;
+  streamed.streamed_update = true;
+  const double limit = update_seconds(inputs_, placement_, on_host) / kStreamingMargin;
+  if (update_seconds(inputs_, placement_, streamed) >= limit) return on_host;
+  streamed = offload_excess(streamed, order);
+  return excess(streamed).count <= 0 && update_seconds(inputs_, placement_, streamed) < limit ? streamed : on_host;
 }
 
 // The first block of an array to leave can cost a whole ring, which in a small model is several percent of the state.

@@ -30,7 +30,8 @@ class RankFitter {
 
   // Moves to the host what exceeds the device's budget: layer inputs, then state. Spends what is left on keeping logits
   // and activations. If even the barest placement exceeds the budget, returns that.
-  // With `gradual`, a little more state may leave, so that the offloaded share does not jump as the budget shrinks.
+  // With `gradual`, a little more state may leave, so that the offloaded share does not jump as the budget shrinks,
+  // or to make room for a streamed update where that is faster.
   RankPlacement fit_device(SpillOrder order, bool gradual) const;
 
   // Moves from the host to disk, moments first and layer inputs last, until the host's need is within `limit` or
@@ -43,6 +44,7 @@ class RankFitter {
  private:
   Bytes excess(const RankPlacement& rank) const;
   RankPlacement offload_excess(RankPlacement rank, SpillOrder order) const;
+  RankPlacement choose_updater(const RankPlacement& on_host, SpillOrder order) const;
   RankPlacement anticipate_ring(const RankPlacement& rank) const;
   void use_leftover(RankPlacement& rank) const;
 

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "plan/buffers.h"
+#include "plan/calibration.h"
 #include "plan/cards.h"
 #include "plan/gpu_probe.h"
 #include "plan/machine.h"
@@ -167,6 +168,8 @@ Hardware probe_hardware(const Job& job, int local_ranks) {
       card.taken_by_others = gpu.total - gpu.free;
     }
   }
+
+  calibrate(hardware, calibration_folder(), job.resources.offload_dir);
 
   NodeHardware& node = hardware.nodes.emplace_back();
   node.memory = available_memory();

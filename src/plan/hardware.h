@@ -11,7 +11,7 @@ namespace shardfit {
 
 // For the time model. FLOP and bytes, per second, for one rank.
 struct Rates {
-  double fp32_flops = 0;
+  double fp32_flops = 0;  // Large matrix products.
   double half_flops = 0;
   double memory = 0;       // The device's own memory.
   double link = 0;         // To the other ranks of its node, one way.
@@ -19,6 +19,12 @@ struct Rates {
   double host_copy = 0;    // Between device and pinned host memory, one way.
   double host_memory = 0;  // What this rank's cores stream.
   double disk = 0;
+  double fp32_attention_flops = 0;  // Counting the causal half only.
+  double half_attention_flops = 0;
+  double collective_seconds = 0;  // What the smallest one takes.
+  double fp32_peak_flops = 0;     // A card's published peak. 0 on a CPU, whose peak is its rate of matrix products.
+  double half_peak_flops = 0;
+  bool measured = false;  // By `shardfit doctor`, on this hardware.
 
   friend bool operator==(const Rates&, const Rates&) = default;
 };

@@ -64,6 +64,7 @@ struct RankPlacement {
   // The inputs of the first `disk_inputs` layers wait on disk, and of the next `host_inputs` on the host.
   int64_t disk_inputs = 0;
   int64_t host_inputs = 0;
+  bool streamed_update = false;  // Offloaded state passes through the device to be updated, and not the host's cores.
 
   std::array<Spread, 5> state() const { return {masters, replica, gradients, moments, frozen}; }
   int64_t offloaded_inputs() const { return disk_inputs + host_inputs; }

@@ -28,7 +28,15 @@ int64_t checkpoints_at_once(const OutputSettings& output, const Demand& demand) 
                        : steps < 1                               ? std::ceil(steps * demand.total_steps)
                                                                  : std::floor(steps);
   const auto saves = static_cast<int64_t>(std::ceil(demand.total_steps / std::max(every, 1.0)));
-  return output.save_total_limit > 0 && output.save_total_limit < saves ? output.save_total_limit + 1 : saves;
+  if (output.save_total_limit <= 0) return saves;
+  const int64_t kept = std::max<int64_t>(output.save_total_limit, output.best_metric.empty() ? 1 : 2);
+  return std::min(kept + 1, saves);
+}
+
+// The model, both moments, and the masters unless the model's fp32 weights are those.
+Bytes checkpoint_bytes(const Problem& problem) {
+  const int64_t arrays = problem.job.output.save_only_model ? 0 : problem.job.compute == DType::kFloat32 ? 2 : 3;
+  return saved_model_bytes(problem) + size_of(DType::kFloat32) * (arrays * problem.layout.trained.parameters);
 }
 
 }  // namespace
@@ -42,8 +50,18 @@ Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t c
           .assumed = true};
 }
 
+double peak_flops(const Plan& plan) {
+  const bool fp32 = plan.placement.compute == DType::kFloat32;
+  double sum = 0;
+  for (const RankHardware& rank : plan.hardware.ranks) {
+    const Rates& rates = rank.rates;
+    sum += fp32 ? std::max(rates.fp32_peak_flops, rates.fp32_flops) : std::max(rates.half_peak_flops, rates.half_flops);
+  }
+  return sum;
+}
+
 Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware,
-               const Tuning& tuning) {
+               const Tuning& tuning, const std::optional<Placement>& earlier) {
   const int ranks = static_cast<int>(hardware.ranks.size());
   const ModelLayout layout = lay_out(spec, ranks, tuning);
   const Demand demand = measure_demand(job, layout, workload, ranks);
@@ -58,7 +76,10 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
 
   plan.hardware = divide_pool(problem, hardware, job.resources.exact_placement);
   const Cluster cluster(problem, plan.hardware);
-  const auto [outcome, shape] = job.resources.exact_placement ? literal : search(cluster);
+  const Choice fresh = job.resources.exact_placement ? literal : search(cluster);
+  const std::optional<Choice> kept =
+      earlier && !job.resources.exact_placement ? choose_again(cluster, *earlier, fresh.outcome) : std::nullopt;
+  const auto& [outcome, shape] = kept ? *kept : fresh;
   plan.fits = outcome.fits;
   plan.placement = outcome.placement;
   for (int rank = 0; rank < ranks; ++rank) plan.ranks.push_back(cluster.plan_of(outcome, rank));
@@ -71,13 +92,18 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
   plan.layers = spec.layers;
   plan.parameters = layout.trained.parameters + layout.frozen.parameters;
   plan.trainable_parameters = layout.trained.parameters;
-  const int64_t copies = checkpoints_at_once(job.output, demand) + (job.output.result_in_checkpoint ? 0 : 1);
-  plan.output_disk = capped_product(saved_model_bytes(problem), std::max<int64_t>(copies, 1));
+  plan.checkpoint_disk = checkpoint_bytes(problem);
+  const int64_t checkpoints = checkpoints_at_once(job.output, demand);
+  plan.output_disk = job.output.result_in_checkpoint
+                         ? capped_product(plan.checkpoint_disk, std::max<int64_t>(checkpoints, 1))
+                         : capped_product(plan.checkpoint_disk, checkpoints) + saved_model_bytes(problem);
   plan.offloaded_fraction = outcome.offloaded_fraction;
   plan.sweeps = shape.most_sweeps;
-  plan.step_seconds = cluster.seconds(outcome, shape);
+  plan.estimate = cluster.estimate(outcome, shape);
+  plan.step_seconds = plan.estimate.seconds;
 
   plan.reasons = list_reasons(problem, plan, workload.assumed);
+  if (kept) plan.reasons.emplace_back("The stage and the sweeps are those of the checkpoint.");
   plan.warnings = list_warnings(problem, plan);
   if (!plan.fits) {
     plan.shortfalls = list_shortfalls(cluster, outcome);

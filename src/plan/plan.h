@@ -32,6 +32,17 @@ struct RankPlan {
   Bytes disk;
 };
 
+// What the time model expects of a mean step, on the slowest rank.
+struct StepEstimate {
+  double seconds = 0;
+  double arithmetic_seconds = 0;  // For how long each is busy. They overlap in part.
+  double collective_seconds = 0;
+  double collective_bytes = 0;  // Sent by one rank, which receives as many.
+  double copied_bytes = 0;      // Between device and host, both ways together.
+  double disk_bytes = 0;        // Read and written.
+  double tokens = 0;
+};
+
 struct Plan {
   bool fits = false;  // If not, the rest describes the placement that comes nearest.
   Hardware hardware;  // As given, except that a pooled node's RAM may be divided anew.
@@ -44,10 +55,12 @@ struct Plan {
   Bytes host;                     // Of the fullest node, the launcher included.
   Bytes offload_disk;             // Of the fullest node.
   Bytes output_disk;              // The model and the checkpoints that exist at one time.
+  Bytes checkpoint_disk;          // One checkpoint.
   double offloaded_fraction = 0;  // Of the bytes of weights, gradients and moments.
 
   int64_t sweeps = 0;                          // The most in any step that was sampled.
   double step_seconds = 0;                     // An estimate.
+  StepEstimate estimate;                       // What it is made of.
   std::optional<double> literal_step_seconds;  // The same for what the job's files say to the letter.
   bool literal_fits = false;
 
@@ -57,8 +70,13 @@ struct Plan {
   std::vector<std::string> alternatives;  // If it does not fit: the nearest settings that do, ready to paste.
 };
 
+// The FLOP per second of all ranks together, in the plan's compute type, that a run's "share of peak" is a share of.
+double peak_flops(const Plan& plan);
+
 // Deterministic, so every rank can make the same plan for itself.
+// `earlier` is a checkpoint's placement. Its stage, gradient type and limits fix the order of the arithmetic, and are
+// kept if they still suit the job and the memory.
 Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware,
-               const Tuning& tuning = {});
+               const Tuning& tuning = {}, const std::optional<Placement>& earlier = {});
 
 }  // namespace shardfit

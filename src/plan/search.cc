@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <limits>
 #include <optional>
 
 namespace shardfit {
@@ -152,6 +153,37 @@ Choice search(const Cluster& cluster) {
   keep_near_least(candidates, &Candidate::seconds, [](double least) { return least * kTimeSlack; });
   const Candidate best = std::ranges::min(candidates, {}, &Candidate::memory);
   return {cluster.fit(best.placement, best.order, /*gradual=*/true), *best.shape};
+}
+
+std::optional<Choice> choose_again(const Cluster& cluster, const Placement& earlier, const Outcome& fresh) {
+  const Job& job = cluster.problem().job;
+  const Demand& demand = cluster.problem().demand;
+  const SweepLimits& limits = earlier.limits;
+  if (earlier.stage < 0 || earlier.stage > 3 || earlier.stage != job.zero.stage.value_or(earlier.stage)) return {};
+  // These come from a file.
+  if (std::max({limits.tokens, limits.targets, limits.rows}) > std::numeric_limits<int32_t>::max()) return {};
+  if (limits.pass_tokens < demand.longest_row || limits.tokens < limits.pass_tokens ||
+      limits.targets < demand.most_targets || limits.rows < 1) {
+    return {};
+  }
+  Placement placement = base_placement(cluster, earlier.stage, limits);
+  if (earlier.gradient == DType::kBFloat16 && !job.zero.gradient_dtype && placement.narrow_gradients_possible()) {
+    placement.gradient = DType::kBFloat16;
+  }
+  if (placement.ranks != earlier.ranks || placement.compute != earlier.compute ||
+      placement.gradient != earlier.gradient) {
+    return {};
+  }
+
+  const StepShape shape = shape_of(demand, limits);
+  std::optional<Choice> best;
+  for (const SpillOrder order : {SpillOrder::kMomentsFirst, SpillOrder::kEvenly}) {
+    Outcome outcome = cluster.fit(placement, order, /*gradual=*/true);
+    if (!outcome.fits || outcome.offloaded_fraction > fresh.offloaded_fraction + kOffloadSlack) continue;
+    if (!best || cluster.seconds(outcome, shape) < cluster.seconds(best->outcome, shape))
+      best = {std::move(outcome), shape};
+  }
+  return best;
 }
 
 }  // namespace shardfit

@@ -23,4 +23,8 @@ struct Choice {
 // hardly more of it than must be. Among those, the fastest. If nothing fits, the leanest.
 Choice search(const Cluster& cluster);
 
+// The stage, gradient type and limits of `earlier`, with the tiers fitted afresh. Empty if the job no longer allows
+// them, or if they do not fit or offload more than `fresh`, the search's outcome.
+std::optional<Choice> choose_again(const Cluster& cluster, const Placement& earlier, const Outcome& fresh);
+
 }  // namespace shardfit

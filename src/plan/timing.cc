@@ -10,7 +10,8 @@ constexpr double kFloat = 4;
 // NOT MEASURED: rules of thumb.
 constexpr double kExposedShare = 0.1;         // Of the work that runs beside the longest, since overlap is never whole.
 constexpr double kGpuSecondsPerLayer = 2e-4;  // To launch the kernels of one layer, for one pass.
-constexpr double kSecondsPerCollective = 5e-5;
+constexpr double kSecondsPerHop = 2e-6;       // What each rank adds to a collective whose ring spans nodes.
+constexpr double kSecondsPerChunk = 1e-4;     // To queue the copies and the kernel for a chunk of a streamed update.
 
 // The seconds for which a phase of the step keeps each part of the machine busy.
 struct Busy {
@@ -19,6 +20,10 @@ struct Busy {
   double copies = 0;  // Between device and host.
   double host = 0;    // The host's cores.
   double disk = 0;
+
+  friend Busy operator+(const Busy& a, const Busy& b) {
+    return {a.device + b.device, a.collectives + b.collectives, a.copies + b.copies, a.host + b.host, a.disk + b.disk};
+  }
 
   // On a CPU the same cores do all but wait for the disk.
   double elapsed(DeviceKind kind) const {
@@ -36,9 +41,27 @@ double offloaded_share(const Spread& spread) {
 class TimeModel {
  public:
   TimeModel(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank, bool several_nodes)
-      : inputs_(inputs), placement_(placement), rank_(rank), link_(several_nodes ? rates_.network : rates_.link) {}
+      : inputs_(inputs),
+        placement_(placement),
+        rank_(rank),
+        link_(several_nodes ? rates_.network : rates_.link),
+        latency_(rates_.collective_seconds + (several_nodes ? (placement.ranks - 1) * kSecondsPerHop : 0)) {}
 
-  Busy sweeps(const Demand& demand, const StepShape& shape) const {
+  StepEstimate step(const Demand& demand, const StepShape& shape) {
+    const Busy swept = sweeps(demand, shape);
+    const Busy exchanged{.collectives = exchange()};
+    const Busy updated = update();
+    const Busy all = swept + exchanged + updated;
+    return {.seconds = swept.elapsed(inputs_.kind) + exchanged.collectives + updated.elapsed(inputs_.kind),
+            .arithmetic_seconds = all.device,
+            .collective_seconds = all.collectives,
+            .collective_bytes = sent_,
+            .copied_bytes = all.copies * rates_.host_copy,
+            .disk_bytes = all.disk * rates_.disk,
+            .tokens = demand.tokens};
+  }
+
+  Busy sweeps(const Demand& demand, const StepShape& shape) {
     Busy busy;
     busy.device = arithmetic(demand, shape);
 
@@ -85,23 +108,22 @@ class TimeModel {
   }
 
   // What waits for the last sweep, or for the update: the reduction of stages 0 and 1, and the gather of 1 and 2.
-  double exchange() const {
+  double exchange() {
     const double groups = std::ssize(layout_.trained.groups);
-    const double reduce = collective(all_ * kFloat, groups);
-    const double gather = collective(all_ * element_, groups);
     switch (placement_.stage) {
       case 0:
-        return 2 * reduce;
+        return collective(2 * all_ * kFloat, 2 * groups);
       case 1:
-        return reduce + gather;
+        return collective(all_ * (kFloat + element_), 2 * groups);
       case 2:
-        return gather;
+        return collective(all_ * element_, groups);
       default:
         return 0;
     }
   }
 
   // The host's cores update every block that has any part off the device. Its other parts are copied there and back.
+  // In a streamed update the device does, and the parts that are off it make the journey.
   Busy update() const {
     const double masters = offloaded_share(rank_.masters);
     const double gradients = offloaded_share(rank_.gradients);
@@ -115,6 +137,13 @@ class TimeModel {
                           (on_host - gradients) * gradient_ + on_host * replica;
     const double stored = (rank_.masters.disk + 2 * rank_.moments.disk) * 2 * kFloat +
                           rank_.gradients.disk * 2 * gradient_ + rank_.replica.disk * element_;
+    if (rank_.streamed_update) {
+      const double streamed = masters * (2 * kFloat + replica) + moments * 4 * kFloat + gradients * gradient_;
+      const double chunks = elements * on_host / streamed_chunk(inputs_.kind, rank_);
+      return {.device = elements * touched / rates_.memory + chunks * kSecondsPerChunk,
+              .copies = elements * streamed / rates_.host_copy,
+              .disk = stored / rates_.disk};
+    }
     return {.device = elements * (1 - on_host) * touched / rates_.memory,
             .copies = elements * copied / rates_.host_copy,
             .host = elements * on_host * touched / rates_.host_memory,
@@ -133,20 +162,38 @@ class TimeModel {
         static_cast<double>(spec_.layers - layout_.first_backward_layer - rank_.kept_layers) / spec_.layers +
         replays(demand, shape) / shape.sweeps;
     const double recomputed_tiles = 1 - static_cast<double>(rank_.kept_tiles) / std::ssize(layout_.tiles);
-    const double flops =
-        demand.layer_flops * (1 + recomputed_layers / 3) + demand.head_flops * (1 + recomputed_tiles / 3);
+    const double repeats = 1 + recomputed_layers / 3;
+    const double products =
+        (demand.layer_flops - demand.attention_flops) * repeats + demand.head_flops * (1 + recomputed_tiles / 3);
+    const double logits =
+        layout_.cost.per_target > 0 ? demand.head_flops / layout_.cost.per_target * spec_.vocabulary : 0;
+    const double streamed = demand.tokens * spec_.layers * elements_between_products() * repeats + 3 * logits;
     // However short, a pass reads every weight forward and backward, and adds into its fp32 gradient.
     const double each_pass =
         ((all_ + frozen_) * (2 + recomputed_layers) * element_ + all_ * 2 * kFloat) / rates_.memory +
         (inputs_.kind == DeviceKind::kCuda ? spec_.layers * kGpuSecondsPerLayer : 0);
-    return flops / (placement_.compute == DType::kFloat32 ? rates_.fp32_flops : rates_.half_flops) +
-           shape.passes * each_pass;
+    const bool fp32 = placement_.compute == DType::kFloat32;
+    return products / (fp32 ? rates_.fp32_flops : rates_.half_flops) +
+           demand.attention_flops * repeats / (fp32 ? rates_.fp32_attention_flops : rates_.half_attention_flops) +
+           streamed * element_ / rates_.memory + shape.passes * each_pass;
+  }
+
+  // What a layer's other ops read and write for one token, forward and backward: norms and residuals, the activation,
+  // the rotary embedding, and adapters, whose products are so thin that memory bounds them.
+  double elements_between_products() const {
+    double elements = 20.0 * spec_.hidden + 9.0 * spec_.mlp + 4.0 * spec_.qkv_width();
+    for (const LayerLayout::AdapterPlace& adapter : layout_.layers.back().adapters) {
+      elements += 4.0 * (spec_.hidden + adapter.outputs);
+    }
+    return elements;
   }
 
   // All-gathers or reduce-scatters of `bytes` in all.
-  double collective(double bytes, double calls) const {
+  double collective(double bytes, double calls) {
     if (placement_.ranks == 1) return 0;
-    return bytes * (placement_.ranks - 1) / placement_.ranks / link_ + calls * kSecondsPerCollective;
+    const double sent = bytes * (placement_.ranks - 1) / placement_.ranks;
+    sent_ += sent;
+    return sent / link_ + calls * latency_;
   }
 
   const BufferInputs& inputs_;
@@ -155,6 +202,8 @@ class TimeModel {
   const ModelSpec& spec_ = inputs_.spec;
   const Rates& rates_ = inputs_.hardware.rates;
   const double link_;
+  const double latency_;
+  double sent_ = 0;  // Bytes, in the collectives that were counted so far.
   const ModelLayout& layout_ = inputs_.layout;
   const double all_ = layout_.trained.elements;
   const double frozen_ = layout_.frozen.elements;
@@ -164,10 +213,20 @@ class TimeModel {
 
 }  // namespace
 
-double step_seconds(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
-                    const Demand& demand, const StepShape& shape, bool several_nodes) {
-  const TimeModel model(inputs, placement, rank, several_nodes);
-  return model.sweeps(demand, shape).elapsed(inputs.kind) + model.exchange() + model.update().elapsed(inputs.kind);
+StepEstimate estimate_step(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
+                           const Demand& demand, const StepShape& shape, bool several_nodes) {
+  return TimeModel(inputs, placement, rank, several_nodes).step(demand, shape);
+}
+
+double update_seconds(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank) {
+  return TimeModel(inputs, placement, rank, /*several_nodes=*/false).update().elapsed(inputs.kind);
+}
+
+// Its ring stays within half a percent of the state, which keeps offload gradual.
+int64_t streamed_chunk(DeviceKind kind, const RankPlacement& rank) {
+  constexpr int64_t kLeastChunks = 600;
+  const int64_t most = kind == DeviceKind::kCuda ? int64_t{2} << 20 : int64_t{256} << 10;
+  return std::clamp(round_down(rank.moments.total() / kLeastChunks, kBlockElements), kBlockElements, most);
 }
 
 }  // namespace shardfit

@@ -6,8 +6,14 @@
 
 namespace shardfit {
 
-// The seconds of a mean step, were every rank like this one and as busy as the busiest.
-double step_seconds(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
-                    const Demand& demand, const StepShape& shape, bool several_nodes);
+// A mean step, were every rank like this one and as busy as the busiest.
+StepEstimate estimate_step(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
+                           const Demand& demand, const StepShape& shape, bool several_nodes);
+
+// The part of it that the update takes.
+double update_seconds(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank);
+
+// How many elements of each array a streamed update takes at a time.
+int64_t streamed_chunk(DeviceKind kind, const RankPlacement& rank);
 
 }  // namespace shardfit

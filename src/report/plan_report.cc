@@ -176,15 +176,31 @@ std::string memory_text(const Plan& plan) {
   return text;
 }
 
+bool calibrated(const Hardware& hardware) {
+  return std::ranges::all_of(hardware.ranks, [](const RankHardware& rank) { return rank.rates.measured; });
+}
+
 std::string estimates_text(const Plan& plan) {
   std::string time = fmt::format("{} a step", seconds_text(plan.step_seconds));
   if (plan.literal_step_seconds && *plan.literal_step_seconds != plan.step_seconds) {
     time += fmt::format("; {} with --placement exact{}", seconds_text(*plan.literal_step_seconds),
                         plan.literal_fits ? "" : ", which does not fit");
   }
+  if (!plan.hardware.described && !calibrated(plan.hardware)) {
+    time += ".\n  That is at assumed rates: `shardfit doctor` measures this machine's";
+  }
   const std::optional<Bytes>& free = plan.hardware.nodes[0].output_disk;
   return fmt::format("  Estimated time: {}.\n  Output: {} for the model and its checkpoints{}.\n", time,
                      format_bytes(plan.output_disk), free ? ", of " + format_bytes(*free) + " free" : "");
+}
+
+Json step_json(const StepEstimate& step) {
+  return {{"rank_tokens", step.tokens},
+          {"arithmetic_seconds", step.arithmetic_seconds},
+          {"collective_seconds", step.collective_seconds},
+          {"collective_bytes", std::llround(step.collective_bytes)},
+          {"copied_bytes", std::llround(step.copied_bytes)},
+          {"disk_bytes", std::llround(step.disk_bytes)}};
 }
 
 Json buffers_json(const Plan& plan) {
@@ -221,7 +237,8 @@ Json ranks_json(const Plan& plan) {
                      {"disk_bytes", rank.disk.count},
                      {"recomputed_layers", plan.layers - rank.placement.kept_layers},
                      {"kept_tiles", rank.placement.kept_tiles},
-                     {"offloaded_inputs", rank.placement.offloaded_inputs()}});
+                     {"offloaded_inputs", rank.placement.offloaded_inputs()},
+                     {"streamed_update", rank.placement.streamed_update}});
   }
   return ranks;
 }
@@ -269,8 +286,11 @@ std::string plan_json(const Plan& plan) {
       {"host_budget_bytes", host_budget ? Json(host_budget->count) : Json()},
       {"disk_bytes", plan.offload_disk.count},
       {"output_bytes", plan.output_disk.count},
+      {"checkpoint_bytes", plan.checkpoint_disk.count},
       {"offloaded_fraction", plan.offloaded_fraction},
       {"step_seconds", plan.step_seconds},
+      {"step", step_json(plan.estimate)},
+      {"calibrated", calibrated(plan.hardware)},
       {"literal_step_seconds", plan.literal_step_seconds ? Json(*plan.literal_step_seconds) : Json()},
       {"literal_fits", plan.literal_fits},
       {"reasons", plan.reasons},

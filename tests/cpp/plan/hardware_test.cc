@@ -147,6 +147,7 @@ TEST(ProbedHardware, SurvivesTheExchangeBetweenRanks) {
   job.resources.device = DeviceKind::kCpu;
   job.resources.offload_dir = dir.path() / "not" / "yet";
   job.output.dir = dir.path();
+  setenv("SHARDFIT_CACHE", dir.path().c_str(), 1);  // Not the rates of the user's own cache.
   const Hardware here = probe_hardware(job, 2);
   EXPECT_TRUE(here.nodes[0].one_disk);
   EXPECT_NEAR(here.nodes[0].offload_disk.value_or(Bytes{}).count, std::filesystem::space(dir.path()).available, 1e9);

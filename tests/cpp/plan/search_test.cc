@@ -151,10 +151,11 @@ TEST_F(Search, TheModelMustFitTheOutputDiskAndCheckpointsOnlyWarn) {
   job.output.save = {Cadence::Unit::kSteps, 1};  // Four steps.
   const Bytes model{4 * 134'515'008};
   Hardware hardware = cpu_ranks(2, gib(8));
-  hardware.nodes[0].output_disk = model * 3;
+  hardware.nodes[0].output_disk = model * 7;
   const Plan crowded = plan(job, hardware);
   EXPECT_TRUE(crowded.fits);
-  EXPECT_EQ(crowded.output_disk, model * 5);
+  EXPECT_EQ(crowded.checkpoint_disk, model * 3);  // With both moments.
+  EXPECT_EQ(crowded.output_disk, model * 13);
   EXPECT_THAT(crowded.warnings, ElementsAre(HasSubstr("save_total_limit")));
 
   job.output.save_total_limit = 1;
@@ -163,6 +164,56 @@ TEST_F(Search, TheModelMustFitTheOutputDiskAndCheckpointsOnlyWarn) {
   const Plan refused = plan(job, hardware);
   EXPECT_FALSE(refused.fits);
   EXPECT_THAT(refused.shortfalls, ElementsAre(HasSubstr("output_dir")));
+}
+
+TEST_F(Search, TheFasterOfHostAndDeviceUpdatesOffloadedStateAndOffloadStaysGradual) {
+  const Job job = job_of(3, DType::kFloat32);
+  double before = 0;
+  for (Bytes budget = gib(2);; budget = budget * 99 / 100) {
+    Hardware hardware = cpu_ranks(2, budget);
+    const Plan usual = plan(job, hardware);
+    for (RankHardware& rank : hardware.ranks) rank.rates.host_memory /= 1000;
+    const Plan slow_host = plan(job, hardware);
+    ASSERT_EQ(slow_host.fits, usual.fits);
+    if (!usual.fits) break;
+    EXPECT_FALSE(usual.ranks[0].placement.streamed_update);
+    if (usual.offloaded_fraction > 0.01 && usual.offloaded_fraction < 0.95) {
+      EXPECT_TRUE(slow_host.ranks[0].placement.streamed_update) << format_bytes(budget);
+    }
+    EXPECT_LE(slow_host.ranks[0].device, budget);
+    EXPECT_LE(slow_host.offloaded_fraction - before, 0.03) << format_bytes(budget);
+    before = slow_host.offloaded_fraction;
+  }
+}
+
+TEST_F(Search, ACheckpointsPlacementIsKeptOnlyWhileItSuits) {
+  const Job job = job_of(std::nullopt, DType::kFloat32);
+  const auto again = [&](const Job& now, const Hardware& hardware, const Placement& earlier) {
+    const Placement chosen = make_plan(now, spec_, rows_, hardware, {}, earlier).placement;
+    return chosen.stage == earlier.stage && chosen.limits.tokens == earlier.limits.tokens;
+  };
+  const Hardware roomy = cpu_ranks(2, gib(16));
+  const Hardware tight = cpu_ranks(2, mib(1300));
+  const Placement in_tight = plan(job, tight).placement;
+  const Placement in_roomy = plan(job, roomy).placement;
+  ASSERT_NE(in_tight.stage, in_roomy.stage);
+  EXPECT_TRUE(again(job, roomy, in_tight));
+  EXPECT_FALSE(again(job, tight, in_roomy));
+  EXPECT_FALSE(again(job_of(0, DType::kFloat32), roomy, in_tight));
+  Placement too_short = in_tight;
+  too_short.limits.tokens = too_short.limits.pass_tokens = 599;
+  EXPECT_FALSE(again(job, roomy, too_short));
+}
+
+TEST_F(Search, CountsTheBytesThatZeroIsKnownToMove) {
+  constexpr double kHalfTheModel = 4 * 134'515'008 / 2.0;  // What one of two ranks sends in one collective.
+  constexpr double kHalfTheTiedMatrix = 4 * 49152 * 576 / 2.0;
+  const auto sent = [&](int stage) {
+    return plan(job_of(stage, DType::kFloat32), cpu_ranks(2, gib(64))).estimate.collective_bytes;
+  };
+  EXPECT_NEAR(sent(0), 2 * kHalfTheModel, 1e6);
+  EXPECT_NEAR(sent(1), 2 * kHalfTheModel, 1e6);
+  EXPECT_NEAR(sent(3), 3 * kHalfTheModel + 2 * kHalfTheTiedMatrix, 1e6);
 }
 
 TEST_F(Search, SuggestsAHigherStage) {

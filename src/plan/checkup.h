@@ -1,0 +1,29 @@
+// What `shardfit doctor` finds on one rank.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/hardware.h"
+
+namespace shardfit {
+
+enum class Verdict { kPassed, kFailed, kSkipped };
+
+struct Check {
+  std::string area;  // "fp32 ops", "copies", "collectives", "disk"
+  std::string name;
+  Verdict verdict = Verdict::kPassed;
+  std::string detail;
+};
+
+struct Checkup {
+  std::string host;
+  std::string hardware;  // From hardware_name().
+  int threads = 1;
+  Bytes memory;  // That a job could use on its device.
+  std::vector<Check> checks;
+  Rates rates;  // 0: not measured.
+};
+
+}  // namespace shardfit
