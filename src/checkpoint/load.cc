@@ -1,11 +1,8 @@
 #include "checkpoint/load.h"
 
-#include <ATen/ops/zeros.h>
-#include <fmt/core.h>
-
-#include <cmath>
-
+#include "base/error.h"
 #include "base/random.h"
+#include "checkpoint/weight_check.h"
 #include "ops/ops.h"
 
 namespace shardfit {
@@ -23,13 +20,16 @@ void initialise(const Segment& segment, Range wanted, std::uint64_t seed, const 
   ops::convert(into, raw.narrow(0, 0, wanted.size()));
 }
 
-void read(const StoredTensor& stored, Range wanted, const Tensor& into, const Tensor& raw) {
+void read(const std::string& name, const StoredTensor& stored, Range wanted, const Tensor& into, const Tensor& raw,
+          DType compute) {
   const Range in_file = overlap(wanted, {0, stored.elements});
   if (in_file.size() > 0) {
     const Bytes element = size_of(stored.dtype);
     const Tensor as_stored = raw.view(scalar_type(stored.dtype)).narrow(0, 0, in_file.size());
     File::open_for_reading(stored.file)
         .read_at(stored.offset + element * in_file.begin, as_stored.data_ptr(), element * in_file.size());
+    check_weights({stored.file, name, stored.dtype, as_stored.const_data_ptr(), in_file.size(), in_file.begin},
+                  compute);
     ops::convert(into.narrow(0, 0, in_file.size()), as_stored);
   }
   const int64_t added = wanted.size() - in_file.size();  // Rows for new tokens.
@@ -39,16 +39,10 @@ void read(const StoredTensor& stored, Range wanted, const Tensor& into, const Te
   ops::convert(into.narrow(0, in_file.size(), added), raw.narrow(0, 0, added));
 }
 
-bool all_finite(const Tensor& values, const Tensor& raw) {
-  const Tensor wide = values.scalar_type() == at::kHalf ? raw.narrow(0, 0, values.numel()).copy_(values) : values;
-  const Tensor squares = at::zeros({1}, at::kDouble);
-  ops::add_squares(squares, wide);
-  return std::isfinite(squares.item<double>());
-}
+}  // namespace
 
-// Fills `into` with the group's elements `wanted`.
 void load_elements(const Group& group, Range wanted, const WeightIndex& index, std::uint64_t seed, const Tensor& into,
-                   const Tensor& raw) {
+                   const Tensor& raw, DType compute) {
   into.zero_();
   for (const Segment& segment : group.segments) {
     const Range part = overlap(wanted, {segment.offset, segment.offset + segment.elements});
@@ -60,21 +54,14 @@ void load_elements(const Group& group, Range wanted, const WeightIndex& index, s
       initialise(segment, in_tensor, seed, values, raw);
       continue;
     }
-    read(stored->second, in_tensor, values, raw);
-    if (!all_finite(values, raw)) {
-      throw UserError(
-          fmt::format("{}: the tensor {} holds NaN or infinity, so no loss could be computed. Download the model "
-                      "again, or start from an earlier checkpoint.",
-                      stored->second.file.string(), segment.name));
-    }
+    read(segment.name, stored->second, in_tensor, values, raw, compute);
   }
 }
-
-}  // namespace
 
 void load_weights(Weights& weights, const WeightIndex& index, std::uint64_t seed) {
   const RankContext& context = weights.context();
   Mover& mover = context.mover;
+  const DType compute = context.sharding.placement().compute;
   for (int group = 0; group < context.sharding.group_count(); ++group) {
     const Range owned = context.sharding.owned(group);
     const int64_t to_masters = weights.owned_masters(group).begin - owned.begin;
@@ -84,9 +71,8 @@ void load_weights(Weights& weights, const WeightIndex& index, std::uint64_t seed
       const Mover::Loan raw = mover.scratch(at::kFloat, chunk.size());
       const Event filled = context.streams.host.run(
           masters.ready + raw.ready,
-          [&source = context.sharding.groups()[group], &index, seed, chunk, into = masters.tensor, raw = raw.tensor] {
-            load_elements(source, chunk, index, seed, into, raw);
-          });
+          [&source = context.sharding.groups()[group], &index, seed, compute, chunk, into = masters.tensor,
+           raw = raw.tensor] { load_elements(source, chunk, index, seed, into, raw, compute); });
       mover.give_back(raw, filled);
       loaded += mover.give_back(masters, filled);
     }

@@ -30,8 +30,8 @@ std::optional<std::string> lacks_negatives(const Job& job, const Examples& examp
   for (int64_t example = 0; example < count; ++example) {
     if (examples.rows_of(example).size() > kAnchorAndPositive) return std::nullopt;
   }
-  const bool batch_of_one =
-      job.batch.rows_per_rank == 1 && ranks == 1 && (!settings.whole_step || job.batch.accumulation == 1);
+  const bool batch_of_one = job.batch.rows_per_rank * job.batch.batch_ranks(ranks) == 1 &&
+                            (!settings.whole_step || job.batch.accumulation == 1);
   if (settings.use_batch && !batch_of_one && count > 1) return std::nullopt;
 
   const char* cause = !settings.use_batch ? "infonce_use_batch is off"

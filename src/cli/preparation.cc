@@ -4,12 +4,15 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/inputs.h"
 #include "launch/output_folder.h"
+#include "output/checkpoint_folders.h"
 #include "output/embedding_files.h"
+#include "output/resume.h"
 #include "output/side_files.h"
 
 namespace shardfit {
@@ -39,15 +42,12 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
     : prepared_{std::move(job)}, purpose_(purpose), show_progress_(options.show_progress) {
   DataSettings& data = prepared_.job.data;
   prepared_.vectors_file = options.vectors_file;
-  tuning_inputs_.frozen = !options.vectors_file.empty();
+  tuning_inputs_.frozen = options.frozen || !options.vectors_file.empty();
   const Path& folder = prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kTokenizer, show_progress_);
   stored_ = read_model_spec(folder / "config.json");
   if (purpose == Purpose::kTrain) {
     if (!stored_.cannot_train.empty()) throw UserError(stored_.cannot_train);
-    if (!tuning_inputs_.frozen) {
-      for (const Path& adapter : prepared_.job.tuning.adapters) check_input_is_safe(prepared_.job.output, adapter);
-      check_output_folder(prepared_.job.output, folder);
-    }
+    if (!tuning_inputs_.frozen && options.checks_output) check_output();
   }
 
   if (data.task == Task::kEmbedding) {
@@ -65,6 +65,23 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
   if (purpose != Purpose::kPreview) fit_to_weights_if_there(folder, stored_);
   tune();
+}
+
+void Preparation::check_output() const {
+  const Job& job = prepared_.job;
+  OutputSettings output = job.output;
+  std::set<Path> inputs(job.tuning.adapters.begin(), job.tuning.adapters.end());
+  std::set<Path> files;
+  for (const auto& [name, tensor] : prepared_.weights) files.insert(tensor.file);
+  for (const Path& file : files) inputs.insert(std::filesystem::weakly_canonical(file).parent_path());
+  if (continues_in_place(job)) {
+    // Another trainer's finished result is not this run's to replace.
+    output.overwrite |= is_own_checkpoint(job.resume.folder) || !holds_result(output.dir);
+  } else if (job.resume.from == ResumeSettings::From::kFolder) {
+    inputs.insert(job.resume.folder);
+  }
+  for (const Path& input : inputs) check_input_is_safe(output, input);
+  check_output_folder(output, prepared_.model_folder);
 }
 
 void Preparation::forget_absent_adapters() {

@@ -16,7 +16,9 @@ class Preparation {
  public:
   struct Options {
     bool show_progress = true;
-    Path vectors_file;  // If given, the job only computes vectors.
+    Path vectors_file;          // If given, the job only computes vectors.
+    bool frozen = false;        // Nothing is trained or saved: the model only computes.
+    bool checks_output = true;  // Off where only the ranks together can tell whose checkpoints are in the folder.
   };
 
   // Reads the model's config and its tokenizer, and settles the precision, the cutoff and what is trained. Only a plan
@@ -29,6 +31,9 @@ class Preparation {
 
   // Downloads them if need be. Returns whether they showed something that an earlier plan did not know.
   bool find_weights();
+
+  // Throws if the run could harm its inputs or an earlier result. Once the weights are found, follows their links too.
+  void check_output() const;
 
   void make_side_files();  // After all of the above.
   void release_tokenizer();

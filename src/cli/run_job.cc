@@ -3,16 +3,28 @@
 #include <fmt/core.h>
 #include <malloc.h>
 
+#include <algorithm>
 #include <csignal>
+#include <memory>
+#include <random>
+#include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/inputs.h"
 #include "cli/job_checks.h"
+#include "cli/predict.h"
 #include "cli/preparation.h"
 #include "launch/output_folder.h"
+#include "launch/output_lock.h"
+#include "launch/signals.h"
+#include "output/checkpoint_folders.h"
+#include "output/checksum.h"
+#include "output/fingerprint.h"
+#include "output/resume.h"
 #include "report/plan_report.h"
+#include "report/run_info.h"
 
 namespace shardfit {
 namespace {
@@ -21,29 +33,56 @@ using JobLoader = std::function<Job(const RankCounter&)>;
 
 bool trains(const Preparation& inputs) { return inputs.prepared().vectors_file.empty(); }
 
-void check_steps(Preparation& inputs, int ranks) {
-  Job& job = inputs.prepared().job;
-  if (const auto problem = lacks_negatives(job, inputs.prepared().dataset.train_examples, ranks))
-    throw UserError(*problem);
-  if (const auto warning = schedule_ends_early(job, inputs.workload(), ranks)) job.warnings.push_back(*warning);
+// A run that may be restarted by another launcher cannot judge its output folder before its ranks have met.
+bool may_be_a_restart(const World& world) {
+  return world.attempt != "0" || environment("TORCHELASTIC_MAX_RESTARTS").value_or("0") != "0";
 }
 
-// Everything that can be checked without the weights. `ranks` are those of all nodes.
-Preparation prepare(Job job, const EmbedFiles& embed, int ranks, bool show_progress, int threads) {
-  Preparation inputs(std::move(job), Purpose::kTrain, {show_progress, embed.vectors});
+// `occasion` tells this start of the job from others, as far as all its restarts can agree on that.
+std::string launch_of(const Job& job, std::string occasion) {
+  for (const auto& [key, value] : job.given) occasion += fmt::format("\n{}={}", key, value);
+  return checksum_of(occasion);
+}
+
+// Reads all inputs but the weights.
+Preparation prepare(Job job, const EmbedFiles& embed, Preparation::Options options) {
+  options.vectors_file = embed.vectors;
+  if (embed.vectors.empty()) settle_resume(job);
+  Preparation inputs(std::move(job), Purpose::kTrain, options);
   if (trains(inputs)) {
-    inputs.read_data(threads);
-    check_steps(inputs, ranks);
+    inputs.read_data(usable_cores());
   } else {
-    inputs.read_texts(embed.texts, threads);
+    inputs.read_texts(embed.texts, usable_cores());
   }
   return inputs;
 }
 
+// Takes over the batch of the checkpoint that the job resumes, if any, and returns its placement.
+// `ranks` are those of all nodes.
+std::optional<Placement> look_back(Preparation& inputs, int ranks) {
+  if (!trains(inputs)) return std::nullopt;
+  PreparedJob& prepared = inputs.prepared();
+  Job& job = prepared.job;
+  const std::optional<EarlierRun> earlier = find_earlier_run(job);
+  if (earlier && keeps_data_position(job.resume)) keep_batch(job, earlier->manifest.batch, ranks);
+  if (const auto problem = lacks_negatives(job, prepared.dataset.train_examples, ranks)) throw UserError(*problem);
+  if (const auto warning = schedule_ends_early(job, inputs.workload(), ranks)) job.warnings.push_back(*warning);
+  return earlier ? std::optional(earlier->manifest.placement) : std::nullopt;
+}
+
 // After find_weights(). Only the process that is, or that starts, rank 0 saves anything.
-void finish_preparing(Preparation& inputs, bool saves) {
+// Returns what that process is to predict once the run is done.
+std::optional<Prediction> finish_preparing(Preparation& inputs, const Hardware& node, bool saves) {
+  std::optional<Prediction> prediction;
   if (saves && trains(inputs)) inputs.make_side_files();
+  if (saves && inputs.prepared().job.predicts) prediction.emplace(inputs, node);
   inputs.release_tokenizer();
+  return prediction;
+}
+
+int predict_if_done(int status, const std::optional<Prediction>& prediction, const Job& job) {
+  if (status == kExitDone && prediction) prediction->run_on_result(result_folder(job.output));
+  return status;
 }
 
 void announce(const Preparation& inputs, const Plan& plan) {
@@ -53,84 +92,122 @@ void announce(const Preparation& inputs, const Plan& plan) {
 }
 
 // Throws DoesNotFit.
-Plan plan_for(const Preparation& inputs, const Hardware& hardware, bool speaks) {
+Plan plan_for(const Preparation& inputs, const Hardware& hardware, const std::optional<Placement>& earlier,
+              bool speaks) {
   const PreparedJob& prepared = inputs.prepared();
-  Plan plan = make_plan(prepared.job, prepared.spec, inputs.workload(), hardware, prepared.tuning);
+  Plan plan = make_plan(prepared.job, prepared.spec, inputs.workload(), hardware, prepared.tuning, earlier);
   if (plan.fits) return plan;
   if (speaks) announce(inputs, plan);
   throw DoesNotFit("the job does not fit, so it was not started. The plan says what is short, and what would fit.");
 }
 
-// The first thing that is written.
-void start(Preparation& inputs, const Plan& plan) {
-  announce(inputs, plan);
-  if (!trains(inputs)) return;
-  OutputSettings& output = inputs.prepared().job.output;
-  if (output.add_version) {
-    output.dir = make_version_folder(output.dir);
-    log_note(fmt::format("this run's files go to {}.", output.dir.string()));
+// The first thing that is written. The run holds the lock for as long as it lasts.
+std::unique_ptr<OutputLock> start(Preparation& inputs, const Plan& plan) {
+  if (!trains(inputs)) {
+    announce(inputs, plan);
+    return nullptr;
   }
-  if (const auto warning = earlier_checkpoints(output.dir)) log_warning(*warning);
+  Job& job = inputs.prepared().job;
+  OutputSettings& output = job.output;
+  if (const std::optional<EarlierRun> earlier = find_earlier_run(job)) {
+    check_resumable(inputs.prepared(), fingerprint_of(inputs.prepared()), *earlier);
+  }
+  inputs.check_output();
+  const bool versioned = std::exchange(output.add_version, false);
+  if (versioned) output.dir = make_version_folder(output.dir);
+  auto lock = std::make_unique<OutputLock>(output.dir);
+  inputs.check_output();  // Another run may have ended there while this one waited for the lock.
+
+  announce(inputs, plan);
+  if (versioned) log_note(fmt::format("this run's files go to {}.", output.dir.string()));
   write_file(output.dir / "plan.json", plan_json(plan));
+  write_run_info(job, plan, inputs.workload());
+  return lock;
 }
 
 // The plan is made once all ranks have said what memory they have.
 void run_with_shared_plan(Preparation& inputs, const Hardware& node, const World& world, const FailRank& fail) {
+  PreparedJob& prepared = inputs.prepared();
+  std::unique_ptr<OutputLock> lock;
   const auto agree_on_plan = [&](const ShareText& share) {
+    prepared.launch = share(launch_of(prepared.job, environment("TORCHELASTIC_RUN_ID").value_or(""))).front();
+    // A node that only follows another's restart still counts its first attempt.
+    const std::vector<std::string> attempts = share(world.attempt);
+    if (std::ranges::count(attempts, "0") < world.size && trains(inputs)) resume_own_run(prepared.job, prepared.launch);
+
     const int node_index = world.node_known ? world.node : nodes_by_host(share(host_name()))[world.rank];
     const auto reports = share(hardware_report(node, world.local_rank, node_index));
-    Plan plan = plan_for(inputs, join_hardware_reports(reports), world.local_rank == 0);
-    if (world.rank == 0) start(inputs, plan);
-    OutputSettings& output = inputs.prepared().job.output;
-    if (output.add_version) output.dir = share(output.dir).front();
+    Plan plan = plan_for(inputs, join_hardware_reports(reports), look_back(inputs, world.size), world.local_rank == 0);
+    if (world.rank == 0) lock = start(inputs, plan);
+    const std::string dir = share(prepared.job.output.dir).front();
+    if (std::exchange(prepared.job.output.add_version, false)) prepared.job.output.dir = dir;
     return plan;
   };
-  run_engine(node.kind, {inputs.prepared(), world, agree_on_plan, fail});
+  run_engine(node.kind, {prepared, world, agree_on_plan, fail});
 }
 
 int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
   const Nodes nodes = nodes_from_environment();
   Job job = load([&nodes](const ResourceSettings& resources) { return nodes.count * local_rank_count(resources); });
+  if (!job.trains) return nodes.index == 0 ? predict_only(std::move(job)) : kExitDone;
   const int ranks = local_rank_count(job.resources);
-  Preparation inputs = prepare(std::move(job), embed, nodes.count * ranks, true, usable_cores());
-  const Hardware node = probe_hardware(inputs.prepared().job, ranks);
+  const Supervision supervision{job.resources.max_restarts, job.resources.silence_seconds};
+  const bool may_rejoin = nodes.count > 1 && supervision.max_restarts > 0;
+  Preparation inputs = prepare(std::move(job), embed, {.checks_output = !may_rejoin});
+  PreparedJob& prepared = inputs.prepared();
+  const Hardware node = probe_hardware(prepared.job, ranks);
   check_engine_runs(node);
   if (nodes.count > 1) {
     inputs.find_weights();
-    finish_preparing(inputs, nodes.index == 0);
-    return launch_ranks(nodes, ranks, [&](const World& world, const FailRank& fail) {
+    const std::optional<Prediction> prediction = finish_preparing(inputs, node, nodes.index == 0);
+    const auto body = [&](const World& world, const FailRank& fail) {
       run_with_shared_plan(inputs, node, world, fail);
-    });
+    };
+    return predict_if_done(launch_ranks(nodes, ranks, body, supervision), prediction, prepared.job);
   }
 
-  Plan plan = plan_for(inputs, node, true);  // A job that does not fit downloads no weights.
-  if (inputs.find_weights()) plan = plan_for(inputs, node, true);
-  finish_preparing(inputs, true);
-  start(inputs, plan);
-  return launch_ranks(nodes, ranks, [&](const World& world, const FailRank& fail) {
-    run_engine(node.kind, {inputs.prepared(), world, [&plan](const ShareText& /*share*/) { return plan; }, fail});
-  });
+  const std::optional<Placement> earlier = look_back(inputs, ranks);
+  Plan plan = plan_for(inputs, node, earlier, true);  // A job that does not fit downloads no weights.
+  if (inputs.find_weights()) plan = plan_for(inputs, node, earlier, true);
+  const std::optional<Prediction> prediction = finish_preparing(inputs, node, true);
+  const std::unique_ptr<OutputLock> lock = start(inputs, plan);
+  prepared.launch = launch_of(prepared.job, std::to_string(std::random_device()()));
+  const auto body = [&](const World& world, const FailRank& fail) {
+    if (world.attempt != "0" && trains(inputs)) resume_own_run(prepared.job, prepared.launch);
+    run_engine(node.kind, {prepared, world, [&plan](const ShareText& /*share*/) { return plan; }, fail});
+  };
+  return predict_if_done(launch_ranks(nodes, ranks, body, supervision), prediction, prepared.job);
 }
 
 // Under another launcher, each process reads the inputs for itself.
 void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& world) {
   Job job = load([&world](const ResourceSettings& /*resources*/) { return world.size; });
+  if (!job.trains) {
+    if (world.rank == 0) predict_only(std::move(job));
+    return;
+  }
   if (job.resources.nproc.value_or(world.local_size) != world.local_size) {
     throw UserError(fmt::format("--nproc asks for {}, but the launcher started {} on this node. Leave --nproc out.",
                                 counted(job.resources.nproc.value_or(0), "rank"), world.local_size));
   }
+  if (job.resources.max_restarts > 0) {
+    job.warnings.emplace_back("--max-restarts has no effect under another launcher. Give it to torchrun.");
+  }
   // One rank of a node fills the token cache while the others wait for it, so it may take all the cores.
-  Preparation inputs = prepare(std::move(job), embed, world.size, world.rank == 0, usable_cores());
+  Preparation inputs =
+      prepare(std::move(job), embed, {.show_progress = world.rank == 0, .checks_output = !may_be_a_restart(world)});
   const Hardware node = probe_hardware(inputs.prepared().job, world.local_size);
   check_engine_runs(node);
   inputs.find_weights();
-  finish_preparing(inputs, world.rank == 0);
+  const std::optional<Prediction> prediction = finish_preparing(inputs, node, world.rank == 0);
   run_with_shared_plan(inputs, node, world, [&world](const std::exception& error) { fail_rank(world, error); });
+  predict_if_done(kExitDone, prediction, inputs.prepared().job);  // A rank that fails or is stopped does not return.
 }
 
 }  // namespace
 
 int run_job(const JobLoader& load, const EmbedFiles& embed) {
+  exit_on_signals();
   // A closed socket or a file size limit should come back as an error that can be explained.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

@@ -35,7 +35,8 @@ struct PreparedJob {
   Dataset dataset;
   std::vector<SideFile> side_files;    // Only rank 0 is sure to have them.
   std::set<std::string> saved_frozen;  // Frozen tensors that are not the base model's, and so go with a saved adapter.
-  Path vectors_file;  // If given, nothing is trained: the vectors of dataset.train's rows are written there.
+  Path vectors_file;   // If given, nothing is trained: the vectors of dataset.train's rows are written there.
+  std::string launch;  // Marks the checkpoints of this start of the job, so that a restart knows them from others.
 };
 
 // Sends one text to all ranks, and returns those of all, in rank order.

@@ -1,5 +1,6 @@
 #include "launch/output_folder.h"
 
+#include <fcntl.h>
 #include <fmt/chrono.h>
 #include <unistd.h>
 
@@ -31,11 +32,10 @@ bool holds_weights(const std::string& name) {
          (name.starts_with("pytorch_model") && (name.ends_with(".bin") || name.ends_with(".bin.index.json")));
 }
 
-bool is_a_checkpoint(const std::string& name) { return name.starts_with("checkpoint-"); }
+bool is_a_checkpoint(const std::string& name) { return step_of_checkpoint(name).has_value(); }
 
 bool is_a_result(const std::string& name) {
-  return holds_weights(name) || is_a_checkpoint(name) || name.starts_with("pytorch_model") ||
-         name.starts_with("adapter_model");
+  return holds_weights(name) || name.starts_with("pytorch_model") || name.starts_with("adapter_model");
 }
 
 void check_writable(const Path& folder, const std::string& subject) {
@@ -70,9 +70,13 @@ void check_input_is_safe(const OutputSettings& output, const Path& input, std::s
   if (fs::equivalent(output.dir, input, absent)) {
     throw UserError(subject + " is the input model's own folder. Choose another.");
   }
-  const Path real = fs::canonical(input, absent);
-  if (is_a_checkpoint(real.filename()) && fs::equivalent(output.dir, real.parent_path(), absent)) {
-    throw UserError(subject + " holds the input model as a checkpoint, which this run could replace. Choose another.");
+  // The input may be a checkpoint by its own name, through a link, or by lying inside one.
+  for (Path path : {fs::absolute(input).lexically_normal(), fs::canonical(input, absent)}) {
+    for (; path.has_relative_path(); path = path.parent_path()) {
+      if (!is_a_checkpoint(path.filename()) || !fs::equivalent(output.dir, path.parent_path(), absent)) continue;
+      throw UserError(subject +
+                      " holds the input model as a checkpoint, which this run could replace. Choose another.");
+    }
   }
 }
 
@@ -83,37 +87,58 @@ void check_output_folder(const OutputSettings& output, const Path& model_folder,
   if (output.add_version) return;  // The run gets a new folder.
 
   check_input_is_safe(output, model_folder, key);
-  if (const auto results = entries_of(output.dir, is_a_result); !results.empty() && !output.overwrite) {
+  std::vector<Path> results = entries_of(output.dir, is_a_result);
+  if (results.empty()) results = checkpoints_in(output.dir);
+  if (!results.empty() && !output.overwrite) {
     throw UserError(fmt::format("{} already holds a result ({}). Choose another folder, or set {}: true.", subject,
                                 results.front().filename().string(), overwrite_key));
   }
 }
 
-std::optional<std::string> earlier_checkpoints(const Path& dir) {
-  constexpr std::size_t kMostNamed = 5;
-  std::vector<std::string> names;
-  for (const Path& folder : entries_of(dir, is_a_checkpoint)) names.push_back(folder.filename());
-  if (names.empty()) return std::nullopt;
-  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(name.size(), name); });
-  if (names.size() > kMostNamed) {
-    names.erase(names.begin() + kMostNamed - 1, names.end() - 2);
-    names[kMostNamed - 1] = "...";
-  }
-  return fmt::format(
-      "{} holds checkpoints of an earlier run: {}. They stay beside this run's, unless it saves the same step, and "
-      "save_total_limit does not count them. Remove them, or choose another output_dir.",
-      dir.string(), join(names));
+bool holds_result(const Path& folder) { return !entries_of(folder, is_a_result).empty(); }
+
+std::optional<int64_t> step_of_checkpoint(const Path& folder) {
+  constexpr std::string_view kPrefix = "checkpoint-";
+  const std::string name = folder.filename();
+  if (!name.starts_with(kPrefix)) return std::nullopt;
+  const std::optional<int64_t> step = parse_integer(std::string_view(name).substr(kPrefix.size()));
+  return step >= 0 && name.ends_with(fmt::format("-{}", step.value_or(0))) ? step : std::nullopt;
+}
+
+std::vector<Path> checkpoints_in(const Path& dir) {
+  const auto is_saved = [](const std::string& name) {
+    return is_a_result(name) || name == "trainer_state.json" || name == "shardfit";
+  };
+  std::vector<Path> folders = entries_of(dir, is_a_checkpoint);
+  std::erase_if(folders, [&](const Path& folder) { return entries_of(folder, is_saved).empty(); });
+  std::ranges::sort(folders, std::greater(), step_of_checkpoint);
+  return folders;
+}
+
+std::vector<Path> version_folders_in(const Path& dir) {
+  std::vector<Path> folders = entries_of(dir, [](const std::string& name) { return version_of(name) >= 0; });
+  std::ranges::sort(folders, std::greater(), [](const Path& folder) { return version_of(folder.filename()); });
+  return folders;
+}
+
+void sync_path(const Path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) throw RunError(fmt::format("{}: cannot be opened: {}.", path.string(), system_error_text()));
+  File(descriptor, path).sync();
+}
+
+void sync_tree(const Path& folder) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) sync_path(entry.path());
+  sync_path(folder);
 }
 
 Path make_version_folder(const Path& dir) {
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   localtime_r(&now, &local);
-  int64_t version = 0;
-  for (const Path& entry : entries_of(dir, [](const std::string& name) { return version_of(name) >= 0; })) {
-    version = std::max(version, version_of(entry.filename()) + 1);
-  }
-  for (;; ++version) {  // Another run may have started in the same second.
+  const std::vector<Path> earlier = version_folders_in(dir);
+  // Another run may have started in the same second.
+  for (int64_t version = earlier.empty() ? 0 : version_of(earlier.front().filename()) + 1;; ++version) {
     Path folder = dir / fmt::format("v{}-{:%Y%m%d-%H%M%S}", version, local);
     std::error_code error;
     if (fs::create_directories(folder, error)) return folder;

@@ -18,8 +18,21 @@ void check_output_folder(const OutputSettings& output, const Path& model_folder,
 // The first of those checks alone, for a further folder that the run starts from.
 void check_input_is_safe(const OutputSettings& output, const Path& input, std::string_view key = "output_dir");
 
-// A warning, if the run's folder holds checkpoints already.
-std::optional<std::string> earlier_checkpoints(const Path& dir);
+// Whether a model or an adapter is saved in the folder itself.
+bool holds_result(const Path& folder);
+
+// 12 for a path that ends in "checkpoint-12".
+std::optional<int64_t> step_of_checkpoint(const Path& folder);
+
+// The folders of such a name in which this trainer or another has saved something, the latest first.
+std::vector<Path> checkpoints_in(const Path& dir);
+
+// ms-swift's folders for its runs, the latest first.
+std::vector<Path> version_folders_in(const Path& dir);
+
+// These return once a file, a folder's list of names, or a folder with all that it holds is on disk. Throw RunError.
+void sync_path(const Path& path);
+void sync_tree(const Path& folder);
 
 // Makes ms-swift's folder for a new run, v<k>-<time>, inside `dir`. Throws RunError.
 Path make_version_folder(const Path& dir);

@@ -169,8 +169,9 @@ void ModelWriter::remove_replaced_files() const {
 }
 
 void ModelWriter::commit() {
-  for (const File& file : files_) file.sync();
+  for (const File& file : files_) file.sync();  // A failed write is reported to the descriptor that made it.
   try {
+    sync_tree(partial_);
     remove_replaced_files();
     const std::vector<fs::directory_entry> made(fs::recursive_directory_iterator(partial_), {});
     for (const fs::directory_entry& entry : made) {
@@ -182,6 +183,7 @@ void ModelWriter::commit() {
       }
     }
     fs::remove_all(partial_);
+    sync_path(folder_);
   } catch (const fs::filesystem_error& error) {
     partial_.clear();  // What has not been moved yet is the only copy: discard() must leave it.
     cannot_save(folder_, error);

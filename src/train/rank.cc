@@ -3,20 +3,11 @@
 #include "base/log.h"
 #include "checkpoint/export.h"
 #include "checkpoint/load.h"
+#include "checkpoint/state.h"
+#include "model/planned_memory.h"
 #include "train/embedding_objective.h"
 
 namespace shardfit {
-namespace {
-
-std::vector<BufferRequest> requests_for(const std::vector<Buffer>& buffers) {
-  std::vector<BufferRequest> requests;
-  for (const Buffer& buffer : buffers) {
-    if (buffer.category != Category::kReserve) requests.push_back({buffer.name, buffer.tier, buffer.size});
-  }
-  return requests;
-}
-
-}  // namespace
 
 Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives)
     : prepared_(prepared),
@@ -42,6 +33,7 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       gradients_(context_, sums_.device_squares(), sums_.host_squares(), prepared.job.seed),
       optimizer_(context_, trained_, gradients_, prepared.job.optimizer),
       sweeper_(context_, model_, {streams_.compute, trained_, frozen_, gradients_}, sums_.loss()) {
+  if (const Path& trace = prepared.job.output.trace_file; !trace.empty()) streams_.timeline.trace_to(trace, rank_);
   if (prepared.spec.has_output) {
     objective_ = std::make_unique<LanguageObjective>(parts());
   } else {
@@ -49,16 +41,27 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
   }
 }
 
-void Rank::load() {
+void Rank::load(const WeightIndex& trained, const WeightIndex& frozen) {
+  load_trained(trained);
+  load_weights(frozen_, frozen, prepared_.job.seed);
+}
+
+void Rank::load_trained(const WeightIndex& trained) {
   if (rank_ == 0) show_status("Loading the weights");
-  load_weights(trained_, prepared_.weights, prepared_.job.seed);
+  streams_.synchronize(streams_.everything());  // An update may still be at work on the masters.
+  load_weights(trained_, trained, prepared_.job.seed);
+}
+
+void Rank::load_state(const Path& checkpoint, const Manifest& manifest, const WeightIndex& model) {
+  if (rank_ == 0) show_status("Loading " + checkpoint.string());
+  shardfit::load_state(trained_, optimizer_, checkpoint, manifest, model);
+  optimizer_.set_updates(manifest.state.adam_steps);
   load_weights(frozen_, prepared_.weights, prepared_.job.seed);
 }
 
-void Rank::save(const Path& folder) {
-  if (rank_ == 0) show_status("Saving " + folder.string());
-  export_model(trained_, frozen_, prepared_, folder);
-}
+void Rank::save_model(const Path& folder) { export_model(trained_, frozen_, prepared_, folder); }
+
+CheckedFile Rank::save_state(const Path& checkpoint) { return shardfit::save_state(trained_, optimizer_, checkpoint); }
 
 StepSums::Totals Rank::wait_for_all() {
   sums_.collect();  // The figures that are sent next are then up to date.
@@ -66,7 +69,7 @@ StepSums::Totals Rank::wait_for_all() {
 }
 
 void Rank::write_vectors() {
-  load();
+  load(prepared_.weights, prepared_.weights);
   dynamic_cast<EmbeddingObjective&>(*objective_).write_vectors(prepared_.vectors_file);
   wait_for_all();
 }

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "output/manifest.h"
 #include "train/objective.h"
 #include "zero/optimizer.h"
 
@@ -14,11 +15,18 @@ class Rank {
   // Allocates the plan's buffers. The arguments outlive the object.
   Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives);
 
-  void load();
+  void load(const WeightIndex& trained, const WeightIndex& frozen);
+  void load_trained(const WeightIndex& trained);
+  // The masters and the optimizer from a checkpoint whose model files are `model`, and the frozen weights from the
+  // base.
+  void load_state(const Path& checkpoint, const Manifest& manifest, const WeightIndex& model);
+  void save_model(const Path& folder);
+  CheckedFile save_state(const Path& checkpoint);  // No collective.
+
   Objective& objective() { return *objective_; }
-  void update(double learning_rate, double gradient_norm) { optimizer_.update(learning_rate, gradient_norm); }
-  int64_t updates() const { return optimizer_.updates(); }
-  void save(const Path& folder);
+  Optimizer& optimizer() { return optimizer_; }
+  StepSums& sums() { return sums_; }
+  Timeline& timeline() { return streams_.timeline; }
   Bytes measured_peak() { return backend_.measured_peak(); }
   StepSums::Totals wait_for_all();  // For each rank's measured peak and busy time.
 

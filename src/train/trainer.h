@@ -1,42 +1,67 @@
-// The loop: steps, evaluation, checkpoints, and the guard against values that are not finite.
+// The loop: steps, evaluations and checkpoints, from a fresh start or a checkpoint to the saved result.
 #pragma once
 
-#include <deque>
 #include <optional>
+#include <string>
 
 #include "config/schedule.h"
 #include "data/steps.h"
+#include "output/checkpoint_store.h"
 #include "report/run_log.h"
+#include "train/guard.h"
 #include "train/rank.h"
 
 namespace shardfit {
 
+// All ranks take every decision alike, from values that they have exchanged.
 class Trainer {
  public:
   // The arguments outlive the object.
-  Trainer(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives);
+  Trainer(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives,
+          const ShareText& share);
 
-  // From the base model's files to the saved result.
-  void run();
+  // Returns false if a signal stopped the run. It has then saved a checkpoint, and no result.
+  bool run();
 
  private:
-  void train_step(int64_t step);
-  void guard(int64_t step, const RowList& rows, const StepRecord& record);
-  bool due(const Cadence& cadence, int64_t step) const;
-  EvaluationRecord evaluate(int64_t step);
-  void save_checkpoint(int64_t step);
-  Bytes planned_peak(int rank) const;
+  void start();
+  Path resume(const ResumePoint& point);
+  void restore(const Manifest& manifest, const Path& folder);
+  bool train();
+  void train_step();
+  void observe(const EvaluationRecord& evaluation);
+  EvaluationRecord evaluate();
+  void save_checkpoint();
+  void save_result();
+  Path load_best();
+  RunOutcome finish_log();
+
+  bool due(const Cadence& cadence) const;
+  bool finished() const;
+  bool saves_last_step() const;
+  bool is_best_checkpoint() const;
+  bool can_evaluate() const { return prepared_.dataset.evaluation.count() > 0; }
+  void report_best();
 
   const PreparedJob& prepared_;
+  const OutputSettings& output_;
   const Plan& plan_;
   const bool leader_;
+  const ShareText share_;
   StepSchedule steps_;
   LearningRateSchedule learning_rate_;
+  CheckpointStore checkpoints_;
   Rank rank_;
+  Guard guard_;
   std::optional<RunLog> log_;  // The leader's.
+
+  LoopState state_;
+  std::optional<EvaluationRecord> evaluation_;  // Of the weights as they are now.
+  std::optional<Scored> score_;                 // That evaluation's, if the job ranks them.
+  Path checkpoint_;                             // Of this step, if there is one.
+  Path result_;
   RunTotals totals_;
-  int64_t skipped_in_a_row_ = 0;
-  std::deque<Path> checkpoints_;  // Those of this run, oldest first.
+  double flops_ = 0;  // Since the start or the resume, like the totals.
 };
 
 }  // namespace shardfit

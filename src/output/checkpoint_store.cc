@@ -1,0 +1,307 @@
+#include "output/checkpoint_store.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "launch/failure.h"
+#include "launch/output_folder.h"
+#include "output/checkpoint_folders.h"
+#include "output/checksum.h"
+#include "output/fingerprint.h"
+#include "output/resume.h"
+#include "output/saved_weights.h"
+#include "output/state_file.h"
+
+namespace shardfit {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kLogFile = "trainer_state.json";
+constexpr std::chrono::seconds kVisibilityDelay(5);  // A network file system may show a new name late.
+
+bool appears(const Path& path) {
+  const auto deadline = std::chrono::steady_clock::now() + kVisibilityDelay;
+  std::error_code absent;
+  while (!fs::exists(path, absent)) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    const fs::directory_iterator listing(path.parent_path(), absent);  // Makes NFS ask its server again.
+  }
+  return true;
+}
+
+CheckedFile checked(const Path& folder, const std::string& name, CheckedFile::Role role) {
+  const File file = File::open_for_reading(folder / name);
+  return {name, role, file.size(), checksum_of(file)};
+}
+
+void check_file(const Path& folder, const CheckedFile& listed) {
+  const Path path = folder / listed.name;
+  if (std::error_code absent; !fs::exists(path, absent)) throw UserError(path.string() + ": it is missing.");
+  const File file = File::open_for_reading(path);
+  if (file.size() != listed.size) {
+    throw UserError(fmt::format("{}: it has {}, and was saved with {}.", path.string(),
+                                counted(file.size().count, "byte"), with_commas(listed.size.count)));
+  }
+  if (checksum_of(file) != listed.checksum) {
+    throw UserError(path.string() + ": it does not match its checksum, so its content has changed since it was saved.");
+  }
+}
+
+// What a rank tells the others of its part: "+<bytes> <checksum>", or "-<error>".
+std::string report_of(const std::function<CheckedFile()>& write) {
+  try {
+    const CheckedFile file = write();
+    return fmt::format("+{} {}", file.size.count, file.checksum);
+  } catch (const RunError& error) {
+    return fmt::format("-{}", error.what());
+  }
+}
+
+CheckedFile part_in(const std::string& report, int rank) {
+  if (!report.starts_with('+')) throw RunError(report.substr(1));
+  const std::size_t space = report.find(' ');
+  const Bytes size{parse_integer(report.substr(1, space - 1)).value_or(0)};
+  return {state_file_name(rank), CheckedFile::Role::kState, size, report.substr(space + 1)};
+}
+
+}  // namespace
+
+CheckpointStore::CheckpointStore(const PreparedJob& prepared, const Plan& plan, int rank, ShareText share)
+    : prepared_(prepared),
+      output_(prepared_.job.output),
+      plan_(plan),
+      rank_(rank),
+      ranks_(plan.placement.ranks),
+      share_(std::move(share)),
+      saves_state_(!output_.save_only_model) {
+  if (ranks_ > 1) check_folder_is_shared();
+  if (rank_ == 0) fingerprint_ = fingerprint_of(prepared_);
+}
+
+void CheckpointStore::check_folder_is_shared() {
+  const Path own = probe_file(output_.dir);
+  if (rank_ == 0) write_file(own, "");
+  const std::string name = share_(own.filename()).front();
+  const std::vector<std::string> blind = share_(appears(output_.dir / name) ? "" : host_name());
+  if (std::error_code ignored; rank_ == 0) fs::remove(own, ignored);
+
+  const auto first = std::ranges::find_if(blind, [](const std::string& host) { return !host.empty(); });
+  if (first == blind.end()) return;
+  const std::string problem = fmt::format("{}: rank {} on {} does not see rank 0's output_dir", output_.dir.string(),
+                                          first - blind.begin(), *first);
+  if (saves_state_ &&
+      (output_.save.unit != Cadence::Unit::kNever || output_.result_in_checkpoint || output_.load_best_at_end)) {
+    throw UserError(problem +
+                    ", and each rank saves its own part of a checkpoint there. Choose a folder on a file system that "
+                    "all hosts share, or set save_only_model: true.");
+  }
+  if (saves_state_ && rank_ == 0) log_warning(problem + ", so a signal will save the weights only.");
+  saves_state_ = false;
+}
+
+// Runs `check` on every rank, and throws on all of them what it threw on the first.
+void CheckpointStore::agree(const std::function<void()>& check) {
+  std::string problem;
+  try {
+    check();
+  } catch (const NewerCheckpoint&) {
+    throw;
+  } catch (const UserError& error) {
+    problem = error.what();
+  } catch (const RunError& error) {
+    problem = error.what();  // A disk that cannot be read.
+  }
+  for (const std::string& found : share_(problem)) {
+    if (!found.empty()) throw UserError(found);
+  }
+}
+
+void CheckpointStore::verify(const Path& folder, const std::vector<CheckedFile>& files) {
+  if (rank_ == 0) show_status("Verifying " + folder.string());
+  agree([&] {
+    std::vector<Bytes> dealt(ranks_);
+    for (const CheckedFile& file : files) {
+      const auto reader = std::ranges::min_element(dealt);
+      *reader += file.size;
+      if (reader - dealt.begin() == rank_) check_file(folder, file);
+    }
+  });
+}
+
+// Throws UserError for damage only.
+ResumePoint CheckpointStore::open(const Path& folder) {
+  ResumePoint point{folder};
+  const bool own = !share_(is_own_checkpoint(folder) ? "own" : "").front().empty();
+  if (!own) {
+    agree([&] { point.weights = index_foreign_weights(prepared_, folder); });
+    return point;
+  }
+  Manifest& manifest = point.manifest.emplace();
+  agree([&] { manifest = read_manifest(folder); });
+  if (prepared_.job.resume.only_model) {
+    std::erase_if(manifest.files, [](const CheckedFile& file) { return file.role == CheckedFile::Role::kState; });
+  }
+  verify(folder, manifest.files);
+  return point;
+}
+
+void CheckpointStore::accept(ResumePoint& point) {
+  latest_ = point.folder;
+  if (!point.manifest) return;
+  Manifest& manifest = *point.manifest;
+  if (std::error_code absent; fs::equivalent(prepared_.model_folder, point.folder, absent)) {
+    fingerprint_.config = manifest.fingerprint.config;  // Later checkpoints still name the true base.
+    fingerprint_.base = manifest.fingerprint.base;
+    base_read_ = true;
+  }
+  read_base();
+  agree([&] {
+    if (rank_ == 0) check_resumable(prepared_, fingerprint_, {point.folder, manifest});
+  });
+  if (keeps_data_position(prepared_.job.resume) && !same_batch(manifest.batch, prepared_.job.batch, ranks_)) {
+    throw UserError(
+        fmt::format("{} has another batch than the later checkpoint that the job was planned for. Name it "
+                    "in resume_from_checkpoint.",
+                    point.folder.string()));
+  }
+  point.weights = index_own_weights(prepared_, point.folder, manifest);
+
+  const std::string change =
+      share_(rank_ == 0 ? changed_rows(manifest.fingerprint.evaluation, fingerprint_.evaluation).value_or("") : "")[0];
+  if (change.empty()) return;
+  if (rank_ == 0) {
+    log_warning(fmt::format("the evaluation data has changed: {}. Earlier evaluations no longer count.", change));
+  }
+  manifest.state.standings = {};
+}
+
+std::optional<ResumePoint> CheckpointStore::find_resume_point() {
+  const ResumeSettings& resume = prepared_.job.resume;
+  const bool resumes = resume.from == ResumeSettings::From::kFolder;
+  // Rank 0's view counts: a host that cannot see its checkpoint must say so, and not start afresh.
+  std::string listed;
+  for (const Path& folder : rank_ == 0 && resumes ? resume_candidates(resume.folder) : std::vector<Path>()) {
+    listed += folder.string() + '\0';
+  }
+  const std::vector<std::string> candidates = split_list(share_(listed).front(), '\0');
+
+  for (const std::string& folder : candidates) {
+    ResumePoint point;
+    try {
+      point = open(folder);
+    } catch (const NewerCheckpoint&) {
+      throw;
+    } catch (const UserError& damage) {
+      const bool own = is_own_checkpoint(folder);
+      if (&folder == &candidates.back()) {
+        throw UserError(fmt::format("{} cannot be resumed, and there is no checkpoint before it. {}{}", folder,
+                                    damage.what(), own ? " Restore it from a copy, or start afresh elsewhere." : ""));
+      }
+      if (rank_ == 0) {
+        log_warning(fmt::format("{} {}, so the one before it is tried. {}", folder,
+                                own ? "is damaged" : "cannot be used", damage.what()));
+      }
+      continue;
+    }
+    accept(point);
+    return point;
+  }
+  return std::nullopt;
+}
+
+void CheckpointStore::read_base() {
+  if (std::exchange(base_read_, true)) return;
+  if (rank_ == 0) show_status("Taking the model's fingerprint");
+  fingerprint_.base = base_checksums(prepared_, rank_, ranks_, share_);
+}
+
+void CheckpointStore::make_room(bool will_save) {
+  if (will_save) read_base();  // Now, while the files are still in memory, and are those that were loaded.
+  if (rank_ != 0) return;
+  remove_leftovers(output_.dir);
+  const bool replaces = output_.overwrite && !continues_in_place(prepared_.job);
+  std::error_code unknown;
+  const Bytes free = Bytes{static_cast<int64_t>(fs::space(output_.dir, unknown).available)} +
+                     (replaces ? size_of_earlier_run(output_.dir) : Bytes{});
+  if (will_save && !unknown && free < plan_.checkpoint_disk) {
+    throw DoesNotFit(fmt::format(
+        "{}: a checkpoint takes {}, and this disk has {} free. Free some space, or choose another output_dir{}.",
+        output_.dir.string(), format_bytes(plan_.checkpoint_disk), format_bytes(free),
+        saves_state_ ? ", or set save_only_model: true" : ""));
+  }
+  if (replaces) remove_earlier_run(output_.dir);
+}
+
+// Leaves the checkpoint whole in its staging folder, as far as rank 0 is concerned.
+void CheckpointStore::write(const LoopState& state, const Contents& contents) {
+  const Path staged = staging_folder(output_.dir, state.step);
+  if (rank_ == 0) {
+    std::error_code error;
+    fs::create_directories(staged / kStateFolder, error);
+    if (error) throw RunError(fmt::format("{}: cannot be made: {}.", staged.string(), error.message()));
+  }
+  share_("");
+  contents.model(staged);
+
+  std::vector<std::string> reports;
+  if (saves_state_) {
+    appears(staged / kStateFolder);
+    reports = share_(report_of([&] { return contents.state(staged); }));
+  }
+  if (rank_ != 0) return;
+
+  Manifest manifest{prepared_.launch, state, prepared_.job.batch, plan_.placement, fingerprint_};
+  manifest.batch.ranks = manifest.batch.batch_ranks(ranks_);
+  for (int rank = 0; rank < std::ssize(reports); ++rank) manifest.files.push_back(part_in(reports[rank], rank));
+  for (const fs::directory_entry& entry : fs::directory_iterator(staged)) {
+    if (entry.path().extension() != ".safetensors") continue;
+    manifest.files.push_back(checked(staged, entry.path().filename(), CheckedFile::Role::kWeights));
+  }
+  contents.log(staged);
+  manifest.files.push_back(checked(staged, kLogFile, CheckedFile::Role::kLog));
+  std::ranges::sort(manifest.files, {}, &CheckedFile::name);
+  write_file(staged / kManifestFile, manifest_text(manifest));
+}
+
+Path CheckpointStore::save(const LoopState& state, const Contents& contents) {
+  const Path folder = checkpoint_folder(output_.dir, state.step);
+  read_base();
+  if (rank_ == 0) show_status("Saving " + folder.string());
+  try {
+    write(state, contents);
+    if (rank_ == 0) commit_checkpoint(output_.dir, state.step);
+  } catch (const RunError& error) {
+    if (rank_ != 0 || dynamic_cast<const LostTouch*>(&error) || dynamic_cast<const SharedFailure*>(&error)) throw;
+    remove_leftovers(output_.dir);
+    throw RunError(fmt::format("{} could not be saved. {} {}", folder.string(), error.what(),
+                               latest_.empty() ? "The run has no earlier checkpoint."
+                                               : latest_.string() + " is whole, and the run can go on from it."));
+  }
+  prune(state);
+  share_("");  // No rank goes on, or ends, before the checkpoint is safe.
+  return latest_ = folder;
+}
+
+void CheckpointStore::prune(const LoopState& state) const {
+  if (rank_ != 0) return;
+  const std::optional<Scored>& best = state.standings.best_checkpoint;
+  prune_checkpoints(output_.dir, output_.save_total_limit, state.step, best ? std::optional(best->step) : std::nullopt);
+}
+
+WeightIndex CheckpointStore::verified_weights(const Path& folder) {
+  Manifest manifest;
+  agree([&] { manifest = read_manifest(folder); });
+  std::erase_if(manifest.files, [](const CheckedFile& file) { return file.role != CheckedFile::Role::kWeights; });
+  verify(folder, manifest.files);
+  return index_own_weights(prepared_, folder, manifest);
+}
+
+}  // namespace shardfit

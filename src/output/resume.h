@@ -1,0 +1,44 @@
+// Which checkpoint a job goes on from, and what it takes over from it before there is a plan.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/engine.h"
+#include "output/manifest.h"
+
+namespace shardfit {
+
+// Applies the dialect's rule, and leaves job.resume at kNowhere or kFolder. Throws UserError.
+void settle_resume(Job& job);
+
+// For a restart. If `launch` has saved a checkpoint, makes the job go on from it in its folder, whatever the job says.
+void resume_own_run(Job& job, const std::string& launch);
+
+// Whether the job resumes a checkpoint of its own output folder. What is there is then this run's.
+bool continues_in_place(const Job& job);
+
+// `folder`, then the earlier checkpoints beside it.
+std::vector<Path> resume_candidates(const Path& folder);
+
+// Whether the run takes the checkpoint's place in the data, and so needs its data and its batch.
+inline bool keeps_data_position(const ResumeSettings& resume) { return !resume.ignore_data_skip; }
+// Whether it takes the weights alone, and starts at step 1.
+inline bool takes_weights_only(const ResumeSettings& resume) { return resume.only_model && resume.ignore_data_skip; }
+
+// What a job will probably resume: only the ranks verify its files. Empty if there is none, or it is another trainer's.
+struct EarlierRun {
+  Path folder;
+  Manifest manifest;
+};
+std::optional<EarlierRun> find_earlier_run(const Job& job);
+
+// Gives the job the checkpoint's global batch and order of rows, and says so if it would have had others.
+void keep_batch(Job& job, const BatchSettings& saved, int ranks);
+bool same_batch(const BatchSettings& saved, const BatchSettings& now, int ranks);
+
+// Throws UserError that names what has changed. The base's tensors are compared only if `now` has them.
+void check_resumable(const PreparedJob& prepared, const Fingerprint& now, const EarlierRun& earlier);
+
+}  // namespace shardfit
