@@ -118,7 +118,8 @@ def test_an_overflowing_loss_is_never_logged_as_a_number_and_ends_the_run(make_j
     assert not job.has_model()
 
     lines = job.log_lines()
-    assert [line["current_steps"] for line in lines] == [1, 2, 3]
+    assert [line["current_steps"] for line in lines if line.get("skipped")] == [1, 2, 3]
+    assert "the final norm's output" in lines[-1]["failed"]
     assert not any(isinstance(line.get(field), int | float) for line in lines for field in ("loss", "grad_norm"))
 
 

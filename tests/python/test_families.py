@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -217,6 +218,21 @@ def test_a_pickle_that_cannot_be_read_in_place_is_refused_with_the_remedy(family
     assert words in program.only_error(result) and "torch.save" in result.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny_families.CONFIGS)
+def test_a_family_trains_in_fp16_and_its_diagnosis_blames_no_sound_tensor(family_job, family):
+    job = family_job(family, ranks=2, stage=3, max_steps=6, fp16=True, deepspeed={"fp16": {"loss_scale": 1024}})
+    name = min(name for name in tensor_names(Path(job.keys["model_name_or_path"])) if ".0.mlp." in name)
+    # The fourth step has a single row, so one rank has none.
+    fault = {"SHARDFIT_INFINITE_GRADIENT": f"{name},1,2,4"}
+    result = job.train("--placement", "exact", env=fault, check=False)
+    assert f"the gradient of {name} in layer 0, on rank 1," in program.only_error(result)
+    expected = job.expected()
+    first = job.read("trainer_state.json")["log_history"][0]
+    assert first["loss"] == pytest.approx(expected.losses[0], rel=5e-4)
+    assert first["grad_norm"] == pytest.approx(expected.grad_norms[0], rel=8e-3)
+
+
 def test_the_real_distilgpt2_trains(family_job):
     keys = {"do_eval": True, "max_samples": 8, "val_size": 0.25, "learning_rate": 1e-4, "max_steps": 2}
     job = family_job("gpt2", model_name_or_path="distilbert/distilgpt2", template="default", **keys)
@@ -270,30 +286,34 @@ def chatglm_tokenizer(_, folder):
         shutil.copyfile(path, folder / path.name)
 
 
-# The job, its model and tokenizer, rows a step on two ranks, val_size, and whether it computes in bf16.
+ZERO3_FP16 = "--fp16 --deepspeed zero3_fp16.deepspeed.json"
+
+# The job with its flags, its model and tokenizer, ranks, rows a step, val_size, and its precision.
 CASES = {
-    "70B": ("llama70b.yaml", "DeepSeek-R1-Distill-Llama-70B", llama_tokenizer, 2, 0.1, True),
-    "7B": ("qwen7b.yaml", "Qwen2.5-7B", qwen2_tokenizer, 32, 0, True),
-    "ChatGLM": ("chatglm6b.yaml", "chatglm-6b", chatglm_tokenizer, 2, 0, False),
-    "1.8B": ("qwen1_8b.args", "Qwen-1_8B", qwen_tokenizer, 16, 0.1, True),
+    "70B": ("llama70b.yaml", "DeepSeek-R1-Distill-Llama-70B", llama_tokenizer, 2, 2, 0.1, "bf16"),
+    "7B": ("qwen7b.yaml", "Qwen2.5-7B", qwen2_tokenizer, 2, 32, 0, "bf16"),
+    "ChatGLM": ("chatglm6b.yaml", "chatglm-6b", chatglm_tokenizer, 4, 4, 0, "fp16"),
+    "1.8B-bf16": ("qwen1_8b.args --bf16", "Qwen-1_8B", qwen_tokenizer, 1, 8, 0.1, "bf16"),
+    "1.8B-fp16": (f"qwen1_8b.args {ZERO3_FP16}", "Qwen-1_8B", qwen_tokenizer, 1, 8, 0.1, "fp16"),
 }
 
 
 @needs_shared
 @pytest.mark.parametrize("case", CASES)
 def test_the_job_of_a_real_user_trains(assets, tmp_path, monkeypatch, case):
-    file, name, save_tokenizer, rows_per_step, val_size, bf16 = CASES[case]
+    command, name, save_tokenizer, ranks, rows_per_step, val_size, precision = CASES[case]
+    file, *flags = command.split()
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
     model, output = tmp_path / "model", tmp_path / "output"
     model.mkdir()
     config = json.loads((SHARED / "corpus/models" / name / "config.json").read_text())
     tiny_families.save_model({key: SMALL.get(key, value) for key, value in config.items()}, model)
     save_tokenizer(assets, model)
-    job = [file] if file.endswith(".yaml") else [*(SHARED / "cases" / file).read_text().split(), "--bf16"]
-    job += ["--model_name_or_path", model, "--output_dir", output, "--fp16", "false"]
+    job = [file] if file.endswith(".yaml") else [*(SHARED / "cases" / file).read_text().split(), *flags]
+    job += ["--model_name_or_path", model, "--output_dir", output]
     job += ["--max_samples", 3, "--max_steps", 3, "--logging_steps", 1]  # DeepSpeed warms up from two steps at 0.
     options = {"cwd": SHARED / "cases", "env": jobs.ENVIRONMENT}
-    program.run("train", *job, "--device", "cpu", "--nproc", 2, **options)
+    program.run("train", *job, "--device", "cpu", "--nproc", ranks, **options)
 
     rows = next(oracle.batches(oracle.split(previewed(*job, **options), val_size)[0], rows_per_step))
     before, after = oracle.load(model), oracle.load(output)
@@ -302,7 +322,8 @@ def test_the_job_of_a_real_user_trains(assets, tmp_path, monkeypatch, case):
     history = jobs.parse_json((output / "trainer_state.json").read_text())["log_history"]
     losses = [entry["loss"] for entry in history if "loss" in entry]
     assert len(losses) == 3
-    assert losses[0] == pytest.approx(loss, rel=0.002 if bf16 else jobs.LOSS_TOLERANCE)
+    assert losses[0] == pytest.approx(loss, rel=0.002 if precision == "bf16" else 0.0005)
+    assert history[0].get("loss_scale") == (65536 if precision == "fp16" else None)
     assert tensor_names(output) == tensor_names(model)
     pairs = zip(before.parameters(), after.parameters(), strict=True)
     assert any(not torch.equal(old.bfloat16(), new.bfloat16()) for old, new in pairs)
