@@ -215,6 +215,13 @@ class Worker {
     }
   }
 
+  // Of one head, some tokens after `token`.
+  void prefetch(const Group& group, const Elements& x, int64_t token, int64_t head) const {
+    constexpr int64_t kTokensAhead = 4;
+    if (token + kTokensAhead >= group.first_token + group.tokens) return;
+    for (int64_t i = 0; i < d_; i += 16) __builtin_prefetch(x.row(token + kTokensAhead, head * d_ + i));
+  }
+
   void load_queries(const Group& group, Range block) {
     strips_ = {};
     for (QueryStrip& strip : strips_) strip.largest.fill(std::numeric_limits<float>::lowest());
@@ -222,6 +229,7 @@ class Worker {
     const int32_t site = site_index(shape_.dropout.site);
     for_each_query(group, block, [&](int64_t i, int64_t token, int64_t head) {
       QueryStrip& strip = strips_[i / kStrip];
+      prefetch(group, x_.qkv, token, head);
       loops_.widen({queries_ + i * width_, 0}, {x_.qkv.row(token, head * d_), 0}, 1, d_, scale_);
       strip.positions[i % kStrip] = token - group.first_token;
       if (dropout_keys_ != nullptr) strip.seeds[i % kStrip] = draw(draw(dropout_keys_[token], site), head);
@@ -233,6 +241,8 @@ class Worker {
     float* out = keys_;  // Free until the first tile.
     for_each_query(group, block, [&](int64_t i, int64_t token, int64_t head) {
       QueryStrip& strip = strips_[i / kStrip];
+      prefetch(group, x_.d_out, token, head);
+      prefetch(group, x_.out, token, head);
       loops_.widen({upstream_ + i * width_, 0}, {x_.d_out.row(token, head * d_), 0}, 1, d_, 1);
       loops_.widen({out, 0}, {x_.out.row(token, head * d_), 0}, 1, d_, 1);
       strip.mean_d_weights[i % kStrip] = loops_.dot(out, upstream_ + i * width_, d_);

@@ -52,15 +52,18 @@ struct Tiles {
 
 // Equal tiles, as many for each thread, and as square as that allows: each packs its own parts of both factors.
 Tiles tiles_for(const Product& product, int64_t threads) {
-  // The fp32 sums of a shallow 16-bit product should stay in the cache.
-  const int64_t side = product.result != DType::kFloat32 && product.depth <= 64 ? 256 : kTileSide;
+  int64_t side = kTileSide;
+  if (product.factors == DType::kFloat32 && product.left.depth_stride == 1) side = 4 * kTileSide;
+  if (product.result != DType::kFloat32 && product.depth <= 64) side = 192;  // Its fp32 sums stay in the cache.
   const int64_t least_down = ceil_div(product.rows, side);
   const int64_t least_across = ceil_div(product.columns, side);
+  // A narrow result may be computed as its transpose, and its rows then have to fill vectors.
+  const int64_t row_step = product.columns < 16 ? 8 * kernels::kTileRowStep : kernels::kTileRowStep;
   Tiles best{};
   int64_t best_cost = 0;
   for (int64_t down = least_down; down < least_down + threads; ++down) {
     const int64_t rounds = ceil_div(down * least_across, threads);
-    const Tiles tiles{round_up(ceil_div(product.rows, down), kernels::kTileRowStep),
+    const Tiles tiles{round_up(ceil_div(product.rows, down), row_step),
                       round_up(ceil_div(product.columns, rounds * threads / down), kernels::kTileColumnStep)};
     // Packing an element takes about as long as this many multiplications.
     constexpr int64_t kPacking = 12;

@@ -199,6 +199,37 @@ HWY_INLINE Floats add_product(Floats left, Floats right, Floats sum) {
   return hn::MulAdd(left, right, sum);
 }
 
+// Asks for a block of memory, a cache line at a time. The next block of the right factor mostly comes from RAM, and so
+// arrives while this one is multiplied.
+struct Prefetcher {
+  static constexpr int64_t kLine = 64;
+
+  const char* run = nullptr;
+  int64_t run_bytes = 0;
+  int64_t stride = 0;  // Bytes from run to run.
+  int64_t runs = 0;    // That are left.
+  int64_t offset = 0;
+
+  int64_t lines() const { return runs * ceil_div(run_bytes, kLine); }
+
+  HWY_INLINE void next() {
+    if (runs == 0) return;
+    __builtin_prefetch(run + offset, 0, 2);
+    offset += kLine;
+    if (offset < run_bytes) return;
+    offset = 0;
+    if (--runs > 0) run += stride;
+  }
+};
+
+template <class T>
+Prefetcher prefetcher_of(Lines<T> from, int64_t lines, int64_t depth) {
+  const auto* start = reinterpret_cast<const char*>(from.data);
+  constexpr int64_t kSize = sizeof(T);
+  if (from.depth_stride == 1) return {start, depth * kSize, from.line_stride * kSize, lines};
+  return {start, lines * kSize, from.depth_stride * kSize, depth};
+}
+
 struct Patch {
   float* out;
   int64_t out_stride;
@@ -208,8 +239,10 @@ struct Patch {
   bool add;
 };
 
-template <bool kPaired, int kRows, int kVectors>
-HWY_NOINLINE void multiply_patch(const Patch& patch) {
+// With kAhead, it prefetches a line for every second word.
+template <bool kPaired, int kRows, int kVectors, bool kAhead = false>
+HWY_NOINLINE void multiply_patch(const Patch& patch, Prefetcher* prefetcher = nullptr) {
+  Prefetcher ahead = kAhead ? *prefetcher : Prefetcher();
   Floats sums[kRows][kVectors];
   SHARDFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
     SHARDFIT_UNROLLED for (int j = 0; j < kVectors; ++j) {
@@ -221,6 +254,7 @@ HWY_NOINLINE void multiply_patch(const Patch& patch) {
   const float* right = patch.right.data;
   const int64_t row_stride = patch.left.line_stride;
   for (int64_t k = patch.words; k > 0; --k, left += patch.left.depth_stride, right += patch.right.depth_stride) {
+    if (kAhead && k % 2 == 0) ahead.next();
     Floats columns[kVectors];
     SHARDFIT_UNROLLED for (int j = 0; j < kVectors; ++j) columns[j] = load_whole(right + j * kLanes);
     SHARDFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
@@ -231,6 +265,7 @@ HWY_NOINLINE void multiply_patch(const Patch& patch) {
           add_product<kPaired>(row, columns[j], sums[i][j]);
     }
   }
+  if (kAhead) *prefetcher = ahead;
   float* out = patch.out;
   const int64_t out_stride = patch.out_stride;
   const bool add = patch.add;
@@ -254,7 +289,10 @@ HWY_INLINE void multiply_patch_of(const Patch& patch, int64_t rows, int64_t vect
 
 // out[rows,columns] (+)= the packed left times the packed right.
 template <bool kPaired>
-void multiply_block(const Patch& block, int64_t rows, int64_t columns) {
+void multiply_block(const Patch& block, int64_t rows, int64_t columns, Prefetcher next) {
+  // As late as possible, so that what it fetches is still in the cache.
+  const int64_t prefetching_rows =
+      (2 * next.lines() / (block.words * ceil_div(columns, kPanelColumns)) + 2) * kStripRows;
   for (int64_t row = 0; row < rows; row += kStripRows) {
     const int64_t height = std::min<int64_t>(kStripRows, rows - row);
     Patch patch = block;
@@ -262,7 +300,9 @@ void multiply_block(const Patch& block, int64_t rows, int64_t columns) {
     patch.left.data += row / kStripRows * block.left.group_stride;
     for (int64_t column = 0; column < columns; column += kPanelColumns) {
       const int64_t width = std::min(kPanelColumns, columns - column);
-      if (width % kLanes == 0) {
+      if (row + prefetching_rows >= rows && next.runs > 0 && height == kStripRows && width == kPanelColumns) {
+        multiply_patch<kPaired, kStripRows, kPanelVectors, true>(patch, &next);
+      } else if (width % kLanes == 0) {
         multiply_patch_of<kPaired>(patch, height, width / kLanes);
       } else {
         HWY_ALIGN float sums[kStripRows][kPanelColumns];
@@ -306,8 +346,15 @@ void multiply_blocks(const Product& product, float* out, int64_t out_stride, flo
       const Packed right =
           right_in_place ? Packed{reinterpret_cast<const float*>(lines.data), kPanelColumns, 1, lines.depth_stride}
                          : pack_right<W>(workspace, staging, lines, columns, depth);
+      const int64_t next_column = column + width < product.columns ? column + width : 0;
+      const int64_t next_k = next_column > 0 ? k : k + step;
+      Prefetcher next;
+      if (next_k < product.depth) {
+        next = prefetcher_of(lines_of<T>(product.right).from(next_column, next_k),
+                             std::min(width, product.columns - next_column), std::min(step, product.depth - next_k));
+      }
       multiply_block<kPaired>({out + column, out_stride, left, right, words, product.add || k > 0}, product.rows,
-                              columns);
+                              columns, next);
     }
   }
 }
@@ -349,13 +396,30 @@ void multiply_into_floats(const Product& product, float* out, int64_t out_stride
   multiply_blocks<T, false>(product, out, out_stride, workspace);
 }
 
+// A result too narrow for a vector, such as the gradient of an adapter's B, is computed as its transpose.
+template <class T>
+void multiply_transposed(const Product& product, float* sums, float* workspace) {
+  Product turned = product;
+  std::swap(turned.left, turned.right);
+  std::swap(turned.rows, turned.columns);
+  turned.add = false;
+  multiply_into_floats<T>(turned, sums, product.rows, workspace);
+  for (int64_t row = 0; row < product.rows; ++row) {
+    float* to = static_cast<float*>(product.out) + row * product.out_stride;
+    for (int64_t i = 0; i < product.columns; ++i) to[i] = (product.add ? to[i] : 0) + sums[i * product.rows + row];
+  }
+}
+
 template <class T>
 void multiply_tile_of(const Product& product, float* workspace) {
+  float* sums = workspace + kProductWorkspace - kTileSide * kTileSide;
   if (product.result == DType::kFloat32) {
+    if (product.columns <= 2 * kStripRows && product.left.depth_stride != 1) {
+      return multiply_transposed<T>(product, sums, workspace);
+    }
     return multiply_into_floats<T>(product, static_cast<float*>(product.out), product.out_stride, workspace);
   }
   // A 16-bit result is rounded once.
-  float* sums = workspace + kProductWorkspace - kTileSide * kTileSide;
   const int64_t stride = round_up(product.columns, kLanes);
   T* out = static_cast<T*>(product.out);
   for (int64_t row = 0; product.add && row < product.rows; ++row) {

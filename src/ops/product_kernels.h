@@ -33,7 +33,8 @@ struct Product {
   bool few_rows;  // The whole result has too few to repay packing the right factor.
 };
 
-constexpr int64_t kTileSide = 1152;  // Bounds the rows and the columns of a tile.
+// Bounds the rows and the columns of a tile, unless both factors are fp32 and the left one's depth_stride is 1.
+constexpr int64_t kTileSide = 1152;
 constexpr int64_t kTileRowStep = 6;  // Tiles run fastest at multiples of these two.
 constexpr int64_t kTileColumnStep = 64;
 

@@ -1,4 +1,5 @@
 // The loops over fp32 tiles, from which attention and thin matrix products are built.
+#include <algorithm>
 #include <limits>
 
 #include "ops/kernels.h"
@@ -16,11 +17,15 @@ namespace {
 
 static_assert(kWidestVector % kLanes == 0 && kStrip % kLanes == 0);
 
+constexpr int64_t kRowsAhead = 8;  // The processor's own prefetcher does not follow short rows that lie far apart.
+
 template <class T>
 void widen(Rows<float> to, Rows<const void> from, int64_t rows, int64_t n, float factor) {
   for (int64_t row = 0; row < rows; ++row) {
     const T* source = static_cast<const T*>(from.data) + row * from.stride;
+    const T* later = source + std::min(kRowsAhead, rows - 1 - row) * from.stride;
     for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
+      __builtin_prefetch(later + i);
       store_whole(hn::Mul(load(source + i, count), splat(factor)), to.data + row * to.stride + i);
     });
   }
@@ -88,6 +93,11 @@ template <int kRows>
 HWY_NOINLINE void multiply_rows(const Rows<float>& c, const Strided& a, const Rows<const float>& b, int64_t k,
                                 int64_t n, bool add) {
   int64_t i = 0;
+  if constexpr (HWY_TARGET == HWY_AVX3) {  // It has twice the registers.
+    for (; i + 3 * kLanes < n; i += 4 * kLanes) {
+      multiply_in_registers<kRows, 4>({c.data + i, c.stride}, a, {b.data + i, b.stride}, k, add);
+    }
+  }
   for (; i + kLanes < n; i += 2 * kLanes) {
     multiply_in_registers<kRows, 2>({c.data + i, c.stride}, a, {b.data + i, b.stride}, k, add);
   }

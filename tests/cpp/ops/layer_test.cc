@@ -18,9 +18,10 @@ constexpr std::array<std::pair<int64_t, int64_t>, 8> kShapes{
 TEST_P(LayerOps, MatmulTakesEveryLayoutAndSumsInFp32) {
   // From the ninth on they cross the edge of a tile, a block of the depth or a panel, in one or more dimensions.
   const std::vector<std::array<int64_t, 3>> shapes{
-      {0, 3, 2},      {2, 0, 3},      {2, 3, 0},      {1, 1, 1},      {1, 9, 5},        {5, 1, 9},     {9, 5, 1},
-      {17, 33, 7},    {200, 196, 8},  {197, 8, 203},  {7, 390, 200},  {1025, 3, 5},     {3, 2050, 5},  {2, 1027, 1029},
-      {1025, 67, 66}, {65, 2050, 67}, {65, 66, 1031}, {1161, 130, 9}, {13, 1283, 1161}, {8, 101, 128}, {4, 67, 131}};
+      {0, 3, 2},        {2, 0, 3},       {2, 3, 0},      {1, 1, 1},      {1, 9, 5},      {5, 1, 9},
+      {9, 5, 1},        {17, 33, 7},     {200, 196, 8},  {197, 8, 203},  {7, 390, 200},  {1025, 3, 5},
+      {3, 2050, 5},     {2, 1027, 1029}, {1025, 67, 66}, {65, 2050, 67}, {65, 66, 1031}, {1161, 130, 9},
+      {13, 1283, 1161}, {8, 101, 128},   {4, 67, 131},   {96, 50, 8},    {31, 700, 450}};
   const Tensor scratch = at::full({kWidenElements}, kNaN, at::kFloat);
   // A slice of a wider matrix, or the transpose of one.
   const auto laid_out = [&](const Tensor& x, bool transposed) {
