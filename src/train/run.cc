@@ -28,9 +28,11 @@ class RankRun {
     take_hardware();
     const bool finished = work();
     if (watch_) watch_->leave();
-    if (finished) return;
-    std::fflush(nullptr);
-    _exit(status_after_stop());
+    if (!finished) {
+      std::fflush(nullptr);
+      _exit(status_after_stop());
+    }
+    exit_on_signals();  // Whatever this process does next has nothing to save.
   }
 
   void fail(const std::exception& error) {

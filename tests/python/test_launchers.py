@@ -117,6 +117,7 @@ def test_two_nodes_meet_across_a_network(make_job, two_hosts, as_node_0_sees_it)
 
 def test_the_variables_of_mpirun_serve_across_a_network(make_job, two_hosts):
     shared = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_LOCAL_RANK": 0, "OMPI_COMM_WORLD_LOCAL_SIZE": 1}
+    shared["SHARDFIT_SHARED_MEMORY"] = 0  # The two hosts differ only in their networks.
     ranks = [shared | {"OMPI_COMM_WORLD_RANK": rank, "MASTER_ADDR": ADDRESSES[0]} for rank in range(2)]
     train_together(make_job(ranks=2, stage=3), ranks, two_hosts)
 
