@@ -23,7 +23,8 @@ struct Checkup {
   int threads = 1;
   Bytes memory;  // That a job could use on its device.
   std::vector<Check> checks;
-  Rates rates;  // 0: not measured.
+  Rates rates;           // 0: not measured.
+  bool crowded = false;  // Its threads had to share their cores while the rates were measured.
 };
 
 }  // namespace shardfit

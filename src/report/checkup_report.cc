@@ -59,6 +59,7 @@ Json rank_json(const Checkup& checkup) {
           {"threads", checkup.threads},
           {"memory_bytes", checkup.memory.count},
           {"rates", rates_json(checkup.rates)},
+          {"crowded", checkup.crowded},
           {"checks", checks}};
 }
 
@@ -131,6 +132,7 @@ Checkup decode_checkup(const std::string& text) {
     const Json json = Json::parse(text);
     Checkup checkup{json.at("host"), json.at("hardware"), json.at("threads"), {json.at("memory_bytes")}};
     for (const RateField& field : kRateFields) checkup.rates.*field.rate = json.at("rates").value(field.key, 0.0);
+    checkup.crowded = json.at("crowded");
     for (const Json& check : json.at("checks")) {
       const std::string verdict = check.at("verdict");
       checkup.checks.push_back({check.at("area"), check.at("name"),
