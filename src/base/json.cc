@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace shardfit {
 
@@ -20,15 +22,22 @@ void throw_json_error(std::string_view text, const std::string& source, std::siz
 }
 
 Json parse_json(std::string_view text, const std::string& source) {
-  const auto limit_depth = [&source](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+  constexpr int kMaxKeys = 100'000;           // In one object. Reading it takes the square of their number.
+  std::array<int, kMaxJsonDepth + 2> keys{};  // Of the open object at each depth.
+  const auto limit = [&](int depth, Json::parse_event_t event, Json& /*value*/) {
     if (depth > kMaxJsonDepth) {
       throw UserError(fmt::format("{}: values are nested more than {} deep. Check that this is the right file.", source,
                                   kMaxJsonDepth));
     }
+    if (event == Json::parse_event_t::object_start) keys.at(depth + 1) = 0;
+    if (event == Json::parse_event_t::key && ++keys.at(depth) > kMaxKeys) {
+      throw UserError(fmt::format("{}: an object has more than {} keys. Check that this is the right file.", source,
+                                  with_commas(kMaxKeys)));
+    }
     return true;
   };
   try {
-    return Json::parse(text, limit_depth, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+    return Json::parse(text, limit, /*allow_exceptions=*/true, /*ignore_comments=*/true);
   } catch (const Json::parse_error& error) {
     throw_json_error(text, source, error.byte, error.what());
   } catch (const Json::out_of_range&) {

@@ -21,7 +21,8 @@ using Behavior = SplitStep::Behavior;
 using Prefix = SplitStep::Prefix;
 
 constexpr std::size_t kMaxSteps = 64;
-constexpr std::size_t kMaxInsertedBytes = 16;  // Bounds what one step can make of a text.
+constexpr std::size_t kMaxInsertedBytes = 16;  // Bounds what one step can make of a text,
+constexpr double kMaxGrowth = 64;              // and this what a sequence of them can.
 
 // A view of a value that knows its place in the file. A missing member reads as null.
 class Node {
@@ -105,18 +106,23 @@ std::vector<Node> stages_of(const Node& node, const char* list) {
   return stages;
 }
 
-TextChange read_replace(const Node& stage) {
+// `growth` is how many times longer the steps so far can make a text.
+TextChange read_replace(const Node& stage, double& growth) {
   const std::string content = stage["content"].short_text();
-  if (const Node literal = stage["pattern"]["String"]; literal.present()) {
-    literal.expect(!literal.text().empty(), "at least one character");
-    return replacing(literal.text(), content);
-  }
+  const Node literal = stage["pattern"]["String"];
+  if (literal.present()) literal.expect(!literal.text().empty(), "at least one character");
+  const double size = content.size();
+  growth *= literal.present() ? std::max(1.0, size / literal.text().size()) : size + 1;  // A regex may match nothing.
+  if (growth > kMaxGrowth)
+    stage.unsupported(fmt::format("steps that can make a text over {} times as long", kMaxGrowth));
+  if (literal.present()) return replacing(literal.text(), content);
   const Node regex = stage["pattern"]["Regex"];
   return replacing(Pattern(regex.text(), Pattern::Syntax::kRegex, regex.place()), content);
 }
 
 Normalizer read_normalizer(const Node& node) {
   Normalizer normalizer;
+  double growth = 1;
   for (const Node& stage : stages_of(node, "normalizers")) {
     const std::string type = stage["type"].text();
     if (type == "NFC") {
@@ -124,7 +130,7 @@ Normalizer read_normalizer(const Node& node) {
     } else if (type == "Prepend") {
       normalizer.push_back(prepending(stage["prepend"].short_text()));
     } else if (type == "Replace") {
-      normalizer.push_back(read_replace(stage));
+      normalizer.push_back(read_replace(stage, growth));
     } else {
       stage.unsupported(in_quotes(type));
     }
@@ -179,6 +185,7 @@ Prefix read_metaspace_prefix(const Node& stage) {
 std::vector<SplitStep> read_steps(const Node& pre_tokenizer, bool& byte_level) {
   std::vector<SplitStep> steps;
   byte_level = false;
+  bool metaspace = false;
   for (const Node& stage : stages_of(pre_tokenizer, "pretokenizers")) {
     const std::string type = stage["type"].text();
     // It would see the spelling of the bytes instead of the text.
@@ -194,6 +201,7 @@ std::vector<SplitStep> read_steps(const Node& pre_tokenizer, bool& byte_level) {
       step.prefix = stage["add_prefix_space"].flag(true) ? Prefix::kAlways : Prefix::kNever;
       if (stage["use_regex"].flag(true)) step.pattern.emplace(kGpt2Pattern, Pattern::Syntax::kRegex, stage.place());
     } else if (type == "Metaspace") {
+      if (std::exchange(metaspace, true)) stage.unsupported("a second Metaspace");  // Each could double the text.
       step.space = stage["replacement"].character();
       step.prefix = read_metaspace_prefix(stage);
       step.behavior = Behavior::kMergedWithNext;
@@ -208,6 +216,7 @@ std::vector<SplitStep> read_steps(const Node& pre_tokenizer, bool& byte_level) {
 Decoder read_decoder(const Node& node, bool byte_level) {
   if (!node.present()) return {byte_level ? decode_byte_level : join_with_spaces};
   Decoder decoder;
+  double growth = 1;
   for (const Node& stage : stages_of(node, "decoders")) {
     const std::string type = stage["type"].text();
     if (type == "ByteLevel") {
@@ -217,7 +226,7 @@ Decoder read_decoder(const Node& node, bool byte_level) {
     } else if (type == "Fuse") {
       decoder.emplace_back(fuse);
     } else if (type == "Replace") {
-      decoder.push_back(changing_each(read_replace(stage)));
+      decoder.push_back(changing_each(read_replace(stage, growth)));
     } else if (type == "Strip") {
       decoder.push_back(stripping(stage["content"].character(), stage["start"].number(), stage["stop"].number()));
     } else if (type == "Metaspace") {

@@ -60,6 +60,32 @@ TEST_F(TokenizerTest, AppendsIdsAndKnowsItsTokens) {
   EXPECT_EQ(tokenizer.id_of("c"), std::nullopt);
 }
 
+// Each step is within its own limit, but a few dozen would turn one letter into gigabytes.
+TEST_F(TokenizerTest, RefusesStepsThatMultiplyTheText) {
+  const std::string step = R"({"type": "Replace", "pattern": {"String": "a"}, "content": "aaaaaaaa"})";
+  const auto sequence = [](const std::string& list, const std::string& steps) {
+    return R"({"type": "Sequence", ")" + list + R"(": [)" + steps + "]}";
+  };
+  const std::string twice = step + "," + step;
+  EXPECT_EQ(encode(load(R"({"type": "NFC"})", sequence("normalizers", twice)), "a"), std::vector(16, 4));
+  EXPECT_THAT(refusal([&] { load(R"({"type": "NFC"})", sequence("normalizers", twice + "," + step)); }),
+              AllOf(HasSubstr("normalizers[2]"), HasSubstr("over 64 times as long")));
+  EXPECT_THAT(refusal([&] { load(R"({"type": "ByteLevel"})", sequence("decoders", twice + "," + step)); }),
+              HasSubstr("decoders[2]"));
+  const std::string metaspace = R"({"type": "Metaspace", "replacement": "_"},)";
+  EXPECT_THAT(refusal([&] { load(R"({"type": "Split")", metaspace + metaspace + R"({"type": "Split")"); }),
+              HasSubstr("a second Metaspace"));
+}
+
+TEST_F(TokenizerTest, RefusesSettingsWithTooManyKeysInOneObject) {
+  std::string keys = R"("k": 0)";
+  for (int i = 1; i < 100'000; ++i) keys += R"(,"k": 0)";
+  dir_.write("tokenizer_config.json", R"({"a": {)" + keys + R"(}, "b": {)" + keys + "}}");
+  EXPECT_EQ(refusal([&] { load(); }), "");
+  dir_.write("tokenizer_config.json", R"({"a": {"one more": {},)" + keys + "}}");
+  EXPECT_THAT(refusal([&] { load(); }), HasSubstr("tokenizer_config.json: an object has more than 100,000 keys"));
+}
+
 // Any quadratic step would take hours here.
 TEST_F(TokenizerTest, EncodesMegabyteRuns) {
   const Tokenizer tokenizer = load();
