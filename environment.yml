@@ -24,6 +24,7 @@ dependencies:
   - oniguruma
   - libutf8proc
   - xxhash
+  - zlib
   - libsentencepiece
   - libhwy
   - gtest

@@ -1,13 +1,12 @@
 #!/usr/bin/env bash
-# Installs the tools and libraries that are missing; with --dev, also those of the tests and linters.
+# Installs the tools and libraries that are missing; with --dev, also those of the tests and linters, and with --fuzz,
+# clang and libFuzzer. With --check it installs nothing, and fails if a build by pip would lack something.
 # It looks for the things themselves, so it makes no difference where they came from.
 set -euo pipefail
 
 # Debian's package, then a command or a <header> that shows its presence.
 needs=(
   "g++ ${CXX:-c++}"
-  "cmake cmake"
-  "ninja-build ninja"
   "pkg-config pkg-config"
   "libcurl4-openssl-dev <curl/curl.h>"
   "libfmt-dev <fmt/core.h>"
@@ -20,8 +19,10 @@ needs=(
   "libxxhash-dev <xxhash.h>"
   "libyaml-cpp-dev <yaml-cpp/yaml.h>"
   "nlohmann-json3-dev <nlohmann/json.hpp>"
+  "zlib1g-dev <zlib.h>"
 )
 dev_needs=(
+  "ccache ccache" # The wheel is tested without compiling everything again.
   "clang-format clang-format"
   "clang-tidy-22 clang-tidy-22"
   "iproute2 ip"
@@ -33,11 +34,11 @@ dev_needs=(
 # These only shorten a build. They come along with other packages, but are no reason to call apt.
 extras=(ccache mold)
 
-# clang-tidy cannot parse the omp.h of g++, and needs its own.
-tidy_has_openmp() {
-  local tidy
-  tidy=$(command -v clang-tidy-22) || return 1
-  compgen -G "$(dirname "$(readlink -f "$tidy")")/../lib*/clang/*/include/omp.h" >/dev/null
+# Looks among clang's own files. For one, clang-tidy cannot parse the omp.h of g++.
+clang_has() {
+  local tool
+  tool=$(command -v clang-tidy-22 || command -v clang++-22) || return 1
+  compgen -G "$(dirname "$(readlink -f "$tool")")/../lib*/clang/*/$1" >/dev/null
 }
 
 # Prints a package a line. One run of the preprocessor looks for all the headers.
@@ -54,16 +55,16 @@ find_missing() {
   done
   read -ra compiler <<<"${CXX:-c++} ${CPPFLAGS:-} ${CXXFLAGS:-}"
   "${compiler[@]}" -E -P -x c++ - <<<"$probe" 2>/dev/null || printf '%s\n' "${libraries[@]}"
-  [[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || echo python3-venv
-  ! $dev || tidy_has_openmp || echo libomp-22-dev
+  [[ $mode == --check || -x .venv/bin/pip ]] || "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || echo python3-venv
+  [[ $mode != --dev ]] || clang_has "include/omp.h" || echo libomp-22-dev
+  [[ $mode != --fuzz ]] || clang_has "lib/*/libclang_rt.fuzzer*.a" || echo libclang-rt-22-dev
 }
 
 cd "$(dirname "$0")/.."
-dev=false
-if [[ ${1:-} == --dev ]]; then
-  dev=true
-  needs+=("${dev_needs[@]}")
-fi
+mode=${1:-}
+[[ $mode == --check ]] || needs+=("cmake cmake" "ninja-build ninja") # pip brings its own.
+[[ $mode != --dev ]] || needs+=("${dev_needs[@]}")
+[[ $mode != --fuzz ]] || needs+=("clang-22 clang++-22")
 read -ra missing <<<"$(find_missing | xargs)"
 ((${#missing[@]} > 0)) || exit 0
 
@@ -71,6 +72,13 @@ if [[ -n ${CONDA_PREFIX:-} ]]; then
   echo "note: a conda environment is active, so apt is not used. Not found, by Debian's names: ${missing[*]}." >&2
   echo "If the build fails, see environment.yml and docs/install.md." >&2
   exit 0
+fi
+
+if [[ $mode == --check ]]; then
+  echo "Building shardfit takes some system packages. On Debian or Ubuntu, run" >&2
+  echo "  sudo apt-get install ${missing[*]}" >&2
+  echo "and then pip again. For other systems, see docs/install.md." >&2
+  exit 1
 fi
 
 as_root=()

@@ -1,4 +1,4 @@
-"""Runs clang-tidy in parallel on the C++ in src/ and tests/, and remembers what passed.
+"""Runs clang-tidy in parallel on the C++ in fuzz/, src/ and tests/cpp/, and remembers what passed.
 
 A file takes a few seconds. A pass is therefore recorded in ~/.cache/shardfit/tidy under a hash of the
 tool's version, its settings, the flags, the source and the project headers that it includes. The checkout's path is no
@@ -77,11 +77,11 @@ def check(source: Path, flags: list[str], version: str) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sources", nargs="*", type=Path, help="default: every .cc file in src/ and tests/")
+    parser.add_argument("sources", nargs="*", type=Path, help="default: every .cc file in fuzz/, src/ and tests/cpp/")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
 
-    everything = sorted([*ROOT.glob("src/**/*.cc"), *ROOT.glob("tests/**/*.cc")])
+    everything = sorted(source for folder in ("fuzz", "src", "tests/cpp") for source in ROOT.glob(f"{folder}/**/*.cc"))
     sources = [source.resolve() for source in arguments.sources or everything]
     flags = read_flags(ROOT / "build")
     for source in sources:

@@ -5,13 +5,17 @@ shardfit_folder(hub USES base PRIVATE fmt::fmt CURL::libcurl OpenSSL::Crypto)
 shardfit_folder(tokenizer USES base PRIVATE fmt::fmt PkgConfig::onig PkgConfig::utf8proc PkgConfig::sentencepiece OpenSSL::Crypto)
 shardfit_folder(data USES config tokenizer PRIVATE fmt::fmt PkgConfig::utf8proc PkgConfig::xxhash)
 shardfit_folder(plan USES data hub PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
-shardfit_folder(report USES plan PRIVATE fmt::fmt)
+shardfit_folder(report USES plan PRIVATE fmt::fmt ZLIB::ZLIB)
+include("${PROJECT_SOURCE_DIR}/cmake/ReportPage.cmake")
 shardfit_folder(tuning USES plan PRIVATE fmt::fmt)
 shardfit_folder(launch USES plan PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 shardfit_folder(output USES launch tuning PRIVATE fmt::fmt PkgConfig::xxhash)
 shardfit_folder(chat USES launch PRIVATE fmt::fmt)
 shardfit_folder(cli USES chat output report PRIVATE fmt::fmt)
 target_compile_definitions(shardfit_launch PRIVATE SHARDFIT_CUDA_MAJOR=${SHARDFIT_CUDA_MAJOR})
+file(STRINGS "${torch_root}/version.py" torch_version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_release "${torch_version}")
+set_source_files_properties(launch/module.cc PROPERTIES COMPILE_DEFINITIONS SHARDFIT_TORCH_RELEASE="${torch_release}")
 
 # These do:
 shardfit_folder(device USES base LINKS torch::cpu)
@@ -29,7 +33,7 @@ target_link_libraries(shardfit PRIVATE shardfit_cli fmt::fmt)
 target_compile_definitions(shardfit PRIVATE SHARDFIT_VERSION="${PROJECT_VERSION}")
 set_target_properties(shardfit PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
-# The program loads one of these modules, from its own folder, when it trains. See launch/engine.h.
+# The program loads one of these modules when it runs a model. See launch/module.h.
 function(shardfit_module name folder)
   file(GLOB entries CONFIGURE_DEPENDS doctor/main.cc generate/main.cc)
   add_library(${name}_module MODULE ${folder}/main.cc ${entries})
@@ -38,6 +42,7 @@ function(shardfit_module name folder)
   set_target_properties(${name}_module PROPERTIES OUTPUT_NAME shardfit_${name}
                                                   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
   add_dependencies(shardfit ${name}_module)
+  set_property(GLOBAL APPEND PROPERTY SHARDFIT_MODULES ${name}_module)
 endfunction()
 
 shardfit_module(engine train)

@@ -14,5 +14,6 @@ int embed_command(Arguments arguments);
 int chat_command(Arguments arguments);
 int report_command(Arguments arguments);
 int doctor_command(Arguments arguments);
+int completion_command(const Arguments& arguments);
 
 }  // namespace shardfit

@@ -1,4 +1,6 @@
 // Loads the engine, the part of shardfit that needs libtorch. It is a module: one for CPUs and one for CUDA.
+//
+// The modules lie beside the program, or else in SHARDFIT_MODULES, by default ../lib/shardfit from the program.
 #pragma once
 
 #include "base/dtype.h"

@@ -28,7 +28,7 @@ RankPlacement place(const Placement& placement, int64_t elements, Offload offloa
 
 }  // namespace
 
-std::string own_estimate(const ModelSpec& spec, int stage, int gpus_per_node, int nodes) {
+std::vector<OwnNeed> own_needs(const ModelSpec& spec, int stage, int gpus_per_node, int nodes) {
   if (int64_t{gpus_per_node} * nodes > kMostRanks) {
     throw UserError(fmt::format("the limit is {} in all. Lower --num_nodes.", counted(kMostRanks, "GPU")));
   }
@@ -41,17 +41,24 @@ std::string own_estimate(const ModelSpec& spec, int stage, int gpus_per_node, in
   const RankHardware card{.compute_capability = kComputeCapability};
   const BufferInputs inputs{spec, layout, DeviceKind::kCuda, card, kRowTokens, {}};
 
+  std::vector<OwnNeed> needs;
+  for (const auto& [offload, name] : {std::pair{Offload::kEverything, "weights, gradients and moments"},
+                                      {Offload::kMoments, "moments"},
+                                      {Offload::kNothing, "nothing"}}) {
+    const auto buffers = list_buffers(inputs, placement, place(placement, layout.trained.elements, offload));
+    needs.push_back({name, total(buffers, Tier::kHost) * gpus_per_node, total(buffers, Tier::kDevice)});
+  }
+  return needs;
+}
+
+std::string own_estimate(const std::vector<OwnNeed>& needs, int stage) {
   std::string text = fmt::format(
       "What shardfit needs at stage {} in bf16, for rows of up to {} and any batch size.\n"
       "These figures leave nothing out: state, activations, communication buffers and reserve.\n"
       "{:>12} | {:>12} | Offloaded\n",
       stage, counted(kRowTokens, "token"), "per host", "per GPU");
-  for (const auto& [offload, name] : {std::pair{Offload::kEverything, "weights, gradients and moments"},
-                                      {Offload::kMoments, "moments"},
-                                      {Offload::kNothing, "nothing"}}) {
-    const auto buffers = list_buffers(inputs, placement, place(placement, layout.trained.elements, offload));
-    text += fmt::format("{:>12} | {:>12} | {}\n", format_bytes(total(buffers, Tier::kHost) * gpus_per_node),
-                        format_bytes(total(buffers, Tier::kDevice)), name);
+  for (const OwnNeed& need : needs) {
+    text += fmt::format("{:>12} | {:>12} | {}\n", format_bytes(need.host), format_bytes(need.gpu), need.offloaded);
   }
   return text + "Any point in between works too. `shardfit plan` finds the one for your job and cards.\n";
 }

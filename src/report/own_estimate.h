@@ -2,12 +2,23 @@
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "hub/model_spec.h"
 
 namespace shardfit {
 
-// The least GPU and host memory for each of DeepSpeed's kinds of offload, from the buffer list. Whole lines.
-std::string own_estimate(const ModelSpec& spec, int stage, int gpus_per_node, int nodes);
+struct OwnNeed {
+  std::string_view offloaded;  // In words.
+  Bytes host;                  // Of one node.
+  Bytes gpu;
+};
+
+// The least memory for each of DeepSpeed's kinds of offload, from the buffer list. Throws UserError.
+std::vector<OwnNeed> own_needs(const ModelSpec& spec, int stage, int gpus_per_node, int nodes);
+
+// As a table, in whole lines.
+std::string own_estimate(const std::vector<OwnNeed>& needs, int stage);
 
 }  // namespace shardfit

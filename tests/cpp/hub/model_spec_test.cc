@@ -32,7 +32,8 @@ TEST(ModelSpec, CountsEqualThePublishedOnes) {
     for (const TensorSpec& tensor : spec.all_tensors()) listed += tensor.elements();
     EXPECT_EQ(spec.parameters(), std::stoll(cells[3]));
     EXPECT_EQ(listed, spec.parameters());
-    EXPECT_THAT(explain_estimate(spec, 3, 1, 1), HasSubstr(with_commas(std::stoll(cells[2])) + " parameters of the"));
+    EXPECT_THAT(explain_estimate(estimate_inputs(spec, 3, 1, 1)),
+                HasSubstr(with_commas(std::stoll(cells[2])) + " parameters of the"));
     EXPECT_EQ(std::ssize(spec.rotary.frequencies), spec.head_dim / (spec.prefix_end_id ? 4 : 2));
     EXPECT_EQ(spec.cannot_train, "");
   }
@@ -202,7 +203,7 @@ TEST(ModelSpec, NonsenseIsRefusedByName) {
 // The tables are the output of DeepSpeed 0.20.3.
 TEST(Estimate, PrintsWhatDeepSpeedPrints) {
   SKIP_WITHOUT_SHARED();
-  EXPECT_EQ(deepspeed_estimate(corpus_spec("chatglm-6b"), 3, 4, 1),
+  EXPECT_EQ(deepspeed_estimate(estimate_inputs(corpus_spec("chatglm-6b"), 3, 4, 1)),
             R"(Estimated memory needed for params, optim states and gradients for a:
 HW: Setup with 1 node, 4 GPUs per node.
 SW: Model with 6173M total params, 534M largest layer params.
@@ -215,24 +216,28 @@ SW: Model with 6173M total params, 534M largest layer params.
   137.98GB |  27.86GB | offload_param=none, offload_optimizer=none, zero_init=0
 )");
   const ModelSpec large = corpus_spec("DeepSeek-R1-Distill-Llama-70B");
-  EXPECT_THAT(deepspeed_estimate(large, 3, 8, 1),
+  EXPECT_THAT(deepspeed_estimate(estimate_inputs(large, 3, 8, 1)),
               AllOf(HasSubstr("\n 1774.12GB |   3.91GB |"), HasSubstr("\n 1577.00GB |  20.34GB |"),
                     HasSubstr("\n   46.97GB | 151.76GB |"), HasSubstr("\n 3154.00GB | 151.76GB |")));
-  EXPECT_EQ(deepspeed_estimate(large, 2, 8, 2), R"(Estimated memory needed for params, optim states and gradients for a:
+  EXPECT_EQ(deepspeed_estimate(estimate_inputs(large, 2, 8, 2)),
+            R"(Estimated memory needed for params, optim states and gradients for a:
 HW: Setup with 2 nodes, 8 GPUs per node.
 SW: Model with 70553M total params.
   per CPU  |  per GPU |   Options
  6307.99GB | 131.42GB | offload_optimizer=OffloadDeviceEnum.cpu
  3154.00GB | 205.34GB | offload_optimizer=none
 )");
-  EXPECT_THAT(explain_estimate(large, 3, 8, 1), AllOf(HasSubstr(" 3.91 with"), HasSubstr(" 20.34 with"),
-                                                      HasSubstr(" 151.76 with"), HasSubstr("activations")));
-  EXPECT_THAT(explain_estimate(large, 2, 8, 2), AllOf(HasSubstr(" 131.42 with"), HasSubstr(" 205.34 with")));
+  EXPECT_THAT(
+      explain_estimate(estimate_inputs(large, 3, 8, 1)),
+      AllOf(HasSubstr(" 3.91 with"), HasSubstr(" 20.34 with"), HasSubstr(" 151.76 with"), HasSubstr("activations")));
+  EXPECT_THAT(explain_estimate(estimate_inputs(large, 2, 8, 2)),
+              AllOf(HasSubstr(" 131.42 with"), HasSubstr(" 205.34 with")));
 }
 
 TEST(Estimate, RefusesWhatDeepSpeedHasNoTableFor) {
-  EXPECT_THAT(refusal([] { deepspeed_estimate(tiny_spec(), 1, 1, 1); }), HasSubstr("stage 1"));
-  EXPECT_THAT(refusal([] { explain_estimate(tiny_spec(), 3, 0, 1); }), HasSubstr("num_gpus_per_node is 0"));
+  EXPECT_THAT(refusal([] { deepspeed_estimate(estimate_inputs(tiny_spec(), 1, 1, 1)); }), HasSubstr("stage 1"));
+  EXPECT_THAT(refusal([] { explain_estimate(estimate_inputs(tiny_spec(), 3, 0, 1)); }),
+              HasSubstr("num_gpus_per_node is 0"));
 }
 
 }  // namespace
