@@ -28,6 +28,11 @@ std::optional<double> number_in(const json& value) {
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
+std::optional<double> finite_at(const json& record, const char* key) {
+  const std::optional<double> number = record.contains(key) ? number_in(record[key]) : std::nullopt;
+  return number && std::isfinite(*number) ? number : std::nullopt;
+}
+
 std::string text_at(const json& record, const char* key) {
   const auto found = record.find(key);
   return found != record.end() && found->is_string() ? found->get<std::string>() : "";
@@ -59,8 +64,8 @@ class Reader {
       ++place_;
       add(record);
     });
-    if (state.contains("max_steps") && state["max_steps"].is_number()) history_.total_steps = state["max_steps"];
-    if (state.contains("global_step") && state["global_step"].is_number()) history_.step = state["global_step"];
+    history_.total_steps = finite_at(state, "max_steps");
+    history_.step = finite_at(state, "global_step").value_or(history_.step);
     return finish();
   }
 
@@ -77,6 +82,7 @@ class Reader {
       if (line.contains("step") || line.contains("loss")) add(line);  // ms-swift has other lines too.
     }
     if (place_ > 0 && history_.latest.empty()) refuse("no line up to here tells of a step");
+    if (place_ == 0) history_.warnings.emplace_back("The log has no step yet.");
     return finish();
   }
 
@@ -87,11 +93,11 @@ class Reader {
   }
 
   void add(const json& record) {
-    const double step = record.contains("step") ? number_in(record["step"]).value_or(NAN) : NAN;
+    const double step = finite_at(record, "step").value_or(NAN);
     if (!(step >= 0 && step < 0x1p53)) refuse("there is no step number");
     if (step < history_.step) go_back(step);
     history_.step = step;
-    const double epoch = record.contains("epoch") ? number_in(record["epoch"]).value_or(NAN) : NAN;
+    const double epoch = finite_at(record, "epoch").value_or(NAN);
 
     for (const auto& [key, value] : record.items()) {
       std::optional<double> number = number_in(value);
@@ -161,7 +167,7 @@ class Reader {
 }  // namespace
 
 History read_history(const Path& file) {
-  return file.extension() == ".jsonl" ? Reader(file).read_lines() : Reader(file).read_state();
+  return lower(file.extension().string()) == ".jsonl" ? Reader(file).read_lines() : Reader(file).read_state();
 }
 
 }  // namespace shardfit

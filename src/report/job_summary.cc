@@ -126,11 +126,18 @@ std::optional<std::string> hub_id(const ModelSettings& model) {
 
 std::string base_name(const ModelSettings& model) { return hub_id(model).value_or(last_part(model.name_or_path)); }
 
+std::string folder_name(const Path& folder) {
+  const Path whole = (absolute(folder) / "").lexically_normal().parent_path();
+  const std::string name = whole.filename();
+  const std::vector<std::string> parts = split_list(name, '-');
+  const bool is_version = parts.size() == 3 && name.starts_with('v') && parse_integer(parts[0].substr(1)) &&
+                          parse_integer(parts[1]) && parse_integer(parts[2]);
+  return is_version || name.starts_with("checkpoint-") ? folder_name(whole.parent_path()) + "/" + name : name;
+}
+
 std::string run_name(const OutputSettings& output) {
   const bool is_path = output.run_name.starts_with('/') || output.run_name == output.dir.string();
-  if (!output.run_name.empty() && !is_path) return output.run_name;
-  const Path folder = (absolute(output.dir) / "").lexically_normal().parent_path();
-  return output.add_version ? folder.parent_path().filename() / folder.filename() : folder.filename();
+  return output.run_name.empty() || is_path ? folder_name(output.dir) : output.run_name;
 }
 
 std::vector<std::string> public_names(const std::vector<std::string>& paths) {

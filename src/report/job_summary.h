@@ -16,8 +16,11 @@ std::optional<std::string> hub_id(const ModelSettings& model);
 
 // The Hub's id, or the last part of the path.
 std::string base_name(const ModelSettings& model);
-std::string run_name(const OutputSettings& output);
 std::vector<std::string> public_names(const std::vector<std::string>& paths);
+
+// The folder's last part; for a checkpoint or one of ms-swift's versions, also the parts that say whose it is.
+std::string folder_name(const Path& folder);
+std::string run_name(const OutputSettings& output);
 
 // The values that the run acted on, defaults included, under LLaMA-Factory's names where it has one. They come from
 // the Job's fields and never from the keys as given, so no token can be among them.

@@ -13,7 +13,7 @@ namespace shardfit {
 using RecordVisitor = std::function<void(const nlohmann::json& record)>;
 
 // Reads a trainer_state.json of any size in constant memory: `visit` gets each record of log_history, and the result
-// has the other fields. Throws UserError.
+// has the other fields, without any lists. Throws UserError.
 nlohmann::json read_trainer_state(const Path& path, const RecordVisitor& visit);
 
 // One line of a log, without any lists or objects within it. Null unless it is a whole JSON object.

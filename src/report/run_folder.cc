@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "report/history.h"
+#include "report/job_summary.h"
 #include "report/run_info.h"
 #include "report/run_summary.h"
 #include "report/state_file.h"
@@ -134,11 +135,9 @@ void add_file(const Path& folder, const char* name, void (*add)(const Json&, Jso
 }
 
 std::string name_of(const RunFiles& files) {
-  const Path folder = (absolute(files.folder) / "").lexically_normal().parent_path();
-  const std::string own = folder.filename();
   const std::string log = files.log.filename();
-  if (!log.empty() && log != StateFile::kName && log != TrainerLog::kName && log != SwiftLog::kName) return log;
-  return own.starts_with("checkpoint-") ? (folder.parent_path().filename() / own).string() : own;
+  const bool usual = log.empty() || log == StateFile::kName || log == TrainerLog::kName || log == SwiftLog::kName;
+  return usual ? folder_name(files.folder) : log;
 }
 
 }  // namespace

@@ -57,7 +57,12 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, step, epoch, tokens, flops, skipped_st
 json fields_of(const Tally& tally) {
   json own = tally;
   if (const StepRecord& step = tally.last_good; tally.run.steps > 0) {
-    own["last_good"] = {step.step, step.epoch, step.loss, step.grad_norm, step.learning_rate, step.loss_scale};
+    own["last_good"] = {{"step", step.step},
+                        {"epoch", step.epoch},
+                        {"loss", step.loss},
+                        {"grad_norm", step.grad_norm},
+                        {"learning_rate", step.learning_rate},
+                        {"loss_scale", step.loss_scale}};
   }
   const std::optional<BestCheckpoint>& best = tally.best;
   return {{"best_global_step", best ? json(best->step) : json()},
@@ -79,12 +84,12 @@ Tally read_tally(const Path& file) {
     Tally tally = own;
     if (tally.run.steps > 0) {
       const json& step = own.at("last_good");
-      tally.last_good = {.step = step.at(0),
-                         .epoch = step.at(1),
-                         .loss = step.at(2),
-                         .grad_norm = step.at(3),
-                         .learning_rate = step.at(4),
-                         .loss_scale = step.at(5)};
+      tally.last_good = {.step = step.at("step"),
+                         .epoch = step.at("epoch"),
+                         .loss = step.at("loss"),
+                         .grad_norm = step.at("grad_norm"),
+                         .learning_rate = step.at("learning_rate"),
+                         .loss_scale = step.at("loss_scale")};
     }
     if (fields.at("best_metric").is_number()) {
       tally.best = {fields["best_metric"], fields.at("best_global_step"),
@@ -232,6 +237,7 @@ void RunLog::add_step(const StepRecord& record) {
   State& state = *state_;
   Tally& tally = state.tally;
   const bool good = !record.skipped && std::isfinite(record.loss) && std::isfinite(record.grad_norm);
+  state.memory = record.memory;
   // The steps before a skipped one are logged under the last of them, so that no mean can pass for its loss.
   if (!good && tally.window.steps > 0 && state.period(state.output.log) > 0) state.record_window();
 
@@ -240,7 +246,6 @@ void RunLog::add_step(const StepRecord& record) {
   tally.tokens += record.tokens;
   tally.flops += record.flops;
   state.rows += record.rows;
-  state.memory = record.memory;
   state.progress.advance({record.step, good ? std::optional(record.loss) : std::nullopt, tally.tokens, record.memory});
   if (!good) {
     ++tally.skipped_steps;

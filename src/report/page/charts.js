@@ -77,7 +77,7 @@ function scale(low, high, from, to, { log = false, count = 5, leastStep = 0, mar
 }
 
 function axes(x, y, xName, xLabel) {
-  const small = most(y.ticks.map(Math.abs)) < 0.005;
+  const small = most(y.ticks.map(Math.abs)) < 0.01;
   const yLabel = (tick) => (small && tick ? Number(tick.toPrecision(4)).toExponential() : tick >= 1e4 && tick < 1e15 ? brief(tick) : number(tick, 5));
   return [
     y.ticks.map((tick) => [
@@ -90,7 +90,7 @@ function axes(x, y, xName, xLabel) {
   ];
 }
 const countLabel = (tick) => (tick >= 1e4 ? brief(tick) : number(tick));
-const kMargin = { left: 46, right: 10, top: 20, bottom: 36 };
+const kMargin = { left: 50, right: 10, top: 20, bottom: 36 };
 
 // Calls paint(width) now and whenever the width changes. The result's redraw() calls it again.
 function chart(height, paint) {
@@ -100,14 +100,17 @@ function chart(height, paint) {
   return box;
 }
 
-// An exponential average that is not biased towards the first value.
+// An average whose weights fall by `keep` with each point, on both sides, so that it does not lag behind the curve.
 function smoothed(points, keep) {
-  let [total, weight] = [0, 0];
-  return points.map((point) => {
-    if (!finite(point.value)) return NaN;
-    [total, weight] = [keep * total + point.value, keep * weight + 1];
-    return total / weight;
-  });
+  const sweep = (ordered) => {
+    let [total, weight] = [0, 0];
+    return ordered.map(({ value }) => {
+      if (finite(value)) [total, weight] = [keep * total + value, keep * weight + 1];
+      return { total, weight };
+    });
+  };
+  const [before, after] = [sweep(points), sweep([...points].reverse()).reverse()];
+  return points.map(({ value }, i) => (before[i].total + after[i].total - value) / (before[i].weight + after[i].weight - 1));
 }
 
 function pointText(point) {
@@ -125,7 +128,7 @@ function drawLines(width, height, series, { title, xName, xEnd, log, keep, named
   const values = series.flatMap(({ points }) => points.flatMap((point) => [point.low, point.high])).filter(finite);
   log &&= least(values) > 0;
   const x = scale(0, xEnd, kMargin.left, width - kMargin.right, { count: width / 75, leastStep: xName === "step" ? 1 : 0 });
-  const y = scale(least(values), most(values), height - kMargin.bottom, kMargin.top, { log, count: height / 42, margin: 0.04 });
+  const y = scale(least(values), most(values), height - kMargin.bottom, kMargin.top, { log, count: height / 30, margin: 0.04 });
   const picture = svg("svg", { width, height, role: "img", "aria-label": title }, axes(x, y, xName, countLabel));
   if (!values.length) picture.append(svg("text", { x: width / 2, y: height / 2, "text-anchor": "middle" }, "No finite value"));
 

@@ -4,11 +4,11 @@
 const { runs, made } = JSON.parse(document.getElementById("data").textContent);
 const several = runs.length > 1;
 runs.forEach((run, index) => Object.assign(run, { colour: `c${index % 8}`, shown: true }));
-const view = { keep: 0.8, log: false, epochs: false };
+const view = { keep: 0.7, log: false, epochs: false };
 
 const kListedRanks = 8;
 const kCurveTitles = { loss: "Training loss", eval_loss: "Evaluation loss", learning_rate: "Learning rate", grad_norm: "Gradient norm", loss_scale: "Loss scale" };
-const kCategories = { weights: "c0", gradients: "c6", moments: "c3", activations: "c1", communication: "c2", reserve: "grey" };
+const kCategories = { weights: "c0", gradients: "c4", moments: "c3", activations: "c1", communication: "c2", reserve: "grey" };
 const kPhaseColours = ["c0", "c3", "c2", "c1", "c4", "grey"];
 const kStatusTexts = { finished: "Finished", unfinished: "Not finished", stopped: "Stopped early", failed: "Failed" };
 
@@ -19,11 +19,11 @@ const legend = (entries) => html("p", { class: "legend" }, entries.map(([colour,
 const table = (kind, head, rows) =>
   html("div", { class: "scroll" }, html("table", { class: kind },
     html("tr", {}, head.map((cell) => html("th", {}, cell))),
-    rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell))))));
+    rows.map((row) => html("tr", {}, row.map((cell, column) => html("td", kind === "runs" ? { "data-label": head[column] } : {}, cell))))));
 
-function section(id, title, lead, cards, kind = "roomy") {
+function section(id, title, lead, cards) {
   cards = cards.filter(Boolean);
-  return cards.length > 0 && html("section", { id }, html("h2", {}, title), html("p", { class: "lead" }, lead), html("div", { class: `grid ${kind}` }, cards));
+  return cards.length > 0 && html("section", { id }, html("h2", {}, title), html("p", { class: "lead" }, lead), html("div", { class: "cards" }, cards));
 }
 
 // The rows of the first ranks, with the others behind a click.
@@ -40,13 +40,13 @@ function figuresOf(run) {
   const { latest, results, plan } = run;
   const figures = { Steps: [whole(run.step), [run.total_steps > 0 && `of ${whole(run.total_steps)}`, finite(latest.epoch) && `epoch ${number(latest.epoch, 3)}`].filter(Boolean).join(", ")] };
   for (const key of ["loss", "eval_loss"].filter((name) => run.curves[name]?.length)) {
-    const text = finite(latest[key]) ? latest[key].toFixed(4) : html("span", { class: "alarm" }, "not finite");
+    const text = finite(latest[key]) ? latest[key].toFixed(4) : html("span", { class: "alarm" }, key === "loss" && run.skipped_steps > 0 ? "skipped" : "not finite");
     figures[kCurveTitles[key]] = [text, `at step ${whole(run.curves[key].at(-1)[0])}`];
   }
   const speed = results?.train_runtime > 0 ? results.train_tokens / results.train_runtime : latest.throughput;
   if (speed > 0) figures["Tokens/s"] = [whole(speed), latest.total_tokens > 0 ? `${brief(latest.total_tokens)} tokens` : ""];
   const seconds = results?.train_runtime ?? latest.train_runtime;
-  if (finite(seconds)) figures.Time = [duration(seconds), results?.resumed_from_step ? `since step ${whole(results.resumed_from_step)}` : "from first to last step"];
+  if (finite(seconds)) figures.Time = [duration(seconds), results?.resumed_from_step ? `since step ${whole(results.resumed_from_step)}` : "of training"];
   const peaks = plan ? plan.ranks.map((_, rank) => peakOf(run, rank)).filter((peak) => peak.measured > 0) : [];
   if (peaks.length) {
     const { measured, planned } = peaks.reduce((a, b) => (b.measured > a.measured ? b : a));
@@ -62,7 +62,7 @@ function overview() {
     const figures = runs.map(figuresOf);
     const labels = ["Steps", "Training loss", "Evaluation loss", "Tokens/s", "Time", "Peak memory", "Skipped"].filter((label) => figures.some((one) => label in one));
     const rows = runs.map((run, index) => [runLabel(run), statusOf(run), ...labels.map((label) => figures[index][label]?.[0] ?? "–")]);
-    return [html("header", {}, eyebrow, html("h1", {}, `${runs.length} runs compared`)), html("div", { class: "card block" }, table("figures", ["Run", "Status", ...labels], rows))];
+    return [html("header", {}, eyebrow, html("h1", {}, `${runs.length} runs compared`)), html("div", { class: "card block" }, table("runs", ["Run", "Status", ...labels], rows))];
   }
   const [run] = runs;
   const { settings, plan } = run;
@@ -82,7 +82,7 @@ function notices(run) {
   const texts = [
     run.status === "failed" && `The run failed: ${run.reason}`,
     run.status === "stopped" && `The run stopped early: ${run.reason}.`,
-    run.status === "unfinished" && !run.source && "No step has been logged yet.",
+    run.status === "unfinished" && !run.source && "The log has no step yet.",
     run.status === "unfinished" && silence && `Still running, or interrupted. ${silence}`,
     ...run.warnings,
   ];
@@ -130,7 +130,7 @@ function curves() {
   const present = new Set(runs.flatMap((run) => Object.keys(run.curves)));
   const keys = [...new Set([...Object.keys(kCurveTitles), ...present])].filter((key) => present.has(key));
   if (!keys.length) return false;
-  const grid = html("div", { class: "grid" }, keys.map(curveCard), skippedCard());
+  const grid = html("div", { class: keys.length === 5 ? "grid roomy" : "grid" }, keys.map(curveCard), skippedCard());
   const control = (attributes, text, input, change) => {
     const oninput = (event) => {
       change(event.target);
@@ -162,7 +162,8 @@ function memoryCard(run) {
   const { plan } = run;
   if (!plan) return false;
   const onCpu = plan.device === "cpu";
-  const full = most(plan.ranks.flatMap((rank, index) => [...Object.values(peakOf(run, index)), tierBytes(rank, "host"), tierBytes(rank, "disk")]));
+  const sizesOf = (one) => one.plan?.ranks.flatMap((rank, index) => [...Object.values(peakOf(one, index)), tierBytes(rank, "host"), tierBytes(rank, "disk")]) ?? [];
+  const full = most(runs.flatMap(sizesOf)); // One scale for all runs.
   const rows = plan.ranks.map((rank, index) => {
     const tierBar = (tier, offset = 0) => {
       const parts = Object.entries(kCategories).map(([category, colour]) => {
@@ -220,10 +221,17 @@ function lengthsCard(run) {
   const splits = [["training", lengths.train, run.colour], ["evaluation", lengths.evaluation, "grey"]].filter(([, split]) => split);
   const series = splits.map(([name, { bins, rows }, colour]) => ({ name, colour, counts: bins, shares: bins.map((count) => count / rows) }));
   const title = "Row lengths";
-  const rows = splits.map(([name, split, colour]) => [[swatch(colour), name], whole(split.rows), whole(split.tokens), percent(split.targets / split.tokens), ...[split.median, split.p95, split.longest].map(whole)]);
+  const measures = {
+    Rows: (split) => whole(split.rows),
+    "Tokens (scored)": (split) => `${brief(split.tokens)} (${percent(split.targets / split.tokens)})`,
+    "Median row": (split) => whole(split.median),
+    "95th percentile": (split) => whole(split.p95),
+    "Longest row": (split) => whole(split.longest),
+  };
+  const rows = Object.entries(measures).map(([label, measure]) => [label, ...splits.map(([, split]) => measure(split))]);
   return card(several ? runLabel(run) : title, run.settings?.cutoff_len > 0 && `cutoff_len ${whole(run.settings.cutoff_len)}`,
-    chart(200, (width) => drawHistogram(width, 200, series, { title, xName: "tokens in a row", binWidth: lengths.bin_tokens })),
-    table("figures compact", ["", "Rows", "Tokens", "Scored", "Median", "95%", "Longest"], rows));
+    chart(180, (width) => drawHistogram(width, 180, series, { title, xName: "tokens in a row", binWidth: lengths.bin_tokens })),
+    table("figures", ["", ...splits.map(([name, , colour]) => [swatch(colour), name])], rows));
 }
 
 function settingsCards() {
@@ -249,8 +257,9 @@ fill(document.body, {}, [
   runs.map(notices),
   curves(),
   section("memory", "Memory", "What the plan gave each rank in each tier, and the peak that the system or the driver measured.", runs.map(memoryCard)),
-  section("time", "Time", "Where a step's time went.", runs.map(timeCard)),
-  section("data", "Data", "The rows after templating and cutting. None is padded.", runs.map(lengthsCard)),
+  html("div", { class: several ? "" : "cards" },
+    section("time", "Time", "Where a step's time went.", runs.map(timeCard)),
+    section("data", "Data", "The rows after templating and cutting. None is padded.", runs.map(lengthsCard))),
   section("settings", "Settings", "The values that were acted on, defaults included.", settingsCards()),
   html("footer", {}, `Made by shardfit report on ${new Date(1000 * made).toLocaleString()}.`),
 ]);
