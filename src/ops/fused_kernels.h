@@ -8,10 +8,12 @@
 #include "ops/fused_arguments.h"
 
 #ifdef __CUDACC_RTC__
-#define SHARDFIT_EACH_LANE(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define SHARDFIT_UNROLL _Pragma("unroll")
 #else
-#define SHARDFIT_EACH_LANE(i, count) for (int i = 0; (i) < (count); ++(i))
+#define SHARDFIT_UNROLL
 #endif
+// Unrolled, so that a pack stays in registers. NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared.
+#define SHARDFIT_EACH_LANE(i, count) SHARDFIT_UNROLL for (int i = 0; i < (count); ++i)
 
 namespace shardfit::ops::fused {
 

@@ -1,0 +1,128 @@
+"""Random models of Qwen2.5's shapes, and rows to train them on. It needs torch and nothing else."""
+
+import ctypes
+import json
+import math
+import random
+import string
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    tied: bool
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        hidden, keys = self.hidden, self.kv_heads * self.hidden // self.heads
+        layer: dict[str, tuple[int, ...]] = {
+            "input_layernorm.weight": (hidden,),
+            "post_attention_layernorm.weight": (hidden,),
+            "self_attn.o_proj.weight": (hidden, hidden),
+            "mlp.gate_proj.weight": (self.mlp, hidden),
+            "mlp.up_proj.weight": (self.mlp, hidden),
+            "mlp.down_proj.weight": (hidden, self.mlp),
+        }
+        for part, width in (("q", hidden), ("k", keys), ("v", keys)):
+            layer |= {f"self_attn.{part}_proj.weight": (width, hidden), f"self_attn.{part}_proj.bias": (width,)}
+        return {
+            "model.embed_tokens.weight": (self.vocabulary, hidden),
+            **{f"model.layers.{i}.{name}": sizes for i in range(self.layers) for name, sizes in layer.items()},
+            "model.norm.weight": (hidden,),
+            **({} if self.tied else {"lm_head.weight": (self.vocabulary, hidden)}),
+        }
+
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.tensors().values()))
+
+
+SHAPES = {
+    "0.5B": Shape(896, 4864, 24, 14, 2, 151936, tied=True),
+    "1.5B": Shape(1536, 8960, 28, 12, 2, 151936, tied=True),
+    "7B": Shape(3584, 18944, 28, 28, 4, 152064, tied=False),
+    "tiny": Shape(128, 344, 3, 4, 2, 1501, tied=True),
+    "small": Shape(256, 688, 4, 4, 2, 2048, tied=False),
+}
+ROPE_BASE = 1e6
+NORM_EPSILON = 1e-6
+DATASET = "rows"
+
+
+def config_of(shape: Shape) -> dict[str, object]:
+    return {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.mlp,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "vocab_size": shape.vocabulary,
+        "tie_word_embeddings": shape.tied,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": NORM_EPSILON,
+        "rope_theta": ROPE_BASE,
+    }
+
+
+def random_weights(shape: Shape) -> Iterator[tuple[str, torch.Tensor]]:
+    """In bf16. They repeat one run of random numbers, since drawing 7 billion would take a minute."""
+    count = min(shape.parameters(), 2**24) | 1
+    noise = (torch.randn(count, generator=torch.Generator().manual_seed(1)) * shape.hidden**-0.5).bfloat16()
+    start = 0
+    for name, sizes in shape.tensors().items():
+        elements = math.prod(sizes)
+        turns = math.ceil((start + elements) / count)
+        values = (noise.repeat(turns) if turns > 1 else noise)[start : start + elements].view(sizes)
+        start = (start + elements) % count
+        yield name, values + 1 if name.endswith("norm.weight") else values
+
+
+def write_weights(shape: Shape, path: Path) -> None:
+    header, end = {}, 0
+    for name, sizes in shape.tensors().items():
+        begin, end = end, end + 2 * math.prod(sizes)
+        header[name] = {"dtype": "BF16", "shape": sizes, "data_offsets": [begin, end]}
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for _, values in random_weights(shape):
+            file.write((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
+
+
+def write_model(shape: Shape, folder: Path) -> None:
+    """Its tokenizer has a token for each letter."""
+    folder.mkdir(parents=True)
+    end = {"id": len(string.ascii_letters), "content": "<|endoftext|>", "special": True}
+    end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    vocabulary = {letter: index for index, letter in enumerate(string.ascii_letters)}
+    files = {
+        "config.json": config_of(shape),
+        "tokenizer.json": {"added_tokens": [end], "model": {"type": "BPE", "vocab": vocabulary, "merges": []}},
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end["content"]},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    write_weights(shape, folder / "model.safetensors")
+
+
+def write_rows(lengths: list[int], folder: Path) -> None:
+    """Each row has that many tokens, all but the first few scored."""
+    folder.mkdir(parents=True)
+    letters = random.Random(2)
+    texts = ["".join(letters.choices(string.ascii_letters, k=length)) for length in lengths]
+    (folder / "rows.json").write_text(json.dumps([{"instruction": text[:4], "output": text[4:]} for text in texts]))
+    columns = {"prompt": "instruction", "response": "output"}
+    (folder / "dataset_info.json").write_text(json.dumps({DATASET: {"file_name": "rows.json", "columns": columns}}))
