@@ -24,10 +24,10 @@ constexpr std::string_view kRemovedSuffix = ".removed";
 constexpr std::string_view kProbePrefix = ".shardfit-probe-";
 constexpr const char* kSetAsideFolder = "set-aside";
 
-// Those that the next run might not write again.
-constexpr const char* kRunFiles[] = {"trainer_state.json", "train_results.json",          "eval_results.json",
-                                     "all_results.json",   "predict_results.json",        "report.html",
-                                     "training_loss.png",  "generated_predictions.jsonl", "training_eval_loss.png"};
+// Those that the next run might not write again. Predictions stay, as they may be its data.
+constexpr const char* kRunFiles[] = {"trainer_state.json",     "train_results.json",    "eval_results.json",
+                                     "all_results.json",       "report.html",           "training_loss.png",
+                                     "training_eval_loss.png", "images/train_loss.png", "images/eval_loss.png"};
 
 void remove_or_warn(const Path& path) {
   std::error_code error;
