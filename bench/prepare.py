@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer  # type: ignore[import-untyped]
+from tokenizers import Tokenizer
 
 from measuring import PROGRAM, RunFailed, output_of, parse_arguments
 

@@ -1,6 +1,7 @@
 """Runs benchmark jobs with shardfit and, if it is installed, with the peer: LLaMA-Factory or ms-swift on DeepSpeed.
 
-Prints time and memory, and how far shardfit's loss and gradient norm stray from the peer's curve, if one is recorded.
+Prints time and memory; the limit, which is the time that the job's necessary arithmetic takes at this machine's rate of
+matrix products; and how far shardfit's loss and gradient norm stray from the peer's curve, if one is recorded.
 Fails if a run fails, or strays by more than 0.1% in loss or 1% in gradient norm. Words after `--` go to shardfit.
 """
 
@@ -11,19 +12,24 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from limit import Rates, measure_rates
 from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json, train
 
-RANKS = {"mixed": 2, "accumulate": 2, "short": 2, "single": 1, "lora": 2, "embedding": 2}
+RANKS = {"mixed": 2, "tuned": 2, "accumulate": 2, "short": 2, "single": 1, "lora": 2, "embedding": 2}
+# "tuned" is `mixed` again, beside the peer at its fastest: without DeepSpeed, padding or recomputation.
+TUNED = ["disable_gradient_checkpointing=true", "per_device_train_batch_size=1", "gradient_accumulation_steps=8"]
 EMBEDDING_ROWS = 16  # As many as the folder's `peer` script makes.
 TOLERANCES = {"loss": 0.001, "grad_norm": 0.01}
 FIRST_LOSS_TOLERANCE = 1e-5
-ROW = "{:<11}{:>6}{:>10}{:>10}{:>9}{:>10}{:>10}{:>8}{:>11}{:>11}  {}"
-HEADINGS = ("job", "ranks", "time, s", "peer, s", "speed-up", "MiB", "peer, MiB", "share", "loss off", "norm off", "")
+HEADINGS = (
+    *("job", "time, s", "planned, s", "peer, s", "speed-up", "limit, s", "of limit", "BLAS limit, s"),
+    *("MiB", "peer, MiB", "share", "loss off", "norm off"),
+)
 PEER_ADVICE = """A peer is not run. To compare with both:
   common="torch==2.11.0 torchvision==0.26.0 transformers==4.57.6 deepspeed==0.20.3 py-cpuinfo"
   python3 -m venv ~/lf && ~/lf/bin/pip install $common torchaudio==2.11.0 llamafactory==0.9.5
@@ -78,8 +84,9 @@ def first_logged(output: Path, field: str) -> float:
 
 
 def run_peer(folder: Path, job: str, ranks: int, environment: Path, output: Path) -> Cost:
+    arguments = ["single", ranks, *TUNED] if job == "tuned" else [job, ranks]
     variables = {**os.environ, "PEER_ENV": str(environment.expanduser().resolve()), "OUT": str(output)}
-    mib = peak_mib(output_of([folder / "peer", job, ranks], folder, variables))
+    mib = peak_mib(output_of([folder / "peer", *arguments], folder, variables))
     if job == "embedding":
         return Cost(first_logged(output, "train_runtime"), mib)
     return Cost(read_json(output / "train_results.json")["train_runtime"], mib)
@@ -94,21 +101,40 @@ def worst_deviation(output: Path, field: str, recorded: list[float]) -> float:
     return float(max(abs(ours / theirs - 1) for ours, theirs in zip(found, recorded, strict=True)))
 
 
+def print_row(cells: Sequence[str], remark: str = "") -> None:
+    padded = [cell.rjust(max(len(heading), 7)) for cell, heading in zip(cells[1:], HEADINGS[1:], strict=True)]
+    print("  ".join([cells[0].ljust(10), *padded, remark]).rstrip(), flush=True)
+
+
+def limit_cells(output: Path, seconds: float, rates: list[Rates]) -> list[str]:
+    """`rates` are from before and after the run. The higher ones count, so that noise does not flatter the run."""
+    flops = read_json(output / "train_results.json")["total_flos"]
+    blas = flops / max(rate.blas for rate in rates)
+    limit = min(blas, flops / max(rate.own for rate in rates))
+    return [f"{limit:.1f}", f"{limit / seconds:.0%}", f"{blas:.1f}"]
+
+
 def compare(folder: Path, job: str, peer_environment: Path | None, extra: list[str], scratch: Path) -> bool:
     """Prints the job's row, and tells whether it kept to its curve."""
     ranks = RANKS[job]
-    ours = run_shardfit(folder, job, ranks, extra, scratch / "shardfit")
-    curve = read_json(folder / "curves.json").get(job)
-    deviations = {field: worst_deviation(scratch / "shardfit", field, curve[field]) for field in TOLERANCES if curve}
+    own_job = "mixed" if job == "tuned" else job
+    output = scratch / "shardfit"
+    rates = [measure_rates()]
+    ours = run_shardfit(folder, own_job, ranks, extra, output)
+    rates.append(measure_rates())
+    curve = read_json(folder / "curves.json").get(own_job)
+    deviations = {field: worst_deviation(output, field, curve[field]) for field in TOLERANCES if curve}
     on_curve = all(deviation <= TOLERANCES[field] for field, deviation in deviations.items())
+    planned = read_json(output / "plan.json")["step_seconds"] * read_json(output / "trainer_state.json")["global_step"]
 
-    time, memory = [f"{ours.seconds:.1f}", "-", "-"], [f"{ours.mib:,}", "-", "-"]
+    time, memory = [f"{ours.seconds:.1f}", f"{planned:.1f}", "-", "-"], [f"{ours.mib:,}", "-", "-"]
     if peer_environment is not None:
         peer = run_peer(folder, job, ranks, peer_environment, scratch / "peer")
-        time[1:] = [f"{peer.seconds:.1f}", f"{peer.seconds / ours.seconds:.2f}x"]
+        time[2:] = [f"{peer.seconds:.1f}", f"{peer.seconds / ours.seconds:.2f}x"]
         memory[1:] = [f"{peer.mib:,}", f"{ours.mib / peer.mib:.0%}"]
     strays = [f"{deviation:.4%}" for deviation in deviations.values()] or ["-", "-"]
-    print(ROW.format(job, ranks, *time, *memory, *strays, "" if on_curve else "OFF THE CURVE").rstrip(), flush=True)
+    limits = limit_cells(output, ours.seconds, rates)
+    print_row([job, *time, *limits, *memory, *strays], "" if on_curve else "OFF THE CURVE")
     return on_curve
 
 
@@ -176,7 +202,7 @@ def main() -> int:
     peers = {job: arguments.swift_env if job == "embedding" else arguments.peer_env for job in arguments.jobs}
     if None in peers.values():
         print(PEER_ADVICE, file=sys.stderr)
-    print(ROW.format(*HEADINGS).rstrip(), flush=True)
+    print_row(HEADINGS)
     extra = words[border + 1 :]
     verdicts = [passes(job, partial(compare, arguments.folder, job, peers[job], extra)) for job in arguments.jobs]
     return 0 if all(verdicts) else 1

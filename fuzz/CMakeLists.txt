@@ -40,10 +40,10 @@ endif()
 set(base base/*)
 set(safetensors hub/config_file hub/family* hub/model_spec hub/rotary hub/safetensors hub/tensor_entry)
 shardfit_fuzzer(safetensors hub ${base} ${safetensors})
-shardfit_fuzzer(manifest output ${base} ${safetensors} output/checksum output/manifest)
+shardfit_fuzzer(manifest output ${base} ${safetensors} data/checksum data/digest output/manifest)
 shardfit_fuzzer(torch_file hub ${base} hub/pickle hub/tensor_entry hub/torch_file hub/zip)
 shardfit_fuzzer(tokenizer tokenizer ${base} tokenizer/*)
-shardfit_fuzzer(rows data ${base} tokenizer/* data/chat_template* data/conversation data/detected_rows data/digest
+shardfit_fuzzer(rows data ${base} tokenizer/* data/chat_template* data/checksum data/conversation data/detected_rows data/digest
                 data/encoding* data/file_layout data/jinja data/json_value data/messages data/row_audit
-                data/row_converter data/row_fields data/row_reader data/row_scan data/shuffle data/table_record
+                data/row_converter data/row_fields data/row_reader data/row_scan data/shuffle data/spool data/table_record
                 data/text_stream data/token_file data/token_rows data/tools)

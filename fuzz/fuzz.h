@@ -47,15 +47,15 @@ class Folder {
 };
 
 // For replay.cc, which shows whether the seeds get past the parser.
-inline bool last_input_was_accepted = false;
+inline std::string last_refusal;
 
 template <class Action>
 int accept_or_refuse(const Action& action) {
   try {
     action();
-    last_input_was_accepted = true;
-  } catch (const UserError&) {
-    last_input_was_accepted = false;
+    last_refusal.clear();
+  } catch (const UserError& error) {
+    last_refusal = error.what();
   }
   return 0;
 }

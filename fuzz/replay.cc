@@ -1,4 +1,4 @@
-// Runs a target on the given files, without libFuzzer, and prints "accepted" or "refused" for each.
+// Runs a target on the given files, without libFuzzer, and prints "accepted" or the refusal for each.
 #include <iostream>
 
 #include "fuzz.h"
@@ -7,7 +7,8 @@ int main(int argc, char** argv) try {
   for (int i = 1; i < argc; ++i) {
     const std::string input = shardfit::read_file(argv[i]);
     LLVMFuzzerTestOneInput(reinterpret_cast<const uint8_t*>(input.data()), input.size());
-    std::cout << (shardfit::fuzz::last_input_was_accepted ? "accepted " : "refused ") << argv[i] << '\n';
+    const std::string& refusal = shardfit::fuzz::last_refusal;
+    std::cout << argv[i] << ": " << (refusal.empty() ? "accepted" : refusal) << '\n';
   }
   return 0;
 } catch (const std::exception& error) {

@@ -12,7 +12,6 @@ namespace shardfit {
 namespace {
 
 constexpr std::size_t kChoices = 5;
-constexpr int64_t kCutoff = 512;
 
 // Spells everything in bytes.
 Tokenizer byte_tokenizer() {
@@ -59,8 +58,14 @@ Reading choose(std::string_view choices) {
   settings.template_name = pick(3, known_templates(settings.rules)).name;
   if (swift) settings.overlong = pick(4, kOverlong);
   settings.mask_history = is(4, 2, 1);
+  settings.cutoff_len = is(4, 5, 0) ? 2048 : 200;
   source.formatting = swift ? Formatting::kDetected : pick(1, kFormats);
-  source.columns.history = "history";
+  if (source.formatting == Formatting::kShareGpt || source.formatting == Formatting::kOpenAi) {
+    source.columns.prompt = source.columns.query = source.columns.response = "";
+  } else {
+    source.columns.history = "history";
+    source.columns.messages = "";
+  }
   source.columns.system = "system";
   source.columns.tools = "tools";
   if (source.formatting == Formatting::kOpenAi) {
@@ -79,13 +84,14 @@ void read(std::string_view input) {
   const fuzz::Folder folder;
   reading.source.files = {folder.write(reading.file_name, input.substr(kChoices))};
 
-  const RowEncoder encoder(reading.settings, tokenizer, {.vocabulary = tokenizer.size()}, kCutoff);
-  const Encoding encoding{encoder, tokenizer, tokenizer.size(), kCutoff};
+  const int64_t cutoff = reading.settings.cutoff_len;
+  const RowEncoder encoder(reading.settings, tokenizer, {.vocabulary = tokenizer.size()}, cutoff);
+  const Encoding encoding{encoder, tokenizer, tokenizer.size(), cutoff};
   const EmbeddingSettings embedding;
-  const auto check = [](const Path& /*file*/, int64_t line, const ConvertedRow& row) {
+  const auto check = [cutoff](const Path& /*file*/, int64_t line, const ConvertedRow& row) {
     SHARDFIT_ASSERT(line >= 1);
     for (const EncodedRow& piece : row.pieces) {
-      SHARDFIT_ASSERT(!piece.ids.empty() && std::ssize(piece.ids) <= kCutoff);
+      SHARDFIT_ASSERT(!piece.ids.empty() && std::ssize(piece.ids) <= cutoff);
       SHARDFIT_ASSERT(piece.labels.empty() || piece.labels.size() == piece.ids.size());
       SHARDFIT_ASSERT(std::ranges::min(piece.ids) >= 0);
     }

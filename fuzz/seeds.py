@@ -131,6 +131,7 @@ def rows_seeds() -> Seeds:
     tools = json.dumps([{"name": "weather", "description": "Tells it", "parameters": schema}])
     call = {"name": "weather", "arguments": {"city": "Oslo", "days": 2.5}}
     alpaca = {"instruction": TEXT[0], "input": TEXT[1], "output": TEXT[2], "history": [["a", "b"]], "system": "s"}
+    alpaca["tools"] = ""
     said = [("human", "hi"), ("function_call", json.dumps(call)), ("observation", "rain"), ("gpt", "<think>a</think>b")]
     sharegpt = {"conversations": [{"from": role, "value": text} for role, text in said], "tools": tools}
     messages = [
@@ -141,9 +142,15 @@ def rows_seeds() -> Seeds:
         {"role": "assistant", "content": TEXT[1], "loss": True},
     ]
     openai = {"messages": messages, "tools": tools}
-    for template in range(10):
-        for form, row in ((0, openai), (0, sharegpt), (1, alpaca), (2, alpaca), (3, sharegpt), (4, openai)):
-            yield f"1{form}0{template}1".encode() + as_json(row) + b"\n"
+    forms: list[tuple[int, dict[str, Any]]]
+    forms = [(0, openai), (0, sharegpt), (1, alpaca), (2, alpaca), (3, sharegpt), (4, openai)]
+    for template in range(30):
+        for form, row in forms:
+            plain = {key: value for key, value in row.items() if key != "tools"}  # Not every template has tools.
+            for key in {"messages", "conversations"} & set(row):
+                plain[key] = [row[key][-4], row[key][-1]]
+            lines = as_json({"system": "", "tools": "", **row}) + b"\n" + as_json(plain)
+            yield f"1{form}0{chr(ord('0') + template)}0".encode() + lines
     yield b"02000" + json.dumps([alpaca, alpaca], indent=1).encode()
     yield b"02000" + json.dumps([alpaca]).encode("utf-16")
     yield b"22000" + table([alpaca, alpaca], ",")

@@ -25,6 +25,8 @@ def _words(command: Command, key: str, value: object) -> list[str]:
     if isinstance(value, str) or not isinstance(value, Sequence):
         return [f"--{key}={_text(value)}"]
     items = [_text(item) for item in value]
+    if key == "report_to":
+        items = items or ["none"]
     # ms-swift and the Trainer take a list as several words, LLaMA-Factory and shardfit's own keys with commas.
     if items and (key == "report_to" or (command != "train" and key != "device_memory")):
         return [f"--{key}", *items]

@@ -47,7 +47,8 @@ def environment() -> dict[str, str]:
     variables = dict(os.environ)
     torch = importlib.util.find_spec("torch")
     if torch is not None and torch.origin is not None:
-        variables.setdefault("SHARDFIT_TORCH", str(Path(torch.origin).parent))
+        folders = [variables.get("PYTHONPATH"), str(Path(torch.origin).parents[1])]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return variables
 
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace shardfit {
 namespace {
@@ -86,6 +87,29 @@ void File::write_at(Bytes offset, const void* from, Bytes size) const {
 
 void File::sync() const {
   if (::fsync(descriptor_) != 0 && errno != EINVAL) fail(path_, "write");
+}
+
+bool File::has_its_name() const {
+  struct stat opened {};
+  struct stat named {};
+  return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
+}
+
+bool is_there(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+bool is_file(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(path, ignored);
+}
+
+Path cache_root() {
+  if (const auto own = environment("SHARDFIT_CACHE")) return *own;
+  if (const auto common = environment("XDG_CACHE_HOME")) return Path(*common) / "shardfit";
+  if (const auto home = environment("HOME")) return Path(*home) / ".cache/shardfit";
+  return {};
 }
 
 std::string read_file(const Path& path, Bytes limit) {

@@ -25,6 +25,8 @@ class File {
   const Path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
   Bytes size() const;
+  // False once the file is removed or replaced. A lock on such a file excludes nobody.
+  bool has_its_name() const;
 
   // These throw RunError; so does reading past the end.
   void read_at(Bytes offset, void* into, Bytes size) const;
@@ -35,6 +37,13 @@ class File {
   int descriptor_;
   Path path_;
 };
+
+// These follow links, and are false for what cannot be looked at.
+bool is_there(const Path& path);
+bool is_file(const Path& path);
+
+// Where shardfit keeps what it can make again. Empty if the environment names no home.
+Path cache_root();
 
 // The whole file. Throws UserError if it is missing, unreadable or larger than `limit`.
 std::string read_file(const Path& path, Bytes limit = mib(256));

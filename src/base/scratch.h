@@ -7,9 +7,6 @@
 
 namespace shardfit {
 
-// The fp32 panels into which a CPU widens the operands of a 16-bit product.
-constexpr int64_t kWidenElements = int64_t{3} << 20;
-
 // A portable op works on slices of at most this many elements (or one row), and holds at most kPortableTemporaries
 // fp32 temporaries of that size at a time.
 constexpr int64_t kPortableSliceElements = int64_t{8} << 20;

@@ -62,6 +62,13 @@ std::optional<std::int64_t> parse_integer(std::string_view text) {
   return number;
 }
 
+std::string first_few(std::vector<std::string> items, std::size_t most) {
+  if (items.size() <= most) return join(items);
+  const auto more = static_cast<std::int64_t>(items.size() - most);
+  items.resize(most);
+  return fmt::format("{} and {} more", join(items), with_commas(more));
+}
+
 std::string with_commas(std::int64_t number) {
   std::string digits = std::to_string(number);
   const std::ptrdiff_t sign = number < 0 ? 1 : 0;

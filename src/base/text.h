@@ -16,6 +16,9 @@ std::string lower(std::string_view text);
 std::vector<std::string> split_list(std::string_view text, char separator = ',');
 std::string join(const std::vector<std::string>& items, std::string_view separator = ", ");
 
+// "a, b, c and 4 more".
+std::string first_few(std::vector<std::string> items, std::size_t most);
+
 // The whole of `text` as a decimal integer.
 std::optional<std::int64_t> parse_integer(std::string_view text);
 

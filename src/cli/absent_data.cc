@@ -8,11 +8,6 @@
 namespace shardfit {
 namespace {
 
-bool is_there(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
-}
-
 // An entry that is malformed is not absent: reading it says what is wrong.
 bool entry_is_absent(const Json& entry, const Path& dir) {
   for (const char* key : {"hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"}) {

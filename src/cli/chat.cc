@@ -1,27 +1,22 @@
-// `chat`: a conversation with a model.
+// `chat`: from its settings to a loaded model.
 #include "config/chat.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
-#include <nlohmann/json.hpp>
 #include <random>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/random.h"
 #include "base/text.h"
-#include "chat/answer.h"
-#include "chat/answer_text.h"
-#include "chat/console.h"
-#include "chat/dialogue.h"
 #include "chat/prompts.h"
+#include "cli/chat_session.h"
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/preparation.h"
 #include "launch/language_model.h"
 #include "output/embedding_files.h"
+#include "output/output_folder.h"
 
 namespace shardfit {
 namespace {
@@ -29,8 +24,6 @@ namespace {
 constexpr int64_t kDefaultContext = 8192;
 constexpr int64_t kLeastDefaultContext = 512;
 constexpr int kFirstCardWithBFloat16 = 80;
-
-// ---- What fits
 
 int64_t wanted_context(const ChatJob& chat, const ModelSpec& spec) {
   const int64_t context = chat.context.value_or(std::min(spec.max_positions, kDefaultContext));
@@ -77,97 +70,17 @@ void remark_on_context(const ChatJob& chat, const ModelSpec& spec, int64_t conte
   }
 }
 
-// ---- The conversation
-
-struct Session {
-  const Tokenizer& tokenizer;
-  Dialogue& dialogue;
-  const Decoding& decoding;
-  LanguageModel& model;
-  int64_t context;
-  std::uint64_t seed;
-  bool json;
-  Console console;
-  int64_t answers = 0;
-
-  void run() {
-    if (console.interactive())
-      log_line("`clear` forgets the conversation, `exit` ends it, and Ctrl-C stops an answer.");
-    while (const std::optional<std::string> message = console.read_message()) {
-      if (trim(*message) == "exit") return;
-      if (trim(*message) == "clear") {
-        dialogue.clear();
-        if (console.interactive()) log_line("The conversation is forgotten.");
-      } else if (std::optional<std::vector<int32_t>> prompt = ask(*message)) {
-        reply(*message, Answer(*std::move(prompt), decoding, context, random_bits(seed, answers++)));
-      }
-    }
-  }
-
-  // A person can try again. A script must not take the next answer for this one's.
-  std::optional<std::vector<int32_t>> ask(const std::string& message) {
-    try {
-      Dialogue::Prompt prompt = dialogue.ask(message, context, decoding.max_new_tokens);
-      if (prompt.forgotten > 0) {
-        log_note(fmt::format("the context of {} is full, so the model forgets the oldest {}.",
-                             counted(context, "token"), counted(prompt.forgotten, "turn")));
-      }
-      return std::move(prompt.ids);
-    } catch (const UserError& error) {
-      if (!console.interactive())
-        throw UserError(fmt::format("standard input, line {}: {}", console.line(), error.what()));
-      log_error(error.what());
-      return std::nullopt;
-    }
-  }
-
-  // Returns the text.
-  std::string stream(Answer& answer) {
-    const Console::Interruptible while_answering(console);
-    AnswerStream pieces(tokenizer, decoding.skip_special_tokens);
-    std::string text;
-    const auto show = [&](const std::string& piece) {
-      text += piece;
-      if (!json && !piece.empty()) print_result(console.shows_on_terminal() ? without_controls(piece) : piece);
-    };
-    while (!answer.ended() && !Console::Interruptible::interrupted()) {
-      const LanguageModel::Sequence sequence{0, answer.ids()};
-      answer.extend(model.next_logits({&sequence, 1}));
-      if (!answer.stopped()) show(pieces.add(answer.ids().back()));
-    }
-    show(pieces.finish());
-    return text;
-  }
-
-  void reply(const std::string& message, Answer answer) {
-    const auto start = std::chrono::steady_clock::now();
-    const int64_t computed_before = model.computed_tokens();
-    std::string text = stream(answer);
-    const auto list = [](std::span<const int32_t> ids) { return std::vector(ids.begin(), ids.end()); };
-    if (json) {
-      const Json line = {{"prompt", message},
-                         {"response", text},
-                         {"finish_reason", answer.stopped() ? "stop"
-                                           : answer.ended() ? "length"
-                                                            : "interrupted"},
-                         {"input_ids", list(answer.prompt())},
-                         {"output_ids", list(answer.generated())},
-                         {"cached_tokens", std::ssize(answer.ids()) - 1 - (model.computed_tokens() - computed_before)},
-                         {"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()}};
-      print_result(line.dump(-1, ' ', /*ensure_ascii=*/console.shows_on_terminal()) + "\n");
-    } else {
-      print_result(console.interactive() ? "\n\n" : "\n");
-      if (answer.ended() && !answer.stopped()) note_cut(answer);
-    }
-    dialogue.answered(std::move(text));
-  }
-
-  void note_cut(const Answer& answer) const {
-    const int64_t tokens = std::ssize(answer.generated());
-    log_note(fmt::format("the answer was cut off after {}. To allow more, raise {}.", counted(tokens, "token"),
-                         tokens == decoding.max_new_tokens ? "--max_new_tokens" : "--max_length"));
-  }
-};
+// A run that is not done, or that has ms-swift's layout, has its model only in checkpoints. Other words stay as they
+// are.
+std::string model_in_run(const std::string& word) {
+  Path run = word;
+  if (holds_result(run)) return word;
+  if (const std::vector<Path> versions = version_folders_in(run); !versions.empty()) run = versions.front();
+  const std::vector<Path> checkpoints = checkpoints_in(run);
+  if (checkpoints.empty()) return word;
+  log_note(fmt::format("you talk to the run's latest checkpoint, {}.", checkpoints.front().string()));
+  return checkpoints.front();
+}
 
 // Where the record of the training is.
 Path trained_folder(const PreparedJob& prepared) {
@@ -196,11 +109,12 @@ Dialogue start_dialogue(const ChatJob& chat, const Preparation& inputs) {
 
 int chat_command(Arguments arguments) {
   const bool json = take_flag(arguments, "json");
+  if (!arguments.empty()) arguments.front() = model_in_run(arguments.front());
   ChatJob chat = load_chat_job(std::move(arguments));
-  if (std::string& model = chat.job.model.name_or_path; model.empty()) {
+  if (ModelSettings& model = chat.job.model; model.name_or_path.empty()) {
     const Path& adapter = chat.job.tuning.adapters.front();
-    model = base_of_adapter(adapter);
-    if (model.empty())
+    model = base_of_adapter(adapter, model);
+    if (model.name_or_path.empty())
       throw UserError(adapter.string() + ": there is no adapter_config.json here. Give an adapter's folder.");
   }
   Preparation inputs(chat.job, Purpose::kTrain, {.frozen = true});
@@ -225,7 +139,7 @@ int chat_command(Arguments arguments) {
                        hardware.ranks.front().name, name_of(plan.shape.compute), format.template_name,
                        counted(plan.shape.context, "token"), describe(decoding.sampling)));
   const std::uint64_t seed = chat.seed ? *chat.seed : std::random_device()();
-  Session{inputs.tokenizer(), dialogue, decoding, *model, plan.shape.context, seed, json}.run();
+  converse({inputs.tokenizer(), dialogue, decoding, *model, plan.shape.context, seed, json});
   return kExitDone;
 }
 

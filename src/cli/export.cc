@@ -9,9 +9,9 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "data/encoding.h"
-#include "launch/output_folder.h"
 #include "output/embedding_files.h"
 #include "output/merge.h"
+#include "output/output_folder.h"
 
 namespace shardfit {
 namespace {
@@ -22,7 +22,7 @@ Job job_of(const ExportJob& request) {
   Job job{.model = request.model, .data = request.data, .output = {.dir = request.dir, .overwrite = request.overwrite}};
   for (const Path& adapter : request.adapters) {
     const LoraConfig config = read_lora_config(adapter);
-    if (job.model.name_or_path.empty()) job.model.name_or_path = base_of_adapter(adapter);
+    if (job.model.name_or_path.empty()) job.model = base_of_adapter(adapter, job.model);
     if (config.for_vectors || holds_embedding_model(adapter)) job.data.task = Task::kEmbedding;
     if (std::error_code absent; std::filesystem::equivalent(adapter, request.dir, absent)) {
       throw UserError(fmt::format("{}: export_dir is the adapter's own folder. Choose another.", adapter.string()));

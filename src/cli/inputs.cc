@@ -12,12 +12,15 @@ Path locate(const ModelSettings& model, ModelFiles files, bool show_progress) {
   return locate_model({model.name_or_path, model.revision, model.cache_dir, files, show_progress});
 }
 
-std::string base_of_adapter(const Path& folder) {
-  const Path config = folder / kAdapterConfigFile;
-  if (std::error_code absent; !std::filesystem::exists(config, absent)) return "";
-  std::string base = read_lora_config(folder).base_model;
-  if (base.empty()) throw UserError(config.string() + ": base_model_name_or_path is empty. Name the model as well.");
-  return base;
+ModelSettings base_of_adapter(const Path& folder, ModelSettings model) {
+  const Path file = folder / kAdapterConfigFile;
+  if (!is_there(file)) return model;
+  const LoraConfig config = read_lora_config(folder);
+  if (config.base_model.empty())
+    throw UserError(file.string() + ": base_model_name_or_path is empty. Name the model as well.");
+  model.name_or_path = config.base_model;
+  if (model.revision == "main") model.revision = config.revision;
+  return model;
 }
 
 void log_remarks(const std::vector<std::string>& notes, const std::vector<std::string>& warnings) {

@@ -11,8 +11,9 @@ namespace shardfit {
 
 Path locate(const ModelSettings& model, ModelFiles files, bool show_progress = true);
 
-// The model that an adapter was trained on. Empty if `folder` holds no adapter. Throws UserError if it names none.
-std::string base_of_adapter(const Path& folder);
+// `model`, with the name that an adapter was trained on, and with its revision unless `model` has another than the
+// default. Unchanged if `folder` holds no adapter. Throws UserError if the adapter names no model.
+ModelSettings base_of_adapter(const Path& folder, ModelSettings model = {});
 
 void log_remarks(const std::vector<std::string>& notes, const std::vector<std::string>& warnings);
 

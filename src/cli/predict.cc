@@ -3,13 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "chat/predictions.h"
 #include "cli/inputs.h"
+#include "launch/signals.h"
 
 namespace shardfit {
 namespace {
@@ -34,7 +34,7 @@ void make_folder(const Path& folder) {
 
 Prediction::Prediction(const Preparation& inputs, const Hardware& node)
     : job_(inputs.prepared().job),
-      hardware_(as_one_rank(node)),
+      node_(node),
       questions_(load_questions(job_, inputs.tokenizer(), inputs.facts(), usable_cores())) {
   plan_for(inputs.prepared());
 }
@@ -45,7 +45,7 @@ InferencePlan Prediction::plan_for(const PreparedJob& model) const {
   const int64_t new_tokens = choose_decoding(model.job, model.model_folder, {}, unused).max_new_tokens;
   InferenceShape shape{job_.compute, context_for(rows, model.spec, new_tokens), std::min(rows.count(), kMostSequences)};
   for (;; --shape.sequences) {
-    InferencePlan plan = plan_inference(model.spec, model.tuning, shape, hardware_, rows.memory());
+    InferencePlan plan = plan_inference(model.spec, model.tuning, shape, as_one_rank(node_), rows.memory());
     if (plan.fits) return plan;
     if (shape.sequences > 1) continue;
     throw DoesNotFit(fmt::format(
@@ -64,7 +64,7 @@ void Prediction::run(Preparation& model, const Path& folder) const {
   const InferencePlan plan = plan_for(prepared);
   make_folder(folder);
 
-  log_line(fmt::format("Answering on the {} in {}, {} at a time: {}.", hardware_.ranks.front().name,
+  log_line(fmt::format("Answering on the {} in {}, {} at a time: {}.", node_.ranks.front().name,
                        name_of(plan.shape.compute), counted(plan.shape.sequences, "row"), describe(decoding.sampling)));
   show_status("Loading the weights");
   write_predictions({questions_.evaluation, model.tokenizer(), prepared.spec, decoding, plan.shape, job_.seed},
@@ -72,9 +72,7 @@ void Prediction::run(Preparation& model, const Path& folder) const {
 }
 
 void Prediction::run_on_result(const Path& result) const {
-  // The trainer took these as a request to save. There is nothing left to save.
-  std::signal(SIGINT, SIG_DFL);
-  std::signal(SIGTERM, SIG_DFL);
+  exit_on_signals();  // The trainer took them as a request to save, and nothing is left to save.
   Job job = job_;
   job.data.added_tokens = job.data.added_special_tokens = {};  // The saved tokenizer has them.
   const bool is_adapter = job.tuning.method == Method::kLora;

@@ -23,7 +23,7 @@ class Prediction {
   void run(Preparation& model, const Path& folder) const;
 
   Job job_;
-  Hardware hardware_;
+  Hardware node_;
   Dataset questions_;
 };
 

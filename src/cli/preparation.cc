@@ -9,9 +9,9 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/inputs.h"
-#include "launch/output_folder.h"
 #include "output/checkpoint_folders.h"
 #include "output/embedding_files.h"
+#include "output/output_folder.h"
 #include "output/resume.h"
 #include "output/side_files.h"
 

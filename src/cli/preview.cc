@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "chat/answer_text.h"
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/preparation.h"
@@ -14,17 +15,6 @@ namespace {
 constexpr int64_t kDefaultRows = 3;
 constexpr int64_t kMostRows = 1'000'000'000;
 
-// A row's text must not be able to steer the terminal.
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    const bool control = (byte < 0x20 && letter != '\n' && letter != '\t') || byte == 0x7F;
-    shown += control ? fmt::format("\\x{:02x}", byte) : std::string(1, letter);
-  }
-  return shown;
-}
-
 std::string as_text(const TokenRows& rows, int64_t row, const Tokenizer& tokenizer) {
   const bool colored = isatty(STDOUT_FILENO) == 1 && !environment("NO_COLOR");
   const auto ids = rows.ids(row);
@@ -34,7 +24,7 @@ std::string as_text(const TokenRows& rows, int64_t row, const Tokenizer& tokeniz
   for (std::size_t begin = 0, end = 0; begin < ids.size(); begin = end) {
     const bool learned = labels[begin] != kNoLabel;
     while (end < ids.size() && (labels[end] != kNoLabel) == learned) ++end;
-    const std::string piece = printable(tokenizer.decode(ids.subspan(begin, end - begin)));
+    const std::string piece = without_controls(tokenizer.decode(ids.subspan(begin, end - begin)));
     text += !learned ? piece : colored ? "\x1b[32m" + piece + "\x1b[0m" : "⟦" + piece + "⟧";
   }
   return text + "\n";
@@ -55,7 +45,8 @@ std::string example_as_text(const Dataset& dataset, int64_t example, const Token
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const auto ids = dataset.train.ids(rows[i]);
     const char* role = i == 0 ? "anchor" : i > 1 ? "negative" : scored ? "pair" : "positive";
-    text += fmt::format("[{}, {}]\n{}\n", role, counted(std::ssize(ids), "token"), printable(tokenizer.decode(ids)));
+    text +=
+        fmt::format("[{}, {}]\n{}\n", role, counted(std::ssize(ids), "token"), without_controls(tokenizer.decode(ids)));
   }
   return text;
 }

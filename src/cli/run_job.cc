@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <csignal>
 #include <memory>
-#include <random>
 #include <utility>
 
 #include "base/error.h"
@@ -16,12 +15,11 @@
 #include "cli/job_checks.h"
 #include "cli/predict.h"
 #include "cli/preparation.h"
-#include "launch/output_folder.h"
-#include "launch/output_lock.h"
 #include "launch/signals.h"
 #include "output/checkpoint_folders.h"
-#include "output/checksum.h"
 #include "output/fingerprint.h"
+#include "output/output_folder.h"
+#include "output/output_lock.h"
 #include "output/resume.h"
 #include "report/plan_report.h"
 #include "report/run_info.h"
@@ -38,16 +36,12 @@ bool may_be_a_restart(const World& world) {
   return world.attempt != "0" || environment("TORCHELASTIC_MAX_RESTARTS").value_or("0") != "0";
 }
 
-// `occasion` tells this start of the job from others, as far as all its restarts can agree on that.
-std::string launch_of(const Job& job, std::string occasion) {
-  for (const auto& [key, value] : job.given) occasion += fmt::format("\n{}={}", key, value);
-  return checksum_of(occasion);
-}
-
 // Reads all inputs but the weights.
 Preparation prepare(Job job, const EmbedFiles& embed, Preparation::Options options) {
   options.vectors_file = embed.vectors;
-  if (embed.vectors.empty()) settle_resume(job);
+  // In a restart, the checkpoint that the job names may have been pruned. That is settled once the ranks have met.
+  const bool later = !options.checks_output && job.resume.from == ResumeSettings::From::kFolder;
+  if (embed.vectors.empty() && !later) settle_resume(job);
   Preparation inputs(std::move(job), Purpose::kTrain, options);
   if (trains(inputs)) {
     inputs.read_data(usable_cores());
@@ -125,25 +119,35 @@ std::unique_ptr<OutputLock> start(Preparation& inputs, const Plan& plan) {
   return lock;
 }
 
+void settle_launch(PreparedJob& prepared, const World& world, const ShareText& share) {
+  Job& job = prepared.job;
+  // A node that only follows another's restart still counts its first attempt.
+  const std::vector<std::string> attempts = share(world.attempt);
+  const bool restarted = std::ranges::count(attempts, "0") < world.size;
+  prepared.launch = share(restarted && world.rank == 0 ? recorded_launch(job) : "").front();
+  if (resume_own_run(job, prepared.launch)) return;
+  prepared.launch = new_launch(job);
+  settle_resume(job);
+}
+
 // The plan is made once all ranks have said what memory they have.
 void run_with_shared_plan(Preparation& inputs, const Hardware& node, const World& world, const FailRank& fail) {
   PreparedJob& prepared = inputs.prepared();
   std::unique_ptr<OutputLock> lock;
   const auto agree_on_plan = [&](const ShareText& share) {
-    prepared.launch = share(launch_of(prepared.job, environment("TORCHELASTIC_RUN_ID").value_or(""))).front();
-    // A node that only follows another's restart still counts its first attempt.
-    const std::vector<std::string> attempts = share(world.attempt);
-    if (std::ranges::count(attempts, "0") < world.size && trains(inputs)) resume_own_run(prepared.job, prepared.launch);
+    if (trains(inputs)) settle_launch(prepared, world, share);
 
     const int node_index = world.node_known ? world.node : nodes_by_host(share(host_name()))[world.rank];
     const auto reports = share(hardware_report(node, world.local_rank, node_index));
     Plan plan = plan_for(inputs, join_hardware_reports(reports), look_back(inputs, world.size), world.local_rank == 0);
     if (world.rank == 0) lock = start(inputs, plan);
+    if (lock) record_launch(prepared.job.output.dir, prepared.launch);
     const std::string dir = share(prepared.job.output.dir).front();
     if (std::exchange(prepared.job.output.add_version, false)) prepared.job.output.dir = dir;
     return plan;
   };
   run_engine(node.kind, {prepared, world, agree_on_plan, fail});
+  if (lock) forget_launch(prepared.job.output.dir);
 }
 
 int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
@@ -171,7 +175,7 @@ int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
   if (inputs.find_weights()) plan = plan_for(inputs, node, earlier, true);
   const std::optional<Prediction> prediction = finish_preparing(inputs, node, true);
   const std::unique_ptr<OutputLock> lock = start(inputs, plan);
-  prepared.launch = launch_of(prepared.job, std::to_string(std::random_device()()));
+  prepared.launch = new_launch(prepared.job);
   const auto body = [&](const World& world, const FailRank& fail) {
     if (world.attempt != "0" && trains(inputs)) resume_own_run(prepared.job, prepared.launch);
     run_engine(node.kind, {prepared, world, [&plan](const ShareText& /*share*/) { return plan; }, fail});

@@ -5,7 +5,7 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/run_job.h"
-#include "launch/output_folder.h"
+#include "output/output_folder.h"
 #include "plan/buffers.h"
 
 namespace shardfit {
@@ -36,8 +36,8 @@ int embed_command(Arguments arguments) {
     throw UserError("embed takes a model first, as a folder or a Hugging Face id. Run `shardfit embed --help`.");
   }
   check_output_file(files.vectors, files.texts);
-  if (const std::string base = base_of_adapter(arguments.front()); !base.empty()) {
-    arguments.insert(arguments.begin(), {base, "--adapters"});
+  if (const ModelSettings base = base_of_adapter(arguments.front()); !base.name_or_path.empty()) {
+    arguments.insert(arguments.begin(), {base.name_or_path, "--model_revision", base.revision, "--adapters"});
   }
   arguments.insert(arguments.begin(), {"--task_type", "embedding", "--loss_type", "infonce", "--model"});
   const auto load = [&](const RankCounter& ranks) {

@@ -97,7 +97,7 @@ struct Neighbours::Peer {
   }
 };
 
-Neighbours::Neighbours(int rank, int node, const Share& share, std::chrono::seconds timeout)
+Neighbours::Neighbours(int rank, int node, const ShareText& share, std::chrono::seconds timeout)
     : timeout_(timeout), own_(std::make_unique<Peer>()) {
   std::random_device random;
   own_->rank = rank;

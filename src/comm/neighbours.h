@@ -9,22 +9,20 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "base/units.h"
+#include "launch/world.h"
 
 namespace shardfit {
 
 class Neighbours {
  public:
-  using Share = std::function<std::vector<std::string>(const std::string&)>;
-
   // A collective, through `share`. Two ranks become neighbours if they name the same `node`, and each finds that the
   // system lets it read the other. None does under SHARDFIT_SHARED_MEMORY=0.
-  Neighbours(int rank, int node, const Share& share, std::chrono::seconds timeout);
+  Neighbours(int rank, int node, const ShareText& share, std::chrono::seconds timeout);
   ~Neighbours();
 
   int count() const { return count_; }

@@ -102,9 +102,10 @@ void use_result_of_training(Settings& settings, Job& job, Problems& problems) {
     job.model = {.name_or_path = result.string()};
     job.tuning.adapters.clear();
   } else {
-    settings.refuse("output_dir",
-                    "this is a training job, and its folder holds no finished model. Run the job first, or give the "
-                    "folder of a checkpoint in place of the job file.");
+    settings.refuse(
+        "output_dir",
+        "this is a training job, and its folder holds no finished model. Run the job first. After sft or pt, "
+        "or to hear a checkpoint, give the folder in place of the job file.");
     return;
   }
   problems.notes.push_back(fmt::format("this is a training job, so you talk to its result in {}.", result.string()));

@@ -2,10 +2,11 @@
 #include <ATen/Context.h>
 #include <c10/cuda/CUDAFunctions.h>
 
+#include "comm/platform.h"
 #include "cuda/cuda.h"
 #include "cuda/gpu.h"
 #include "cuda/start_check.h"
-#include "train/platform.h"
+#include "train/run.h"
 
 const shardfit::Platform& shardfit::module_platform() {
   static const Platform platform{

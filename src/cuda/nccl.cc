@@ -1,3 +1,4 @@
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAFunctions.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
@@ -17,7 +18,12 @@ class NcclCollectives : public Collectives {
     options->timeout = rendezvous.timeout();
     group_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(rendezvous.store("nccl"), rank(), size(), options);
     group_->setBoundDeviceId(device);
-    group_->eagerConnectSingleDevice(device);  // So that NCCL takes its memory before the arena does.
+    group_->eagerConnectSingleDevice(device);
+    // NCCL takes its buffers at the first collective, and should have them before the arena is made.
+    const Tensor trial = at::zeros({int64_t{1024} * size()}, at::device(device).dtype(at::kFloat));
+    NcclCollectives::all_gather(trial);
+    NcclCollectives::reduce_scatter(trial, {});
+    c10::cuda::device_synchronize();
   }
 
   ~NcclCollectives() override { group_->shutdown(); }

@@ -42,7 +42,7 @@ void add_settings(std::string& text, const DataSettings& settings) {
 
 }  // namespace
 
-Digest cache_key(const Preparation& job, const Encoding& encoding) {
+Digest cache_key(const DataJob& job, const Encoding& encoding) {
   std::string text;
   add(text, kTokenFileVersion);
   add_stamp(text, "/proc/self/exe");  // Another build may tokenise otherwise.
@@ -55,7 +55,7 @@ Digest cache_key(const Preparation& job, const Encoding& encoding) {
   return digest_of(std::as_bytes(std::span(text)));
 }
 
-std::string file_stamps(const Preparation& job) {
+std::string file_stamps(const DataJob& job) {
   std::string text;
   for (const auto* sources : {&job.train, &job.evaluation}) {
     for (const DataSource& source : *sources) {

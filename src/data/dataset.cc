@@ -31,7 +31,7 @@ int64_t find_cutoff(const DataSettings& settings, const ModelFacts& model, std::
   return std::min<int64_t>(cutoff, std::numeric_limits<int32_t>::max());
 }
 
-Preparation describe(const DataSettings& settings, const EmbeddingSettings& embedding, Remarks& remarks) {
+DataJob describe(const DataSettings& settings, const EmbeddingSettings& embedding, Remarks& remarks) {
   if (settings.datasets.empty()) {
     throw UserError(fmt::format("The job names no data. Set `dataset` to the path of a file, or to names from {}.",
                                 (settings.dir / "dataset_info.json").string()));
@@ -49,7 +49,7 @@ void prepend(std::vector<std::string>& list, const std::vector<std::string>& ite
   list.insert(list.begin(), items.begin(), items.end());
 }
 
-Dataset tokenise(const Preparation& job, const Tokenizer& tokenizer, const ModelFacts& model, Remarks remarks) {
+Dataset tokenise(const DataJob& job, const Tokenizer& tokenizer, const ModelFacts& model, Remarks remarks) {
   const DataSettings& settings = job.converter.settings;
   const int64_t cutoff = find_cutoff(settings, model, remarks.notes);
   const RowEncoder encoder(settings, tokenizer, model, cutoff);
@@ -77,7 +77,7 @@ Dataset tokenise(const Preparation& job, const Tokenizer& tokenizer, const Model
 Dataset load_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
                      const ModelFacts& model, int threads) {
   Remarks remarks;
-  Preparation job = describe(settings, embedding, remarks);
+  DataJob job = describe(settings, embedding, remarks);
   job.threads = threads;
   return tokenise(job, tokenizer, model, std::move(remarks));
 }
@@ -85,7 +85,7 @@ Dataset load_dataset(const DataSettings& settings, const EmbeddingSettings& embe
 Dataset preview_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
                         const ModelFacts& model, int64_t count) {
   Remarks remarks;
-  Preparation job = describe(settings, embedding, remarks);
+  DataJob job = describe(settings, embedding, remarks);
   job.first_rows = count;
   return tokenise(job, tokenizer, model, std::move(remarks));
 }
@@ -100,10 +100,10 @@ Dataset load_texts(const Path& file, const DataSettings& settings, const Tokeniz
   const EmbeddingSettings unused;
   const DataSource source{
       .label = file.string(), .files = {file}, .formatting = Formatting::kDetected, .rules = whole.rules};
-  const Preparation job{.converter = {RowUse::kLoneText, whole, unused},
-                        .train = {source},
-                        .threads = threads,
-                        .first_rows = std::numeric_limits<int64_t>::max()};
+  const DataJob job{.converter = {RowUse::kLoneText, whole, unused},
+                    .train = {source},
+                    .threads = threads,
+                    .first_rows = std::numeric_limits<int64_t>::max()};
   return tokenise(job, tokenizer, model, {});
 }
 

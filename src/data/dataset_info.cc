@@ -133,11 +133,6 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
   if (source.formatting == Formatting::kOpenAi && tags.function.empty()) tags.function = Tags().function;
 }
 
-bool is_there(const Path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 bool holds_rows(const Path& file) {
   const std::string name = lower(file.filename().string());
   return !name.starts_with('.') && !name.starts_with("readme") && !name.starts_with("license") &&

@@ -5,8 +5,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include <algorithm>
-#include <vector>
+#include "data/checksum.h"
 
 namespace shardfit {
 
@@ -18,16 +17,9 @@ Digest digest_of(std::span<const std::byte> bytes) {
 }
 
 Digest digest_of(const File& file, Bytes size) {
-  XXH3_state_t state{};
-  XXH3_128bits_reset(&state);
-  std::vector<char> block(std::min(size, Bytes{256 << 10}).count);
-  for (Bytes at; at < size; at += Bytes{std::ssize(block)}) {
-    const Bytes part = std::min(size - at, Bytes{std::ssize(block)});
-    file.read_at(at, block.data(), part);
-    XXH3_128bits_update(&state, block.data(), part.count);
-  }
-  const XXH128_hash_t hash = XXH3_128bits_digest(&state);
-  return {hash.high64, hash.low64};
+  Checksum checksum;
+  checksum.add(file, {0}, size);
+  return checksum.digest();
 }
 
 }  // namespace shardfit

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "data/json_value.h"
+#include "tokenizer/unicode.h"
 
 namespace shardfit {
 namespace {
@@ -118,7 +119,7 @@ std::optional<FileLayout> find_table(const TextStream& stream, const std::vector
 
 void check_header(const Path& path, const std::vector<std::string>& header, const ExpectedContent& expected) {
   for (const std::string& name : header) {
-    if (find_invalid_utf8(name) != kNone) {
+    if (unicode::find_invalid(name) != kNone) {
       throw UserError(fmt::format("{}: the header is not UTF-8. Save the file as UTF-8.", path.string()));
     }
     if (is_expected(name, expected) && std::ranges::count(header, name) > 1) {

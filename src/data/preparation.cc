@@ -51,7 +51,7 @@ class Progress {
 };
 
 // Without an encoding there is no store. If `needed` is not empty, only those rows are tokenised.
-Reading read_all(const Preparation& job, const Encoding* encoding, RowStore* store, const std::vector<bool>& needed) {
+Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, const std::vector<bool>& needed) {
   const DataSettings& settings = job.converter.settings;
   Workers workers(job.threads);
   Reading reading;
@@ -93,7 +93,7 @@ Reading read_all(const Preparation& job, const Encoding* encoding, RowStore* sto
 }
 
 // Where the draws may pass over most rows, a first reading finds those that are worth tokenising. Empty: all.
-std::vector<bool> find_needed(const Preparation& job) {
+std::vector<bool> find_needed(const DataJob& job) {
   const auto sampled = [](const DataSource& source) { return source.samples.has_value(); };
   const bool selective = std::ranges::any_of(job.train, sampled) || std::ranges::any_of(job.evaluation, sampled) ||
                          job.converter.settings.mixing == Mixing::kInterleaveUnder;
@@ -106,7 +106,7 @@ std::vector<bool> find_needed(const Preparation& job) {
 }
 
 // Throws unless both parts have the rows that the job asks for.
-void check_counts(const Preparation& job, const Reading& reading, RowCounts counts, int64_t block_size) {
+void check_counts(const DataJob& job, const Reading& reading, RowCounts counts, int64_t block_size) {
   const DataSettings& settings = job.converter.settings;
   const bool splits = !job.first_rows && job.evaluation.empty() && !reading.order.evaluation.empty();
   if (counts.train > 0 && (counts.evaluation > 0 || reading.order.evaluation.empty())) return;
@@ -127,7 +127,7 @@ void check_counts(const Preparation& job, const Reading& reading, RowCounts coun
                               join(reading.remarks.warnings, " ")));
 }
 
-RowTable make_table(const Preparation& job, const StoredRows& stored, const RowList& order, int64_t pack_size) {
+RowTable make_table(const DataJob& job, const StoredRows& stored, const RowList& order, int64_t pack_size) {
   const RowConverter& converter = job.converter;
   if (converter.use == RowUse::kExample) {
     return embedding_table(stored, order, converter.embedding.loss != EmbeddingLoss::kInfoNce);
@@ -136,7 +136,7 @@ RowTable make_table(const Preparation& job, const StoredRows& stored, const RowL
 }
 
 // 0 if rows are not packed.
-int64_t pack_size_of(const Preparation& job, int64_t cutoff) {
+int64_t pack_size_of(const DataJob& job, int64_t cutoff) {
   const DataSettings& settings = job.converter.settings;
   if (!settings.packing || job.first_rows || job.converter.use != RowUse::kConversation) return 0;
   return settings.rules == DataRules::kSwift && settings.packing_length > 0 ? settings.packing_length : cutoff;
@@ -144,7 +144,7 @@ int64_t pack_size_of(const Preparation& job, int64_t cutoff) {
 
 int64_t example_count(const RowTable& table) { return table.examples.count(std::ssize(table.rows)); }
 
-std::string summarise(const Preparation& job, const Reading& reading, const TokenTables& tables,
+std::string summarise(const DataJob& job, const Reading& reading, const TokenTables& tables,
                       std::span<const RowPlace> places, int64_t cutoff) {
   int64_t tokens = 0;
   int64_t targets = 0;
@@ -182,7 +182,7 @@ std::string summarise(const Preparation& job, const Reading& reading, const Toke
 
 }  // namespace
 
-void write_token_file(const Preparation& job, const Encoding& encoding, const Digest& key, Spool& file,
+void write_token_file(const DataJob& job, const Encoding& encoding, const Digest& key, Spool& file,
                       const Path& scratch_folder) {
   const DataSettings& settings = job.converter.settings;
   const RowUse use = job.converter.use;
@@ -231,7 +231,7 @@ void write_token_file(const Preparation& job, const Encoding& encoding, const Di
   write_tables(file, places.as<RowPlace>(), tables, key);
 }
 
-RowCounts count_without_tokens(const Preparation& job) {
+RowCounts count_without_tokens(const DataJob& job) {
   const Reading reading = read_all(job, nullptr, nullptr, {});
   const auto is_kept = [&](int64_t row) { return reading.kept[row]; };
   const RowCounts counts{std::ranges::count_if(reading.order.train, is_kept),

@@ -8,7 +8,7 @@
 
 namespace shardfit {
 
-struct Preparation {
+struct DataJob {
   RowConverter converter;
   std::vector<DataSource> train;
   std::vector<DataSource> evaluation;
@@ -17,8 +17,8 @@ struct Preparation {
 };
 
 // These throw UserError, or RunError if a file cannot be written.
-void write_token_file(const Preparation& job, const Encoding& encoding, const Digest& key, Spool& file,
+void write_token_file(const DataJob& job, const Encoding& encoding, const Digest& key, Spool& file,
                       const Path& scratch_folder);
-RowCounts count_without_tokens(const Preparation& job);
+RowCounts count_without_tokens(const DataJob& job);
 
 }  // namespace shardfit

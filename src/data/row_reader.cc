@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "data/conversation.h"
 #include "data/json_value.h"
+#include "tokenizer/unicode.h"
 
 namespace shardfit {
 namespace {
@@ -60,7 +61,7 @@ std::size_t size_of_value(std::string_view text) {
 }
 
 void check_utf8(const std::string& text, const Path& file, int64_t line) {
-  if (const std::size_t at = find_invalid_utf8(text); at != kNone) {
+  if (const std::size_t at = unicode::find_invalid(text); at != kNone) {
     throw UserError(fmt::format(
         "{}:{}: the byte 0x{:02X} is not UTF-8, and the file does not say which encoding it is in. Save the "
         "file as UTF-8, or convert it, as in `iconv -f GBK -t UTF-8`.",

@@ -128,17 +128,6 @@ void TextStream::consume(std::size_t bytes) {
   column_ += std::ssize(rest);
 }
 
-std::size_t find_invalid_utf8(std::string_view text) {
-  const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
-  for (std::ptrdiff_t at = 0; at < std::ssize(text);) {
-    utf8proc_int32_t code = 0;
-    const auto size = bytes[at] < 0x80 ? 1 : utf8proc_iterate(bytes + at, std::ssize(text) - at, &code);
-    if (size < 0) return at;
-    at += size;
-  }
-  return std::string_view::npos;
-}
-
 void append_utf8(char32_t code, std::string& text) {
   std::array<utf8proc_uint8_t, 4> bytes{};
   const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data());

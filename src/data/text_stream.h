@@ -43,9 +43,6 @@ class TextStream {
   int64_t column_ = 1;
 };
 
-// The offset of the first byte that is not valid UTF-8, or npos.
-std::size_t find_invalid_utf8(std::string_view text);
-
 void append_utf8(char32_t code, std::string& text);
 
 }  // namespace shardfit

@@ -26,10 +26,9 @@ constexpr Bytes kDefaultLimit = gib(20);
 }
 
 Path cache_folder() {
-  if (const auto own = environment("SHARDFIT_CACHE")) return Path(*own) / "tokens";
-  if (const auto common = environment("XDG_CACHE_HOME")) return Path(*common) / "shardfit/tokens";
-  if (const auto home = environment("HOME")) return Path(*home) / ".cache/shardfit/tokens";
-  throw RunError("HOME is not set.");
+  const Path root = cache_root();
+  if (root.empty()) throw RunError("HOME is not set.");
+  return root / "tokens";
 }
 
 Bytes cache_limit() {

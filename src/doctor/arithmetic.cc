@@ -56,11 +56,10 @@ double product_rate(Workbench& bench, DType type) {
   const Tensor weight = operands.take(scalar_type(type), outputs, inputs);
   const Tensor y = operands.take(scalar_type(type), tokens, outputs);
   const Tensor d_weight = operands.take(at::kFloat, outputs, inputs);
-  const Tensor scratch = bench.widening_scratch();
   return 6.0 * tokens * inputs * outputs / bench.seconds_of(compute, [&] {
-    ops::matmul(y, x, weight.t(), ops::Into::kReplace, scratch);
-    ops::matmul(d_x, y, weight, ops::Into::kReplace, scratch);
-    ops::matmul(d_weight, y.t(), x, ops::Into::kAdd, scratch);
+    ops::matmul(y, x, weight.t(), ops::Into::kReplace);
+    ops::matmul(d_x, y, weight, ops::Into::kReplace);
+    ops::matmul(d_weight, y.t(), x, ops::Into::kAdd);
   });
 }
 
@@ -117,7 +116,7 @@ double seconds_without_a_core(Workbench& bench) {
 bool check_precision(Workbench& bench, DType type, Checkup& checkup) {
   const std::string area = fmt::format("{} ops", name_of(type));
   if (!bench.has(type)) {
-    checkup.checks.push_back({area, "all", Verdict::kSkipped, "this card has no bf16 arithmetic"});
+    checkup.checks.push_back({area, "all", CheckResult::kSkipped, "this card has no bf16 arithmetic"});
     return true;
   }
   std::vector<OpCheck> checks;
@@ -126,7 +125,7 @@ bool check_precision(Workbench& bench, DType type, Checkup& checkup) {
   });
   for (const OpCheck& check : checks) {
     checkup.checks.push_back(
-        {area, check.op, check.passed() ? Verdict::kPassed : Verdict::kFailed,
+        {area, check.op, check.passed() ? CheckResult::kPassed : CheckResult::kFailed,
          check.passed() ? fmt::format("off by {:.2g}, of {:.2g} allowed", check.error, check.limit) : check.failure});
   }
   return std::ranges::all_of(checks, &OpCheck::passed);

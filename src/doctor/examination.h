@@ -2,8 +2,8 @@
 // all ranks take each measurement at the same time, since in a job they share the machine too.
 #pragma once
 
+#include "comm/platform.h"
 #include "launch/examination.h"
-#include "train/run.h"
 
 namespace shardfit {
 

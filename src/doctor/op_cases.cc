@@ -7,8 +7,6 @@
 #include <limits>
 #include <numeric>
 
-#include "base/scratch.h"
-
 namespace shardfit {
 
 Tensor Trial::values(at::IntArrayRef sizes) {
@@ -63,11 +61,9 @@ void matmul(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
     const Tensor y = trial.values({tokens, outputs});
     const Tensor d_x = trial.values({tokens, width});
     const Tensor d_weight = trial.values({outputs, width}, at::kFloat);
-    const Tensor scratch =
-        x.is_cpu() && x.scalar_type() != at::kFloat ? at::empty({kWidenElements}, at::kFloat) : Tensor();
-    form.matmul(d_x, y, weight, Into::kAdd, scratch);
-    form.matmul(d_weight, y.t(), x, Into::kAdd, scratch);
-    form.matmul(y, x, weight.t(), Into::kReplace, scratch);
+    form.matmul(d_x, y, weight, Into::kAdd);
+    form.matmul(d_weight, y.t(), x, Into::kAdd);
+    form.matmul(y, x, weight.t(), Into::kReplace);
     for (const Tensor& result : {y, d_x, d_weight}) trial.expect(result);
   }
 }

@@ -14,8 +14,8 @@ namespace shardfit {
 namespace {
 
 Check judged(const char* area, const char* name, int64_t wrong, int64_t all) {
-  if (wrong == 0) return {area, name, Verdict::kPassed, ""};
-  return {area, name, Verdict::kFailed, fmt::format("{} of {} values arrived wrong", wrong, all)};
+  if (wrong == 0) return {area, name, CheckResult::kPassed, ""};
+  return {area, name, CheckResult::kFailed, fmt::format("{} of {} values arrived wrong", wrong, all)};
 }
 
 std::span<std::uint32_t> words_of(const Tensor& host) {
@@ -106,7 +106,7 @@ void examine_collectives(Workbench& bench, Checkup& checkup) {
   Collectives& collectives = bench.collectives;
   const int ranks = collectives.size();
   if (ranks == 1) {
-    checkup.checks.push_back({"collectives", "all", Verdict::kSkipped, "one rank has none"});
+    checkup.checks.push_back({"collectives", "all", CheckResult::kSkipped, "one rank has none"});
     return;
   }
   // About a layer's worth at a time, from places that the caches do not hold. The room's first part is scratch.
@@ -142,7 +142,7 @@ void examine_disk(Workbench& bench, Checkup& checkup) {
   write_pattern(words_of(host));
   bench.wait_for_all();
   if (folder.empty()) {
-    checkup.checks.push_back({"disk", "all", Verdict::kSkipped, "no --offload-dir was given"});
+    checkup.checks.push_back({"disk", "all", CheckResult::kSkipped, "no --offload-dir was given"});
     return;
   }
   try {
@@ -160,10 +160,10 @@ void examine_disk(Workbench& bench, Checkup& checkup) {
     checkup.checks.push_back(judge_pattern("disk", "write and read back", words_of(host)));
     if ((fcntl(file.descriptor(), F_GETFL) & O_DIRECT) == 0) {
       checkup.checks.push_back(
-          {"disk", "direct I/O", Verdict::kSkipped, "this file system keeps the page cache in between"});
+          {"disk", "direct I/O", CheckResult::kSkipped, "this file system keeps the page cache in between"});
     }
   } catch (const RunError& error) {
-    checkup.checks.push_back({"disk", "write and read back", Verdict::kFailed, error.what()});
+    checkup.checks.push_back({"disk", "write and read back", CheckResult::kFailed, error.what()});
   }
 }
 

@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/scratch.h"
 #include "plan/buffers.h"
 #include "plan/cards.h"
 
@@ -39,7 +38,6 @@ Workbench::Workbench(const ExaminationRequest& request, Backend& backend, Collec
       room_size_(agree_on_room(request, share)),
       memory_(backend,
               {{"room", Tier::kDevice, room_size_},
-               {"widened_panels", Tier::kDevice, size_of(DType::kFloat32) * kWidenElements},
                {"room", Tier::kHost, room_size_},
                {"staging", Tier::kHost, mib(1) * kStagingSlots}},
               {}),

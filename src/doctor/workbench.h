@@ -21,7 +21,6 @@ class Workbench {
   // All the room of a tier, which is larger than the processor's caches. Each use overwrites the last.
   Tensor room(at::ScalarType type, Tier tier = Tier::kDevice) const { return memory_.buffer("room", type, tier); }
   Bytes room_size() const { return room_size_; }
-  Tensor widening_scratch() const { return memory_.buffer("widened_panels", at::kFloat); }
 
   void run(Stream& stream, std::function<void()> task) { streams.synchronize(stream.run({}, std::move(task))); }
   void wait_for_all() const { share_(""); }

@@ -1,6 +1,6 @@
 // The entry of both engine modules for generating.
+#include "comm/platform.h"
 #include "generate/cached_model.h"
-#include "train/platform.h"
 
 shardfit::LanguageModel* shardfit_load_model(const shardfit::PreparedJob& prepared,
                                              const shardfit::InferencePlan& plan) {

@@ -33,11 +33,6 @@ Path user_home() {
                   path.string(), cause));
 }
 
-bool is_file(const Path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
-}
-
 // Unlike a process id, this is unique also among the nodes that share a cache.
 Path private_name(const Path& path) {
   return fmt::format("{}.{:08x}.incomplete", path.string(), std::random_device()());
@@ -52,13 +47,6 @@ void write_if_possible(const Path& path, const std::string& content) {
   } catch (const RunError&) {
     fs::remove(partial, ignored);
   }
-}
-
-// Some holders delete the lock file as they let go; a lock on the deleted file excludes nobody.
-bool is_still_named(const File& file) {
-  struct stat held {};
-  struct stat named {};
-  return fstat(file.descriptor(), &held) == 0 && stat(file.path().c_str(), &named) == 0 && held.st_ino == named.st_ino;
 }
 
 }  // namespace
@@ -139,7 +127,7 @@ RepoCache::Lock RepoCache::lock(const std::string& checksum, bool announce_wait)
     }
     // Some cluster file systems have no locks. There each process downloads to a name of its own.
     if (result != 0) return {std::move(file), private_name(blob(checksum))};
-    if (is_still_named(file)) return {std::move(file), blob(checksum + ".incomplete")};
+    if (file.has_its_name()) return {std::move(file), blob(checksum + ".incomplete")};
   }
 }
 

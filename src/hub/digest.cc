@@ -21,15 +21,15 @@ void check(int status) {
 bool is_sha1(std::string_view text) { return text.size() == 40 && is_hex(text); }
 bool is_sha256(std::string_view text) { return text.size() == 64 && is_hex(text); }
 
-Digest::Digest(std::string_view expected, Bytes size) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+BlobDigest::BlobDigest(std::string_view expected, Bytes size) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
   SHARDFIT_ASSERT(context_ != nullptr);
   check(EVP_DigestInit_ex(context_.get(), is_sha1(expected) ? EVP_sha1() : EVP_sha256(), nullptr));
   if (is_sha1(expected)) add(fmt::format("blob {}{}", size.count, '\0'));
 }
 
-void Digest::add(std::string_view bytes) { check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size())); }
+void BlobDigest::add(std::string_view bytes) { check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size())); }
 
-std::string Digest::finish() {
+std::string BlobDigest::finish() {
   std::array<unsigned char, EVP_MAX_MD_SIZE> bytes{};
   unsigned size = 0;
   check(EVP_DigestFinal_ex(context_.get(), bytes.data(), &size));

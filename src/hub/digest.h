@@ -14,10 +14,10 @@ namespace shardfit {
 bool is_sha1(std::string_view text);    // 40 lower-case hex digits: a commit, or a file that git itself stores.
 bool is_sha256(std::string_view text);  // 64 of them: a large file.
 
-class Digest {
+class BlobDigest {
  public:
   // Computes the kind of checksum that `expected` is. git's covers the size too.
-  Digest(std::string_view expected, Bytes size);
+  BlobDigest(std::string_view expected, Bytes size);
 
   void add(std::string_view bytes);
   std::string finish();  // In hex. Only once.

@@ -103,13 +103,13 @@ class PartialBlob {
     if (ftruncate(file_.descriptor(), 0) != 0) {
       throw RunError(fmt::format("{}: cannot be emptied: {}. Delete it.", file_.path().string(), system_error_text()));
     }
-    digest_ = Digest(remote_.checksum, remote_.size);
+    digest_ = BlobDigest(remote_.checksum, remote_.size);
     held_ = {};
   }
 
   File file_;
   const RemoteFile& remote_;
-  Digest digest_;
+  BlobDigest digest_;
   Bytes held_;
 };
 

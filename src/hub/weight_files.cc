@@ -13,14 +13,9 @@ namespace shardfit {
 namespace {
 
 // A dangling link counts, so that opening it reports it.
-bool is_there(const Path& path) {
+bool has_entry(const Path& path) {
   std::error_code ignored;
   return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
-}
-
-bool is_file(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored);
 }
 
 const char* entry_point_in(const Path& folder, bool (*exists)(const Path&)) {
@@ -64,7 +59,7 @@ TensorEntries read_tensor_entries(const Path& file) {
 }
 
 FolderEntries read_folder_entries(const Path& folder) {
-  const char* entry_point = entry_point_in(folder, is_there);
+  const char* entry_point = entry_point_in(folder, has_entry);
   if (entry_point == nullptr) {
     throw UserError(fmt::format("{}: the folder has no weights: none of {}. Download them, or give the model's id.",
                                 folder.string(), join({kWeightEntryPoints.begin(), kWeightEntryPoints.end()})));
@@ -75,7 +70,7 @@ FolderEntries read_folder_entries(const Path& folder) {
     return entries;
   }
   for (const std::string& shard : shards_of(folder / entry_point)) {
-    if (!is_there(folder / shard)) {
+    if (!has_entry(folder / shard)) {
       throw UserError(fmt::format("{}: this shard is missing, though {} lists it. Download it again.",
                                   (folder / shard).string(), entry_point));
     }

@@ -38,7 +38,7 @@ bool sleeps(const Path& thread) {
 
 }  // namespace
 
-bool Activity::idle() {
+bool IdleProbe::idle() {
   const auto now = std::chrono::steady_clock::now();
   const auto used = time_on(CLOCK_PROCESS_CPUTIME_ID) - time_on(CLOCK_THREAD_CPUTIME_ID);
   const auto worked = used - std::exchange(used_, used);

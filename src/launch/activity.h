@@ -5,7 +5,7 @@
 
 namespace shardfit {
 
-class Activity {
+class IdleProbe {
  public:
   // True if the process has used next to no processor time since the last call, and each of its threads sleeps on a
   // lock, a timer or a socket. One that waits for a file is at work, however slow the disk. So is one that the system

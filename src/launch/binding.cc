@@ -62,8 +62,7 @@ std::vector<int> share_of_cpus(const std::vector<int>& cpus, int rank, int ranks
   return share;
 }
 
-void bind_to_cores(const World& world, int threads,
-                   const std::function<std::vector<std::string>(const std::string&)>& share) {
+void bind_to_cores(const World& world, int threads, const ShareText& share) {
   const std::vector<int> cpus = allowed_cpus();
   std::string place = fmt::format("{} {}", host_name(), world.node);
   for (const int cpu : cpus) place += fmt::format(" {}", cpu);

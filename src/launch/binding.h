@@ -1,7 +1,6 @@
 // Keeps each CPU rank on cores of its own, and so its memory, which it touches first, on their NUMA node.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -17,7 +16,6 @@ std::vector<int> share_of_cpus(const std::vector<int>& cpus, int rank, int ranks
 // A collective, through `share`. Binds the calling thread, and those that it starts later, but only if the node's ranks
 // may all use the same processors, and fill them with `threads` each. So two jobs on one machine load every core alike.
 // Never under SHARDFIT_BIND=0, or if OpenMP has been told where to place its threads.
-void bind_to_cores(const World& world, int threads,
-                   const std::function<std::vector<std::string>(const std::string&)>& share);
+void bind_to_cores(const World& world, int threads, const ShareText& share);
 
 }  // namespace shardfit

@@ -22,7 +22,7 @@ void check_engine_runs(const Hardware& node) {
   }
   for (const RankHardware& card : node.ranks) {
     if (kBuiltFor >= 13 && card.compute_capability < kOldestCardOfCuda13) {
-      throw UserError(fmt::format("CUDA {} has no code for the {}. Build with a CUDA 12 build of {}", kBuiltFor,
+      throw UserError(fmt::format("CUDA {} has no code for the {}. Build with a CUDA 12.6 build of {}", kBuiltFor,
                                   card.name, kRemedy));
     }
   }

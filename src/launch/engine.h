@@ -39,9 +39,6 @@ struct PreparedJob {
   std::string launch;  // Marks the checkpoints of this start of the job, so that a restart knows them from others.
 };
 
-// Sends one text to all ranks, and returns those of all, in rank order.
-using ShareText = std::function<std::vector<std::string>(const std::string&)>;
-
 struct RankRequest {
   const PreparedJob& prepared;
   World world;

@@ -10,11 +10,6 @@
 namespace shardfit {
 namespace {
 
-bool is_file(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored);
-}
-
 // Sorted by name. Empty if the folder cannot be read.
 std::vector<Path> entries_of(const Path& folder) {
   std::vector<Path> entries;

@@ -157,7 +157,7 @@ class Watch::Keeper {
 
   void run() {
     pthread_setname_np(pthread_self(), "watch");
-    Activity activity;
+    IdleProbe activity;
     Clock::time_point last_beat = Clock::now();
     while (!done_) {
       listen(std::chrono::ceil<Milliseconds>(last_beat + patience_.beat() - Clock::now()));
@@ -181,8 +181,10 @@ class Watch::Keeper {
     for (Peer& peer : peers_) {
       if ((source++)->revents == 0) continue;
       for (const std::string& message : peer.line.receive()) handle(peer, message);
-      if (!peer.line.closed() || !peer.who || done_) continue;
-      give_up(*peer.who, "has died. Its own output, or its machine's log, may say why.");
+      const std::optional<Who>& who = peer.who;
+      if (who && peer.line.closed() && !done_) {
+        give_up(*who, "has died. Its own output, or its machine's log, may say why.");
+      }
     }
     // Whatever else finds the port, such as a scanner, is dropped.
     std::erase_if(peers_, [this](const Peer& peer) {

@@ -1,11 +1,15 @@
 // Who this process is among the ranks of a job, and where they meet.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace shardfit {
+
+// Sends one text to all ranks, and returns those of all, in rank order.
+using ShareText = std::function<std::vector<std::string>(const std::string&)>;
 
 struct World {
   int rank = 0;

@@ -11,8 +11,7 @@ Head::Head(const ModelContext& context)
       input_(context.activations("head_input")),
       normed_(context.activations("head_normed")),
       gradient_(context.memory.buffer("head_gradient", at::kFloat)),
-      logits_(context.activations("logits")),
-      panels_(context.memory.buffer("widened_panels", at::kFloat)) {
+      logits_(context.activations("logits")) {
   if (!context.spec.has_output) return;
   const Tensor sums =
       matrix_at(context.memory.buffer("target_sums", at::kFloat), 0, 2, context.placement.limits.targets);
@@ -57,7 +56,7 @@ void Head::start(const Batch& batch, const UnitTensors& norm, const Tensor& x) c
 }
 
 void Head::score(const Tensor& scores, Range targets, const Tensor& matrix) const {
-  ops::matmul(scores, rows(normed_, targets), matrix.t(), Into::kReplace, panels_);
+  ops::matmul(scores, rows(normed_, targets), matrix.t(), Into::kReplace);
   if (context_.spec.logit_cap > 0) ops::soft_cap(scores, context_.spec.logit_cap);
 }
 
@@ -94,9 +93,9 @@ void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, d
                                 context_.spec.logit_cap);
     if (unit.gradient.defined()) {
       ops::matmul(matrix_at(unit.gradient, 0, ids.ids, context_.spec.hidden), scores.t(), rows(normed_, chunk),
-                  Into::kAdd, panels_);
+                  Into::kAdd);
     }
-    ops::matmul(rows(gradient_, chunk), scores, matrix, tile == 0 ? Into::kReplace : Into::kAdd, panels_);
+    ops::matmul(rows(gradient_, chunk), scores, matrix, tile == 0 ? Into::kReplace : Into::kAdd);
   }
 }
 

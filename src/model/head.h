@@ -46,7 +46,6 @@ class Head {
   Tensor log_sums_;
   Tensor picked_;
   Tensor logits_;
-  Tensor panels_;
 };
 
 }  // namespace shardfit

@@ -43,7 +43,6 @@ class Projector {
   Tensor narrowed(const Tensor& wide, const Tensor& matrix, double scale) const;
 
   double dropout_;
-  Tensor panels_;
   Tensor narrow_;
   Tensor dropped_;
 };

@@ -239,17 +239,7 @@ void add_squares(const Tensor& total, const Tensor& x) {
 
 void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,
            const AdamStep& step) {
-  const auto steps = static_cast<double>(step.step);
-  const kernels::AdamFactors factors{
-      .gradient_scale = static_cast<float>(step.gradient_scale),
-      .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
-      .one_minus_beta1 = static_cast<float>(1 - step.beta1),
-      .beta2 = static_cast<float>(step.beta2),
-      .one_minus_beta2 = static_cast<float>(1 - step.beta2),
-      .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, steps))),
-      .epsilon = static_cast<float>(step.epsilon),
-      .step_size = static_cast<float>(step.learning_rate / (1 - std::pow(step.beta1, steps))),
-  };
+  const kernels::AdamFactors factors = factors_of(step);
   const auto update = flat_kernels(dtype_of(gradient)).adamw;
   auto* w = weights.data_ptr<float>();
   auto* m = first_moment.data_ptr<float>();

@@ -78,11 +78,11 @@ Tiles tiles_for(const Product& product, int64_t threads) {
 
 }  // namespace
 
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
-  if (out.stride(1) != 1 && out.size(1) > 1) return cpu::matmul(out.t(), b.t(), a.t(), into, scratch);
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
+  if (out.stride(1) != 1 && out.size(1) > 1) return cpu::matmul(out.t(), b.t(), a.t(), into);
   // Without any of our instruction sets, BLAS may still have one.
   if (a.scalar_type() == at::kFloat && kernels::instruction_set() == "SCALAR") {
-    return portable::matmul(out, a, b, into, scratch);
+    return portable::matmul(out, a, b, into);
   }
   const Product whole{.factors = dtype_of(a),
                       .result = dtype_of(out),

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "ops/fused_arguments.h"
 #include "ops/ops.h"
 
 namespace shardfit::ops {
@@ -32,9 +33,8 @@ struct Form {
   decltype(&ops::adamw) adamw;
 
   // Null in a form that has nothing better than the two ops in turn.
-  void (*norm_and_copy)(const Tensor& y, const Tensor& copy, const Tensor& x, const Norm& norm) = nullptr;
-  void (*adamw_and_cast)(const Tensor& rounded, const Tensor& weights, const Tensor& first_moment,
-                         const Tensor& second_moment, const Tensor& gradient, const AdamStep& step) = nullptr;
+  decltype(&ops::norm_and_copy) norm_and_copy = nullptr;
+  decltype(&ops::adamw_and_cast) adamw_and_cast = nullptr;
 };
 
 // Whether CPU tensors take the portable form. It starts as true if SHARDFIT_PORTABLE_OPS=1. For tests.
@@ -47,6 +47,20 @@ inline DType dtype_of(const Tensor& x) {
 
 inline double score_scale(const AttentionShape& shape) {
   return shape.scale != 0 ? shape.scale : 1 / std::sqrt(static_cast<double>(shape.head_dim));
+}
+
+inline fused::AdamFactors factors_of(const AdamStep& step) {
+  const auto steps = static_cast<double>(step.step);
+  return {
+      .gradient_scale = static_cast<float>(step.gradient_scale),
+      .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
+      .one_minus_beta1 = static_cast<float>(1 - step.beta1),
+      .beta2 = static_cast<float>(step.beta2),
+      .one_minus_beta2 = static_cast<float>(1 - step.beta2),
+      .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, steps))),
+      .epsilon = static_cast<float>(step.epsilon),
+      .step_size = static_cast<float>(step.learning_rate / (1 - std::pow(step.beta1, steps))),
+  };
 }
 
 // How many rows copy_rows() and add_rows() move.

@@ -191,7 +191,6 @@ void add_squares(const Tensor& total, const Tensor& x) {
 
 void adamw_and_cast(const Tensor& rounded, const Tensor& weights, const Tensor& first_moment,
                     const Tensor& second_moment, const Tensor& gradient, const AdamStep& step) {
-  const auto steps = static_cast<double>(step.step);
   const bool to_fp16 = rounded.defined() && rounded.scalar_type() == at::kHalf;
   launch(gradient, flat_grid(weights.numel()),
          AdamW{.weights = weights.data_ptr<float>(),
@@ -201,14 +200,7 @@ void adamw_and_cast(const Tensor& rounded, const Tensor& weights, const Tensor& 
                .as_bf16 = to_fp16 ? nullptr : address_or_null(rounded),
                .as_fp16 = to_fp16 ? rounded.data_ptr() : nullptr,
                .count = weights.numel(),
-               .gradient_scale = static_cast<float>(step.gradient_scale),
-               .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
-               .one_minus_beta1 = static_cast<float>(1 - step.beta1),
-               .beta2 = static_cast<float>(step.beta2),
-               .one_minus_beta2 = static_cast<float>(1 - step.beta2),
-               .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, steps))),
-               .epsilon = static_cast<float>(step.epsilon),
-               .step_size = static_cast<float>(step.learning_rate / (1 - std::pow(step.beta1, steps)))});
+               .factors = factors_of(step)});
 }
 
 void adamw(const Tensor& weights, const Tensor& first_moment, const Tensor& second_moment, const Tensor& gradient,

@@ -160,6 +160,18 @@ struct SumSquares {
   Index count;
 };
 
+// An AdamStep, in the form that the loops multiply by, here and on the CPU.
+struct AdamFactors {
+  float gradient_scale;
+  float decay;  // 1 - learning rate * weight decay
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float second_correction;  // 1 / sqrt(1 - beta2^step)
+  float epsilon;
+  float step_size;  // learning rate / (1 - beta1^step)
+};
+
 struct AdamW {
   static constexpr const char* kName = "AdamW";
   float* weights;
@@ -169,14 +181,7 @@ struct AdamW {
   void* as_bf16;  // Each receives the new weights, unless it is null.
   void* as_fp16;
   Index count;
-  float gradient_scale;
-  float decay;  // 1 - learning rate * weight decay
-  float one_minus_beta1;
-  float beta2;
-  float one_minus_beta2;
-  float second_correction;  // 1 / sqrt(1 - beta2^step)
-  float epsilon;
-  float step_size;  // learning rate / (1 - beta1^step)
+  AdamFactors factors;
 };
 
 }  // namespace shardfit::ops::fused

@@ -1,4 +1,4 @@
-// What runs the fused kernels: a card (cuda/kernels.cc), or the tests' emulation of one. So ops/ links no CUDA.
+// What runs the fused kernels: a card (cuda/gpu.cc), or the tests' emulation of one. So ops/ links no CUDA.
 #pragma once
 
 #include <cstddef>

@@ -478,10 +478,11 @@ void run(const AdamW& a) {
     Floats<N> v = load<N>(a.second_moment + first, left);
     const Floats<N> gradient = load<N>(static_cast<const T*>(a.gradient) + first, left);
     SHARDFIT_EACH_LANE(i, N) {
-      const float g = gradient[i] * a.gradient_scale;
-      m[i] += (g - m[i]) * a.one_minus_beta1;
-      v[i] = v[i] * a.beta2 + g * a.one_minus_beta2 * g;
-      w[i] = w[i] * a.decay - m[i] / (sqrtf(v[i]) * a.second_correction + a.epsilon) * a.step_size;
+      const float g = gradient[i] * a.factors.gradient_scale;
+      m[i] += (g - m[i]) * a.factors.one_minus_beta1;
+      v[i] = v[i] * a.factors.beta2 + g * a.factors.one_minus_beta2 * g;
+      w[i] = w[i] * a.factors.decay -
+             m[i] / (sqrtf(v[i]) * a.factors.second_correction + a.factors.epsilon) * a.factors.step_size;
     }
     store(a.weights + first, left, w);
     store(a.first_moment + first, left, m);

@@ -10,6 +10,7 @@
 #include "base/dtype.h"
 #include "base/functions.h"
 #include "ops/dropout_noise.h"
+#include "ops/fused_arguments.h"
 
 namespace shardfit::ops::kernels {
 
@@ -52,17 +53,7 @@ struct RowKernels {
   void (*cross_entropy_backward)(void* logits, int64_t n, float log_sum, int64_t label, float scale, float cap);
 };
 
-// An AdamStep, in the form that the loop multiplies by.
-struct AdamFactors {
-  float gradient_scale;
-  float decay;  // 1 - learning rate * weight decay
-  float one_minus_beta1;
-  float beta2;
-  float one_minus_beta2;
-  float second_correction;  // 1 / sqrt(1 - beta2^step)
-  float epsilon;
-  float step_size;  // learning rate / (1 - beta1^step)
-};
+using fused::AdamFactors;
 
 struct FlatKernels {
   double (*sum_squares)(const void* x, int64_t n);

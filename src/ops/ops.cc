@@ -7,7 +7,6 @@
 #include <string>
 
 #include "base/error.h"
-#include "base/scratch.h"
 #include "base/text.h"
 #include "device/tier_check.h"
 #include "ops/cpu.h"
@@ -106,8 +105,8 @@ void check_adamw(const Tensor& weights, const Tensor& first_moment, const Tensor
 
 void use_portable_form_on_cpu(bool portable) { portable_on_cpu() = portable; }
 
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
-  const Form& form = form_for("matmul", {&out, &a, &b, &scratch});
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
+  const Form& form = form_for("matmul", {&out, &a, &b});
   SHARDFIT_ASSERT(is_blas_matrix(out) && is_blas_matrix(a) && is_blas_matrix(b));
   SHARDFIT_ASSERT(a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1));
   SHARDFIT_ASSERT(has_type(b, {a.scalar_type()}) && has_type(out, {a.scalar_type(), at::kFloat}));
@@ -116,10 +115,7 @@ void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, cons
     if (into == Into::kReplace) out.zero_();
     return;
   }
-  if (out.is_cpu() && a.scalar_type() != at::kFloat) {
-    SHARDFIT_ASSERT(has_type(scratch, {at::kFloat}) && scratch.is_contiguous() && scratch.numel() >= kWidenElements);
-  }
-  form.matmul(out, a, b, into, scratch);
+  form.matmul(out, a, b, into);
 }
 
 void add_bias(const Tensor& x, const Tensor& bias) {

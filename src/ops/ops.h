@@ -20,9 +20,8 @@ namespace shardfit::ops {
 enum class Into { kReplace, kAdd };
 
 // out[M,N] = a[M,K] b[K,N], or +=. a and b share a type, and may be transposed views or row or column slices. out has
-// their type or fp32, and may be a row or column slice. `scratch` is fp32 with kWidenElements (base/scratch.h), and is
-// used only for 16 bits on a CPU.
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch);
+// their type or fp32, and may be a row or column slice.
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
 
 void add_bias(const Tensor& x, const Tensor& bias);           // x[T,N] += bias[N]
 void bias_backward(const Tensor& d_bias, const Tensor& d_y);  // d_bias[N] += the column sums of d_y[T,N]

@@ -1,4 +1,4 @@
-// The portable form: compositions of ATen calls. CUDA runs it, and tests run it on the CPU as well.
+// The portable form: compositions of ATen calls. CUDA runs it where there is no fused kernel; tests do on the CPU.
 //
 // It never reads a value on the host, so it never waits for the device. Its temporaries keep within base/scratch.h.
 // Like transformers, it rounds an activation's intermediate products to the compute type, which halves their memory
@@ -12,7 +12,7 @@ namespace shardfit::ops::portable {
 
 extern const Form kForm;
 
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch);
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
 
 // ops/dropout_noise.h on int32 tensors. Seeds and indices broadcast against each other.
 Tensor token_seeds(const Tensor& keys, std::uint32_t site);

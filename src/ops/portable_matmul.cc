@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "base/scratch.h"
 #include "ops/portable.h"
 
 namespace shardfit::ops {
@@ -25,7 +24,6 @@ void plain_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into) {
 
 constexpr int64_t kPanelSide = 1024;
 constexpr int64_t kPanelElements = kPanelSide * kPanelSide;
-static_assert(3 * kPanelElements <= kWidenElements);
 
 // The length of the equal parts into which a dimension is cut; a thin last panel would run slowly.
 int64_t panel_side(int64_t size) { return round_up(ceil_div(size, ceil_div(size, kPanelSide)), 16); }
@@ -55,8 +53,8 @@ class Panel {
   Tensor wide_;
 };
 
-void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& scratch) {
-  const std::vector<Tensor> memory = scratch.view(-1).narrow(0, 0, 3 * kPanelElements).split(kPanelElements);
+void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
+  const std::vector<Tensor> memory = out.new_empty({3 * kPanelElements}, at::kFloat).split(kPanelElements);
   const int64_t rows = panel_side(a.size(0));
   const int64_t depth = panel_side(a.size(1));
   const int64_t columns = panel_side(b.size(1));
@@ -86,12 +84,13 @@ void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into in
 
 // ---- CUDA
 
-// By default cuBLAS may keep partial sums in 16 bits.
+// By default cuBLAS may keep partial sums in 16 bits, and many containers switch TF32 on.
 void require_fp32_sums() {
   static std::once_flag once;
   std::call_once(once, [] {
     at::globalContext().setAllowBF16ReductionCuBLAS(false);
     at::globalContext().setAllowFP16ReductionCuBLAS(false);
+    at::globalContext().setAllowTF32CuBLAS(false);
   });
 }
 
@@ -112,7 +111,6 @@ bool bf16_gives_fp32(const Tensor& like) {
 
 // Returns false if cuBLAS cannot do it.
 bool cublas_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into) {
-  require_fp32_sums();
   if (out.scalar_type() == a.scalar_type()) {
     plain_matmul(out, a, b, into);
   } else if (a.scalar_type() == at::kBFloat16 && !bf16_gives_fp32(a)) {
@@ -127,10 +125,11 @@ bool cublas_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into) {
 
 }  // namespace
 
-void portable::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, const Tensor& /*scratch*/) {
+void portable::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
+  if (out.is_cuda()) require_fp32_sums();
   if (a.scalar_type() == at::kFloat) return plain_matmul(out, a, b, into);
   if (out.is_cuda() && cublas_matmul(out, a, b, into)) return;
-  widened_matmul(out, a, b, into, out.new_empty({kWidenElements}, at::kFloat));
+  widened_matmul(out, a, b, into);
 }
 
 }  // namespace shardfit::ops

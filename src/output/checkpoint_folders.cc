@@ -10,8 +10,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "launch/output_folder.h"
 #include "output/manifest.h"
+#include "output/output_folder.h"
 
 namespace shardfit {
 namespace {

@@ -9,11 +9,11 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "data/checksum.h"
 #include "launch/failure.h"
-#include "launch/output_folder.h"
 #include "output/checkpoint_folders.h"
-#include "output/checksum.h"
 #include "output/fingerprint.h"
+#include "output/output_folder.h"
 #include "output/resume.h"
 #include "output/saved_weights.h"
 #include "output/state_file.h"
@@ -97,8 +97,11 @@ void CheckpointStore::check_folder_is_shared() {
   if (first == blind.end()) return;
   const std::string problem = fmt::format("{}: rank {} on {} does not see rank 0's output_dir", output_.dir.string(),
                                           first - blind.begin(), *first);
-  if (saves_state_ &&
-      (output_.save.unit != Cadence::Unit::kNever || output_.result_in_checkpoint || output_.load_best_at_end)) {
+  if (output_.load_best_at_end) {
+    throw UserError(problem +
+                    ", and all ranks read the best checkpoint from there. Choose a folder that all hosts share.");
+  }
+  if (saves_state_ && (output_.save.unit != Cadence::Unit::kNever || output_.result_in_checkpoint)) {
     throw UserError(problem +
                     ", and each rank saves its own part of a checkpoint there. Choose a folder on a file system that "
                     "all hosts share, or set save_only_model: true.");
@@ -157,7 +160,7 @@ void CheckpointStore::accept(ResumePoint& point) {
   latest_ = point.folder;
   if (!point.manifest) return;
   Manifest& manifest = *point.manifest;
-  if (std::error_code absent; fs::equivalent(prepared_.model_folder, point.folder, absent)) {
+  if (!share_(stands_for_base(prepared_.model_folder, manifest.fingerprint) ? "yes" : "").front().empty()) {
     fingerprint_.config = manifest.fingerprint.config;  // Later checkpoints still name the true base.
     fingerprint_.base = manifest.fingerprint.base;
     base_read_ = true;
@@ -291,7 +294,7 @@ Path CheckpointStore::save(const LoopState& state, const Contents& contents) {
 }
 
 void CheckpointStore::prune(const LoopState& state) const {
-  if (rank_ != 0) return;
+  if (rank_ != 0 || state.failures > 0) return;  // After a step that was not finite, these weights may be at fault.
   const std::optional<Scored>& best = state.standings.best_checkpoint;
   prune_checkpoints(output_.dir, output_.save_total_limit, state.step, best ? std::optional(best->step) : std::nullopt);
 }

@@ -8,7 +8,7 @@
 
 #include "base/json.h"
 #include "base/text.h"
-#include "output/checksum.h"
+#include "data/checksum.h"
 #include "tuning/lora_config.h"
 
 namespace shardfit {
@@ -77,13 +77,6 @@ std::vector<std::string> differing_keys(const Facts& saved, const Facts& now) {
   return keys;
 }
 
-std::string first_few(std::vector<std::string> items) {
-  if (items.size() <= kMostNamed) return join(items);
-  const int64_t more = std::ssize(items) - static_cast<int64_t>(kMostNamed);
-  items.resize(kMostNamed);
-  return fmt::format("{} and {} more", join(items), with_commas(more));
-}
-
 std::optional<std::string> changed_values(const Facts& saved, const Facts& now, const std::string& absent) {
   const auto value_in = [&absent](const Facts& facts, const std::string& key) {
     return facts.contains(key) ? facts.at(key) : absent;
@@ -92,7 +85,7 @@ std::optional<std::string> changed_values(const Facts& saved, const Facts& now, 
   for (const std::string& key : differing_keys(saved, now)) {
     changes.push_back(fmt::format("{} was {} and is {}", key, value_in(saved, key), value_in(now, key)));
   }
-  return changes.empty() ? std::nullopt : std::optional(first_few(changes));
+  return changes.empty() ? std::nullopt : std::optional(first_few(changes, kMostNamed));
 }
 
 }  // namespace
@@ -154,7 +147,7 @@ std::optional<std::string> changed_rows(const RowsFingerprint& saved, const Rows
     changes.insert(changes.begin(),
                    fmt::format("it had {} and has {}", counted(saved.examples, "row"), with_commas(now.examples)));
   }
-  return changes.empty() ? "its rows are ordered, packed or scored in another way" : first_few(changes);
+  return changes.empty() ? "its rows are ordered, packed or scored in another way" : first_few(changes, kMostNamed);
 }
 
 std::optional<std::string> changed_config(const Facts& saved, const Facts& now) {
@@ -168,7 +161,7 @@ std::optional<std::string> changed_tuning(const Facts& saved, const Facts& now) 
 std::optional<std::string> changed_base(const Facts& saved, const Facts& now) {
   const std::vector<std::string> tensors = differing_keys(saved, now);
   if (tensors.empty()) return std::nullopt;
-  return fmt::format("{} {} other values", first_few(tensors), tensors.size() == 1 ? "has" : "have");
+  return fmt::format("{} {} other values", first_few(tensors, kMostNamed), tensors.size() == 1 ? "has" : "have");
 }
 
 }  // namespace shardfit

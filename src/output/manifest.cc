@@ -10,8 +10,8 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "data/checksum.h"
 #include "hub/safetensors.h"
-#include "output/checksum.h"
 
 namespace shardfit {
 namespace {

@@ -8,7 +8,7 @@
 #include <future>
 
 #include "base/error.h"
-#include "output/elements.h"
+#include "hub/elements.h"
 
 namespace shardfit {
 namespace {

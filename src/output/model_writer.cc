@@ -6,10 +6,10 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "hub/elements.h"
 #include "hub/safetensors.h"
-#include "launch/output_folder.h"
-#include "output/elements.h"
 #include "output/embedding_files.h"
+#include "output/output_folder.h"
 #include "tuning/lora_config.h"
 
 namespace shardfit {
@@ -173,7 +173,10 @@ void ModelWriter::commit() {
   try {
     sync_tree(partial_);
     remove_replaced_files();
-    const std::vector<fs::directory_entry> made(fs::recursive_directory_iterator(partial_), {});
+    // The index goes first and comes last, so that a kill cannot leave old and new shards that load as one model.
+    fs::remove(folder_ / kShardIndexFile);
+    std::vector<fs::directory_entry> made(fs::recursive_directory_iterator(partial_), {});
+    std::ranges::stable_partition(made, [](const auto& entry) { return entry.path().filename() != kShardIndexFile; });
     for (const fs::directory_entry& entry : made) {
       const Path target = folder_ / entry.path().lexically_relative(partial_);
       if (entry.is_directory()) {

@@ -17,9 +17,7 @@ class ModelWriter {
   // All methods throw RunError.
   ModelWriter(const PreparedJob& prepared, Path folder, Bytes shard_size = kDefaultShardSize);
 
-  // If so, write() must be given every tensor of the spec. Otherwise only those that are trained, adapters included.
-  bool wants_frozen() const { return wants_frozen_; }
-
+  // For a whole model, every tensor of the spec must be written. For an adapter, only those that are trained.
   // `tensor` is a name of the spec, or an adapter_tensor(). `values` are in the job's compute type.
   // Several threads may write at once.
   void write(const std::string& tensor, int64_t first_element, const void* values, int64_t elements) const;

@@ -2,18 +2,32 @@
 
 #include <fmt/core.h>
 
+#include <random>
 #include <tuple>
 
 #include "base/text.h"
-#include "launch/output_folder.h"
+#include "data/checksum.h"
 #include "output/checkpoint_folders.h"
 #include "output/fingerprint.h"
+#include "output/output_folder.h"
 
 namespace shardfit {
 namespace {
 
 namespace fs = std::filesystem;
 using From = ResumeSettings::From;
+
+constexpr const char* kLaunchFile = ".shardfit-launch";
+
+std::string launch_prefix(const Job& job) {
+  std::string text = environment("TORCHELASTIC_RUN_ID").value_or("");
+  for (const auto& [key, value] : job.given) text += fmt::format("\n{}={}", key, value);
+  return checksum_of(text) + "-";
+}
+
+std::vector<Path> run_folders(const OutputSettings& output) {
+  return output.add_version ? version_folders_in(output.dir) : std::vector{output.dir};
+}
 
 std::optional<Manifest> manifest_if_whole(const Path& folder) {
   try {
@@ -68,9 +82,27 @@ void settle_resume(Job& job) {
   }
 }
 
-void resume_own_run(Job& job, const std::string& launch) {
+std::string new_launch(const Job& job) { return fmt::format("{}{:08x}", launch_prefix(job), std::random_device()()); }
+
+void record_launch(const Path& dir, const std::string& launch) { write_file(dir / kLaunchFile, launch); }
+
+void forget_launch(const Path& dir) {
+  std::error_code absent;
+  fs::remove(dir / kLaunchFile, absent);
+}
+
+std::string recorded_launch(const Job& job) {
+  for (const Path& dir : run_folders(job.output)) {
+    if (!is_file(dir / kLaunchFile)) continue;
+    std::string launch = read_file(dir / kLaunchFile, mib(1));
+    if (!job.output.add_version || launch.starts_with(launch_prefix(job))) return launch;
+  }
+  return {};
+}
+
+bool resume_own_run(Job& job, const std::string& launch) {
   OutputSettings& output = job.output;
-  for (const Path& dir : output.add_version ? version_folders_in(output.dir) : std::vector{output.dir}) {
+  for (const Path& dir : launch.empty() ? std::vector<Path>() : run_folders(output)) {
     const std::vector<Path> folders = checkpoints_in(dir);
     for (const Path& folder : folders) {
       const std::optional<Manifest> manifest = manifest_if_whole(folder);
@@ -78,9 +110,16 @@ void resume_own_run(Job& job, const std::string& launch) {
       job.resume = {.from = From::kFolder, .folder = folders.front()};  // Its first save set all later ones aside.
       output.dir = dir;
       output.add_version = false;
-      return;
+      return true;
     }
   }
+  return false;
+}
+
+bool stands_for_base(const Path& model_folder, const Fingerprint& saved) {
+  const std::optional<Manifest> own = is_own_checkpoint(model_folder) ? manifest_if_whole(model_folder) : std::nullopt;
+  return own && own->fingerprint.base == saved.base && own->fingerprint.config == saved.config &&
+         own->fingerprint.trained == saved.trained;
 }
 
 bool continues_in_place(const Job& job) {
@@ -149,8 +188,7 @@ void check_resumable(const PreparedJob& prepared, const Fingerprint& now, const 
                                     : "choose another output_dir or set overwrite_output_dir: true"));
   };
 
-  std::error_code absent;
-  if (!fs::equivalent(prepared.model_folder, earlier.folder, absent)) {  // A checkpoint may serve as its own base.
+  if (!stands_for_base(prepared.model_folder, saved)) {
     const std::string model = "the model " + job.model.name_or_path;
     constexpr std::string_view kRemedy = "Give the model that the run started from.";
     refuse("config.json of " + model, changed_config(saved.config, now.config), kRemedy);

@@ -13,8 +13,19 @@ namespace shardfit {
 // Applies the dialect's rule, and leaves job.resume at kNowhere or kFolder. Throws UserError.
 void settle_resume(Job& job);
 
+// A launch is one start of a job, with all its restarts. Where no process outlives a restart, a file in the run's
+// folder holds its id until the run is done. The id does not depend on the job staying the same, but for finding that
+// folder among those of add_version.
+std::string new_launch(const Job& job);
+void record_launch(const Path& dir, const std::string& launch);
+void forget_launch(const Path& dir);
+std::string recorded_launch(const Job& job);  // Empty if there is none.
+
 // For a restart. If `launch` has saved a checkpoint, makes the job go on from it in its folder, whatever the job says.
-void resume_own_run(Job& job, const std::string& launch);
+bool resume_own_run(Job& job, const std::string& launch);
+
+// Whether the model is a checkpoint of a run with the same base. It may then serve in place of that base.
+bool stands_for_base(const Path& model_folder, const Fingerprint& saved);
 
 // Whether the job resumes a checkpoint of its own output folder. What is there is then this run's.
 bool continues_in_place(const Job& job);

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "launch/output_folder.h"
 #include "output/fingerprint.h"
+#include "output/output_folder.h"
 #include "tuning/saved_adapter.h"
 
 namespace shardfit {

@@ -162,6 +162,7 @@ void write_all(const SideFileSources& sources, const Path& into) {
   } else {
     LoraConfig lora = model.lora;
     lora.base_model = base_model_name(sources);
+    lora.revision = sources.job.model.revision;
     write_lora_config(into, lora, model.spec, model.tuning);
   }
   if (model.spec.has_output) write_generation_config(sources, into);

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "output/checksum.h"
+#include "data/checksum.h"
 #include "output/manifest.h"
 
 namespace shardfit {

@@ -116,9 +116,6 @@ class Lister {
     activation("normed", Lifetime::kPass, element_ * (pass * spec_.hidden));
     activation("mlp_activation", Lifetime::kPass, element_ * (pass * spec_.mlp));
     activation("branch_gradient", Lifetime::kPass, element_ * (pass * std::max(spec_.hidden, spec_.attention_width())));
-    if (inputs_.kind == DeviceKind::kCpu && placement_.compute != DType::kFloat32) {
-      activation("widened_panels", Lifetime::kPass, kFloat * kWidenElements);
-    }
     activation("rotary_table", Lifetime::kRun,
                kFloat * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) *
                          (spec_.window_rotary || spec_.long_rotary ? 2 : 1)));

@@ -150,10 +150,8 @@ std::string hardware_name(DeviceKind kind, const RankHardware& rank) {
 }
 
 Path calibration_folder() {
-  if (const auto own = environment("SHARDFIT_CACHE")) return Path(*own) / "rates";
-  if (const auto common = environment("XDG_CACHE_HOME")) return Path(*common) / "shardfit/rates";
-  if (const auto home = environment("HOME")) return Path(*home) / ".cache/shardfit/rates";
-  return {};
+  const Path root = cache_root();
+  return root.empty() ? root : root / "rates";
 }
 
 Path store_calibration(const Path& folder, const Calibration& calibration) {

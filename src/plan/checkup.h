@@ -8,12 +8,12 @@
 
 namespace shardfit {
 
-enum class Verdict { kPassed, kFailed, kSkipped };
+enum class CheckResult { kPassed, kFailed, kSkipped };
 
 struct Check {
   std::string area;  // "fp32 ops", "copies", "collectives", "disk"
   std::string name;
-  Verdict verdict = Verdict::kPassed;
+  CheckResult verdict = CheckResult::kPassed;
   std::string detail;
 };
 

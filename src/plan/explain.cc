@@ -177,7 +177,7 @@ std::vector<std::string> list_warnings(const Problem& problem, const Plan& plan)
       warnings.push_back(fmt::format("The {} has no bf16 arithmetic. Use fp16 or fp32 on it.", oldest.name));
     }
     if (oldest.compute_capability < 75) {
-      warnings.push_back(fmt::format("The {} needs torch's CUDA 12 build: the CUDA 13 one has no code for sm{}.",
+      warnings.push_back(fmt::format("The {} needs torch's CUDA 12.6 build: the CUDA 13 one has no code for sm{}.",
                                      oldest.name, oldest.compute_capability));
     }
   }

@@ -90,9 +90,9 @@ std::string area_text(const std::vector<Checkup>& ranks, const std::string& area
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     for (const Check& check : ranks[rank].checks) {
       if (check.area != area) continue;
-      if (check.verdict == Verdict::kPassed) passed.insert(check.name);
-      if (check.verdict == Verdict::kSkipped) skipped.insert(check.detail);
-      if (check.verdict == Verdict::kFailed)
+      if (check.verdict == CheckResult::kPassed) passed.insert(check.name);
+      if (check.verdict == CheckResult::kSkipped) skipped.insert(check.detail);
+      if (check.verdict == CheckResult::kFailed)
         failures += fmt::format("    rank {}, {}: {}\n", rank, check.name, check.detail);
     }
   }
@@ -136,9 +136,9 @@ Checkup decode_checkup(const std::string& text) {
     for (const Json& check : json.at("checks")) {
       const std::string verdict = check.at("verdict");
       checkup.checks.push_back({check.at("area"), check.at("name"),
-                                verdict == "passed"    ? Verdict::kPassed
-                                : verdict == "skipped" ? Verdict::kSkipped
-                                                       : Verdict::kFailed,
+                                verdict == "passed"    ? CheckResult::kPassed
+                                : verdict == "skipped" ? CheckResult::kSkipped
+                                                       : CheckResult::kFailed,
                                 check.at("detail")});
     }
     return checkup;
@@ -162,7 +162,7 @@ Rates slowest_rates(const std::vector<Checkup>& ranks) {
 
 int64_t count_failures(const std::vector<Checkup>& ranks) {
   int64_t failures = 0;
-  for (const Checkup& rank : ranks) failures += std::ranges::count(rank.checks, Verdict::kFailed, &Check::verdict);
+  for (const Checkup& rank : ranks) failures += std::ranges::count(rank.checks, CheckResult::kFailed, &Check::verdict);
   return failures;
 }
 

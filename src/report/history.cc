@@ -45,6 +45,9 @@ bool is_charted(std::string_view key) {
 
 // Gives a line of either peer's log the keys of a record of log_history.
 void use_trainer_keys(json& line) {
+  if (line.contains("predict_loss")) {  // Older LLaMA-Factory writes null for what a line does not have.
+    for (auto item = line.begin(); item != line.end();) item = item->is_null() ? line.erase(item) : std::next(item);
+  }
   for (const auto& [theirs, ours] : {std::pair{"current_steps", "step"}, {"lr", "learning_rate"}}) {
     if (line.contains(theirs)) line[ours] = line[theirs];
   }

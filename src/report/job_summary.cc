@@ -113,6 +113,7 @@ void add_steps(const Job& job, int ranks, Json& all) {
 std::optional<std::string> hub_id(const ModelSettings& model) {
   constexpr std::string_view kCached = "models--";
   std::string name = model.name_or_path;
+  if (name.starts_with("hf://")) name.erase(0, 5);
   const Path cache_entry = Path(name + "/").parent_path().parent_path().parent_path();  // Above snapshots/<commit>.
   std::error_code ignored;
   if (cache_entry.filename().string().starts_with(kCached)) {

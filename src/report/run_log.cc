@@ -135,7 +135,7 @@ struct RunLog::State {
     const bool events_go_on = events && events->follows_others() && !checkpoint.empty();
     if (events && !events_go_on) events->start_at(0);
     if (!checkpoint.empty()) restore(checkpoint, events && !events_go_on);
-    if (events_go_on) events->start_at(first_step + 1);
+    if (events && events_go_on) events->start_at(first_step + 1);
   }
 
   void restore(const Path& checkpoint, bool with_events) {

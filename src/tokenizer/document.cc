@@ -20,7 +20,7 @@ constexpr int64_t kMaxTreeValues = int64_t{1} << 21;
 // Receives nlohmann's parse events.
 class Reader {
  public:
-  Reader(std::string_view text, std::string source, json& root, TokenTables& tables, bool vocab_only)
+  Reader(std::string_view text, std::string source, json& root, VocabularyTables& tables, bool vocab_only)
       : text_(text), source_(std::move(source)), root_(root), tables_(tables), vocab_only_(vocab_only) {}
 
   bool null() { return scalar(nullptr); }
@@ -136,7 +136,7 @@ class Reader {
   std::string_view text_;
   std::string source_;
   json& root_;
-  TokenTables& tables_;
+  VocabularyTables& tables_;
   bool vocab_only_;          // The file is what model.vocab would hold.
   std::vector<json*> open_;  // Only the last one grows, so the pointers stay valid.
   std::string key_;
@@ -157,10 +157,10 @@ std::string read_vocabulary_file(const Path& path) {
   return text;
 }
 
-TokenTables read_vocab_json(const Path& path) {
+VocabularyTables read_vocab_json(const Path& path) {
   const std::string text = read_vocabulary_file(path);
   json root;
-  TokenTables tables;
+  VocabularyTables tables;
   Reader reader(text, path.string(), root, tables, /*vocab_only=*/true);
   json::sax_parse(text, &reader);
   if (tables.ids.empty()) {
@@ -170,7 +170,7 @@ TokenTables read_vocab_json(const Path& path) {
   return tables;
 }
 
-json read_tokenizer_document(const Path& path, TokenTables& tables) {
+json read_tokenizer_document(const Path& path, VocabularyTables& tables) {
   const std::string text = read_vocabulary_file(path);
   json root;
   Reader reader(text, path.string(), root, tables, /*vocab_only=*/false);

@@ -10,7 +10,7 @@
 
 namespace shardfit {
 
-struct TokenTables {
+struct VocabularyTables {
   StringList tokens;  // model.vocab
   std::vector<int32_t> ids;
   StringList merges;  // The left and the right token of each merge in turn.
@@ -19,9 +19,9 @@ struct TokenTables {
 // The whole of such a file. Throws UserError, also for a Git LFS pointer.
 std::string read_vocabulary_file(const Path& path);
 
-TokenTables read_vocab_json(const Path& path);  // Throws UserError.
+VocabularyTables read_vocab_json(const Path& path);  // Throws UserError.
 
 // Returns the rest of the file, in which model.vocab and model.merges are empty. Throws UserError.
-nlohmann::json read_tokenizer_document(const Path& path, TokenTables& tables);
+nlohmann::json read_tokenizer_document(const Path& path, VocabularyTables& tables);
 
 }  // namespace shardfit

@@ -280,7 +280,7 @@ void read_added_tokens(const Node& list, Pipeline& pipeline) {
 }  // namespace
 
 Pipeline read_json_form(const Path& path) {
-  TokenTables tables;
+  VocabularyTables tables;
   const json document = read_tokenizer_document(path, tables);
   const Node root(document, path, "");
 

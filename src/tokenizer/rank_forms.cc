@@ -63,7 +63,7 @@ Pipeline byte_level_pipeline(const Path& path, Vocabulary vocabulary, const std:
 }
 
 Pipeline read_ranks(const Path& path, std::string_view content, std::string_view pattern) {
-  TokenTables tables;
+  VocabularyTables tables;
   std::string spelling;
   for_each_line(content, [&](std::string_view line, int64_t number) {
     const std::optional<RankedToken> token = parse_rank_line(line);
@@ -139,7 +139,7 @@ Pipeline read_merges_form(const Path& path, const TokenizerSettings& settings) {
   const bool qwen = settings.kind == kQwen2;
   if (!qwen && settings.kind != kGpt2)
     refuse_class(path, "vocab.json and merges.txt", "GPT2Tokenizer or Qwen2Tokenizer");
-  TokenTables tables = read_vocab_json(path);
+  VocabularyTables tables = read_vocab_json(path);
   const Path merges_path = path.parent_path() / "merges.txt";
   for_each_line(read_vocabulary_file(merges_path), [&](std::string_view line, int64_t number) {
     if (number == 1 && line.starts_with("#version")) return;

@@ -145,11 +145,6 @@ TokenizerClass class_of(const SettingsFile& config, const Path& model_folder) {
 
 }  // namespace
 
-bool is_there(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
-}
-
 TokenizerSettings read_tokenizer_settings(const Path& model_folder) {
   const SettingsFile config(model_folder / "tokenizer_config.json");
   const SettingsFile map(model_folder / "special_tokens_map.json");

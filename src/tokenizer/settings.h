@@ -42,6 +42,4 @@ inline constexpr std::array kSettingsFiles = {"tokenizer_config.json", "special_
 
 TokenizerSettings read_tokenizer_settings(const Path& model_folder);  // Throws UserError.
 
-bool is_there(const Path& path);
-
 }  // namespace shardfit

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "output/checksum.h"
+#include "data/checksum.h"
 #include "output/fingerprint.h"
 
 namespace shardfit {

@@ -15,14 +15,8 @@ using Kind = Finding::Kind;
 constexpr std::size_t kMostNamed = 8;
 constexpr char kSeparator = '\x1F';  // ASCII's unit separator, which no path is likely to hold.
 
-std::string first_few(std::vector<std::string> items) {
-  const std::size_t more = items.size() - std::min(items.size(), kMostNamed);
-  items.resize(items.size() - more);
-  return more == 0 ? join(items) : fmt::format("{} and {} more", join(items), more);
-}
-
 std::string labelled(const char* noun, const std::vector<std::string>& items) {
-  return fmt::format("{}{} {}", noun, items.size() == 1 ? "" : "s", first_few(items));
+  return fmt::format("{}{} {}", noun, items.size() == 1 ? "" : "s", first_few(items, kMostNamed));
 }
 
 std::string described(const Finding& finding) {

@@ -1,5 +1,6 @@
 // The entry of the engine module for CPUs.
-#include "train/platform.h"
+#include "comm/platform.h"
+#include "train/run.h"
 
 const shardfit::Platform& shardfit::module_platform() {
   static const Platform platform{

@@ -99,6 +99,7 @@ LoraConfig read_lora_config(const Path& adapter_folder) {
   const Json json = read_json_object(path);
   refuse_variants(file, json);
   LoraConfig config{.base_model = file.text("base_model_name_or_path", ""),
+                    .revision = file.text("revision", "main"),
                     .rank = file.integer("r", 1, kMostLoraRank, 8),
                     .alpha = file.non_negative("lora_alpha", 8),
                     .dropout = file.non_negative("lora_dropout", 0),
@@ -119,6 +120,7 @@ void write_lora_config(const Path& adapter_folder, const LoraConfig& config, con
              {{"peft_type", "LORA"},
               {"task_type", spec.has_output ? "CAUSAL_LM" : "FEATURE_EXTRACTION"},
               {"base_model_name_or_path", config.base_model},
+              {"revision", config.revision == "main" ? Json() : Json(config.revision)},
               {"r", config.rank},
               {"lora_alpha", number(config.alpha)},
               {"lora_dropout", config.dropout},

@@ -19,6 +19,7 @@ using ModulePatterns = std::vector<std::pair<std::string, double>>;
 
 struct LoraConfig {
   std::string base_model;
+  std::string revision = "main";  // Of the base.
   int64_t rank = 8;
   double alpha = 8;
   double dropout = 0;

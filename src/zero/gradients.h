@@ -22,7 +22,7 @@ class Gradients {
 
   // Forgets the last step's gradients. The caller orders this step's backward after the update that reads them.
   // The random rounding depends on `step` and on no earlier one, so a resumed run repeats it.
-  void start_step(int64_t step = 0);
+  void start_step(int64_t step);
 
   // A flat fp32 group for the compute stream to add to. One is open at a time.
   Tensor open(int group);

@@ -27,3 +27,7 @@ target_link_libraries(encode PRIVATE shardfit_tokenizer)
 # They render this one's Jinja templates with transformers.
 add_executable(chat_format tools/chat_format.cc)
 target_link_libraries(chat_format PRIVATE shardfit_data)
+
+# bench/adamw.py runs this one.
+add_executable(adamw_rate tools/adamw_rate.cc)
+target_link_libraries(adamw_rate PRIVATE shardfit_ops)

@@ -23,4 +23,4 @@ def test_the_seeds_get_past_the_parser(corpus, target):
     result = subprocess.run([replay, *files], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert files
-    assert result.stdout.splitlines() == [f"accepted {file}" for file in files]
+    assert result.stdout.splitlines() == [f"{file}: accepted" for file in files]

@@ -340,6 +340,12 @@ def test_a_lasting_infinite_gradient_is_traced_to_its_tensor_and_rank(make_job):
     assert skipped_steps(job) == [3, 4, 5]
 
 
+def test_a_step_that_is_not_finite_prunes_no_checkpoint(make_job):
+    job = make_job(max_steps=9, save_strategy="steps", save_steps=1, save_total_limit=1)
+    stopped(job, env={"SHARDFIT_INFINITE_GRADIENT": f"{POISONED},0,3,9"})
+    assert (job.output / "checkpoint-2").is_dir() and not (job.output / "checkpoint-1").exists()
+
+
 # ---- Rows with nothing to learn
 
 

@@ -157,6 +157,19 @@ def test_torchrun_restarts_after_a_death_that_is_named_once(make_job):
     assert_undisturbed(job)
 
 
+def test_a_restart_keeps_its_checkpoints_when_the_job_file_was_edited(make_job):
+    job = make_job(**RESTARTED, overwrite_output_dir=True)
+    with start(job, env=SLOWED, launcher=torchrun("--max-restarts", 1)) as process:
+        wait_until(lambda: steps_done(job), process)
+        job.set(save_total_limit=50)
+        kill_after_a_checkpoint(job, process, 0)
+        result = finished(process)
+    assert result.returncode == 0, result.stderr
+    assert "overwrite_output_dir removes" not in result.stderr
+    assert not list(job.output.glob(".*"))
+    assert_undisturbed(job)
+
+
 @pytest.mark.slow
 def test_torchrun_restarts_two_nodes_whose_counts_of_restarts_differ(make_job):
     """One node's rank is suspended while the other's dies, so that its torchrun sees no failure of its own."""

@@ -1,10 +1,10 @@
 """A run that is resumed is the run that was never stopped."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -220,7 +220,7 @@ def test_another_trainers_checkpoint_is_a_start_from_its_weights(stopped, make_j
     start = shutil.copytree(checkpoint, job.folder / "start")
     finished = shutil.copy(next(checkpoint.glob("*.safetensors")), job.output)
     assert "already holds a result" in only_error(job.train(check=False))
-    os.remove(finished)
+    Path(finished).unlink()
     assert "another trainer's checkpoint, so only its weights" in job.train().stderr
     assert (job.output / f"set-aside/checkpoint-{STOP}/optimizer.pt").exists()
 
@@ -297,3 +297,12 @@ def test_the_short_soak(shardfit, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert "Every restart resumed" in result.stdout
+
+
+def test_a_run_whose_model_is_a_checkpoint_resumes_its_own_later_ones(assets, whole_run, tmp_path):
+    whole = whole_run(4, 3)
+    first = str(whole.output / f"checkpoint-{STOP}")
+    job = job_on(assets, tmp_path, 1, 3, model_name_or_path=first, resume_from_checkpoint=first)
+    job.train("--save_steps", 9)
+    job.train("--resume_from_checkpoint", job.output / "checkpoint-9")
+    jobs.assert_same_weights(job.weights(), whole.weights())

@@ -125,6 +125,7 @@ function pointText(point) {
 // A series is {name, colour, points}, and a point {x, value, low, high, first, last, finite, gaps}, where `gaps` counts
 // values that were not finite. The line breaks at such a point, and a cross above the chart marks it.
 function drawLines(width, height, series, { title, xName, xEnd, log, keep, named }) {
+  series = series.filter(({ points }) => points.length > 0);
   const values = series.flatMap(({ points }) => points.flatMap((point) => [point.low, point.high])).filter(finite);
   log &&= least(values) > 0;
   const x = scale(0, xEnd, kMargin.left, width - kMargin.right, { count: width / 75, leastStep: xName === "step" ? 1 : 0 });
@@ -164,7 +165,7 @@ function drawLines(width, height, series, { title, xName, xEnd, log, keep, named
     const distance = (point) => Math.abs(x.place(point.x) - at);
     picture.onpointerleave();
     cursor.append(svg("line", { class: "cursor", x1: at, x2: at, y1: y.to, y2: y.from }));
-    for (const { name, colour, points } of series.filter((one) => one.points.length)) {
+    for (const { name, colour, points } of series) {
       const point = points.reduce((a, b) => (distance(b) < distance(a) ? b : a));
       if (point.finite) cursor.append(svg("circle", { class: "dot", colour, r: 4.5, cx: x.place(point.x), cy: y.place(point.value) }));
       tip.append(html("p", {}, named && [swatch(colour), `${name}: `], pointText(point)));

@@ -166,14 +166,14 @@ std::vector<std::pair<std::string, std::function<Tensor()>>> every_op(
   const Tensor gate_up = narrow({rows, 2 * width}), weight = narrow({width}), matrix = narrow({width, 3});
   const Tensor w = wide({rows, width}), m = wide({rows, width}), v = wide({rows, width}), d_weight = wide({width});
   const Tensor product = wide({rows, 3}), table = wide({rows, width / 2}), sums = wide({rows}), picked = wide({rows});
-  const Tensor total = allocate({1}, at::kDouble), scratch = at::zeros({kWidenElements});
+  const Tensor total = allocate({1}, at::kDouble);
   const Tensor order = allocate({rows}, at::kInt).copy_(at::arange(rows).flip(0));
   const Norm layer_norm{NormKind::kLayer, 1e-5, weight, narrow({width})};
   const Tensor d_bias = wide({width});
   v.abs_();
   const AdamStep step{.learning_rate = 0.1, .beta1 = 0.9, .beta2 = 0.99, .epsilon = 1e-3, .gradient_scale = 0.5};
   return {
-      {"matmul", [=] { return matmul(product, x, matrix, Into::kAdd, scratch), product; }},
+      {"matmul", [=] { return matmul(product, x, matrix, Into::kAdd), product; }},
       {"add_bias", [=] { return add_bias(x, weight), x; }},
       {"bias_backward", [=] { return bias_backward(d_weight, x), d_weight; }},
       {"norm", [=] { return norm(y, x, layer_norm), y; }},
@@ -286,7 +286,7 @@ TEST(EveryOp, RefusesWrongShapesTypesStridesAndIndices) {
   EXPECT_THROW(rotary(x, {1, 4, 1}, x, at::arange(4, at::kInt), false), std::logic_error);
   EXPECT_THROW(convert(half, x.t()), std::logic_error);
   EXPECT_THROW(accumulate(half, x, 0, 0), std::logic_error);
-  EXPECT_THROW(matmul(x, half, half, Into::kAdd, at::zeros({8})), std::logic_error);
+  EXPECT_THROW(matmul(x, half, x, Into::kAdd), std::logic_error);
   EXPECT_THROW(copy_rows(x, Tensor(), x, at::tensor({4}, at::kInt)), std::logic_error);
   EXPECT_THROW(add_rows(x, at::tensor({-1}, at::kInt), x, Tensor()), std::logic_error);
   EXPECT_THROW(rotary(x, {1, 4}, at::zeros({3, 4}), at::arange(4, at::kInt), false), std::logic_error);

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "ops/harness.h"
+#include "ops/product_kernels.h"
 
 namespace shardfit::ops::test {
 namespace {
@@ -22,7 +23,6 @@ TEST_P(LayerOps, MatmulTakesEveryLayoutAndSumsInFp32) {
       {9, 5, 1},        {17, 33, 7},     {200, 196, 8},  {197, 8, 203},  {7, 390, 200},  {1025, 3, 5},
       {3, 2050, 5},     {2, 1027, 1029}, {1025, 67, 66}, {65, 2050, 67}, {65, 66, 1031}, {1161, 130, 9},
       {13, 1283, 1161}, {8, 101, 128},   {4, 67, 131},   {96, 50, 8},    {31, 700, 450}};
-  const Tensor scratch = at::full({kWidenElements}, kNaN, at::kFloat);
   // A slice of a wider matrix, or the transpose of one.
   const auto laid_out = [&](const Tensor& x, bool transposed) {
     const Tensor stored = transposed ? x.t() : x;
@@ -40,11 +40,16 @@ TEST_P(LayerOps, MatmulTakesEveryLayoutAndSumsInFp32) {
         Tensors outs{laid_out(garbage({m, n}), false), laid_out(start, layout == 3),
                      laid_out(garbage({m, n}, at::kFloat), layout == 1), place(start.to(at::kFloat))};
         for (int i = 0; i < 4; ++i) {
-          matmul(outs[i], left, right, i % 2 == 0 ? Into::kReplace : Into::kAdd, left.is_cpu() ? scratch : Tensor());
+          matmul(outs[i], left, right, i % 2 == 0 ? Into::kReplace : Into::kAdd);
         }
         return outs;
       };
-      expect_results(run, {product, product + start, product, product + start});
+      const Tensors exact{product, product + start, product, product + start};
+      expect_results(run, exact);
+      if (a.scalar_type() != at::kBFloat16 || !kernels::has_bf16_instructions()) continue;
+      kernels::use_bf16_instructions(false);
+      expect_results(run, exact);
+      kernels::use_bf16_instructions(true);
     }
   }
 }
@@ -65,11 +70,10 @@ TEST_P(LayerOps, BiasAgreesWithAutograd) {
 }
 
 TEST_P(LayerOps, AMatmulIntoAColumnSliceLeavesTheOtherColumnsAlone) {
-  const Tensor scratch = at::zeros({kWidenElements});
   for (const int64_t depth : {8, 70}) {
     for (const Into into : {Into::kReplace, Into::kAdd}) {
       const Tensor start = random({67, 90}), a = place(random({67, depth})), out = place(start);
-      matmul(out.narrow(1, 8, 69), a, place(random({69, depth})).t(), into, a.is_cpu() ? scratch : Tensor());
+      matmul(out.narrow(1, 8, 69), a, place(random({69, depth})).t(), into);
       EXPECT_TRUE(out.cpu().slice(1, 0, 8).equal(start.slice(1, 0, 8)));
       EXPECT_TRUE(out.cpu().slice(1, 77).equal(start.slice(1, 77)));
     }

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "launch/output_folder.h"
 #include "output/checkpoint_folders.h"
+#include "output/output_folder.h"
 #include "output/state_file.h"
 #include "support/files.h"
 

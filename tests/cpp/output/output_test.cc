@@ -2,7 +2,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "output/elements.h"
+#include "hub/elements.h"
 #include "output/vector_writer.h"
 #include "support/files.h"
 

@@ -1,4 +1,4 @@
-#include "output/elements.h"
+#include "hub/elements.h"
 
 #include <algorithm>
 #include <bit>

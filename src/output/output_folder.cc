@@ -1,4 +1,4 @@
-#include "launch/output_folder.h"
+#include "output/output_folder.h"
 
 #include <fcntl.h>
 #include <fmt/chrono.h>

@@ -1,6 +1,4 @@
-#include "output/checksum.h"
-
-#include <fmt/core.h>
+#include "data/checksum.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -35,9 +33,9 @@ void Checksum::add(const File& file, Bytes offset, Bytes size) {
   }
 }
 
-std::string Checksum::hex() const {
+Digest Checksum::digest() const {
   const XXH128_hash_t hash = XXH3_128bits_digest(&state_->hash);
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+  return {hash.high64, hash.low64};
 }
 
 std::string checksum_of(std::string_view text) {

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/files.h"
+#include "data/digest.h"
 
 namespace shardfit {
 
@@ -22,7 +22,8 @@ class Checksum {
 
   void add(std::span<const std::byte> bytes);
   void add(const File& file, Bytes offset, Bytes size);  // Read a small block at a time. Throws RunError.
-  std::string hex() const;
+  Digest digest() const;
+  std::string hex() const { return digest().hex(); }
 
  private:
   struct State;

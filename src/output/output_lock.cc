@@ -1,4 +1,4 @@
-#include "launch/output_lock.h"
+#include "output/output_lock.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -22,14 +22,6 @@ namespace {
 constexpr const char* kLockFile = ".shardfit.lock";
 constexpr std::chrono::seconds kPatience(3);  // The ranks of a run that was just killed may still be going down.
 constexpr std::chrono::milliseconds kPause(20);
-
-// The last holder removes the file, which may happen between our opening and our locking it.
-bool still_has_its_name(const File& file) {
-  struct stat opened {};
-  struct stat named {};
-  return fstat(file.descriptor(), &opened) == 0 && stat(file.path().c_str(), &named) == 0 &&
-         opened.st_ino == named.st_ino;
-}
 
 std::string holder_of(const File& file) {
   std::array<char, 128> text{};
@@ -58,7 +50,7 @@ OutputLock::OutputLock(const Path& dir) {
     }
     File file(descriptor, path);
     if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
-      if (still_has_its_name(file)) file_ = std::move(file);
+      if (file.has_its_name()) file_ = std::move(file);
     } else if (errno != EWOULDBLOCK) {
       log_warning(fmt::format("{}: this file system has no locks ({}), so see that no second run writes there.",
                               dir.string(), system_error_text()));

@@ -1,0 +1,111 @@
+"""Prints what the planner predicts for one model on 8 to 1,024 GPUs: bytes moved and time for each step.
+
+    python bench/scale.py [--model MODEL] [--gpus 8xH200] [--length 4096] [--rows 1 4]
+
+Nothing is run or measured: every figure is from `shardfit plan --json`. Each GPU gets the same rows at every scale
+(weak scaling), in bf16 and ZeRO stage 3. Without --model, the shapes are those of Llama 3 70B.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+PROGRAM = Path(os.environ.get("SHARDFIT_PROGRAM", Path(__file__).resolve().parents[1] / "build/shardfit"))
+NODES = (1, 2, 4, 8, 16, 32, 64, 128)
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
+ZERO = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
+HEADINGS = (
+    "GPUs",
+    "Sweeps",
+    "GB sent by a GPU",
+    "GB to and from its host",
+    "Arithmetic, s",
+    "Collectives, s",
+    "Step, s",
+    "Tokens/s a GPU",
+)
+
+
+def plan(options: argparse.Namespace, folder: Path, nodes: int, rows: int) -> dict[str, Any]:
+    keys = {
+        "model_name_or_path": options.model or folder,
+        "deepspeed": folder / "zero.json",
+        "finetuning_type": "full",
+        "bf16": "true",
+        "cutoff_len": options.length,
+        "per_device_train_batch_size": rows,
+        "gradient_accumulation_steps": 1,
+    }
+    words = [f"{key}={value}" for key, value in keys.items()]
+    command = [str(PROGRAM), "plan", *words, "--gpus", options.gpus, "--nodes", str(nodes), "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode not in (0, 3):
+        raise SystemExit(result.stderr)
+    planned: dict[str, Any] = json.loads(result.stdout)
+    return planned
+
+
+def cells(planned: dict[str, Any]) -> list[str]:
+    gpus, step = f"{len(planned['ranks']):,}", planned["step"]
+    if not planned["fits"]:
+        return [gpus, "does not fit", *[""] * (len(HEADINGS) - 2)]
+    return [
+        gpus,
+        str(planned["sweeps"]),
+        f"{step['collective_bytes'] / 1e9:,.0f}",
+        f"{step['copied_bytes'] / 1e9:,.0f}",
+        f"{step['arithmetic_seconds']:.2f}",
+        f"{step['collective_seconds']:.2f}",
+        f"{planned['step_seconds']:.2f}",
+        f"{step['rank_tokens'] / planned['step_seconds']:,.0f}",
+    ]
+
+
+def verdict(plans: list[dict[str, Any]]) -> str:
+    bound = [
+        f"{len(planned['ranks']):,}"
+        for planned in plans
+        if planned["fits"] and planned["step"]["collective_seconds"] > planned["step"]["arithmetic_seconds"]
+    ]
+    if bound:
+        return f"Collectives take longer than the arithmetic on {', '.join(bound)} GPUs."
+    return "The arithmetic takes longer than the collectives at every scale."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", help="a folder with a config.json, or a Hugging Face id")
+    parser.add_argument("--gpus", default="8xH200", help="one node's cards")
+    parser.add_argument("--length", type=int, default=4096, help="tokens in a row")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 4], help="rows for each GPU in a step")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(LLAMA_70B))
+        (folder / "zero.json").write_text(json.dumps(ZERO))
+        for rows in options.rows:
+            plans = [plan(options, folder, nodes, rows) for nodes in NODES]
+            print(f"Predicted for nodes of {options.gpus}, with {rows} x {options.length:,} tokens a GPU a step:\n")
+            for line in (HEADINGS, ["---:"] * len(HEADINGS), *map(cells, plans)):
+                print(f"| {' | '.join(line)} |")
+            print(f"\n{verdict(plans)}\n")
+
+
+if __name__ == "__main__":
+    main()

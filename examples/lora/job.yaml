@@ -1,0 +1,22 @@
+# Paths are relative to the root of the checkout.
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+stage: sft
+do_train: true
+finetuning_type: lora
+lora_rank: 16
+lora_target: all
+
+dataset: examples/demo/parrot.jsonl
+val_size: 4
+cutoff_len: 256
+
+per_device_train_batch_size: 4
+learning_rate: 2.0e-3
+num_train_epochs: 3
+
+output_dir: saves/lora
+overwrite_output_dir: true
+logging_steps: 1
+eval_strategy: epoch
+save_strategy: epoch
+plot_loss: true

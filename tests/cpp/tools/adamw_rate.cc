@@ -1,0 +1,30 @@
+// Prints the seconds of the fastest of five AdamW steps. Usage: adamw_rate PARAMETERS THREADS
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+#include <limits>
+#include <string>
+
+#include "device/backend.h"
+#include "ops/ops.h"
+
+int main(int argc, char** argv) {
+  using namespace shardfit;
+  using Clock = std::chrono::steady_clock;
+  if (argc != 3) return 2;
+  const int64_t parameters = std::stoll(argv[1]);
+  at::set_num_threads(std::stoi(argv[2]));
+  const auto array = [&] { return map_pages(size_of(DType::kFloat32) * parameters).view(at::kFloat); };
+  const Tensor weights = array().fill_(1), first = array(), second = array(), gradient = array().fill_(0.01);
+  double best = std::numeric_limits<double>::infinity();
+  for (int64_t step = 1; step <= 5; ++step) {
+    const Clock::time_point start = Clock::now();
+    ops::adamw(
+        weights, first, second, gradient,
+        {.learning_rate = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .weight_decay = 0.01, .step = step});
+    best = std::min(best, std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  std::cout << best << '\n';
+}
