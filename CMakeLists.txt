@@ -3,6 +3,7 @@ project(shardfit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SHARDFIT_TESTS "Build the C++ tests" ON)
 option(SHARDFIT_FUZZ "Build only the fuzzers, with clang's libFuzzer and sanitizers" OFF)
+option(SHARDFIT_UNITY "Compile each folder as one unit, which takes half the time" ON)
 option(SHARDFIT_WERROR "Treat compiler warnings as errors" ON)
 
 set(CMAKE_CXX_STANDARD 20)

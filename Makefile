@@ -26,7 +26,7 @@ ifeq ($(CI),true)
 endif
 	ctest --test-dir build --output-on-failure --no-tests=error
 	@scripts/wheel.sh
-	$(VENV)/python -m pytest $(PYTEST_ARGS)
+	$(VENV)/python -m pytest -n $(JOBS) --dist loadfile $(PYTEST_ARGS)
 
 lint: configure-dev
 	@echo clang-format && printf '%s\n' $(CXX_FILES) | xargs -P $(JOBS) -n 16 clang-format --dry-run --Werror

@@ -37,8 +37,13 @@ def parsing_flags(command: str) -> list[str]:
 
 
 def read_flags(build: Path) -> dict[Path, list[str]]:
-    entries = json.loads((build / "compile_commands.json").read_text())
-    return {Path(entry["file"]).resolve(): parsing_flags(entry["command"]) for entry in entries}
+    """The files of a unity build are checked one by one, which also shows that each compiles on its own."""
+    flags: dict[Path, list[str]] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        unit = Path(entry["file"])
+        names = INCLUDE.findall(unit.read_bytes()) if unit.parent.name == "Unity" else [bytes(unit)]
+        flags |= {Path(name.decode()).resolve(): parsing_flags(entry["command"]) for name in names}
+    return flags
 
 
 def project_files(source: Path) -> list[Path]:

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 options=()
 while IFS='=' read -r name value; do
   options+=("--config-settings=cmake.define.${name%:*}=$value")
-done < <(grep -E '^(SHARDFIT_(CUDA_CRT|FUSED_KERNELS|GLOO_INCLUDE|WERROR)|CMAKE_(CXX_COMPILER|PREFIX_PATH)):' build/CMakeCache.txt)
+done < <(grep -E '^(SHARDFIT_(CUDA_CRT|FUSED_KERNELS|GLOO_INCLUDE|UNITY|WERROR)|CMAKE_(CXX_COMPILER|PREFIX_PATH)):' build/CMakeCache.txt)
 
 rm -f dist/shardfit-*.whl
 CCACHE_BASEDIR=$PWD CMAKE_BUILD_PARALLEL_LEVEL=${JOBS:-$(scripts/jobs.sh)} \

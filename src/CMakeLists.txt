@@ -9,6 +9,10 @@ shardfit_folder(report USES plan PRIVATE fmt::fmt ZLIB::ZLIB)
 include("${PROJECT_SOURCE_DIR}/cmake/ReportPage.cmake")
 shardfit_folder(tuning USES plan PRIVATE fmt::fmt)
 shardfit_folder(launch USES plan PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
+# g++ takes a unity build's files for headers, and then objects to a private class that holds a file-local type.
+foreach(folder launch report)
+  target_compile_options(shardfit_${folder} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endforeach()
 shardfit_folder(output USES launch tuning PRIVATE fmt::fmt)
 shardfit_folder(chat USES launch PRIVATE fmt::fmt)
 shardfit_folder(cli USES chat output report PRIVATE fmt::fmt)
@@ -20,6 +24,7 @@ set_source_files_properties(launch/module.cc PROPERTIES COMPILE_DEFINITIONS SHAR
 # These do:
 shardfit_folder(device USES base LINKS torch::cpu)
 shardfit_folder(ops USES device PRIVATE PkgConfig::hwy)
+set_target_properties(shardfit_ops PROPERTIES UNITY_BUILD OFF)  # Highway includes a file once for each instruction set.
 shardfit_folder(comm USES device launch PRIVATE torch::process_groups)
 shardfit_folder(model USES ops plan)
 shardfit_folder(zero USES comm ops)

@@ -60,7 +60,7 @@ Path tokenizer_folder(const ExportJob& request, const Path& model_folder) {
 }
 
 // Fills in `merged`, and returns the adapters.
-std::vector<SavedAdapter> prepare(const ExportJob& request, PreparedJob& merged) {
+std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& merged) {
   Job& job = merged.job;
   const Path& folder = merged.model_folder = locate(job.model, ModelFiles::kWeights);
   check_output_folder(job.output, folder, "export_dir", "exist_ok");
@@ -104,7 +104,7 @@ int export_command(const Arguments& arguments) {
   const ExportJob request = load_export_job(arguments);
   log_remarks(request.notes, request.warnings);
   PreparedJob merged{job_of(request)};
-  const std::vector<SavedAdapter> adapters = prepare(request, merged);
+  const std::vector<SavedAdapter> adapters = prepare_merge(request, merged);
 
   show_status("Merging");
   ModelWriter writer(merged, request.dir, request.shard_size);

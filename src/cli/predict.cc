@@ -81,7 +81,7 @@ void Prediction::run_on_result(const Path& result) const {
   run(model, result);
 }
 
-int predict_only(Job job) {
+int predict_only(const Job& job) {
   const int ranks = job.resources.device_memory.size() > 1 ? static_cast<int>(job.resources.device_memory.size())
                                                            : local_rank_count(job.resources);
   const Hardware node = probe_hardware(job, ranks);

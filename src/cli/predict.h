@@ -17,7 +17,7 @@ class Prediction {
   void run_on_result(const Path& result) const;
 
  private:
-  friend int predict_only(Job job);
+  friend int predict_only(const Job& job);
 
   InferencePlan plan_for(const PreparedJob& model) const;
   void run(Preparation& model, const Path& folder) const;
@@ -28,6 +28,6 @@ class Prediction {
 };
 
 // All of a job that does not train. Returns the exit status, or throws.
-int predict_only(Job job);
+int predict_only(const Job& job);
 
 }  // namespace shardfit

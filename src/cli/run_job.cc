@@ -153,7 +153,7 @@ void run_with_shared_plan(Preparation& inputs, const Hardware& node, const World
 int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
   const Nodes nodes = nodes_from_environment();
   Job job = load([&nodes](const ResourceSettings& resources) { return nodes.count * local_rank_count(resources); });
-  if (!job.trains) return nodes.index == 0 ? predict_only(std::move(job)) : kExitDone;
+  if (!job.trains) return nodes.index == 0 ? predict_only(job) : kExitDone;
   const int ranks = local_rank_count(job.resources);
   const Supervision supervision{job.resources.max_restarts, job.resources.silence_seconds};
   const bool may_rejoin = nodes.count > 1 && supervision.max_restarts > 0;
@@ -187,7 +187,7 @@ int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
 void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& world) {
   Job job = load([&world](const ResourceSettings& /*resources*/) { return world.size; });
   if (!job.trains) {
-    if (world.rank == 0) predict_only(std::move(job));
+    if (world.rank == 0) predict_only(job);
     return;
   }
   if (job.resources.nproc.value_or(world.local_size) != world.local_size) {

@@ -11,13 +11,10 @@
 namespace shardfit::config {
 namespace {
 
-constexpr std::string_view kRows = "per_device_train_batch_size";
-constexpr std::string_view kAccumulation = "gradient_accumulation_steps";
-
 // The keys whose "auto" is a key of the job.
 constexpr std::pair<std::string_view, std::string_view> kSharedKeys[] = {
-    {"train_micro_batch_size_per_gpu", kRows},
-    {"gradient_accumulation_steps", kAccumulation},
+    {"train_micro_batch_size_per_gpu", kRowsKey},
+    {"gradient_accumulation_steps", kAccumulationKey},
     {"gradient_clipping", "max_grad_norm"},
     {"bf16.enabled", "bf16"},
     {"bfloat16.enabled", "bf16"},
@@ -350,11 +347,11 @@ DeepSpeedSettings read_deepspeed(Settings& settings, Problems& problems) {
 }
 
 void solve_batch_triangle(const Value& train_batch_size, int ranks, Settings& settings, Problems& problems) {
-  if (settings.broken(kRows) || settings.broken(kAccumulation)) return;
+  if (settings.broken(kRowsKey) || settings.broken(kAccumulationKey)) return;
   const auto total = static_cast<int64_t>(train_batch_size.number().value_or(0));
   int64_t known = ranks;
   std::vector<std::string> facts;
-  for (const std::string_view key : {kRows, kAccumulation}) {
+  for (const std::string_view key : {kRowsKey, kAccumulationKey}) {
     if (settings.given(key) == nullptr) continue;
     known *= settings.integer(key);
     facts.push_back(stated(settings.cite(key)));
@@ -367,7 +364,7 @@ void solve_batch_triangle(const Value& train_batch_size, int ranks, Settings& se
                              all_given ? "" : "a multiple of ", known, join(facts, "; ")));
   } else if (!all_given) {
     // With neither factor given, accumulation stays 1.
-    settings.adopt(settings.given(kRows) == nullptr ? kRows : kAccumulation,
+    settings.adopt(settings.given(kRowsKey) == nullptr ? kRowsKey : kAccumulationKey,
                    scalar(train_batch_size.name, train_batch_size.origin, std::to_string(total / known)));
   }
 }

@@ -9,6 +9,10 @@
 
 namespace shardfit::config {
 
+// The job's keys for two sides of the batch triangle.
+constexpr std::string_view kRowsKey = "per_device_train_batch_size";
+constexpr std::string_view kAccumulationKey = "gradient_accumulation_steps";
+
 // What has no key among the job's own settings.
 struct DeepSpeedSettings {
   ZeroSettings zero;

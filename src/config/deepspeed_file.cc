@@ -102,7 +102,7 @@ bool has_no_effect_anywhere(const std::string& name) {
 }
 
 // Empty if the name is like none that DeepSpeed knows.
-std::string hint_for_unknown(const std::string& name, const Block& block) {
+std::string hint_in_block(const std::string& name, const Block& block) {
   for (const Block& other : kBlocks) {
     if (!is_one_of(name, other.honoured) && !is_one_of(name, other.no_effect)) continue;
     if (other.prefix.empty()) return " It belongs at the top level.";
@@ -113,7 +113,7 @@ std::string hint_for_unknown(const std::string& name, const Block& block) {
 
 // DeepSpeed passes over unknown keys at the top level, so working files have them. A slip is an error all the same.
 void report_unknown(const Value& value, const std::string& name, const Block& block, Problems& problems) {
-  const std::string hint = hint_for_unknown(name, block);
+  const std::string hint = hint_in_block(name, block);
   if (hint.empty() && block.prefix.empty()) {
     problems.warn(value, "DeepSpeed has no such key, and ignores it. So does shardfit.");
   } else {

@@ -12,7 +12,7 @@ namespace config {
 namespace {
 
 // Of a training job's keys, those that are read to tell that it trains an adapter.
-constexpr std::string_view kTrainingKeys = "finetuning_type do_train";
+constexpr std::string_view kKeysOfTraining = "finetuning_type do_train";
 
 KeyTable make_export_keys() {
   KeyTable table;
@@ -52,11 +52,11 @@ KeyTable make_export_keys() {
   };
   table.index();
   // People export with the file that they trained with, and a line or two more.
-  accept_training_keys(table, kTrainingKeys);
+  accept_training_keys(table, kKeysOfTraining);
   return table;
 }
 
-DataSettings read_template(Settings& settings, bool is_swift) {
+DataSettings read_export_template(Settings& settings, bool is_swift) {
   DataSettings data;
   if (is_swift) {
     settings.set_aside("default_system enable_thinking");
@@ -126,7 +126,7 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
   job.model = read_model(settings);
   job.adapters = read_adapters(settings);
   if (job.adapters.empty()) refuse_forgotten_adapter(settings);
-  settings.set_aside(kTrainingKeys);
+  settings.set_aside(kKeysOfTraining);
   job.dir = read_folder(settings, job.adapters, is_swift);
   enter_adapter_folder(settings, job.adapters);
   if (job.adapters.empty() && !settings.broken("adapter_name_or_path")) {
@@ -142,7 +142,7 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
   job.shard_size = {std::max<int64_t>(1, static_cast<int64_t>(settings.number("export_size") * 1e9))};
   for (const std::string& size : settings.list("max_shard_size"))
     job.shard_size = parse_bytes(size).value_or(job.shard_size);
-  job.data = read_template(settings, is_swift);
+  job.data = read_export_template(settings, is_swift);
   problems.throw_if_any();
 
   settings.report_keys_without_effect();

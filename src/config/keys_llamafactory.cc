@@ -4,7 +4,7 @@
 namespace shardfit::config {
 namespace {
 
-std::vector<Section> honoured() {
+std::vector<Section> honoured_llamafactory_keys() {
   return {
       {"Model and method",
        {
@@ -78,7 +78,7 @@ std::vector<Section> honoured() {
   };
 }
 
-constexpr KeyGroup kOthers[] = {
+constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
     {Role::kUnsupported, "Remove it to use plain LoRA, freezing or full tuning.",
      "pissa_init use_llama_pro freeze_language_model train_mm_proj_only resume_lora_training=true"},
     {Role::kUnsupported, "Remove it to use AdamW; state that does not fit is offloaded.",
@@ -139,9 +139,9 @@ constexpr KeyGroup kOthers[] = {
 
 KeyTable llamafactory_keys() {
   KeyTable table = trainer_keys();
-  const std::vector<Section> own = honoured();
+  const std::vector<Section> own = honoured_llamafactory_keys();
   table.sections.insert(table.sections.begin(), own.begin(), own.end());
-  table.groups.insert(table.groups.end(), std::begin(kOthers), std::end(kOthers));
+  table.groups.insert(table.groups.end(), std::begin(kOtherLlamaFactoryKeys), std::end(kOtherLlamaFactoryKeys));
   return table;
 }
 

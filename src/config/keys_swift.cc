@@ -10,7 +10,7 @@ Key words_key(std::string_view name, std::string_view fallback, std::string_view
   return {name, Type::kWords, fallback, meaning};
 }
 
-std::vector<Section> honoured(bool pretraining) {
+std::vector<Section> honoured_swift_keys(bool pretraining) {
   return {
       {"Model and method",
        {
@@ -151,7 +151,7 @@ constexpr Departure kDepartures[] = {
     {"nproc", "", "Ranks on this machine. Without it: NPROC_PER_NODE, else one."},
 };
 
-constexpr KeyGroup kOthers[] = {
+constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kUnsupported, "Remove it to use plain LoRA.", "",
      "lora_bias=none lora_bias_trainable=none init_weights=true init_lora_weights=true target_parameters"},
     {Role::kUnsupported, "Give the starts of names, as freeze_parameters and trainable_parameters.", "",
@@ -225,9 +225,9 @@ KeyTable swift_keys(bool pretraining) {
       if (!departure->other_names.empty()) key.other_names = departure->other_names;
     }
   }
-  const std::vector<Section> own = honoured(pretraining);
+  const std::vector<Section> own = honoured_swift_keys(pretraining);
   table.sections.insert(table.sections.begin(), own.begin(), own.end());
-  table.groups.insert(table.groups.end(), std::begin(kOthers), std::end(kOthers));
+  table.groups.insert(table.groups.end(), std::begin(kOtherSwiftKeys), std::end(kOtherSwiftKeys));
   return table;
 }
 

@@ -9,7 +9,7 @@ constexpr Range kBatchFactor = whole_numbers(1, 1e6);
 constexpr Range kRankGroup = whole_numbers(0, 1024);
 constexpr Range kSeed = whole_numbers(0, 4294967295);
 
-std::vector<Section> honoured() {
+std::vector<Section> honoured_trainer_keys() {
   return {
       {"A template of your own",
        {
@@ -125,7 +125,7 @@ std::vector<Section> honoured() {
 }
 
 // A feature's options have no effect; its switch is under one of the other two roles.
-constexpr KeyGroup kOthers[] = {
+constexpr KeyGroup kOtherTrainerKeys[] = {
     {Role::kUnsupported, "Remove it to use AdamW; state that does not fit is offloaded.", "adafactor use_galore",
      "optim_args"},
     {Role::kUnsupported, "Remove it to use plain LoRA.", "use_dora"},
@@ -173,6 +173,8 @@ constexpr KeyGroup kOthers[] = {
 
 }  // namespace
 
-KeyTable trainer_keys() { return {.sections = honoured(), .groups = {std::begin(kOthers), std::end(kOthers)}}; }
+KeyTable trainer_keys() {
+  return {.sections = honoured_trainer_keys(), .groups = {std::begin(kOtherTrainerKeys), std::end(kOtherTrainerKeys)}};
+}
 
 }  // namespace shardfit::config

@@ -17,9 +17,6 @@ namespace shardfit {
 namespace config {
 namespace {
 
-constexpr std::string_view kRows = "per_device_train_batch_size";
-constexpr std::string_view kAccumulation = "gradient_accumulation_steps";
-
 // Without DeepSpeed the peers use torch's GradScaler, which halves at every overflow.
 constexpr LossScaleSettings kTrainerLossScale{.window = 2000, .hysteresis = 1};
 
@@ -53,7 +50,7 @@ void share_rows(const RankGroup& group, Purpose purpose, Job& job, Settings& set
   }
   const std::string message = fmt::format(
       "{} ranks cannot divide a batch of {} x {} rows between them. Make {} a multiple of {}, or remove this key.",
-      group.size, batch.rows_per_rank, batch.accumulation, kRows, group.size);
+      group.size, batch.rows_per_rank, batch.accumulation, kRowsKey, group.size);
   if (purpose == Purpose::kTrain) {
     settings.refuse(group.key, message);
   } else {
@@ -64,13 +61,13 @@ void share_rows(const RankGroup& group, Purpose purpose, Job& job, Settings& set
 // A fork's key, which its launcher turns into the accumulation for the ranks at hand.
 void read_global_batch(Settings& settings, int64_t ranks, Problems& problems) {
   const int64_t wanted = settings.integer("global_batch_size");
-  const int64_t micro_batch = settings.integer(kRows) * ranks;
-  settings.set_default(kAccumulation, std::to_string(std::max<int64_t>(1, wanted / micro_batch)));
-  if (const int64_t rows = micro_batch * settings.integer(kAccumulation); rows != wanted) {
-    problems.warn(
-        settings.cite("global_batch_size"),
-        fmt::format("this is {}, but a step has {}: {} {} x {} {} x {}.", wanted, counted(rows, "row"), kRows,
-                    settings.integer(kRows), kAccumulation, settings.integer(kAccumulation), counted(ranks, "rank")));
+  const int64_t micro_batch = settings.integer(kRowsKey) * ranks;
+  settings.set_default(kAccumulationKey, std::to_string(std::max<int64_t>(1, wanted / micro_batch)));
+  if (const int64_t rows = micro_batch * settings.integer(kAccumulationKey); rows != wanted) {
+    problems.warn(settings.cite("global_batch_size"),
+                  fmt::format("this is {}, but a step has {}: {} {} x {} {} x {}.", wanted, counted(rows, "row"),
+                              kRowsKey, settings.integer(kRowsKey), kAccumulationKey,
+                              settings.integer(kAccumulationKey), counted(ranks, "rank")));
   }
 }
 
@@ -79,11 +76,11 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
                 Job& job, Settings& settings, Problems& problems) {
   const bool is_swift = settings.keys().is_swift;
   const bool has_global_batch = !is_swift && settings.given("global_batch_size") != nullptr;
-  const bool fills_step = is_swift && settings.given(kAccumulation) == nullptr && !train_batch_size;
+  const bool fills_step = is_swift && settings.given(kAccumulationKey) == nullptr && !train_batch_size;
   RankGroup group = read_rank_group(settings);
   const int ranks = train_batch_size || has_global_batch || fills_step || group.size > 1 ? count_ranks() : 0;
 
-  settings.set_default(kAccumulation, "1");
+  settings.set_default(kAccumulationKey, "1");
   if (ranks % group.size != 0) {
     problems.warn(settings.cite(group.key), fmt::format("this is not used, because {} cannot form groups of {}.",
                                                         counted(ranks, "rank"), group.size));
@@ -95,8 +92,8 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
   if (ranks > 0 && has_global_batch) read_global_batch(settings, ranks / group.size, problems);
   if (ranks > 0 && fills_step) {
     constexpr int64_t kSwiftStep = 16;
-    const int64_t micro_batch = settings.integer(kRows) * ranks;
-    settings.set_default(kAccumulation, std::to_string((kSwiftStep + micro_batch - 1) / micro_batch));
+    const int64_t micro_batch = settings.integer(kRowsKey) * ranks;
+    settings.set_default(kAccumulationKey, std::to_string((kSwiftStep + micro_batch - 1) / micro_batch));
   }
 
   job.batch = read_batch(settings);

@@ -55,7 +55,7 @@ void read_targets(Settings& settings, TuningSettings& tuning) {
   tuning.lora_targets = std::move(names);
 }
 
-TuningSettings read_tuning(Settings& settings) {
+TuningSettings read_swift_tuning(Settings& settings) {
   TuningSettings tuning;
   if (settings.text("tuner_type") == "lora") {
     settings.set_aside("freeze_parameters freeze_parameters_ratio trainable_parameters");
@@ -89,7 +89,7 @@ TuningSettings read_tuning(Settings& settings) {
   return tuning;
 }
 
-void read_datasets(Settings& settings, Purpose purpose, DataSettings& data, Problems& problems) {
+void read_swift_datasets(Settings& settings, Purpose purpose, DataSettings& data, Problems& problems) {
   data.datasets = settings.list("dataset");
   for (std::string& path : settings.list("custom_train_dataset_path")) data.datasets.push_back(std::move(path));
   if (data.datasets.empty() && purpose != Purpose::kPlan) settings.require("dataset", "Give a file of rows.");
@@ -238,7 +238,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   read_swift_template(settings, data);
   if (pretraining && !data.use_chat_template) data.task = Task::kPretrain;
   if (settings.text("task_type") == "embedding") data.task = Task::kEmbedding;
-  read_datasets(settings, purpose, data, problems);
+  read_swift_datasets(settings, purpose, data, problems);
   read_evaluation(settings, job.predicts, data);
   if (data.task == Task::kEmbedding) {
     settings.set_aside("loss_scale");
@@ -247,7 +247,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   }
   read_lengths(settings, data);
   job.embedding = read_embedding(settings, data.task);
-  job.tuning = read_tuning(settings);
+  job.tuning = read_swift_tuning(settings);
   read_dtype(settings, job, problems);
   job.resources.recompute = settings.flag("gradient_checkpointing");
   job.resources.one_rank_by_default = true;

@@ -113,4 +113,6 @@ bool has_prefix_mask(const Tokenizer& tokenizer, const ModelFacts& model);
 // template needs an eos and the model has none.
 ChatFormat fit_template(ChatTemplate& chat, const Tokenizer& tokenizer, const ModelFacts& model);
 
+inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
 }  // namespace shardfit

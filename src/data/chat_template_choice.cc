@@ -12,8 +12,6 @@
 namespace shardfit {
 namespace {
 
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
-
 // A model has a template if it shows all the signs that a rule gives. The first such rule counts.
 struct Rule {
   const char* llama_factory;  // Null: that dialect goes on to the next rule.

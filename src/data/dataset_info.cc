@@ -33,7 +33,7 @@ struct Name {
   bool required = false;
 };
 
-[[noreturn]] void refuse(const DataSource& source, std::string_view problem) {
+[[noreturn]] void refuse_source(const DataSource& source, std::string_view problem) {
   throw UserError(fmt::format("{}: {}", source.label, problem));
 }
 
@@ -44,7 +44,7 @@ void check_keys(const DataSource& source, const Json& block, std::vector<std::st
     for (const std::string& key : group.keys) {
       const Json& value = member(block, key);
       if (!value.is_null() && value != false) {
-        refuse(source, fmt::format("\"{}\" is not supported. {}", key, group.remedy));
+        refuse_source(source, fmt::format("\"{}\" is not supported. {}", key, group.remedy));
       }
       known.push_back(key);
     }
@@ -59,7 +59,7 @@ void check_keys(const DataSource& source, const Json& block, std::vector<std::st
 std::string text_of(const DataSource& source, const Json& block, const char* key) {
   const Json& value = member(block, key);
   if (value.is_null()) return "";
-  if (!value.is_string()) refuse(source, fmt::format("\"{}\" must be text. Write one name, in quotes.", key));
+  if (!value.is_string()) refuse_source(source, fmt::format("\"{}\" must be text. Write one name, in quotes.", key));
   return value.get<std::string>();
 }
 
@@ -68,7 +68,7 @@ void read_names(const DataSource& source, const Json& entry, const char* title, 
                 const std::vector<Unsupported>& unsupported, std::vector<std::string>& warnings) {
   const Json& block = member(entry, title);
   if (block.is_null()) return;
-  if (!block.is_object()) refuse(source, fmt::format("\"{}\" must be an object. Write it as {{...}}.", title));
+  if (!block.is_object()) refuse_source(source, fmt::format("\"{}\" must be an object. Write it as {{...}}.", title));
   std::vector<std::string> known;
   known.reserve(names.size());
   for (const Name& name : names) known.emplace_back(name.key);
@@ -76,9 +76,10 @@ void read_names(const DataSource& source, const Json& entry, const char* title, 
   for (const Name& name : names) {
     const std::string usual = std::exchange(*name.value, text_of(source, block, name.key));
     if (name.required && name.value->empty()) {
-      refuse(source, fmt::format("\"{0}\" lacks \"{1}\"; once \"{0}\" is present, none of its defaults apply. Add it, "
-                                 "as in \"{1}\": \"{2}\", or check \"formatting\".",
-                                 title, name.key, usual));
+      refuse_source(source,
+                    fmt::format("\"{0}\" lacks \"{1}\"; once \"{0}\" is present, none of its defaults apply. Add it, "
+                                "as in \"{1}\": \"{2}\", or check \"formatting\".",
+                                title, name.key, usual));
     }
   }
 }
@@ -87,8 +88,8 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
   const std::string formatting = text_of(source, entry, "formatting");
   const bool alpaca = formatting.empty() || formatting == "alpaca";
   if (!alpaca && formatting != "sharegpt" && formatting != "openai") {
-    refuse(source, fmt::format(R"(the formatting {} is unknown. Use "alpaca", "sharegpt" or "openai".)",
-                               in_quotes(formatting)));
+    refuse_source(source, fmt::format(R"(the formatting {} is unknown. Use "alpaca", "sharegpt" or "openai".)",
+                                      in_quotes(formatting)));
   }
   source.formatting = alpaca                   ? Formatting::kAlpaca
                       : formatting == "openai" ? Formatting::kOpenAi
@@ -114,8 +115,8 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
     columns.messages.clear();
     if (task == Task::kPretrain) columns.response = columns.history = columns.system = columns.tools = "";
     if (columns.prompt.empty() && columns.query.empty()) {
-      refuse(source, R"("columns" lacks "prompt"; once "columns" is present, none of its defaults apply. )"
-                     R"(Add it, as in "prompt": "instruction".)");
+      refuse_source(source, R"("columns" lacks "prompt"; once "columns" is present, none of its defaults apply. )"
+                            R"(Add it, as in "prompt": "instruction".)");
     }
     return;
   }
@@ -150,15 +151,16 @@ std::vector<Path> list_files(const DataSource& source, const Path& path) {
   } else {
     files.push_back(path);
   }
-  if (error) refuse(source, fmt::format("{} cannot be read: {}. Check the path.", path.string(), error.message()));
-  if (files.empty()) refuse(source, fmt::format("the folder {} has no files. Check the path.", path.string()));
+  if (error)
+    refuse_source(source, fmt::format("{} cannot be read: {}. Check the path.", path.string(), error.message()));
+  if (files.empty()) refuse_source(source, fmt::format("the folder {} has no files. Check the path.", path.string()));
   std::ranges::sort(files);
   return files;
 }
 
 int64_t checked_samples(const DataSource& source, std::optional<int64_t> count, const char* name) {
   if (!count || *count < 1 || *count > kMostDrawnRows) {
-    refuse(source, fmt::format("{} must be a whole number from 1 to {}.", name, with_commas(kMostDrawnRows)));
+    refuse_source(source, fmt::format("{} must be a whole number from 1 to {}.", name, with_commas(kMostDrawnRows)));
   }
   return *count;
 }
@@ -173,14 +175,14 @@ DataSource read_entry(const Json& entry, std::string label, const DataSettings& 
               {{"ranking"}, "Preference data needs another loss: use rows with one answer."}},
              warnings);
   if (const std::string split = text_of(source, entry, "split"); !split.empty() && split != "train") {
-    refuse(source, "a local file has no \"split\" but \"train\". Remove the key.");
+    refuse_source(source, "a local file has no \"split\" but \"train\". Remove the key.");
   }
   if (const Json& samples = member(entry, "num_samples"); !samples.is_null()) {
     const std::string digits = samples.is_string() ? samples.get<std::string>() : samples.dump();
     source.samples = checked_samples(source, parse_integer(digits), "\"num_samples\"");
   }
   const std::string file_name = text_of(source, entry, "file_name");
-  if (file_name.empty()) refuse(source, R"(it names no file. Write it as {"file_name": "rows.json"}.)");
+  if (file_name.empty()) refuse_source(source, R"(it names no file. Write it as {"file_name": "rows.json"}.)");
   read_layout(source, entry, settings.task, warnings);
   source.files = list_files(source, settings.dir / file_name);
   return source;

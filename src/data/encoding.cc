@@ -14,7 +14,7 @@ namespace shardfit {
 namespace {
 
 constexpr int kRulesVersion = 1;  // Raise it with any change to encoding*.cc or tools.cc that alters ids or labels.
-constexpr int64_t kUnlimited = std::numeric_limits<int32_t>::max();
+constexpr int64_t kNoCutoff = std::numeric_limits<int32_t>::max();
 
 EncodedRow slice(const EncodedRow& row, int64_t begin, int64_t size) {
   const int64_t end = std::min(begin + size, std::ssize(row.ids));
@@ -62,7 +62,7 @@ struct RowEncoder::Parts {
 
   EncodedRow assemble(Conversation conversation, bool may_cut) const {
     const EncodingRules rules{chat, tokenizer, settings, format, unstripping, learns_empty_thoughts};
-    const int64_t room = may_cut && settings.overlong == Overlong::kCutEachTurn ? cutoff : kUnlimited;
+    const int64_t room = may_cut && settings.overlong == Overlong::kCutEachTurn ? cutoff : kNoCutoff;
     if (chat.assembly == Assembly::kJoined) return encode_joined(rules, std::move(conversation));
     if (chat.assembly == Assembly::kTurns) return encode_turns(rules, std::move(conversation), room);
     return encode_one_prefix(rules, std::move(conversation), room);

@@ -9,8 +9,6 @@ namespace {
 
 using Answer = std::vector<AnswerPart>;  // Never empty. No two calls are neighbours, and each is spelled out.
 
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
-
 // The length of an empty thought, or of a lone end of one, with the white space after it, at the start of `text`.
 std::size_t empty_thought_length(std::string_view text) {
   constexpr std::string_view kOpen = "<think>";

@@ -16,7 +16,6 @@ namespace {
 constexpr std::size_t kMostTitleLines = 20;
 constexpr std::size_t kRecordsSampled = 50;
 constexpr std::string_view kSeparators = ",\t;|";
-constexpr std::size_t kNone = std::string_view::npos;
 
 struct Line {
   std::size_t start;
@@ -92,7 +91,7 @@ std::optional<FileLayout> find_table(const TextStream& stream, const std::vector
       const std::string_view text = head.substr(line.start);
       const std::optional<TableRecord> record = cut_record(text, stream.complete(), {separator, true});
       if (!record || record->cells.size() > kMaxJsonKeys) continue;
-      const bool padded = line.text.find(std::string{separator, ' '}) != kNone;
+      const bool padded = line.text.find(std::string{separator, ' '}) != std::string_view::npos;
       FileLayout table{
           .kind = FileLayout::Kind::kTable, .start = line.start + record->size, .style = {separator, padded}};
       for (const std::string& cell : record->cells) table.header.emplace_back(trim(cell));
@@ -109,7 +108,7 @@ std::optional<FileLayout> find_table(const TextStream& stream, const std::vector
         continue;
       }
       table.title = title_above(lines, line.start);
-      table.fenced = head.substr(0, line.start).find("```") != kNone;
+      table.fenced = head.substr(0, line.start).find("```") != std::string_view::npos;
       best = std::move(table);
       best_score = score;
     }
@@ -119,7 +118,7 @@ std::optional<FileLayout> find_table(const TextStream& stream, const std::vector
 
 void check_header(const Path& path, const std::vector<std::string>& header, const ExpectedContent& expected) {
   for (const std::string& name : header) {
-    if (unicode::find_invalid(name) != kNone) {
+    if (unicode::find_invalid(name) != std::string_view::npos) {
       throw UserError(fmt::format("{}: the header is not UTF-8. Save the file as UTF-8.", path.string()));
     }
     if (is_expected(name, expected) && std::ranges::count(header, name) > 1) {
@@ -149,7 +148,7 @@ FileLayout detect_layout(const TextStream& stream, const ExpectedContent& expect
   const std::vector<Line> lines = first_lines(head);
   if (lines.empty()) return {};
   const std::string extension = lower(stream.path().extension().string());
-  const bool is_binary = head.substr(0, 4096).find('\0') != kNone;
+  const bool is_binary = head.substr(0, 4096).find('\0') != std::string_view::npos;
   if (expected.by_position && extension == ".txt" && !is_binary) return {.kind = FileLayout::Kind::kLines};
   const auto first = std::ranges::find_if(lines, [](const Line& line) { return !is_comment_line(line.text); });
   if (first != lines.end() && opens_json_rows(head.substr(first->start))) return {.start = first->start};
@@ -169,7 +168,7 @@ FileLayout detect_layout(const TextStream& stream, const ExpectedContent& expect
   if (named_json || (!expected.plain_text && !named_table)) {
     // A line with a brace is a broken row sooner than a title, and is left for the parser to explain.
     for (const Line& line : lines) {
-      if (line.text.starts_with('[') || line.text.find_first_of("{}") != kNone) {
+      if (line.text.starts_with('[') || line.text.find_first_of("{}") != std::string_view::npos) {
         return {.start = line.start, .title = title_above(lines, line.start)};
       }
     }

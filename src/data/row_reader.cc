@@ -14,15 +14,14 @@
 namespace shardfit {
 namespace {
 
-constexpr std::size_t kNone = std::string_view::npos;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Files that were joined have one inside.
 
 [[noreturn]] void refuse(const RawRow& row, const Path& file, const JsonFault& fault) {
   const std::string_view before = std::string_view(row.text).substr(0, fault.offset);
   const std::size_t newline = before.rfind('\n');
-  const int64_t column = newline == kNone ? row.column + before.size() : before.size() - newline;
+  const int64_t column = newline == std::string_view::npos ? row.column + before.size() : before.size() - newline;
   const std::string_view reason = fault.what();
-  const bool encoding = reason.find("UTF-8") != kNone;
+  const bool encoding = reason.find("UTF-8") != std::string_view::npos;
   throw UserError(fmt::format("{}:{}:{}: the row that starts on line {} cannot be read as JSON: {}. {}", file.string(),
                               row.line + std::ranges::count(before, '\n'), column, row.line, reason,
                               encoding ? "Save the file as UTF-8." : "Correct the file at or just before that place."));
@@ -42,7 +41,7 @@ constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Files that were 
                               row.line, row.column, format_bytes(kMaxRowSize), remedy));
 }
 
-// The size of the object or string that `text` starts with, or kNone if it goes on.
+// The size of the object or string that `text` starts with, or std::string_view::npos if it goes on.
 std::size_t size_of_value(std::string_view text) {
   int64_t depth = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
@@ -57,11 +56,11 @@ std::size_t size_of_value(std::string_view text) {
       return at + 1;
     }
   }
-  return kNone;
+  return std::string_view::npos;
 }
 
 void check_utf8(const std::string& text, const Path& file, int64_t line) {
-  if (const std::size_t at = unicode::find_invalid(text); at != kNone) {
+  if (const std::size_t at = unicode::find_invalid(text); at != std::string_view::npos) {
     throw UserError(fmt::format(
         "{}:{}: the byte 0x{:02X} is not UTF-8, and the file does not say which encoding it is in. Save the "
         "file as UTF-8, or convert it, as in `iconv -f GBK -t UTF-8`.",
@@ -71,7 +70,7 @@ void check_utf8(const std::string& text, const Path& file, int64_t line) {
 
 // Whether the record has several lines, each with the header's number of cells if quotes meant nothing.
 bool may_be_several(std::string_view text, const FileLayout& layout) {
-  if (layout.header.size() < 2 || trim(text).find('\n') == kNone) return false;
+  if (layout.header.size() < 2 || trim(text).find('\n') == std::string_view::npos) return false;
   const auto [separator, padded] = layout.style;
   std::size_t cells = 1;
   for (std::size_t at = 0; at <= text.size(); ++at) {
@@ -159,7 +158,7 @@ RawRow RowReader::take(std::size_t bytes) {
 std::optional<RawRow> RowReader::next_line() {
   while (!stream_.window().empty() || !stream_.complete()) {
     const std::size_t end = stream_.window().find('\n');
-    if (end == kNone && extend_row()) continue;
+    if (end == std::string_view::npos && extend_row()) continue;
     RawRow row = take(end);
     stream_.consume(1);
     if (trim(row.text).empty()) continue;
@@ -201,7 +200,7 @@ int RowReader::skip_space() {
       stream_.consume(kByteOrderMark.size());
     } else if (is_comment_line(rest)) {
       const std::size_t end = rest.find('\n');
-      if (end != kNone || !extend_row()) stream_.consume(end);
+      if (end != std::string_view::npos || !extend_row()) stream_.consume(end);
     } else {
       return rest.empty() ? kEnd : static_cast<unsigned char>(rest.front());
     }
@@ -243,7 +242,7 @@ std::optional<RawRow> RowReader::next_json() {
 
 RawRow RowReader::read_value() {
   std::size_t size = size_of_value(stream_.window());
-  while (size == kNone && extend_row()) size = size_of_value(stream_.window());
+  while (size == std::string_view::npos && extend_row()) size = size_of_value(stream_.window());
   return take(size);
 }
 

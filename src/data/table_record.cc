@@ -7,13 +7,11 @@
 namespace shardfit {
 namespace {
 
-constexpr std::size_t kNone = std::string_view::npos;
-
-// Fills `cell` from the quote at `at`, and returns the place after the closing quote, or kNone.
+// Fills `cell` from the quote at `at`, and returns the place after the closing quote, or std::string_view::npos.
 std::size_t read_quoted(std::string_view text, std::size_t at, std::string& cell) {
   while (true) {
     const std::size_t quote = text.find('"', at + 1);
-    if (quote == kNone) return kNone;
+    if (quote == std::string_view::npos) return std::string_view::npos;
     cell.append(text.substr(at + 1, quote - at - 1));
     at = quote + 1;
     if (at == text.size() || text[at] != '"') return at;
@@ -38,9 +36,9 @@ std::optional<TableRecord> cut_record(std::string_view text, bool complete, Tabl
     bool quoted = at < text.size() && text[at] == '"';
     if (quoted) {
       std::size_t end = read_quoted(text, at, cell);
-      if (end == kNone && !(complete && style.separator == '\t')) return std::nullopt;
-      if (end != kNone) end = std::min(text.find_first_not_of(' ', end), text.size());
-      quoted = end != kNone && ends_cell(end);
+      if (end == std::string_view::npos && !(complete && style.separator == '\t')) return std::nullopt;
+      if (end != std::string_view::npos) end = std::min(text.find_first_not_of(' ', end), text.size());
+      quoted = end != std::string_view::npos && ends_cell(end);
       record.stray_quote |= !quoted;
       if (quoted) at = end;
     }

@@ -38,14 +38,14 @@ constexpr std::array kSignatures = {
     Signature{"\xD0\xCF\x11\xE0", "this is an Office document. Save the sheet as CSV UTF-8."},
     Signature{"version https://git-lfs", "this is a Git LFS pointer, not the data. Run `git lfs pull`."}};
 
-struct Encoding {
+struct TextEncoding {
   int unit = 1;
   bool big_endian = false;
   int mark = 0;  // Bytes of the byte-order mark.
 };
 
 // Without a mark, the zero bytes of a first letter in ASCII show the encoding.
-Encoding find_encoding(std::string_view start) {
+TextEncoding find_encoding(std::string_view start) {
   if (start.starts_with("\xEF\xBB\xBF")) return {1, false, 3};
   if (start.starts_with("\xFF\xFE\0\0"sv)) return {4, false, 4};
   if (start.starts_with("\0\0\xFE\xFF"sv)) return {4, true, 4};
@@ -65,7 +65,7 @@ TextStream::TextStream(const Path& path) : file_(File::open_for_reading(path)), 
   for (const Signature& signature : kSignatures) {
     if (start.starts_with(signature.bytes)) throw UserError(fmt::format("{}: {}", path.string(), signature.message));
   }
-  const Encoding encoding = find_encoding(start);
+  const TextEncoding encoding = find_encoding(start);
   unit_ = encoding.unit;
   big_endian_ = encoding.big_endian;
   loaded_ = {encoding.mark};

@@ -26,20 +26,20 @@ struct StorageType {
   std::optional<DType> dtype;
 };
 
-constexpr std::array<StorageType, 10> kTypes = {{{"torch.FloatStorage", 4, DType::kFloat32},
-                                                 {"torch.BFloat16Storage", 2, DType::kBFloat16},
-                                                 {"torch.HalfStorage", 2, DType::kFloat16},
-                                                 {"torch.DoubleStorage", 8},
-                                                 {"torch.LongStorage", 8},
-                                                 {"torch.IntStorage", 4},
-                                                 {"torch.ShortStorage", 2},
-                                                 {"torch.CharStorage", 1},
-                                                 {"torch.ByteStorage", 1},
-                                                 {"torch.BoolStorage", 1}}};
+constexpr std::array<StorageType, 10> kStorageTypes = {{{"torch.FloatStorage", 4, DType::kFloat32},
+                                                        {"torch.BFloat16Storage", 2, DType::kBFloat16},
+                                                        {"torch.HalfStorage", 2, DType::kFloat16},
+                                                        {"torch.DoubleStorage", 8},
+                                                        {"torch.LongStorage", 8},
+                                                        {"torch.IntStorage", 4},
+                                                        {"torch.ShortStorage", 2},
+                                                        {"torch.CharStorage", 1},
+                                                        {"torch.ByteStorage", 1},
+                                                        {"torch.BoolStorage", 1}}};
 
 const StorageType* storage_type(std::string_view name) {
-  const auto* type = std::ranges::find(kTypes, name, &StorageType::name);
-  return type == kTypes.end() ? nullptr : type;
+  const auto* type = std::ranges::find(kStorageTypes, name, &StorageType::name);
+  return type == kStorageTypes.end() ? nullptr : type;
 }
 
 bool is_allowed(std::string_view global) {

@@ -21,9 +21,9 @@ constexpr uint64_t kEnd64Size = 56;
 constexpr uint64_t kLongestComment = 0xFFFF;
 constexpr uint64_t kSeeZip64 = 0xFFFF'FFFF;  // In a 32-bit field.
 
-class Archive {
+class ZipReader {
  public:
-  explicit Archive(const File& file) : file_(file), size_(file.size().count) {}
+  explicit ZipReader(const File& file) : file_(file), size_(file.size().count) {}
 
   std::map<std::string, ZipMember> members() const {
     const std::string directory = read_directory();
@@ -116,6 +116,6 @@ class Archive {
 
 }  // namespace
 
-std::map<std::string, ZipMember> read_zip_directory(const File& file) { return Archive(file).members(); }
+std::map<std::string, ZipMember> read_zip_directory(const File& file) { return ZipReader(file).members(); }
 
 }  // namespace shardfit

@@ -13,7 +13,7 @@
 namespace shardfit {
 namespace {
 
-using Batch = std::span<const EmbeddingExample>;
+using ExampleBatch = std::span<const EmbeddingExample>;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kContrastiveMargin = 0.5;
@@ -24,7 +24,7 @@ constexpr double kContrastiveMargin = 0.5;
 // finds the softmax's denominators, and a second works the tiles out again for the gradient.
 class InfoNce {
  public:
-  InfoNce(const EmbeddingSettings& settings, Batch batch, SimilarityTile& tile)
+  InfoNce(const EmbeddingSettings& settings, ExampleBatch batch, SimilarityTile& tile)
       : settings_(settings),
         tile_(tile),
         anchors_(texts_at(batch, 0)),
@@ -158,7 +158,8 @@ class InfoNce {
   std::array<Softmax, kSimilarityBlock> softmax_{};  // Of the present block.
 };
 
-double info_nce(const EmbeddingSettings& settings, Batch batch, SimilarityTile& tile, std::optional<double> weight) {
+double info_nce(const EmbeddingSettings& settings, ExampleBatch batch, SimilarityTile& tile,
+                std::optional<double> weight) {
   const auto count = static_cast<double>(batch.size());
   if (weight) *weight /= count;
   // Without in-batch negatives, each example is a batch of its own.
@@ -178,7 +179,7 @@ struct HardPairs {
   double unlike_below;
 };
 
-HardPairs find_hard_pairs(Batch batch, std::span<const double> distances) {
+HardPairs find_hard_pairs(ExampleBatch batch, std::span<const double> distances) {
   struct Group {
     int64_t count = 0;
     double sum = 0;
@@ -221,7 +222,7 @@ PairTerm pair_term(EmbeddingLoss kind, double distance, double label, double pai
   return {pull * distance * distance + push * shortfall * shortfall, 2 * (pull * distance - push * shortfall)};
 }
 
-double pair_loss(EmbeddingLoss kind, Batch batch, SimilarityTile& tile, std::optional<double> weight) {
+double pair_loss(EmbeddingLoss kind, ExampleBatch batch, SimilarityTile& tile, std::optional<double> weight) {
   const std::vector<int64_t> anchors = texts_at(batch, 0);
   const std::vector<int64_t> partners = texts_at(batch, 1);
   const auto for_each_block = [&](const auto& action) {
@@ -255,8 +256,8 @@ double pair_loss(EmbeddingLoss kind, Batch batch, SimilarityTile& tile, std::opt
 
 }  // namespace
 
-double embedding_loss(const EmbeddingSettings& settings, Batch batch, const Tensor& pooled, const Tensor& d_pooled,
-                      double weight) {
+double embedding_loss(const EmbeddingSettings& settings, ExampleBatch batch, const Tensor& pooled,
+                      const Tensor& d_pooled, double weight) {
   SHARDFIT_ASSERT(!batch.empty());
   const int64_t texts = count_texts(batch);
   const int64_t hidden = pooled.size(1);

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 using Ids = std::vector<int32_t>;
 
 constexpr const char* kPlainTokenizer = "plain_tokenizer";
-constexpr int64_t kMostTokens = 1 << 30;
+constexpr int64_t kLongestText = 1 << 30;
 
 // They differ at both ends.
 constexpr std::array<std::string_view, 2> kProbes = {"what is a shard", "Every rank holds 1"};
@@ -151,7 +151,7 @@ std::optional<ConfigFile> read_record(const Path& folder) {
 void write_embedding_files(const SideFileSources& sources, const Tokenizer& tokenizer, const Path& folder) {
   const DataSettings& data = sources.job.data;
   const ModelSpec& spec = sources.model.spec;
-  const RowEncoder encoder(data, tokenizer, facts_of(sources.job, spec), kMostTokens);
+  const RowEncoder encoder(data, tokenizer, facts_of(sources.job, spec), kLongestText);
   const std::optional<Wrapping> wrapping = find_wrapping(encoder, tokenizer);
   const Framing& own = tokenizer.framing();
   const bool as_it_is = wrapping && wrapping->leading == own.leading && wrapping->trailing == own.trailing;
@@ -186,7 +186,7 @@ void apply_embedding_record(const Path& folder, DataSettings& settings) {
     settings.enable_thinking &= record->flag("enable_thinking", true);
   }
   if (!settings.default_system && record->has("system")) settings.default_system = record->text("system", "");
-  if (settings.cutoff_len == 0) settings.cutoff_len = record->integer("max_length", 0, kMostTokens, 0);
+  if (settings.cutoff_len == 0) settings.cutoff_len = record->integer("max_length", 0, kLongestText, 0);
 }
 
 Path plain_tokenizer_folder(const Path& folder) {

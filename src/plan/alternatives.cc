@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kShortestCutoff = 64;  // Also the step between the cutoffs that are tried.
 constexpr int kCardsOfFullNode = 8;
-constexpr int kMostRanks = 4096;
+constexpr int kMostSuggestedRanks = 4096;
 constexpr Bytes kLargestSize = gib(int64_t{1} << 16);
 
 // The job with some settings changed.
@@ -196,7 +196,7 @@ std::optional<Variant> more_gpus(const Variant& variant) {
       if (Variant more = redescribed(gpus, resources.nodes, "--gpus " + gpus); more.fits()) return more;
     }
   }
-  return least_change(kMostRanks / cards - resources.nodes, [&](int64_t added) {
+  return least_change(kMostSuggestedRanks / cards - resources.nodes, [&](int64_t added) {
     const int nodes = resources.nodes + static_cast<int>(added);
     return redescribed(resources.gpus, nodes, fmt::format("--nodes {}", nodes));
   });

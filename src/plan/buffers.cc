@@ -10,7 +10,6 @@
 namespace shardfit {
 namespace {
 
-constexpr Bytes kFloat = size_of(DType::kFloat32);
 constexpr Bytes kIndex{4};
 constexpr Bytes kDouble{8};
 
@@ -48,12 +47,12 @@ class Lister {
   }
 
   void state() {
-    spread("masters", Category::kWeights, Lifetime::kRun, rank_.masters, kFloat);
+    spread("masters", Category::kWeights, Lifetime::kRun, rank_.masters, kFloatSize);
     spread("replica", Category::kWeights, Lifetime::kRun, rank_.replica, element_);
     spread("frozen", Category::kWeights, Lifetime::kRun, rank_.frozen, size_of(placement_.frozen));
     spread("gradients", Category::kGradients, Lifetime::kStep, rank_.gradients, size_of(placement_.gradient));
-    spread("first_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloat);
-    spread("second_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloat);
+    spread("first_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloatSize);
+    spread("second_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloatSize);
   }
 
   void communication() {
@@ -73,18 +72,19 @@ class Lister {
     if (placement_.frozen_shards() > 1 || placement_.frozen != placement_.compute || rank_.frozen.offloaded()) {
       transfer("frozen_ring", Tier::kDevice, element_ * layout_.frozen.largest * kRingSlots);
     }
-    if (!gradients_in_place) transfer("gradient_ring", Tier::kDevice, kFloat * group * kRingSlots);
+    if (!gradients_in_place) transfer("gradient_ring", Tier::kDevice, kFloatSize * group * kRingSlots);
     if (inputs_.kind == DeviceKind::kCpu && placement_.ranks > 1) {
-      transfer("received_shard", Tier::kDevice, kFloat * (group / placement_.ranks));
+      transfer("received_shard", Tier::kDevice, kFloatSize * (group / placement_.ranks));
     }
     if (rank_.streamed_update) {  // A slot holds a chunk of the masters, of both moments and of the gradients.
-      transfer("update_ring", Tier::kDevice, kFloat * (4 * streamed_chunk(inputs_.kind, rank_)) * kUpdateSlots);
+      transfer("update_ring", Tier::kDevice, kFloatSize * (4 * streamed_chunk(inputs_.kind, rank_)) * kUpdateSlots);
     }
 
     // Loading and saving pass through the staging slots too. A slot is large enough to reach its link's full rate.
     const bool disk = rank_.disk_inputs > 0 || std::ranges::any_of(rank_.state(), [](Spread s) { return s.disk > 0; });
     const Bytes slot = inputs_.kind == DeviceKind::kCuda ? mib(16) : disk ? mib(4) : mib(1);
-    transfer("staging", Tier::kHost, std::min(slot, kFloat * std::max(group, layout_.frozen.largest)) * kStagingSlots);
+    transfer("staging", Tier::kHost,
+             std::min(slot, kFloatSize * std::max(group, layout_.frozen.largest)) * kStagingSlots);
 
     const Bytes sums = kDouble * (kSumsPerRank * placement_.ranks);
     transfer("sums", Tier::kDevice, sums);
@@ -108,7 +108,7 @@ class Lister {
     const int64_t saved = saved_tokens();
     activation("saved_qkv", Lifetime::kSweep, element_ * (saved * spec_.qkv_width()));
     activation("saved_attention", Lifetime::kSweep, element_ * (saved * spec_.attention_width()));
-    activation("saved_log_sums", Lifetime::kSweep, kFloat * (saved * spec_.heads));
+    activation("saved_log_sums", Lifetime::kSweep, kFloatSize * (saved * spec_.heads));
     activation("saved_residual", Lifetime::kSweep, element_ * (saved * spec_.hidden));
     activation("saved_mlp_in", Lifetime::kSweep, element_ * (saved * spec_.mlp_in_width()));
 
@@ -117,8 +117,8 @@ class Lister {
     activation("mlp_activation", Lifetime::kPass, element_ * (pass * spec_.mlp));
     activation("branch_gradient", Lifetime::kPass, element_ * (pass * std::max(spec_.hidden, spec_.attention_width())));
     activation("rotary_table", Lifetime::kRun,
-               kFloat * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) *
-                         (spec_.window_rotary || spec_.long_rotary ? 2 : 1)));
+               kFloatSize * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) *
+                             (spec_.window_rotary || spec_.long_rotary ? 2 : 1)));
 
     // Also two for each target, and the bounds of rows and passes. The host fills one copy while the other is uploaded.
     const Bytes indices = aligned(kIndex * (kIndicesPerToken * limits.tokens + 2 * limits.targets + 2 * limits.rows));
@@ -152,16 +152,16 @@ class Lister {
     const int64_t targets = placement_.limits.targets;
     activation("head_input", Lifetime::kSweep, element_ * (targets * spec_.hidden));
     activation("head_normed", Lifetime::kSweep, element_ * (targets * spec_.hidden));
-    activation("head_gradient", Lifetime::kSweep, kFloat * (targets * spec_.hidden));
+    activation("head_gradient", Lifetime::kSweep, kFloatSize * (targets * spec_.hidden));
     if (!spec_.has_output) {
-      const Bytes vector = kFloat * spec_.hidden;
+      const Bytes vector = kFloatSize * spec_.hidden;
       add("vectors", Category::kCommunication, Tier::kDevice, Lifetime::kSweep, vector * targets * placement_.ranks);
       add("vectors", Category::kActivations, Tier::kHost, Lifetime::kStep, vector * inputs_.vectors.all);
       add("vector_gradients", Category::kActivations, Tier::kHost, Lifetime::kStep,
           vector * inputs_.vectors.with_gradient);
       return;
     }
-    activation("target_sums", Lifetime::kSweep, kFloat * (2 * targets));
+    activation("target_sums", Lifetime::kSweep, kFloatSize * (2 * targets));
     const int64_t chunk =
         rank_.kept_tiles < layout_.output_tiles ? std::min(targets, placement_.limits.pass_tokens) : 0;
     activation("logits", Lifetime::kSweep, element_ * ((rank_.kept_tiles * targets + chunk) * layout_.tiles[0].ids));

@@ -9,8 +9,6 @@
 namespace shardfit {
 namespace {
 
-constexpr Bytes kFloat = size_of(DType::kFloat32);
-
 // The offloaded share of the state may jump by one part in this many.
 constexpr int64_t kJumpParts = 200;
 
@@ -24,9 +22,9 @@ struct StateArray {
 
 // In the order in which they spill.
 std::array<StateArray, 5> state_arrays(const Placement& placement) {
-  return {{{&RankPlacement::moments, kFloat * 2},
+  return {{{&RankPlacement::moments, kFloatSize * 2},
            {&RankPlacement::gradients, size_of(placement.gradient)},
-           {&RankPlacement::masters, kFloat},
+           {&RankPlacement::masters, kFloatSize},
            {&RankPlacement::replica, size_of(placement.compute)},
            {&RankPlacement::frozen, size_of(placement.frozen)}}};
 }

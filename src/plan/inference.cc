@@ -9,7 +9,6 @@
 namespace shardfit {
 namespace {
 
-constexpr Bytes kFloat = size_of(DType::kFloat32);
 constexpr int64_t kPassTokens = 512;  // A prompt goes through in pieces. Longer ones would multiply no faster.
 constexpr int64_t kScoreElements = int64_t{4} << 20;  // Attention takes as many queries at a time as fit these.
 constexpr Bytes kLoadingChunk = mib(2);
@@ -56,11 +55,11 @@ std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const Inf
   add("key_value_cache", Category::kActivations, Tier::kDevice, Lifetime::kRun,
       element * (2 * keys * spec.layers * sequences));
   scratch("residuals", element * (2 * pass * spec.hidden));
-  scratch("attention_queries", kFloat * (pass * spec.attention_width()));
-  scratch("attention_scores", kFloat * scores);
-  if (compute != DType::kFloat32) scratch("attention_widened", kFloat * (2 * keys));
-  scratch("next_logits", kFloat * (sequences * spec.vocabulary));
-  add("next_logits", Category::kActivations, Tier::kHost, Lifetime::kPass, kFloat * (sequences * spec.vocabulary));
+  scratch("attention_queries", kFloatSize * (pass * spec.attention_width()));
+  scratch("attention_scores", kFloatSize * scores);
+  if (compute != DType::kFloat32) scratch("attention_widened", kFloatSize * (2 * keys));
+  scratch("next_logits", kFloatSize * (sequences * spec.vocabulary));
+  add("next_logits", Category::kActivations, Tier::kHost, Lifetime::kPass, kFloatSize * (sequences * spec.vocabulary));
   add("staging", Category::kCommunication, Tier::kHost, Lifetime::kLayer, kLoadingChunk * 2);
   add("attention_masks", Category::kReserve, Tier::kDevice, Lifetime::kPass, Bytes{2} * (scores / spec.heads));
   add("tokenizer_and_sampler", Category::kReserve, Tier::kHost, Lifetime::kRun,
@@ -69,13 +68,13 @@ std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const Inf
 }
 
 // What a tier needs and has. Pooled RAM is one tier.
-struct Demand {
+struct InferenceDemand {
   Bytes needed;
   Bytes available;
   std::string where;
 };
 
-std::vector<Demand> demands_of(const InferencePlan& plan) {
+std::vector<InferenceDemand> demands_of(const InferencePlan& plan) {
   const RankHardware& rank = plan.hardware.ranks.front();
   const NodeHardware& node = plan.hardware.nodes.front();
   const Bytes device = total(plan.buffers, Tier::kDevice);
@@ -84,7 +83,7 @@ std::vector<Demand> demands_of(const InferencePlan& plan) {
   return {{device, rank.budget, "on the " + rank.name}, {host, node.host.value_or(host), "of host memory"}};
 }
 
-bool is_met(const Demand& demand) { return demand.needed <= demand.available; }
+bool is_met(const InferenceDemand& demand) { return demand.needed <= demand.available; }
 
 }  // namespace
 
@@ -115,7 +114,7 @@ InferencePlan plan_inference(const ModelSpec& spec, const Tuning& tuning, const 
 
 std::string describe_shortfall(const InferencePlan& plan) {
   std::vector<std::string> parts;
-  for (const Demand& demand : demands_of(plan)) {
+  for (const InferenceDemand& demand : demands_of(plan)) {
     if (is_met(demand)) continue;
     parts.push_back(fmt::format("{} {}, where {} may be used", format_bytes(demand.needed), demand.where,
                                 format_bytes(demand.available)));

@@ -8,6 +8,8 @@
 
 namespace shardfit {
 
+constexpr Bytes kFloatSize = size_of(DType::kFloat32);
+
 // A flat array over the tiers: its first `device` elements, then `host`, then `disk`. Multiples of kBlockElements.
 struct Spread {
   int64_t device = 0;

@@ -20,8 +20,6 @@ constexpr Bytes kCudaSlack = mib(384);  // Blocks that the caching allocator has
 constexpr Bytes kNccl = mib(768);
 constexpr Bytes kCudaHostRuntime = gib(2);
 
-constexpr Bytes kFloat = size_of(DType::kFloat32);
-
 AttentionLoad attention_load(const BufferInputs& inputs, const Placement& placement) {
   const ModelSpec& spec = inputs.spec;
   return {.compute = placement.compute,
@@ -58,7 +56,8 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, std::
   add("fragmentation", Tier::kDevice, Lifetime::kRun, kCudaSlack);
   if (placement.ranks > 1) add("nccl", Tier::kDevice, Lifetime::kRun, kNccl);
   // The allocator keeps a pool for each stream, and two streams run portable ops: compute and reduce.
-  add("op_temporaries", Tier::kDevice, Lifetime::kPass, kFloat * (2 * kPortableTemporaries * kPortableSliceElements));
+  add("op_temporaries", Tier::kDevice, Lifetime::kPass,
+      kFloatSize * (2 * kPortableTemporaries * kPortableSliceElements));
   const AttentionKernel kernel =
       cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);
   add("attention_temporaries", Tier::kDevice, Lifetime::kPass, cuda_attention_temporaries(kernel, load));

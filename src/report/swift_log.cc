@@ -26,7 +26,7 @@ std::string duration_text(double seconds) {
 
 double in_gib(Bytes size) { return std::round(size.count / 0x1p30 * 100) / 100; }
 
-json line_of(json record, int64_t total_steps) {
+json swift_line_of(json record, int64_t total_steps) {
   record["global_step/max_steps"] = fmt::format("{}/{}", record.at("step").get<int64_t>(), total_steps);
   record.erase("step");
   return record;
@@ -42,7 +42,7 @@ SwiftLog::SwiftLog(const OutputSettings& output, int64_t total_steps, const Path
 }
 
 void SwiftLog::add(const json& record, const Progress& progress, Bytes memory) {
-  json line = line_of(record, total_steps_);
+  json line = swift_line_of(record, total_steps_);
   line["elapsed_time"] = duration_text(progress.elapsed_seconds());
   line["remaining_time"] = duration_text(progress.remaining_seconds());
   line["memory(GiB)"] = in_gib(memory);
@@ -50,7 +50,7 @@ void SwiftLog::add(const json& record, const Progress& progress, Bytes memory) {
   lines_.append(json_text(line));
 }
 
-void SwiftLog::restore(const json& record) { lines_.restore(record, json_text(line_of(record, total_steps_))); }
+void SwiftLog::restore(const json& record) { lines_.restore(record, json_text(swift_line_of(record, total_steps_))); }
 
 void SwiftLog::copy_to(const Path& checkpoint) const {
   for (const Path& file : {dir_ / kArgumentsFile, lines_.path()}) {

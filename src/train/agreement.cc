@@ -17,7 +17,7 @@ namespace {
 using nlohmann::json;
 
 constexpr Bytes kSampled{4096};  // Of each weight. Enough to tell a model from its tuned descendant.
-constexpr std::size_t kMostNamed = 3;
+constexpr std::size_t kMostDifferences = 3;
 
 template <class Value>
 json or_null(const std::optional<Value>& value) {
@@ -158,9 +158,9 @@ void check_same_job(const std::string& own, int rank, const std::string& of_rank
     if (differences.empty() ||
         (part.key == std::string_view("files") && here.at("rows") == there.value("rows", json())))
       continue;
-    if (differences.size() > kMostNamed) {
-      const std::size_t more = differences.size() - kMostNamed;
-      differences.resize(kMostNamed);
+    if (differences.size() > kMostDifferences) {
+      const std::size_t more = differences.size() - kMostDifferences;
+      differences.resize(kMostDifferences);
       differences.push_back(fmt::format("and {} more", more));
     }
     throw UserError(

@@ -342,7 +342,7 @@ def test_a_lasting_infinite_gradient_is_traced_to_its_tensor_and_rank(make_job):
 
 def test_a_step_that_is_not_finite_prunes_no_checkpoint(make_job):
     job = make_job(max_steps=9, save_strategy="steps", save_steps=1, save_total_limit=1)
-    stopped(job, env={"SHARDFIT_INFINITE_GRADIENT": f"{POISONED},0,3,9"})
+    assert job.train(env={"SHARDFIT_INFINITE_GRADIENT": f"{POISONED},0,3,9"}, check=False).returncode == 1
     assert (job.output / "checkpoint-2").is_dir() and not (job.output / "checkpoint-1").exists()
 
 

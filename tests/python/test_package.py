@@ -92,10 +92,10 @@ def test_a_plan_is_the_commands(make_job):
 
 def test_a_job_that_does_not_fit_has_a_plan_but_no_run(make_job):
     job = make_job()
-    plan = package.plan(job.file, device="cpu", device_memory=["1MiB"])
+    plan = package.plan(job.file, device="cpu", device_memory=["1MiB"], host_memory="1GiB")
     assert not plan.fits and plan.shortfalls
     with pytest.raises(package.DoesNotFitError, match="does not fit") as caught:
-        package.train(job.file, device="cpu", device_memory="1MiB", quiet=True)
+        package.train(job.file, device="cpu", device_memory="1MiB", host_memory="1GiB", quiet=True)
     assert str(plan) in caught.value.output
 
 

@@ -61,7 +61,7 @@ def test_a_sweep_of_several_passes_gives_the_plain_result(make_job, ranks, place
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_rank_that_never_gets_a_row_still_does_its_share(make_job, stage):
-    job = make_job(ranks=3, stage=stage, max_samples=2, max_steps=3)
+    job = make_job(ranks=3, stage=stage, max_samples=1, max_steps=2)  # Ranks take turns, so one is left over.
     job.train()
     job.assert_matches_oracle()
     assert 0 in job.read("train_results.json")["rank_tokens"]

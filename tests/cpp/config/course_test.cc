@@ -9,7 +9,7 @@ using From = ResumeSettings::From;
 
 const std::string kEvaluated = "val_size: 0.1\neval_strategy: steps\neval_steps: 5\n";
 
-Job sft(const std::string& flags) {
+Job swift_job(const std::string& flags) {
   return load_job(split_list("--model org/name --dataset a.jsonl " + flags, ' '), Purpose::kTrain, eight_ranks,
                   Dialect::kSwift);
 }
@@ -28,11 +28,11 @@ TEST_F(JobTest, LlamaFactoryResumesUnlessItMayOverwrite) {
 }
 
 TEST(Swift, ResumesOnlyWhenTold) {
-  EXPECT_EQ(sft("--add_version false").resume.from, From::kNowhere);
-  EXPECT_EQ(sft("--add_version false --resume_from_checkpoint true").resume.from, From::kLatest);
-  EXPECT_THAT(refusal([] { sft("--resume_from_checkpoint true"); }), HasSubstr("--add_version false"));
-  EXPECT_TRUE(sft("--resume_from_checkpoint c --resume_only_model true").resume.only_model);
-  EXPECT_THAT(sft("--resume_only_model true").notes, ElementsAre(HasSubstr("no effect: resume_only_model")));
+  EXPECT_EQ(swift_job("--add_version false").resume.from, From::kNowhere);
+  EXPECT_EQ(swift_job("--add_version false --resume_from_checkpoint true").resume.from, From::kLatest);
+  EXPECT_THAT(refusal([] { swift_job("--resume_from_checkpoint true"); }), HasSubstr("--add_version false"));
+  EXPECT_TRUE(swift_job("--resume_from_checkpoint c --resume_only_model true").resume.only_model);
+  EXPECT_THAT(swift_job("--resume_only_model true").notes, ElementsAre(HasSubstr("no effect: resume_only_model")));
 }
 
 TEST_F(JobTest, TheBestModelFollowsAMetricThatIsMeasured) {
@@ -49,11 +49,11 @@ TEST_F(JobTest, TheBestModelFollowsAMetricThatIsMeasured) {
 }
 
 TEST(Swift, TracksTheBestCheckpointAndCountsPatienceInCheckpoints) {
-  EXPECT_EQ(sft("").output.best_metric, "");
-  EXPECT_EQ(sft("--val_dataset v").output.best_metric, "loss");
-  EXPECT_EQ(sft("--val_dataset v --early_stop_interval 2").output.early_stopping_patience, 2);
-  EXPECT_EQ(sft("--val_dataset v --early_stop_interval 2 --eval_steps 100").output.early_stopping_patience, 10);
-  EXPECT_TRUE(sft("--val_dataset v --task_type embedding --metric_for_best_model mrr").output.greater_is_better);
+  EXPECT_EQ(swift_job("").output.best_metric, "");
+  EXPECT_EQ(swift_job("--val_dataset v").output.best_metric, "loss");
+  EXPECT_EQ(swift_job("--val_dataset v --early_stop_interval 2").output.early_stopping_patience, 2);
+  EXPECT_EQ(swift_job("--val_dataset v --early_stop_interval 2 --eval_steps 100").output.early_stopping_patience, 10);
+  EXPECT_TRUE(swift_job("--val_dataset v --task_type embedding --metric_for_best_model mrr").output.greater_is_better);
 }
 
 TEST_F(JobTest, AJobMayOnlyPredict) {
@@ -71,7 +71,7 @@ TEST_F(JobTest, AJobMayOnlyPredict) {
   EXPECT_THAT(refused("do_predict: true\nval_size: 1\nstage: pt"), HasSubstr("conversations"));
   EXPECT_THAT(load("temperature: 0.5").notes, ElementsAre("These keys have no effect: temperature."));
 
-  const GenerationSettings swift = sft("--predict_with_generate true --val_dataset v").generation;
+  const GenerationSettings swift = swift_job("--predict_with_generate true --val_dataset v").generation;
   EXPECT_EQ(swift.temperature, 0);
   EXPECT_EQ(swift.max_new_tokens, 64);
   EXPECT_EQ(swift.top_p, std::nullopt);
@@ -88,7 +88,7 @@ TEST_F(JobTest, ReportsAndRestartsAreRead) {
   EXPECT_EQ(job.resources.silence_seconds, 7);
   EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("nothing is written to wandb.")));
   EXPECT_FALSE(load("").output.tensorboard);
-  EXPECT_TRUE(sft("").output.tensorboard);
+  EXPECT_TRUE(swift_job("").output.tensorboard);
 }
 
 TEST_F(JobTest, TheLossScaleIsDeepSpeedsOrElseTheTrainers) {
@@ -99,7 +99,7 @@ TEST_F(JobTest, TheLossScaleIsDeepSpeedsOrElseTheTrainers) {
             std::tuple(0, 12, 50, 3, 1e-10));
   EXPECT_TRUE(scale.consecutive_hysteresis);
   EXPECT_THAT(load("bf16: true", {block}).notes, ElementsAre(HasSubstr("no effect: loss_scale, initial_scale_power")));
-  EXPECT_EQ(sft(R"(--torch_dtype float16 --deepspeed {"fp16":{"loss_scale":128}})").loss_scale.fixed, 128);
+  EXPECT_EQ(swift_job(R"(--torch_dtype float16 --deepspeed {"fp16":{"loss_scale":128}})").loss_scale.fixed, 128);
 
   const auto pace = [](const Job& job) { return std::pair(job.loss_scale.window, job.loss_scale.hysteresis); };
   EXPECT_EQ(pace(load("fp16: true\ndeepspeed: zero2")), std::pair(1000L, 2L));

@@ -55,7 +55,7 @@ std::string two_views() {
   return archive(dictionary(item("all", 0, pair(2, 5), pair(5, 1)) + item("part", 3, pair(1, 4), pair(99, 1))));
 }
 
-std::string verdict(const std::string& content) {
+std::string pickle_verdict(const std::string& content) {
   const TempDir dir;
   return refusal([&] { read_weight_file(dir.write("weights.bin", content)); });
 }
@@ -90,7 +90,7 @@ TEST(TorchFile, WhatCannotBeReadInPlaceIsRefusedWithTheCause) {
            {archive(dictionary(item("a", 0, pair(int64_t{1} << 62, 4), pair(0, 0)))), "lacks a valid"},
            {archive(dictionary(text(std::string(kMaxPickleText + 1, 'a')))), "overlong"},
            {archive(std::string(kMaxPickleValues + 1, 'N') + "."), "too many values"}}) {
-    EXPECT_THAT(verdict(content), AllOf(HasSubstr("weights.bin: "), HasSubstr(words)));
+    EXPECT_THAT(pickle_verdict(content), AllOf(HasSubstr("weights.bin: "), HasSubstr(words)));
   }
 }
 
