@@ -1,9 +1,9 @@
 """Runs clang-tidy in parallel on the C++ in fuzz/, src/ and tests/cpp/, and remembers what passed.
 
-A file takes a few seconds. A pass is therefore recorded in ~/.cache/shardfit/tidy under a hash of the
-tool's version, its settings, the flags, the source and the project headers that it includes. The checkout's path is no
-part of the hash, so a fresh clone starts warm. Library headers are no part of it either: after upgrading a library,
-delete that folder.
+It checks the units that the build compiles, which are mostly whole folders. Each takes seconds. A pass is therefore
+recorded in ~/.cache/shardfit/tidy under a hash of the tool's version, its settings, the flags, the source and the
+project headers that it includes. The checkout's path is no part of the hash, so a fresh clone starts warm. Library
+headers are no part of it either: after upgrading a library, delete that folder.
 """
 
 import argparse
@@ -37,13 +37,8 @@ def parsing_flags(command: str) -> list[str]:
 
 
 def read_flags(build: Path) -> dict[Path, list[str]]:
-    """The files of a unity build are checked one by one, which also shows that each compiles on its own."""
-    flags: dict[Path, list[str]] = {}
-    for entry in json.loads((build / "compile_commands.json").read_text()):
-        unit = Path(entry["file"])
-        names = INCLUDE.findall(unit.read_bytes()) if unit.parent.name == "Unity" else [bytes(unit)]
-        flags |= {Path(name.decode()).resolve(): parsing_flags(entry["command"]) for name in names}
-    return flags
+    entries = json.loads((build / "compile_commands.json").read_text())
+    return {Path(entry["file"]).resolve(): parsing_flags(entry["command"]) for entry in entries}
 
 
 def project_files(source: Path) -> list[Path]:
@@ -62,7 +57,7 @@ def fingerprint(source: Path, flags: list[str], version: str) -> str:
     settings = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
     digest = hashlib.sha256(json.dumps([version, flags]).replace(str(ROOT), "").encode())
     for file in [*filter(Path.exists, settings), *project_files(source)]:
-        content = file.read_bytes()
+        content = file.read_bytes().replace(bytes(ROOT), b"")
         digest.update(f"\0{file.relative_to(ROOT)}\0{len(content)}\0".encode() + content)
     return digest.hexdigest()
 
@@ -89,17 +84,18 @@ def main() -> int:
     everything = sorted(source for folder in ("fuzz", "src", "tests/cpp") for source in ROOT.glob(f"{folder}/**/*.cc"))
     sources = [source.resolve() for source in arguments.sources or everything]
     flags = read_flags(ROOT / "build")
+    unit_of = {file: unit for unit in flags for file in project_files(unit)}
     for source in sources:
-        if source not in flags:
+        if source not in unit_of:
             print(f"note: {source} is not part of this build, so it is not checked", file=sys.stderr)
-    sources = [source for source in sources if source in flags]
+    units = sorted({unit_of[source] for source in sources if source in unit_of})
 
     banner = subprocess.run([TIDY, "--version"], capture_output=True, text=True, check=True).stdout
     version = "".join(line for line in banner.splitlines() if "version" in line)  # Other lines name the processor.
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        passes = list(pool.map(lambda source: check(source, flags[source], version), sources))
-    print(f"clang-tidy: {sum(passes)} of {len(passes)} files are clean")
+        passes = list(pool.map(lambda unit: check(unit, flags[unit], version), units))
+    print(f"clang-tidy: {sum(passes)} of {len(passes)} units are clean")
     return 0 if all(passes) else 1
 
 
