@@ -8,26 +8,14 @@ Nothing is run or measured: every figure is from `shardfit plan --json`. Each GP
 
 import argparse
 import json
-import os
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
-PROGRAM = Path(os.environ.get("SHARDFIT_PROGRAM", Path(__file__).resolve().parents[1] / "build/shardfit"))
+from measuring import PROGRAM, ROOT
+
 NODES = (1, 2, 4, 8, 16, 32, 64, 128)
-LLAMA_70B = {
-    "model_type": "llama",
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": False,
-}
 ZERO = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
 HEADINGS = (
     "GPUs",
@@ -43,7 +31,7 @@ HEADINGS = (
 
 def plan(options: argparse.Namespace, folder: Path, nodes: int, rows: int) -> dict[str, Any]:
     keys = {
-        "model_name_or_path": options.model or folder,
+        "model_name_or_path": options.model,
         "deepspeed": folder / "zero.json",
         "finetuning_type": "full",
         "bf16": "true",
@@ -89,7 +77,7 @@ def verdict(plans: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="a folder with a config.json, or a Hugging Face id")
+    parser.add_argument("--model", default=ROOT / "examples/llama70b", help="a model's folder, or a Hugging Face id")
     parser.add_argument("--gpus", default="8xH200", help="one node's cards")
     parser.add_argument("--length", type=int, default=4096, help="tokens in a row")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4], help="rows for each GPU in a step")
@@ -97,7 +85,6 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(LLAMA_70B))
         (folder / "zero.json").write_text(json.dumps(ZERO))
         for rows in options.rows:
             plans = [plan(options, folder, nodes, rows) for nodes in NODES]

@@ -60,6 +60,12 @@ double peak_flops(const Plan& plan) {
   return sum;
 }
 
+bool peak_is_known(const Plan& plan) {
+  return std::ranges::all_of(plan.hardware.ranks, [](const RankHardware& rank) {
+    return rank.rates.measured || rank.rates.fp32_peak_flops > 0;
+  });
+}
+
 Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware,
                const Tuning& tuning, const std::optional<Placement>& earlier) {
   const int ranks = static_cast<int>(hardware.ranks.size());

@@ -73,6 +73,9 @@ struct Plan {
 // The FLOP per second of all ranks together, in the plan's compute type, that a run's "share of peak" is a share of.
 double peak_flops(const Plan& plan);
 
+// False if that rate is only assumed for some rank: it is neither a card's published one, nor measured by `doctor`.
+bool peak_is_known(const Plan& plan);
+
 // Deterministic, so every rank can make the same plan for itself.
 // `earlier` is a checkpoint's placement. Its stage, gradient type and limits fix the order of the arithmetic, and are
 // kept if they still suit the job and the memory.

@@ -58,7 +58,8 @@ struct RunTotals {
   std::vector<Bytes> measured_peaks;
   std::optional<EvaluationRecord> final_evaluation;
   std::vector<PhaseSeconds> phases;     // Empty if they were not measured.
-  std::optional<double> share_of_peak;  // The steps' FLOP per second over the devices' GEMM rate, from 0 to 1.
+  std::optional<double> share_of_peak;  // The steps' FLOP per second over the devices' GEMM rate.
+  bool peak_is_assumed = false;         // The share may then exceed 1.
   std::string stopped_early;            // Why, as a clause: "it got SIGTERM". Empty if the last step was reached.
 };
 

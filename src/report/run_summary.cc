@@ -155,7 +155,8 @@ void print_outcome(const RunOutcome& outcome, const RunTotals& totals, int64_t f
 void print_resources(const RunTotals& totals) {
   print_phases(totals);
   if (totals.share_of_peak) {
-    log_line(fmt::format("Arithmetic: {:.1f}% of the peak rate of matrix products", 100 * *totals.share_of_peak));
+    log_line(fmt::format("Arithmetic: {:.1f}% of the peak rate of matrix products{}", 100 * *totals.share_of_peak,
+                         totals.peak_is_assumed ? ", as assumed: `shardfit doctor` measures it" : ""));
   }
   print_work(totals.rank_tokens, totals.rank_busy_seconds, totals.seconds);
   print_memory(totals.planned_peaks, totals.measured_peaks);

@@ -321,6 +321,7 @@ RunOutcome Trainer::finish_log() {
     totals_.phases.push_back({forward, backward, update, for_ranks, for_copies});
   }
   if (totals_.seconds > 0) totals_.share_of_peak = flops_ / (totals_.seconds * peak_flops(plan_));
+  totals_.peak_is_assumed = !peak_is_known(plan_);
   return log_ ? log_->finish(totals_) : RunOutcome();
 }
 
