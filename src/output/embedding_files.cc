@@ -50,8 +50,8 @@ std::optional<Wrapping> find_wrapping(const RowEncoder& encoder, const Tokenizer
   const auto text_end = std::mismatch(first.rbegin(), first.rend(), second.rbegin(), second.rend()).first.base();
   const Ids trailing(text_end, first.end());
   const std::string opening = tokenizer.decode(std::span(first.begin(), text_end));
-  const Wrapping by_prompt{{}, opening.substr(0, opening.rfind(kProbes[0])), trailing};
-  const Wrapping by_ids{{first.begin(), std::ranges::mismatch(first, second).in1}, "", trailing};
+  Wrapping by_prompt{{}, opening.substr(0, opening.rfind(kProbes[0])), trailing};
+  Wrapping by_ids{{first.begin(), std::ranges::mismatch(first, second).in1}, "", trailing};
   if (!by_prompt.prompt.ends_with(' ') && works(by_ids)) return by_ids;
   if (works(by_prompt)) return by_prompt;
   return works(by_ids) ? std::optional(by_ids) : std::nullopt;

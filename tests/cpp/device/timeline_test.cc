@@ -103,6 +103,7 @@ TEST_F(Timelines, RanksThatWriteAtOnceLeaveOneWholeTrace) {
   }
   {
     std::vector<std::jthread> threads;
+    threads.reserve(ranks.size());
     for (Timeline& rank : ranks) {
       threads.emplace_back([&] {
         for (int step = 1; step <= kSteps; ++step) {

@@ -25,7 +25,7 @@ std::vector<Outcome> observe(Roster& roster, const std::vector<std::optional<Pul
   std::vector<Outcome> outcomes;
   for (int second = 1; second <= seconds; ++second) {
     for (int rank = 0; rank < std::ssize(pulses); ++rank) {
-      if (pulses[rank]) roster.hear(rank, *pulses[rank]);
+      if (const auto& pulse = pulses[rank]) roster.hear(rank, *pulse);
     }
     const auto finding = roster.advance(1s);
     if (finding) outcomes.push_back({second, finding->kind, finding->rank});

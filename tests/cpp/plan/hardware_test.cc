@@ -75,6 +75,7 @@ TEST(GpuProbe, ReadsFreeMemoryInAChildProcess) {
   EXPECT_THAT(probe_gpus(library, library).problem, HasSubstr("no NVIDIA driver"));
 
   const std::string command = "cc -shared -fPIC -o " + library + " " + dir.write("driver.c", kMockDriver).string();
+  // NOLINTNEXTLINE(bugprone-command-processor): the test made both paths.
   if (std::system(command.c_str()) != 0) GTEST_SKIP() << "no C compiler for the mock driver";
   const std::vector<Gpu> found = probe_gpus(library, library).gpus;
   ASSERT_EQ(found.size(), 2);
