@@ -124,6 +124,7 @@ void settle_launch(PreparedJob& prepared, const World& world, const ShareText& s
   // A node that only follows another's restart still counts its first attempt.
   const std::vector<std::string> attempts = share(world.attempt);
   const bool restarted = std::ranges::count(attempts, "0") < world.size;
+  if (!restarted && world.rank == 0) forget_earlier_launch(job.output);
   prepared.launch = share(restarted && world.rank == 0 ? recorded_launch(job) : "").front();
   if (resume_own_run(job, prepared.launch)) return;
   prepared.launch = new_launch(job);

@@ -10,6 +10,7 @@
 #include "output/checkpoint_folders.h"
 #include "output/fingerprint.h"
 #include "output/output_folder.h"
+#include "output/output_lock.h"
 
 namespace shardfit {
 namespace {
@@ -89,6 +90,12 @@ void record_launch(const Path& dir, const std::string& launch) { write_file(dir 
 void forget_launch(const Path& dir) {
   std::error_code absent;
   fs::remove(dir / kLaunchFile, absent);
+}
+
+void forget_earlier_launch(const OutputSettings& output) {
+  if (output.add_version || !is_file(output.dir / kLaunchFile)) return;
+  const OutputLock lock(output.dir);
+  forget_launch(output.dir);
 }
 
 std::string recorded_launch(const Job& job) {

@@ -69,11 +69,13 @@ const Card* find_card(std::string_view name) {
   return nullptr;
 }
 
+bool is_of_family(std::string_view driver_name, const Card& card) { return holds_word(driver_name, card.family); }
+
 const Card& nearest_card(std::string_view driver_name, Bytes memory) {
   const auto distance = [&](const Card& card) { return std::max(card.memory - memory, memory - card.memory); };
   const Card* best = nullptr;
   for (const Card& card : known_cards()) {
-    if (holds_word(driver_name, card.family) && (best == nullptr || distance(card) < distance(*best))) best = &card;
+    if (is_of_family(driver_name, card) && (best == nullptr || distance(card) < distance(*best))) best = &card;
   }
   return best != nullptr ? *best : *find_card(memory < gib(36) ? "A10" : "A100-80GB");
 }

@@ -28,6 +28,8 @@ const std::vector<Card>& known_cards();
 // By name or family, in any case; a family such as "A100" means its smallest card. Null if there is none.
 const Card* find_card(std::string_view name);
 
+bool is_of_family(std::string_view driver_name, const Card& card);
+
 // The card whose rates stand for a GPU that its driver calls `driver_name`: of that family if it is known, otherwise a
 // common one of about that size.
 const Card& nearest_card(std::string_view driver_name, Bytes memory);

@@ -163,7 +163,9 @@ Hardware probe_hardware(const Job& job, int local_ranks) {
       RankHardware& card = hardware.ranks[local];
       card.name = gpu.name.substr(gpu.name.starts_with("NVIDIA ") ? 7 : 0);
       card.compute_capability = gpu.compute_capability;
-      card.rates = gpu_rates(nearest_card(gpu.name, gpu.total), threads, local_ranks);
+      const Card& nearest = nearest_card(gpu.name, gpu.total);
+      card.rates = gpu_rates(nearest, threads, local_ranks);
+      if (!is_of_family(gpu.name, nearest)) card.rates.fp32_peak_flops = card.rates.half_peak_flops = 0;
       card.capacity = gpu.free;
       card.taken_by_others = gpu.total - gpu.free;
     }

@@ -170,6 +170,17 @@ def test_a_restart_keeps_its_checkpoints_when_the_job_file_was_edited(make_job):
     assert_undisturbed(job)
 
 
+def test_a_restart_does_not_go_on_with_an_earlier_launch(make_job):
+    job = make_job(**RESTARTED, overwrite_output_dir=True)
+    with start(job, env=SLOWED, launcher=torchrun()) as process:
+        kill_after_a_checkpoint(job, process, 0)
+        finished(process)
+    with start(job, "--device-memory", "1MiB", launcher=torchrun()) as process:
+        assert "does not fit" in finished(process).stderr
+    assert checkpoints(job)
+    assert not (job.output / ".shardfit-launch").exists()
+
+
 @pytest.mark.slow
 def test_torchrun_restarts_two_nodes_whose_counts_of_restarts_differ(make_job):
     """One node's rank is suspended while the other's dies, so that its torchrun sees no failure of its own."""
