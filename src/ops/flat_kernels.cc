@@ -1,4 +1,5 @@
 // The loops over flat arrays, and the choice of instruction set.
+#include <algorithm>
 #include <limits>
 #include <type_traits>
 
@@ -69,6 +70,12 @@ void adamw(float* weights, float* first_moment, float* second_moment, const void
            const AdamFactors& factors) {
   const AdamFactors f = factors;  // A copy, which the stores cannot alias.
   for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
+    // The loop is bound by memory, and the processor does not fetch four streams quite early enough by itself.
+    const int64_t ahead = std::min(i + 128, n - 1);
+    __builtin_prefetch(static_cast<const T*>(gradient) + ahead);
+    __builtin_prefetch(first_moment + ahead);
+    __builtin_prefetch(second_moment + ahead);
+    __builtin_prefetch(weights + ahead);
     const Floats g = hn::Mul(load(static_cast<const T*>(gradient) + i, count), splat(f.gradient_scale));
     Floats m = load(first_moment + i, count);
     Floats v = load(second_moment + i, count);
