@@ -124,7 +124,9 @@ def test_a_swift_job_names_its_version_folder(assets, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("exception", [ZeroDivisionError, KeyboardInterrupt])
-def test_an_exception_stops_the_run_with_a_checkpoint(make_job, exception):
+def test_an_exception_stops_the_run_with_a_checkpoint(make_job, exception, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores SIGINT.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     job = make_job(max_steps=1_000_000)
     before = children()
 
