@@ -9,14 +9,12 @@ Nothing is run or measured: every figure is from `shardfit plan --json`. Each GP
 import argparse
 import json
 import subprocess
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from measuring import PROGRAM, ROOT
 
 NODES = (1, 2, 4, 8, 16, 32, 64, 128)
-ZERO = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
+EXAMPLE = ROOT / "examples/llama70b"
 HEADINGS = (
     "GPUs",
     "Sweeps",
@@ -29,10 +27,10 @@ HEADINGS = (
 )
 
 
-def plan(options: argparse.Namespace, folder: Path, nodes: int, rows: int) -> dict[str, Any]:
+def plan(options: argparse.Namespace, nodes: int, rows: int) -> dict[str, Any]:
     keys = {
         "model_name_or_path": options.model,
-        "deepspeed": folder / "zero.json",
+        "deepspeed": EXAMPLE / "zero3.json",
         "finetuning_type": "full",
         "bf16": "true",
         "cutoff_len": options.length,
@@ -77,21 +75,18 @@ def verdict(plans: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default=ROOT / "examples/llama70b", help="a model's folder, or a Hugging Face id")
+    parser.add_argument("--model", default=EXAMPLE, help="a model's folder, or a Hugging Face id")
     parser.add_argument("--gpus", default="8xH200", help="one node's cards")
     parser.add_argument("--length", type=int, default=4096, help="tokens in a row")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4], help="rows for each GPU in a step")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "zero.json").write_text(json.dumps(ZERO))
-        for rows in options.rows:
-            plans = [plan(options, folder, nodes, rows) for nodes in NODES]
-            print(f"Predicted for nodes of {options.gpus}, with {rows} x {options.length:,} tokens a GPU a step:\n")
-            for line in (HEADINGS, ["---:"] * len(HEADINGS), *map(cells, plans)):
-                print(f"| {' | '.join(line)} |")
-            print(f"\n{verdict(plans)}\n")
+    for rows in options.rows:
+        plans = [plan(options, nodes, rows) for nodes in NODES]
+        print(f"Predicted for nodes of {options.gpus}, with {rows} x {options.length:,} tokens a GPU a step:\n")
+        for line in (HEADINGS, ["---:"] * len(HEADINGS), *map(cells, plans)):
+            print(f"| {' | '.join(line)} |")
+        print(f"\n{verdict(plans)}\n")
 
 
 if __name__ == "__main__":
