@@ -29,8 +29,8 @@ def main() -> int:
     parser.add_argument("--parameters", type=int, default=100_000_000)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
-    # Both libraries read these as they are imported.
-    os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS=str(arguments.threads))
+    # Both libraries read these as they are imported. The last gives them huge pages, which shardfit has.
+    os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS=str(arguments.threads), THP_MEM_ALLOC_ENABLE="1")
     import torch
     from deepspeed.ops.adam import DeepSpeedCPUAdam  # type: ignore[import-not-found]
 

@@ -28,8 +28,9 @@ def measure_rates() -> Rates:
     """Also calibrates the plans that follow."""
     cores = len(os.sched_getaffinity(0))
     doctor = json.loads(output_of([PROGRAM, "doctor", "--device", "cpu", "--nproc", cores, "--json"], ROOT))
+    own = sum(rank["rates"]["fp32_flops"] for rank in doctor["ranks"])
     workers = [subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE) for _ in range(cores)]
-    return Rates(cores * doctor["rates"]["fp32_flops"], sum(float(worker.communicate()[0]) for worker in workers))
+    return Rates(own, sum(float(worker.communicate()[0]) for worker in workers))
 
 
 def blas_rate() -> float:

@@ -134,7 +134,10 @@ def compare(folder: Path, job: str, peer_environment: Path | None, extra: list[s
         memory[1:] = [f"{peer.mib:,}", f"{ours.mib / peer.mib:.0%}"]
     strays = [f"{deviation:.4%}" for deviation in deviations.values()] or ["-", "-"]
     limits = limit_cells(output, ours.seconds, rates)
-    print_row([job, *time, *limits, *memory, *strays], "" if on_curve else "OFF THE CURVE")
+    remarks = [] if on_curve else ["OFF THE CURVE"]
+    if extra:
+        remarks.append(f"shardfit alone had {' '.join(extra)}")
+    print_row([job, *time, *limits, *memory, *strays], "; ".join(remarks))
     return on_curve
 
 
