@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,14 @@ from random_qwen import SHAPES
 HERE = Path(__file__).resolve().parent
 TORCH = Path(torch.__file__).parent
 PARTS = ("ops", "engine", "speed")
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 ENGINE_ROWS = [150, 9, 64, 33, 257, 5]
 ENGINE_STEPS = 4
 # Relative, for the loss and the gradient norm, against fp32 on the CPU.
 TOLERANCES = {"fp32": (2e-5, 2e-4), "bf16": (2e-3, 3e-2), "fp16": (2e-3, 3e-2)}
 ATEN_WAIT = "called a synchronizing CUDA operation"
+NOT_STARTED = "the job does not fit, so it was not started"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Setup:
     ratio: float = 1.0
     ranks: int = 1
     gradients: str = "fp32"
+    accumulation: int = 1
+    placement: str = "exact"  # Or "ample" or "tight": the planner's own, with all the memory or with little.
     keys: dict[str, object] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -52,6 +55,9 @@ ENGINE_SETUPS = {
     "bf16, partly on the host": Setup("bf16", 2, "cpu", ratio=0.5, environment=JITTER),
     "fp32, on the host": Setup("fp32", 3, "cpu", environment=JITTER),
     "fp32, on the disk": Setup("fp32", 3, "nvme", environment=JITTER),
+    "fp32, three sweeps on the host": Setup("fp32", 3, "cpu", accumulation=3, environment=JITTER),
+    "bf16, planned, all kept": Setup("bf16", 3, placement="ample", environment=JITTER),
+    "bf16, planned, streamed update": Setup("bf16", 3, "cpu", placement="tight", environment=JITTER),
     "fp32, LoRA with dropout": Setup("fp32", 3, keys=LORA),
     "fp32, stage 3, two ranks": Setup("fp32", 3, ranks=2, environment=JITTER),
     "bf16, stage 1, two ranks": Setup("bf16", 1, ranks=2),
@@ -103,8 +109,8 @@ class Checker:
             "cutoff_len": 4096,
             "output_dir": str(self.work / "output"),
             "deepspeed": str(self.work / "zero.json"),
-            "per_device_train_batch_size": rows // setup.ranks,
-            "gradient_accumulation_steps": 1,
+            "per_device_train_batch_size": rows // setup.ranks // setup.accumulation,
+            "gradient_accumulation_steps": setup.accumulation,
             "max_steps": steps,
             "learning_rate": torch_loop.LEARNING_RATE,
             "lr_scheduler_type": "constant",
@@ -150,6 +156,30 @@ class Checker:
             raise Failed("a step was not finite")
         steps = [record for record in state["log_history"] if "loss" in record]
         return Run([s["loss"] for s in steps], [s["grad_norm"] for s in steps], plan, results, step_ends, text)
+
+    def placed_run(self, job: Path, setup: Setup) -> Run:
+        if setup.placement == "exact":
+            return self.train(job, setup, "--placement", "exact")
+        if setup.placement == "ample":
+            return self.train(job, setup)
+
+        # In a cache of its own, the host is said to be so slow that the planner streams the update.
+        cache = {"SHARDFIT_CACHE": str(self.work / "slow-host")}
+        doctor = self.shardfit("doctor", "--device", self.device, "--nproc", setup.ranks)
+        self.session.run(doctor, 60, cache)
+        for file in (self.work / "slow-host").glob("rates/*.json"):
+            file.write_text(json.dumps({**json.loads(file.read_text()), "host_memory": 1e3}))
+
+        def plan(budget: int) -> Any:
+            flags = ["--device", self.device, "--nproc", setup.ranks, "--device-memory", budget, "--json"]
+            text = self.session.run(self.shardfit("plan", job, *flags), 30, cache, statuses=(0, 3))
+            return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+
+        least = plan(MIB)["ranks"][0]["device_bytes"]  # A plan that does not fit shows the least that would.
+        run = self.train(job, replace(setup, environment=setup.environment | cache), "--device-memory", least + MIB)
+        if not run.plan["ranks"][0]["streamed_update"]:
+            raise Failed("the update was not streamed")
+        return run
 
     @staticmethod
     def report_memory(run: Run, result: dict[str, object]) -> None:
@@ -208,7 +238,7 @@ class Checker:
                 if setup.keys is LORA:  # Its first weights and its masks are shardfit's own, and alike on any device.
                     on_cpu = self.train(job(Setup("fp32", 0, keys=LORA)), setup, device="cpu")
                     expected = on_cpu.losses, on_cpu.norms
-                run = self.train(job(setup), setup, "--placement", "exact")
+                run = self.placed_run(job(setup), setup)
                 errors = [
                     max(abs(got / wanted - 1) for got, wanted in zip(*pair, strict=True))
                     for pair in zip((run.losses, run.norms), expected, strict=True)
@@ -278,7 +308,7 @@ class Checker:
             random_qwen.write_model(shape, model)
             return self.train(self.job(setup, model, data, rows, steps), setup, *flags, limit=200)
         except Failed as failure:
-            if str(failure).startswith("exit status 3"):
+            if NOT_STARTED in str(failure):  # An allocation that fails after the plan has promised it is a failure.
                 raise Skipped(f"it does not fit this machine: {failure}") from None
             raise
         finally:

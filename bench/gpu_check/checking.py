@@ -59,6 +59,7 @@ class Session:
         limit: float,
         environment: dict[str, str] | None = None,
         watch: Callable[[], None] = lambda: None,
+        statuses: Sequence[int] = (0,),
     ) -> str:
         """Returns stdout and stderr together. `watch` is called every millisecond meanwhile."""
         self.require_time()
@@ -88,7 +89,7 @@ class Session:
             watch()
             log.seek(begin)
             output = log.read()
-        if process.returncode != 0:
+        if process.returncode not in statuses:
             lines = output.strip().splitlines() or [""]
             cause = next((line for line in lines if line.startswith("error")), lines[-1])
             raise Failed(f"exit status {process.returncode}: {cause}")

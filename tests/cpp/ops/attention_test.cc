@@ -230,6 +230,7 @@ TEST_P(Attention, AgreesWithAutogradAndNeverCrossesRows) {
   expect_autograd({{2, 1, 8}, {0}});
   expect_autograd({{6, 3, 5}, {0, 19, 22}});  // No CUDA kernel takes this head size.
   expect_autograd({{2, 1, 8}, {0, 3, 530}});  // Several blocks of keys.
+  for (const int64_t head_dim : {128, 256}) expect_autograd({{2, 1, head_dim}, {0, 3, 70}});
 }
 
 // Long enough for several tiles of the portable form, and blocks of the tuned one.
