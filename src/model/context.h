@@ -16,6 +16,8 @@ struct UnitTensors {
   Tensor trained;  // In the compute type.
   Tensor frozen;
   Tensor gradient;  // Of `trained`, to be added to. fp32; only in a backward.
+  // The gradient holds neither a sum nor zeros, and the callee writes all of it. That saves a pass over its matrices.
+  bool blank = false;
 
   const Tensor& only() const { return trained.defined() ? trained : frozen; }  // For a unit of one group.
 };

@@ -1,10 +1,28 @@
 #include "model/decoder.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace shardfit {
 
 using ops::Into;
+
+namespace {
+
+// Zeroes all of `flat` but some dense views of it.
+void zero_around(const Tensor& flat, std::vector<Tensor> views) {
+  std::ranges::sort(views, {}, [](const Tensor& view) { return view.storage_offset(); });
+  int64_t begin = 0;
+  for (const Tensor& view : views) {
+    const int64_t end = view.storage_offset() - flat.storage_offset();
+    slice(flat, {begin, end}).zero_();
+    begin = end + view.numel();
+  }
+  slice(flat, {begin, flat.numel()}).zero_();
+}
+
+}  // namespace
 
 Decoder::Decoder(const ModelContext& context, Attention attention)
     : context_(context),
@@ -238,7 +256,15 @@ void Decoder::forward(const Batch& batch, int64_t layer, const UnitTensors& unit
 void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x,
                        const Tensor& d_x) const {
   SHARDFIT_ASSERT(!attention_);
-  const LayerWeights weights(context_, layer, unit);
+  LayerWeights weights(context_, layer, unit);
+  if (unit.blank) {
+    std::vector<Tensor> written;  // By the first pass.
+    for (Linear* linear : weights.linears()) {
+      linear->into_d_matrix = Into::kReplace;
+      if (linear->d_matrix.defined() && !batch.passes.empty()) written.push_back(linear->d_matrix);
+    }
+    zero_around(unit.gradient, std::move(written));
+  }
   for (const Batch::Pass& pass : batch.passes) {
     const Work now = work(pass, weights);
     if (kept_index(layer) < 0) {  // The forward again, short of the last matrix unless a norm follows it.
@@ -251,6 +277,7 @@ void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& uni
     }
     mlp_branch_backward(now, pass.rows_of(d_x));
     attention_branch_backward(now, pass.rows_of(x), pass.rows_of(d_x));
+    for (Linear* linear : weights.linears()) linear->into_d_matrix = Into::kAdd;
   }
 }
 

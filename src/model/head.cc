@@ -86,6 +86,7 @@ void Head::add_loss(const Batch& batch, const Tensor& total) const {
 void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, double scale) const {
   const VocabularyTile& ids = context_.layout.tiles[tile];
   const Tensor matrix = matrix_at(unit.only(), 0, ids.ids, context_.spec.hidden);
+  if (unit.blank) slice(unit.gradient, {batch.targets > 0 ? matrix.numel() : 0, unit.gradient.numel()}).zero_();
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
     if (tile >= context_.rank.kept_tiles) score(scores, chunk, matrix);
@@ -93,7 +94,7 @@ void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, d
                                 context_.spec.logit_cap);
     if (unit.gradient.defined()) {
       ops::matmul(matrix_at(unit.gradient, 0, ids.ids, context_.spec.hidden), scores.t(), rows(normed_, chunk),
-                  Into::kAdd);
+                  unit.blank && chunk.begin == 0 ? Into::kReplace : Into::kAdd);
     }
     ops::matmul(rows(gradient_, chunk), scores, matrix, tile == 0 ? Into::kReplace : Into::kAdd);
   }

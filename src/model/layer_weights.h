@@ -1,12 +1,16 @@
 // One layer's tensors by what they are for: views into its groups.
 #pragma once
 
+#include <array>
+
 #include "model/linear.h"
 
 namespace shardfit {
 
 struct LayerWeights {
   LayerWeights(const ModelContext& context, int64_t index, const UnitTensors& unit);
+
+  std::array<Linear*, 4> linears() { return {&qkv, &attention_out, &mlp_in, &mlp_out}; }
 
   int64_t index;
   NormLayer attention_norm;

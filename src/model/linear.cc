@@ -55,9 +55,9 @@ void Projector::input_gradient(const Tensor& d_x, const Tensor& d_y, const Linea
 void Projector::add_weight_gradients(const Tensor& d_y, const Tensor& x, const Linear& linear,
                                      const Tensor& keys) const {
   if (linear.d_matrix.defined() && linear.d_matrix.is_contiguous()) {
-    ops::matmul(linear.d_matrix, d_y.t(), x, Into::kAdd);
+    ops::matmul(linear.d_matrix, d_y.t(), x, linear.into_d_matrix);
   } else if (linear.d_matrix.defined()) {
-    ops::matmul(linear.d_matrix.t(), x.t(), d_y, Into::kAdd);
+    ops::matmul(linear.d_matrix.t(), x.t(), d_y, linear.into_d_matrix);
   }
   if (linear.d_bias.defined()) ops::bias_backward(linear.d_bias, d_y);
   for (const Linear::Adapter& adapter : linear.adapters) {

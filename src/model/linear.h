@@ -23,6 +23,7 @@ struct Linear {
   Tensor bias;
   Tensor d_matrix;
   Tensor d_bias;
+  ops::Into into_d_matrix = ops::Into::kAdd;
   std::vector<Adapter> adapters;
 };
 

@@ -1,5 +1,7 @@
 #include "train/sweeper.h"
 
+#include <utility>
+
 #include "model/embedding.h"
 #include "train/probe.h"
 
@@ -37,13 +39,14 @@ void Sweeper::attach(Probe* probe) {
 }
 
 // In a backward, y is the gradient. Passes share the layer's inner buffers, so a probe is shown one pass at a time.
-void Sweeper::run_layer(bool backward, const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x,
+void Sweeper::run_layer(bool backward, const Batch& batch, int64_t layer, UnitTensors unit, const Tensor& x,
                         const Tensor& y) const {
   const auto run = [&](const Batch& passes) {
     backward ? decoder_.backward(passes, layer, unit, x, y) : decoder_.forward(passes, layer, unit, x, y);
   };
   if (probe_ == nullptr) return run(batch);
   const Probe::Way way = backward ? Probe::Way::kBackward : Probe::Way::kForward;
+  if (std::exchange(unit.blank, false)) unit.gradient.zero_();
   Batch single = batch;
   probe_->enter_layer(layer);
   for (const Batch::Pass& pass : batch.passes) {
@@ -130,7 +133,7 @@ void Sweeper::backward(const SharedBatch& batch, double scale, bool last, const 
   for (int64_t tile = 0; tile < layout_.output_tiles; ++tile) {
     const VocabularyTile& ids = layout_.tiles[tile];
     const bool tied = ids.head == ids.embedding;  // Then the look-up's gradient is still to come.
-    units_.backward(ids.head, last && !tied, {}, [this, batch, tile, scale](const UnitTensors& unit) {
+    units_.backward_into_blank(ids.head, last && !tied, {}, [this, batch, tile, scale](const UnitTensors& unit) {
       head_.backward(*batch, tile, unit, scale);
       if (probe_ != nullptr)
         probe_->check_targets(Probe::Way::kBackward, "the logits", {head_.normed_gradient(*batch)});
@@ -147,10 +150,11 @@ void Sweeper::backward(const SharedBatch& batch, double scale, bool last, const 
   for (int64_t layer = model_.spec.layers - 1; layer >= layout_.first_backward_layer; --layer) {
     if (layer > layout_.first_backward_layer) inputs_.prefetch(layer - 1);
     const Lease x = inputs_.get(layer);
-    inputs_.release(layer, units_.backward(layout_.layers[layer].unit, last, x.ready,
-                                           [this, batch, layer, x, d_x](const UnitTensors& unit) {
-                                             run_layer(/*backward=*/true, *batch, layer, unit, x.tensor, d_x);
-                                           }));
+    inputs_.release(layer, units_.backward_into_blank(layout_.layers[layer].unit, last, x.ready,
+                                                      [this, batch, layer, x, d_x](const UnitTensors& unit) {
+                                                        run_layer(/*backward=*/true, *batch, layer, unit, x.tensor,
+                                                                  d_x);
+                                                      }));
   }
   streams_.compute.set_activity({Phase::kBackward, "embedding backward"});
   embed_backward(batch, d_x, last);

@@ -33,7 +33,7 @@ class Sweeper {
   void attach(Probe* probe);
 
  private:
-  void run_layer(bool backward, const Batch& batch, int64_t layer, const UnitTensors& unit, const Tensor& x,
+  void run_layer(bool backward, const Batch& batch, int64_t layer, UnitTensors unit, const Tensor& x,
                  const Tensor& y) const;
   SharedBatch upload(const RowsInPlay& rows, const SweepRows& sweep);
   Event embed(const SharedBatch& batch, const Lease& x);

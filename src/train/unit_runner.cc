@@ -1,10 +1,21 @@
 #include "train/unit_runner.h"
 
 #include <cmath>
+#include <utility>
 
 #include "train/probe.h"
 
 namespace shardfit {
+namespace {
+
+UnitRunner::Task starting_from_zeros(UnitRunner::Task task) {
+  return [task = std::move(task)](UnitTensors tensors) {
+    if (std::exchange(tensors.blank, false)) tensors.gradient.zero_();
+    task(tensors);
+  };
+}
+
+}  // namespace
 
 void UnitRunner::expect(const std::vector<Unit>& units) {
   for (const Unit unit : units) {
@@ -30,8 +41,9 @@ Event UnitRunner::run(Unit unit, UnitTensors tensors, Event after, Task task) {
 
 Event UnitRunner::with_gradient(Unit unit, Unit weights, bool last, const Event& after, Task task) {
   if (!unit.is_trained()) return run(weights, {}, after, std::move(task));
-  const Tensor gradient = gradients_.open(unit.trained);
-  Event done = run(weights, {.gradient = gradient}, after, std::move(task));
+  const auto [lease, blank] = gradients_.open(unit.trained);
+  const Tensor gradient = lease.tensor;
+  Event done = run(weights, {.gradient = gradient, .blank = blank}, after + lease.ready, std::move(task));
   if (unit.trained == poisoned_.group) {
     done = compute_.run({}, [element = gradient.narrow(0, poisoned_.offset, 1)] { element.fill_(INFINITY); });
   }
@@ -50,11 +62,15 @@ Event UnitRunner::forward(Unit unit, const Event& after, Task task) {
 }
 
 Event UnitRunner::backward(Unit unit, bool last, const Event& after, Task task) {
+  return with_gradient(unit, unit, last, after, starting_from_zeros(std::move(task)));
+}
+
+Event UnitRunner::backward_into_blank(Unit unit, bool last, const Event& after, Task task) {
   return with_gradient(unit, unit, last, after, std::move(task));
 }
 
 Event UnitRunner::backward_without_weights(Unit unit, bool last, Task task) {
-  return with_gradient(unit, {}, last, {}, std::move(task));
+  return with_gradient(unit, {}, last, {}, starting_from_zeros(std::move(task)));
 }
 
 }  // namespace shardfit

@@ -25,6 +25,7 @@ class UnitRunner {
   // These queue `task` on the compute stream. `last` says that this step adds no more to the unit's gradient.
   Event forward(Unit unit, const Event& after, Task task);
   Event backward(Unit unit, bool last, const Event& after, Task task);
+  Event backward_into_blank(Unit unit, bool last, const Event& after, Task task);  // It heeds UnitTensors::blank.
   Event backward_without_weights(Unit unit, bool last, Task task);
 
   // From now on each task's weights and gradient are shown to `probe`; null ends that.

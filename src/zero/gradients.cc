@@ -30,16 +30,13 @@ void Gradients::start_step(int64_t step) {
   rounding_seed_ = random_bits(rounding_key_, step);
 }
 
-Tensor Gradients::open(int group) {
+Gradients::Open Gradients::open(int group) {
   const Range range = context_.sharding.whole(group);
   const bool in_place = context_.sharding.placement().whole_gradients() && stored_.type() == at::kFloat &&
                         stored_.holds(Tier::kDevice, range);
   open_slot_ = in_place ? nullptr : &ring_.next();
   open_ = in_place ? stored_.view(Tier::kDevice, range) : open_slot_->tensor.narrow(0, 0, range.size());
-  if (!in_place || !started_[group]) {
-    context_.streams.compute.run(in_place ? settled_[group] : open_slot_->ready, [fresh = open_] { fresh.zero_(); });
-  }
-  return open_;
+  return {{open_, in_place ? settled_[group] : open_slot_->ready}, !in_place || !started_[group]};
 }
 
 void Gradients::close(int group, const Event& added, bool last) {

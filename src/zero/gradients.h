@@ -25,7 +25,11 @@ class Gradients {
   void start_step(int64_t step);
 
   // A flat fp32 group for the compute stream to add to. One is open at a time.
-  Tensor open(int group);
+  struct Open {
+    Lease lease;
+    bool blank;  // It holds no sum yet, and no zeros either: all of it is to be written.
+  };
+  Open open(int group);
 
   // Takes what was added. `last` says that this step will add no more to the group; it is then reduced and complete.
   void close(int group, const Event& added, bool last);
