@@ -319,10 +319,10 @@ void multiply_block(const Patch& block, int64_t rows, int64_t columns, Prefetche
   }
 }
 
-// Half of the second-level cache.
-int64_t right_block_words() {
+// Half of the second-level cache. With few rows the next block arrives early in this one's life, and both must fit.
+int64_t right_block_words(int64_t rows) {
   static const int64_t words = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 8, 1 << 16, kRightBlockWords);
-  return words;
+  return rows <= 128 ? std::max<int64_t>(words / 2, 1 << 16) : words;
 }
 
 template <class T, bool kPaired>
@@ -339,7 +339,7 @@ void multiply_blocks(const Product& product, float* out, int64_t out_stride, flo
     const int64_t depth = std::min(step, product.depth - k);
     const int64_t words = ceil_div(depth, W::kElements);
     const Packed left = pack_left<W>(packed_left, lines_of<T>(product.left).from(0, k), product.rows, depth);
-    const int64_t width = right_block_words() / (round_up(words, 4) * kPanelColumns) * kPanelColumns;
+    const int64_t width = right_block_words(product.rows) / (round_up(words, 4) * kPanelColumns) * kPanelColumns;
     for (int64_t column = 0; column < product.columns; column += width) {
       const int64_t columns = std::min(width, product.columns - column);
       const Lines<T> lines = lines_of<T>(product.right).from(column, k);
