@@ -1,5 +1,6 @@
 #include "device/backend.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/core.h>
 #include <sys/mman.h>
@@ -8,6 +9,8 @@
 #include <fstream>
 #include <map>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -26,6 +29,17 @@ Bytes held_by_process() {
   }
   // The kernel keeps a high-water mark only for all pages together. It reveals peaks between two of these calls.
   return Bytes{1024} * std::max(kib["RssAnon:"] + kib["RssShmem:"], kib["VmHWM:"] - kib["RssFile:"]);
+}
+
+// On all the rank's cores, since the kernel zeroes each page. Not through OpenMP, whose idle team would stay.
+void touch_pages(volatile char* pages, Bytes size) {
+  const int64_t share = round_up(ceil_div(size.count, at::get_num_threads()), mib(64).count);
+  const auto touch = [=](int64_t begin) {
+    for (int64_t at = begin; at < std::min(begin + share, size.count); at += kPageBytes) pages[at] = 0;
+  };
+  std::vector<std::jthread> others;
+  for (int64_t begin = share; begin < size.count; begin += share) others.emplace_back(touch, begin);
+  touch(0);
 }
 
 class CpuBackend : public Backend {
@@ -50,7 +64,7 @@ Tensor map_pages(Bytes size) {
                                  format_bytes(size), system_error_text()));
   }
   madvise(pages, size.count, MADV_HUGEPAGE);  // Advice: it is no error if the kernel has none.
-  for (int64_t at = 0; at < size.count; at += kPageBytes) static_cast<volatile char*>(pages)[at] = 0;
+  touch_pages(static_cast<char*>(pages), size);
   return at::from_blob(
       pages, {size.count}, [size](void* mapped) { munmap(mapped, size.count); }, at::kByte);
 }
