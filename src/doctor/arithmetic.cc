@@ -12,6 +12,8 @@ namespace shardfit {
 namespace {
 
 constexpr double kCrowdedShare = 0.15;
+// Most of a plan's time rests on this rate, so it is watched for longer than a neighbour's burst of work lasts.
+constexpr int kProductSamples = 31;
 
 // Cuts consecutive operands out of a room, and fills them. Values that vary keep a device at the power that a job
 // draws.
@@ -56,11 +58,12 @@ double product_rate(Workbench& bench, DType type) {
   const Tensor weight = operands.take(scalar_type(type), outputs, inputs);
   const Tensor y = operands.take(scalar_type(type), tokens, outputs);
   const Tensor d_weight = operands.take(at::kFloat, outputs, inputs);
-  return 6.0 * tokens * inputs * outputs / bench.seconds_of(compute, [&] {
+  const auto products = [&] {
     ops::matmul(y, x, weight.t(), ops::Into::kReplace);
     ops::matmul(d_x, y, weight, ops::Into::kReplace);
     ops::matmul(d_weight, y.t(), x, ops::Into::kAdd);
-  });
+  };
+  return 6.0 * tokens * inputs * outputs / bench.seconds_of(compute, products, kProductSamples);
 }
 
 // Forward and backward, in FLOP per second as RowCost counts them.

@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <vector>
 
 #include "base/error.h"
 #include "plan/buffers.h"
@@ -14,7 +14,6 @@ namespace shardfit {
 namespace {
 
 constexpr Bytes kLeastRoom = mib(32);
-constexpr int kSamples = 7;
 constexpr double kSampleSeconds = 0.025;
 constexpr double kMostRepeats = 200;
 
@@ -54,7 +53,7 @@ bool Workbench::holds_for_all(bool own) const {
   return std::ranges::none_of(share_(own ? "yes" : ""), &std::string::empty);
 }
 
-double Workbench::seconds_of(const std::function<Event()>& queue) {
+double Workbench::seconds_of(const std::function<Event()>& queue, int samples) {
   const auto sample = [&](int repeats) {
     const double start = Timeline::now();
     Event done;
@@ -65,10 +64,10 @@ double Workbench::seconds_of(const std::function<Event()>& queue) {
   sample(1);  // Libraries set themselves up.
   const int wanted = static_cast<int>(std::clamp(std::ceil(kSampleSeconds / sample(1)), 1.0, kMostRepeats));
   const int repeats = std::stoi(share_(std::to_string(wanted)).front());
-  std::array<double, kSamples> samples{};
-  for (double& seconds : samples) seconds = sample(repeats);
-  std::ranges::sort(samples);
-  return samples[kSamples / 2];
+  std::vector<double> times(samples);
+  for (double& seconds : times) seconds = sample(repeats);
+  std::ranges::sort(times);
+  return times[samples / 2];
 }
 
 }  // namespace shardfit

@@ -27,9 +27,10 @@ class Workbench {
   bool holds_for_all(bool own) const;
 
   // The median time of the work that `queue` queues. A collective: all ranks repeat it equally often.
-  double seconds_of(const std::function<Event()>& queue);
-  double seconds_of(Stream& stream, const std::function<void()>& task) {
-    return seconds_of([&] { return stream.run({}, task); });
+  static constexpr int kSamples = 7;
+  double seconds_of(const std::function<Event()>& queue, int samples = kSamples);
+  double seconds_of(Stream& stream, const std::function<void()>& task, int samples = kSamples) {
+    return seconds_of([&] { return stream.run({}, task); }, samples);
   }
 
  private:
