@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = Path(os.environ.get("SHARDFIT_PROGRAM", ROOT / "build/shardfit")).resolve()
+
+Result = TypeVar("Result")
 
 
 class RunFailed(Exception):
@@ -42,6 +44,18 @@ def train(folder: Path, arguments: Sequence[object]) -> int:
     """Returns the peak memory of all the run's processes together, in MiB."""
     printed = output_of([sys.executable, "measure.py", PROGRAM, "train", *arguments], folder)
     return int(json.loads(printed.splitlines()[-1])["peak_mib"])
+
+
+def with_stolen_share(run: Callable[[], Result]) -> tuple[Result, float]:
+    """Also returns the share of all cores' time that the hypervisor took meanwhile."""
+
+    def ticks() -> list[int]:
+        return [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]  # The last are the stolen ones.
+
+    before = ticks()
+    result = run()
+    passed = [now - then for now, then in zip(ticks(), before, strict=True)]
+    return result, passed[-1] / max(sum(passed), 1)
 
 
 def read_json(file: Path) -> Any:

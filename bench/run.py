@@ -1,7 +1,8 @@
 """Runs benchmark jobs with shardfit and, if it is installed, with the peer: LLaMA-Factory or ms-swift on DeepSpeed.
 
 Prints time and memory; the limit, which is the time that the job's necessary arithmetic takes at this machine's rate of
-matrix products; and how far shardfit's loss and gradient norm stray from the peer's curve, if one is recorded.
+matrix products; and how far shardfit's loss and gradient norm stray from the peer's curve, if one is recorded. "stolen"
+is the share of the cores' time that a hypervisor gave to others, during shardfit's run and during the peer's.
 Fails if a run fails, or strays by more than 0.1% in loss or 1% in gradient norm. Words after `--` go to shardfit.
 """
 
@@ -18,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from limit import Rates, measure_rates
-from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json, train
+from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json, train, with_stolen_share
 
 RANKS = {"mixed": 2, "tuned": 2, "accumulate": 2, "short": 2, "single": 1, "lora": 2, "embedding": 2}
 # "tuned" is `mixed` again, beside the peer at its fastest: without DeepSpeed, padding or recomputation.
@@ -28,7 +29,7 @@ TOLERANCES = {"loss": 0.001, "grad_norm": 0.01}
 FIRST_LOSS_TOLERANCE = 1e-5
 HEADINGS = (
     *("job", "time, s", "planned, s", "peer, s", "speed-up", "limit, s", "of limit", "BLAS limit, s"),
-    *("MiB", "peer, MiB", "share", "loss off", "norm off"),
+    *("MiB", "peer, MiB", "share", "loss off", "norm off", "stolen"),
 )
 PEER_ADVICE = """A peer is not run. To compare with both:
   common="torch==2.11.0 torchvision==0.26.0 transformers==4.57.6 deepspeed==0.20.3 py-cpuinfo"
@@ -120,7 +121,8 @@ def compare(folder: Path, job: str, peer_environment: Path | None, extra: list[s
     own_job = "mixed" if job == "tuned" else job
     output = scratch / "shardfit"
     rates = [measure_rates()]
-    ours = run_shardfit(folder, own_job, ranks, extra, output)
+    ours, stolen = with_stolen_share(lambda: run_shardfit(folder, own_job, ranks, extra, output))
+    shares_stolen = [stolen]
     rates.append(measure_rates())
     curve = read_json(folder / "curves.json").get(own_job)
     deviations = {field: worst_deviation(output, field, curve[field]) for field in TOLERANCES if curve}
@@ -129,7 +131,8 @@ def compare(folder: Path, job: str, peer_environment: Path | None, extra: list[s
 
     time, memory = [f"{ours.seconds:.1f}", f"{planned:.1f}", "-", "-"], [f"{ours.mib:,}", "-", "-"]
     if peer_environment is not None:
-        peer = run_peer(folder, job, ranks, peer_environment, scratch / "peer")
+        peer, stolen = with_stolen_share(lambda: run_peer(folder, job, ranks, peer_environment, scratch / "peer"))
+        shares_stolen.append(stolen)
         time[2:] = [f"{peer.seconds:.1f}", f"{peer.seconds / ours.seconds:.2f}x"]
         memory[1:] = [f"{peer.mib:,}", f"{ours.mib / peer.mib:.0%}"]
     strays = [f"{deviation:.4%}" for deviation in deviations.values()] or ["-", "-"]
@@ -137,7 +140,9 @@ def compare(folder: Path, job: str, peer_environment: Path | None, extra: list[s
     remarks = [] if on_curve else ["OFF THE CURVE"]
     if extra:
         remarks.append(f"shardfit alone had {' '.join(extra)}")
-    print_row([job, *time, *limits, *memory, *strays], "; ".join(remarks))
+    print_row(
+        [job, *time, *limits, *memory, *strays, "/".join(f"{share:.0%}" for share in shares_stolen)], "; ".join(remarks)
+    )
     return on_curve
 
 
