@@ -56,7 +56,7 @@ Tensor wide_gain(const Norm& norm) {
   return norm.kind == NormKind::kRmsPlusOne ? weight.add(1) : weight;
 }
 
-// On CUDA, at::rms_norm and at::layer_norm are one fused kernel each. 1 + weight would lose bits in the compute type.
+// On CUDA, at::rms_norm and at::layer_norm are fused. 1 + weight would lose bits in the compute type.
 void norm(const Tensor& y, const Tensor& x, const Norm& norm) {
   const int64_t width = x.size(1);
   const Tensor gain = norm.kind == NormKind::kRmsPlusOne ? wide_gain(norm) : norm.weight;

@@ -12,7 +12,7 @@ struct Gpu {
   std::string name;  // "NVIDIA H100 80GB HBM3"
   int compute_capability = 0;
   Bytes total;
-  Bytes free;  // The total where NVML does not say, as for a MIG instance.
+  Bytes free;  // The total where NVML does not say, as for a MIG instance without privileges.
 };
 
 struct GpuProbe {
