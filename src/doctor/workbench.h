@@ -26,8 +26,9 @@ class Workbench {
   void wait_for_all() const { share_(""); }
   bool holds_for_all(bool own) const;
 
-  // The median time of the work that `queue` queues. A collective: all ranks repeat it equally often.
   static constexpr int kSamples = 7;
+
+  // The median time of the work that `queue` queues. A collective: all ranks repeat it equally often.
   double seconds_of(const std::function<Event()>& queue, int samples = kSamples);
   double seconds_of(Stream& stream, const std::function<void()>& task, int samples = kSamples) {
     return seconds_of([&] { return stream.run({}, task); }, samples);

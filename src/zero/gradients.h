@@ -24,11 +24,12 @@ class Gradients {
   // The random rounding depends on `step` and on no earlier one, so a resumed run repeats it.
   void start_step(int64_t step);
 
-  // A flat fp32 group for the compute stream to add to. One is open at a time.
   struct Open {
     Lease lease;
     bool blank;  // It holds no sum yet, and no zeros either: all of it is to be written.
   };
+
+  // A flat fp32 group for the compute stream to add to, once its lease is ready. One is open at a time.
   Open open(int group);
 
   // Takes what was added. `last` says that this step will add no more to the group; it is then reduced and complete.

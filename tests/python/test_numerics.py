@@ -340,6 +340,13 @@ def test_a_lasting_infinite_gradient_is_traced_to_its_tensor_and_rank(make_job):
     assert skipped_steps(job) == [3, 4, 5]
 
 
+@pytest.mark.parametrize("rank", [0, 1, 2])
+def test_a_rank_without_rows_is_not_blamed_for_what_its_buffers_held(make_job, rank):
+    job = make_job(stage=3, ranks=3, max_steps=9, max_samples=1)
+    message = stopped(job, env={"SHARDFIT_INFINITE_GRADIENT": f"{POISONED},{rank},3,9"})
+    assert f"the gradient of {POISONED} in layer 1, on rank {rank}" in message
+
+
 def test_a_step_that_is_not_finite_prunes_no_checkpoint(make_job):
     job = make_job(max_steps=9, save_strategy="steps", save_steps=1, save_total_limit=1)
     assert job.train(env={"SHARDFIT_INFINITE_GRADIENT": f"{POISONED},0,3,9"}, check=False).returncode == 1
