@@ -4,6 +4,8 @@
 // planned buffers.
 #pragma once
 
+#include <vector>
+
 #include "device/memory.h"
 #include "ops/ops.h"
 #include "plan/layout.h"
@@ -20,6 +22,9 @@ struct UnitTensors {
   bool blank = false;
 
   const Tensor& only() const { return trained.defined() ? trained : frozen; }  // For a unit of one group.
+
+  void zero_if_blank(std::vector<Tensor> written) const;  // But for these dense views of the gradient.
+  UnitTensors ready_to_add() const;                       // Zeroes a blank gradient. The result is not blank.
 };
 
 // All of it outlives the objects that are given it.

@@ -1,28 +1,10 @@
 #include "model/decoder.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 
 namespace shardfit {
 
 using ops::Into;
-
-namespace {
-
-// Zeroes all of `flat` but some dense views of it.
-void zero_around(const Tensor& flat, std::vector<Tensor> views) {
-  std::ranges::sort(views, {}, [](const Tensor& view) { return view.storage_offset(); });
-  int64_t begin = 0;
-  for (const Tensor& view : views) {
-    const int64_t end = view.storage_offset() - flat.storage_offset();
-    slice(flat, {begin, end}).zero_();
-    begin = end + view.numel();
-  }
-  slice(flat, {begin, flat.numel()}).zero_();
-}
-
-}  // namespace
 
 Decoder::Decoder(const ModelContext& context, Attention attention)
     : context_(context),
@@ -263,7 +245,7 @@ void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& uni
       linear->into_d_matrix = Into::kReplace;
       if (linear->d_matrix.defined() && !batch.passes.empty()) written.push_back(linear->d_matrix);
     }
-    zero_around(unit.gradient, std::move(written));
+    unit.zero_if_blank(std::move(written));
   }
   for (const Batch::Pass& pass : batch.passes) {
     const Work now = work(pass, weights);

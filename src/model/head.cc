@@ -86,14 +86,15 @@ void Head::add_loss(const Batch& batch, const Tensor& total) const {
 void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, double scale) const {
   const VocabularyTile& ids = context_.layout.tiles[tile];
   const Tensor matrix = matrix_at(unit.only(), 0, ids.ids, context_.spec.hidden);
-  if (unit.blank) slice(unit.gradient, {batch.targets > 0 ? matrix.numel() : 0, unit.gradient.numel()}).zero_();
+  const Tensor d_matrix = unit.gradient.defined() ? matrix_at(unit.gradient, 0, ids.ids, matrix.size(1)) : Tensor();
+  unit.zero_if_blank(batch.targets > 0 ? std::vector{d_matrix} : std::vector<Tensor>());
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
     if (tile >= context_.rank.kept_tiles) score(scores, chunk, matrix);
     ops::cross_entropy_backward(scores, slice(log_sums_, chunk), slice(batch.labels, chunk), ids.first_id, scale,
                                 context_.spec.logit_cap);
-    if (unit.gradient.defined()) {
-      ops::matmul(matrix_at(unit.gradient, 0, ids.ids, context_.spec.hidden), scores.t(), rows(normed_, chunk),
+    if (d_matrix.defined()) {
+      ops::matmul(d_matrix, scores.t(), rows(normed_, chunk),
                   unit.blank && chunk.begin == 0 ? Into::kReplace : Into::kAdd);
     }
     ops::matmul(rows(gradient_, chunk), scores, matrix, tile == 0 ? Into::kReplace : Into::kAdd);

@@ -1,7 +1,5 @@
 #include "train/sweeper.h"
 
-#include <utility>
-
 #include "model/embedding.h"
 #include "train/probe.h"
 
@@ -46,7 +44,7 @@ void Sweeper::run_layer(bool backward, const Batch& batch, int64_t layer, UnitTe
   };
   if (probe_ == nullptr) return run(batch);
   const Probe::Way way = backward ? Probe::Way::kBackward : Probe::Way::kForward;
-  if (std::exchange(unit.blank, false)) unit.gradient.zero_();
+  unit = unit.ready_to_add();
   Batch single = batch;
   probe_->enter_layer(layer);
   for (const Batch::Pass& pass : batch.passes) {

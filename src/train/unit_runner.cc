@@ -1,7 +1,6 @@
 #include "train/unit_runner.h"
 
 #include <cmath>
-#include <utility>
 
 #include "train/probe.h"
 
@@ -9,10 +8,7 @@ namespace shardfit {
 namespace {
 
 UnitRunner::Task starting_from_zeros(UnitRunner::Task task) {
-  return [task = std::move(task)](UnitTensors tensors) {
-    if (std::exchange(tensors.blank, false)) tensors.gradient.zero_();
-    task(tensors);
-  };
+  return [task = std::move(task)](const UnitTensors& tensors) { task(tensors.ready_to_add()); };
 }
 
 }  // namespace
