@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "device/tiered_array.h"
 
 namespace shardfit {
 namespace {
@@ -34,12 +35,12 @@ Bytes held_by_process() {
 // On all the rank's cores, since the kernel zeroes each page. Not through OpenMP, whose idle team would stay.
 void touch_pages(volatile char* pages, Bytes size) {
   const int64_t share = round_up(ceil_div(size.count, at::get_num_threads()), mib(64).count);
-  const auto touch = [=](int64_t begin) {
-    for (int64_t at = begin; at < std::min(begin + share, size.count); at += kPageBytes) pages[at] = 0;
-  };
-  std::vector<std::jthread> others;
-  for (int64_t begin = share; begin < size.count; begin += share) others.emplace_back(touch, begin);
-  touch(0);
+  std::vector<std::jthread> threads;
+  for (const Range part : chunks_of({0, size.count}, share)) {
+    threads.emplace_back([=] {
+      for (int64_t at = part.begin; at < part.end; at += kPageBytes) pages[at] = 0;
+    });
+  }
 }
 
 class CpuBackend : public Backend {
