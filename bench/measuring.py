@@ -5,7 +5,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +32,30 @@ def parse_arguments(parser: argparse.ArgumentParser, words: Sequence[str]) -> ar
     if not PROGRAM.exists():
         parser.error(f"{PROGRAM} is missing. Run `make build`.")
     return arguments
+
+
+def parse_cases(parser: argparse.ArgumentParser, known: Collection[str]) -> argparse.Namespace:
+    """As parse_arguments, for a script whose command line names some of its `cases`."""
+    parser.add_argument("cases", nargs="*", default=list(known), help="default: all")
+    arguments = parse_arguments(parser, sys.argv[1:])
+    if unknown := [name for name in arguments.cases if name not in known]:
+        parser.error(f"unknown case {unknown[0]}. Choose from {', '.join(known)}.")
+    return arguments
+
+
+def run_cases(names: Sequence[str], meets_limit: Callable[[str, Path], bool]) -> int:
+    """Gives each case a scratch folder, and returns the exit status. A run that fails ends the script."""
+    missed = []
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="shardfit-bench-") as scratch:
+            try:
+                if not meets_limit(name, Path(scratch)):
+                    missed.append(name)
+            except RunFailed as failure:
+                sys.exit(str(failure))
+    if missed:
+        print(f"missed: {', '.join(missed)}")
+    return 1 if missed else 0
 
 
 def output_of(command: Sequence[object], folder: Path, env: dict[str, str] | None = None) -> str:

@@ -9,10 +9,9 @@ import argparse
 import json
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
-from measuring import RunFailed, parse_arguments, read_json, train
+from measuring import parse_cases, read_json, run_cases, train
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its ids all lie within Qwen's vocabulary.
 OFFLOAD_ALL = "../corpus/deepspeed/llamafactory_z3_offload.json"
@@ -73,22 +72,9 @@ CASES = {"host": host, "small": small, "disk": disk}
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help="default: all")
-    arguments = parse_arguments(parser, sys.argv[1:])
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"unknown case {unknown[0]}. Choose from {', '.join(CASES)}.")
-    missed = []
-    for name in arguments.cases:
-        with tempfile.TemporaryDirectory() as scratch:
-            if not CASES[name](arguments.folder, Path(scratch)):
-                missed.append(name)
-    if missed:
-        print(f"missed: {', '.join(missed)}")
-    return 1 if missed else 0
+    arguments = parse_cases(parser, CASES)
+    return run_cases(arguments.cases, lambda name, scratch: CASES[name](arguments.folder, scratch))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except RunFailed as failure:
-        sys.exit(str(failure))
+    sys.exit(main())

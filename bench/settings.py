@@ -12,12 +12,11 @@ import argparse
 import json
 import os
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json
+from measuring import PROGRAM, output_of, parse_cases, read_json, run_cases
 
 START_SECONDS = 3
 
@@ -84,24 +83,16 @@ CASES = {"bf16": bf16, "stages": stages, "start": start}
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help="default: all")
     parser.add_argument("--rounds", type=int, default=5, help="runs of each setting (default: 5)")
     parser.add_argument("--steps", type=int, default=1, help="steps in a run (default: 1)")
-    arguments = parse_arguments(parser, sys.argv[1:])
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"unknown case {unknown[0]}. Choose from {', '.join(CASES)}.")
+    arguments = parse_cases(parser, CASES)
     if min(arguments.rounds, arguments.steps) < 1:
         parser.error("--rounds and --steps must be at least 1.")
-    with tempfile.TemporaryDirectory(prefix="shardfit-bench-") as scratch:
-        bench = Bench(arguments.folder, Path(scratch), arguments.rounds, arguments.steps)
-        missed = [name for name in arguments.cases if not CASES[name](bench)]
-    if missed:
-        print(f"missed: {', '.join(missed)}")
-    return 1 if missed else 0
+    return run_cases(
+        arguments.cases,
+        lambda name, scratch: CASES[name](Bench(arguments.folder, scratch, arguments.rounds, arguments.steps)),
+    )
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except RunFailed as failure:
-        sys.exit(str(failure))
+    sys.exit(main())

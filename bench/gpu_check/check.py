@@ -170,12 +170,10 @@ class Checker:
         for file in (self.work / "slow-host").glob("rates/*.json"):
             file.write_text(json.dumps({**json.loads(file.read_text()), "host_memory": 1e3}))
 
-        def plan(budget: int) -> Any:
-            flags = ["--device", self.device, "--nproc", setup.ranks, "--device-memory", budget, "--json"]
-            text = self.session.run(self.shardfit("plan", job, *flags), 30, cache, statuses=(0, 3))
-            return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
-
-        least = plan(MIB)["ranks"][0]["device_bytes"]  # A plan that does not fit shows the least that would.
+        # A plan that does not fit shows the least that would.
+        flags = ["--device", self.device, "--nproc", setup.ranks, "--device-memory", MIB, "--json"]
+        text = self.session.run(self.shardfit("plan", job, *flags), 30, cache, statuses=(0, 3))
+        least = json.JSONDecoder().raw_decode(text, text.index("{"))[0]["ranks"][0]["device_bytes"]
         run = self.train(job, replace(setup, environment=setup.environment | cache), "--device-memory", least + MIB)
         if not run.plan["ranks"][0]["streamed_update"]:
             raise Failed("the update was not streamed")
