@@ -14,7 +14,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr int kMaxJsonDepth = 100;
 
-// Throws UserError with `source`, line and column. Allows a byte-order mark and comments.
+// Takes linear time. Throws UserError with `source`, line and column. Allows a byte-order mark and comments.
 Json parse_json(std::string_view text, const std::string& source);
 
 // Reads a file of settings, at most 16 MiB, that must hold one object. Throws UserError.

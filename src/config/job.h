@@ -8,13 +8,19 @@
 
 #include "base/dtype.h"
 #include "base/files.h"
+#include "base/secret.h"
 
 namespace shardfit {
 
 struct ModelSettings {
   std::string name_or_path;
   std::string revision = "main";
-  Path cache_dir;  // Empty: the standard Hugging Face cache.
+  Path cache_dir;       // Empty: the standard Hugging Face cache.
+  bool use_hf = false;  // ms-swift's key: an id is Hugging Face's, not ModelScope's.
+
+  // Empty: the hub's own library finds one.
+  Secret hugging_face_token;
+  Secret modelscope_token;
 };
 
 // What is learned from a row.
@@ -55,9 +61,12 @@ struct DataSettings {
   int64_t split_seed = 42;             // Also of sampling and mixing.
   bool shuffle_on_load = false;        // ms-swift's dataset_shuffle.
   bool strict = false;                 // A bad row is an error, not a warning.
+  // The share of the rows that may be lost. Empty: a tenth as unreadable, and half for any reason.
+  std::optional<double> max_dropped_rows;
 
   std::string template_name;  // Empty: the custom one, or else the model's own.
   std::optional<CustomTemplate> custom_template;
+  std::string agent_template;  // The format of tools and their calls, as written. Empty: the template's own.
   bool use_chat_template = true;
   std::optional<std::string> default_system;
   bool enable_thinking = true;
@@ -169,6 +178,8 @@ struct ZeroSettings {
   double optimizer_ratio = 1;  // The share of the optimizer state that goes to optimizer_tier.
   Tier parameter_tier = Tier::kDevice;
   std::optional<DType> gradient_dtype;  // data_types.grad_accum_dtype.
+  // State is sharded over groups of this many ranks, and replicated across the groups. 0: the planner chooses.
+  int shard_ranks = 0;  // zero_hpz_partition_size or mics_shard_size.
 };
 
 struct ResourceSettings {
