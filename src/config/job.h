@@ -12,11 +12,14 @@
 
 namespace shardfit {
 
+// Where a model's id is looked up. Unstated: in ModelScope's cache, then at Hugging Face.
+enum class Hub { kUnstated, kHuggingFace, kModelScope };
+
 struct ModelSettings {
   std::string name_or_path;
   std::string revision = "main";
-  Path cache_dir;       // Empty: the standard Hugging Face cache.
-  bool use_hf = false;  // ms-swift's key: an id is Hugging Face's, not ModelScope's.
+  Path cache_dir;  // Empty: the standard Hugging Face cache.
+  Hub hub = Hub::kUnstated;
 
   // Empty: the hub's own library finds one.
   Secret hugging_face_token;
@@ -74,6 +77,9 @@ struct DataSettings {
   bool mask_history = false;
   bool learn_empty_thoughts = true;  // Off with ms-swift's loss_scale +ignore_empty_think.
 
+  std::string prompt_name;  // Of an embedding model's prompts. Empty: its default one.
+  std::string text_prompt;  // Put before each text of an embedding model. From the model's files, not from a key.
+
   int64_t cutoff_len = 2048;  // As written, before packing lowers it. 0: the model's own limit.
   Overlong overlong = Overlong::kCutEachTurn;
   bool packing = false;
@@ -126,6 +132,10 @@ struct EmbeddingSettings {
   bool include_qq = false;
   bool include_dd = false;
   std::map<int64_t, double> mrl_dims;  // The weight of the loss on each prefix of the vector. Empty: the whole vector.
+
+  // For `embed`, from the model's files.
+  bool unit_vectors = true;  // Vectors are scaled to length 1.
+  int64_t vector_width = 0;  // This many leading values are kept. 0: all.
 };
 
 // Which rows make up each step. These set the maths only, never the memory.

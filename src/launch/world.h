@@ -20,6 +20,7 @@ struct World {
   // False if the launcher does not say which ranks are together, as mpirun across hosts does not. `node` is then 0, and
   // has to come from the host names that the ranks share: see nodes_by_host().
   bool node_known = true;
+  bool one_machine = true;  // No rank is elsewhere, so nothing listens beyond loopback.
 
   std::string address = "127.0.0.1";  // Of the store through which the ranks find each other.
   int port = 0;
