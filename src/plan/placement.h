@@ -30,21 +30,27 @@ struct Spread {
 //   moments    Two fp32 arrays that are spread alike. Shards.
 // In stage 0 a rank's "shard" is the whole group. Frozen groups have one array instead:
 //   frozen     Shards in stage 3, otherwise whole.
+//
+// The ranks form `replicas` shard groups of consecutive ranks, and each of those holds all of the state. Weights are
+// gathered and gradients reduced within a shard group. Once a step, each rank all-reduces its shard of the gradients
+// with the ranks that have the same place in the other shard groups.
 struct Placement {
-  int ranks = 1;
+  int ranks = 1;  // All of them.
   int stage = 0;
   DType compute = DType::kFloat32;
   DType gradient = DType::kFloat32;  // bf16 only where narrow_gradients_possible().
   SweepLimits limits;
   DType frozen = DType::kFloat32;  // As stored, or the compute type if that has 16 bits.
+  int replicas = 1;                // Divides `ranks`. Above 1 only in stages 1 to 3, with shard groups of 2 or more.
 
-  int shards() const { return stage == 0 ? 1 : ranks; }
+  int shard_ranks() const { return ranks / replicas; }  // Of one shard group.
+  int shards() const { return stage == 0 ? 1 : shard_ranks(); }
   bool has_replica() const { return stage < 3 && compute != DType::kFloat32; }
   bool whole_masters() const { return shards() == 1 || (stage < 3 && !has_replica()); }
   bool whole_gradients() const { return shards() == 1 || stage == 1; }
   bool narrow_gradients_possible() const { return compute == DType::kBFloat16 && (ranks == 1 || stage >= 2); }
 
-  int frozen_shards() const { return stage == 3 ? ranks : 1; }
+  int frozen_shards() const { return stage == 3 ? shard_ranks() : 1; }
 
   // The lengths of the arrays, given the elements of all groups.
   int64_t master_elements(int64_t all) const { return whole_masters() ? all : all / shards(); }
@@ -63,7 +69,8 @@ struct RankPlacement {
   Spread frozen;
   int64_t kept_layers = 0;  // The last this many keep their activations. The others are recomputed.
   int64_t kept_tiles = 0;   // The first this many vocabulary tiles keep their logits, likewise.
-  // The inputs of the first `disk_inputs` layers wait on disk, and of the next `host_inputs` on the host.
+  // Of the layers that have a backward, the first `disk_inputs` leave their inputs on disk, and the next `host_inputs`
+  // on the host.
   int64_t disk_inputs = 0;
   int64_t host_inputs = 0;
   bool streamed_update = false;  // Offloaded state passes through the device to be updated, and not the host's cores.
