@@ -42,9 +42,10 @@ def ask_transformers(arguments: argparse.Namespace) -> list[Answer]:
         history, cache, cached = [], DynamicCache(), list[int]()
         for message in conversation:
             history.append({"role": "user", "content": message})
-            prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True)
+            prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=False)
             start = time.perf_counter()
-            cache.crop(next((i for i, (a, b) in enumerate(zip(cached, prompt, strict=False)) if a != b), len(cached)))
+            alike = next((i for i, (a, b) in enumerate(zip(cached, prompt, strict=False)) if a != b), len(cached))
+            cache.crop(min(alike - cache.get_seq_length(), 0))
             row = torch.tensor([prompt], device=arguments.device)
             options = {"do_sample": False, "max_new_tokens": arguments.tokens, "past_key_values": cache}
             cached = model.generate(row, attention_mask=torch.ones_like(row), **options)[0].tolist()

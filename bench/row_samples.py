@@ -1,7 +1,6 @@
 """Small data sets in each row format, and tokenizers that have every template's tokens. The rows are model-written."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -132,18 +131,25 @@ def write_data(folder: Path) -> None:
 
 
 def write_model(source: Path, folder: Path, add_bos: bool) -> None:
-    """A folder with no weights, and the tokenizer of `source` with any special tokens that it lacks."""
-    from transformers import AutoTokenizer, LlamaConfig
+    """A folder with no weights, and the tokenizer of `source` with any special tokens that it lacks.
+
+    The peers run on transformers 4, which cannot read a tokenizer that version 5 has saved.
+    """
+    from tokenizers import Tokenizer, processors
+    from transformers import LlamaConfig
 
     folder.mkdir()
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(source / name, folder / name)
-    tokenizer = AutoTokenizer.from_pretrained(folder, **({"add_bos_token": True} if add_bos else {}))
-    tokenizer.add_tokens(
-        [token for token in SPECIAL_TOKENS.split() if token not in tokenizer.added_tokens_encoder], True
-    )
-    tokenizer.save_pretrained(folder)
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    settings = json.loads((source / "tokenizer_config.json").read_text())
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens([token for token in SPECIAL_TOKENS.split() if token not in known])
+    if add_bos:
+        bos = (settings["bos_token"], tokenizer.token_to_id(settings["bos_token"]))
+        tokenizer.post_processor = processors.TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
+        settings["add_bos_token"] = True
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=4096, **shape)
+    config = LlamaConfig(vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=4096, **shape)
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(folder)

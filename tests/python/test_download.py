@@ -16,8 +16,8 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, scan_cache_dir, try_to_load_from_cache
 
-import oracle
 import program
+import tiny
 
 ID = "some-owner/tiny"
 COMMIT = "a1" * 20
@@ -359,9 +359,9 @@ def test_an_unknown_model_or_revision_is_named(hub, keys, words):
     assert words in hub.run(status=2)
 
 
-@pytest.mark.parametrize("shard_size", ["1GB", "300KB"], ids=["one file", "shards"])
-def test_pickled_weights_are_fetched_where_there_are_no_others(hub, assets, tmp_path, shard_size):
-    oracle.load(assets.model("llama")).save_pretrained(tmp_path, safe_serialization=False, max_shard_size=shard_size)
+@pytest.mark.parametrize("shards", [1, 3], ids=["one file", "shards"])
+def test_pickled_weights_are_fetched_where_there_are_no_others(hub, assets, tmp_path, shards):
+    tiny.pickle_weights(shutil.copytree(assets.model("llama"), tmp_path, dirs_exist_ok=True), shards)
     del hub.files["model.safetensors"]
     hub.files |= {path.name: path.read_bytes() for path in tmp_path.glob("pytorch_model*")}
     hub.run("train")

@@ -173,8 +173,8 @@ def test_rows_are_cut_where_dynamic_scaling_would_set_in(family_job):
 
 
 def save_shards(model, folder):
-    model.save_pretrained(folder, safe_serialization=False, max_shard_size="200KB")
-    assert len(list(folder.glob("pytorch_model-*.bin"))) > 1
+    model.save_pretrained(folder)
+    tiny.pickle_weights(folder, shards=3)
 
 
 def save_views(model, folder):

@@ -33,6 +33,7 @@ _SHAPE = {
 }
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
+    "rope_theta": 10000.0,
     "factor": 8.0,
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
@@ -41,8 +42,10 @@ _LLAMA3_ROPE = {
 CONFIGS = {
     # As in SmolLM2, the padding id occurs in every row, so it matters that the look-up gives it no gradient.
     "llama": LlamaConfig(**_SHAPE, tie_word_embeddings=True, pad_token_id=SPECIAL_TOKENS.index("<|im_end|>")),
-    "biased": LlamaConfig(**_SHAPE, head_dim=24, attention_bias=True, mlp_bias=True, rope_scaling=_LLAMA3_ROPE),
-    "qwen2": Qwen2Config(**_SHAPE, tie_word_embeddings=False, rope_theta=1e6),
+    "biased": LlamaConfig(**_SHAPE, head_dim=24, attention_bias=True, mlp_bias=True, rope_parameters=_LLAMA3_ROPE),
+    "qwen2": Qwen2Config(
+        **_SHAPE, tie_word_embeddings=False, rope_parameters={"rope_type": "default", "rope_theta": 1e6}
+    ),
     # Its state outweighs the buffers that offloading needs, so a tight budget has something to gain.
     "deep": LlamaConfig(
         **{**_SHAPE, "hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 16}, tie_word_embeddings=True
@@ -93,6 +96,24 @@ def _save_model(name, folder):
     if name == "qwen2":
         model.to(torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="300KB" if name == "biased" else "1GB")
+
+
+def load_tokenizer(folder):
+    """As tokenizer.json has it. For a `qwen2`, AutoTokenizer would cut words by Qwen's pattern instead."""
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def pickle_weights(folder, shards=1):
+    """Turns a model of one weight file into .bin files, which transformers reads but no longer writes."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    if shards == 1:
+        torch.save(tensors, folder / "pytorch_model.bin")
+        return
+    files = {name: f"pytorch_model-{at % shards + 1:05}-of-{shards:05}.bin" for at, name in enumerate(tensors)}
+    for file in set(files.values()):
+        torch.save({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 def overwrite_weight(folder, name, index, value):
