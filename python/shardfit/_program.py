@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -43,8 +44,8 @@ def find_program() -> str:
 
 
 def environment() -> dict[str, str]:
-    """Tells the program of this interpreter's torch, which it might not find by itself."""
-    variables = dict(os.environ)
+    """Tells the program of this interpreter and its torch, which it might not find by itself."""
+    variables = {"SHARDFIT_PYTHON": sys.executable, **os.environ}
     torch = importlib.util.find_spec("torch")
     if torch is not None and torch.origin is not None:
         folders = [variables.get("PYTHONPATH"), str(Path(torch.origin).parents[1])]
