@@ -61,9 +61,10 @@ void matmul(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
     const Tensor y = trial.values({tokens, outputs});
     const Tensor d_x = trial.values({tokens, width});
     const Tensor d_weight = trial.values({outputs, width}, at::kFloat);
-    form.matmul(d_x, y, weight, Into::kAdd);
-    form.matmul(d_weight, y.t(), x, Into::kAdd);
-    form.matmul(y, x, weight.t(), Into::kReplace);
+    const double scale = outputs == 8 ? 0.5 : 1;
+    form.matmul(d_x, y, weight, Into::kAdd, scale);
+    form.matmul(d_weight, y.t(), x, Into::kAdd, scale);
+    form.matmul(y, x, weight.t(), Into::kReplace, scale);
     for (const Tensor& result : {y, d_x, d_weight}) trial.expect(result);
   }
 }
@@ -139,6 +140,29 @@ void rotary(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
       form.rotary(qkv, {3, head_dim, first, pairs}, table, positions, inverse);
       trial.expect(qkv);
     }
+  }
+}
+
+// Two query heads, one key head and one value head.
+template <bool kBackward>
+void norm_and_rotate(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
+  constexpr int32_t kPositions = 50;
+  const int64_t head_dim = width % 2 == 0 ? 128 : 20;
+  for (const NormKind kind : {NormKind::kRms, NormKind::kRmsPlusOne}) {
+    const ops::HeadNorms norms{2, 1, some_norm(trial, kind, head_dim), some_norm(trial, kind, head_dim)};
+    const Tensor table = trial.values({kPositions, head_dim}, at::kFloat).mul(0.5);
+    const Tensor positions = trial.indices(tokens, kPositions);
+    const Tensor qkv = trial.values({tokens, 4 * head_dim});
+    const Tensor raw = trial.values({tokens, 3 * head_dim});
+    if constexpr (kBackward) {
+      const Tensor d_weights = trial.values({2, head_dim}, at::kFloat);
+      form.norm_and_rotate_backward(qkv, d_weights[0], d_weights[1], raw, norms, table, positions);
+      trial.expect(d_weights);
+    } else {
+      form.norm_and_rotate(qkv, raw, norms, table, positions);
+      trial.expect(raw, Accuracy::kExact);
+    }
+    trial.expect(qkv);
   }
 }
 
@@ -318,6 +342,8 @@ constexpr auto kCases = std::to_array<OpCase>({{"matmul", matmul},
                                                {"norm_and_copy", norm_and_copy},
                                                {"norm_backward", norm_backward},
                                                {"rotary", rotary},
+                                               {"norm_and_rotate", norm_and_rotate<false>},
+                                               {"norm_and_rotate_backward", norm_and_rotate<true>},
                                                {"activate", activate<false>},
                                                {"activate_backward", activate<true>},
                                                {"dropout", dropout},

@@ -64,6 +64,8 @@ const ops::Form& dispatching_form() {
                               .norm = ops::norm,
                               .norm_backward = ops::norm_backward,
                               .rotary = ops::rotary,
+                              .norm_and_rotate = ops::norm_and_rotate,
+                              .norm_and_rotate_backward = ops::norm_and_rotate_backward,
                               .activate = ops::activate,
                               .activate_backward = ops::activate_backward,
                               .dropout = ops::dropout,

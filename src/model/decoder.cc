@@ -40,7 +40,7 @@ Decoder::Work Decoder::work(const Batch::Pass& pass, const LayerWeights& weights
               rows(saved_.log_sums, spec_.heads).view({spec_.heads, pass.tokens}), rows(saved_.residual, spec_.hidden),
               rows(saved_.mlp_in, spec_.mlp_in_width())};
   if (weights.query_norm.exists()) {
-    saved.raw_qk = rows(saved_.raw_qk, (spec_.heads + spec_.kv_heads) * spec_.head_dim).view({-1});
+    saved.raw_qk = rows(saved_.raw_qk, (spec_.heads + spec_.kv_heads) * spec_.head_dim);
   }
   if (weights.attention_post_norm.exists()) {
     saved.branches = rows(saved_.branches, 2 * spec_.hidden).view({2, pass.tokens, spec_.hidden});
@@ -92,9 +92,10 @@ Tensor Decoder::enter(const Work& work, const Tensor& x, const NormLayer& norm, 
 // Through the branch's first matrix, whose output has the gradient d_y, and its norm. d_x is the residual's gradient.
 void Decoder::enter_backward(const Work& work, const Tensor& d_x, const Tensor& d_y, const Tensor& x,
                              const NormLayer& norm, const Linear& linear) const {
-  projector_.add_weight_gradients(d_y, enter(work, x, norm, {}), linear, work.pass.dropout_keys);
+  const Projector::Backward through = projector_.backward(d_y, linear, work.pass.dropout_keys);
+  if (linear.is_trained()) through.add_weight_gradients(enter(work, x, norm, {}));
   const Tensor d_normed = scratch(branch_gradient_, work, spec_.hidden);
-  projector_.input_gradient(d_normed, d_y, linear, work.pass.dropout_keys);
+  through.input_gradient(d_normed);
   if (spec_.normed_residual_scale > 0) {
     d_normed.add_(d_x, spec_.normed_residual_scale);
     d_x.zero_();
@@ -132,32 +133,11 @@ Tensor Decoder::leave_backward(const Work& work, const Tensor& d_y, const Exit& 
 
 // ---- Attention
 
-// Norms each head of q and k in saved.qkv; or takes their gradient, which it then holds, back through those norms.
-void Decoder::norm_heads(const Work& work, bool backward) const {
-  if (!work.weights.query_norm.exists()) return;
-  const int64_t tokens = work.pass.tokens;
-  int64_t first_column = 0;
-  for (const NormLayer* norm : {&work.weights.query_norm, &work.weights.key_norm}) {
-    const int64_t heads = first_column == 0 ? spec_.heads : spec_.kv_heads;
-    const int64_t width = heads * spec_.head_dim;
-    const auto by_head = [&](const Tensor& flat, int64_t at) {
-      return matrix_at(flat, at, tokens * heads, spec_.head_dim);
-    };
-    const Tensor columns = work.saved.qkv.narrow(1, first_column, width);
-    const Tensor raw = by_head(work.saved.raw_qk, tokens * first_column);
-    const Tensor normed = by_head(branch_gradient_, 0);
-    if (backward) {
-      const Tensor d_raw = by_head(work.saved.attention.view({-1}), 0).zero_();  // That output has served.
-      normed.view({tokens, width}).copy_(columns);
-      norm->backward(d_raw, normed, raw);
-      columns.copy_(d_raw.view({tokens, width}));
-    } else {
-      raw.view({tokens, width}).copy_(columns);
-      ops::norm(normed, raw, norm->weights);
-      columns.copy_(normed.view({tokens, width}));
-    }
-    first_column += width;
-  }
+// Rotates q and k in saved.qkv, after their norms if they have any; or takes the gradient that it holds back that way.
+void Decoder::place_heads(const Work& work, bool windowed_layer, bool backward) const {
+  const Saved& saved = work.saved;
+  if (!work.weights.query_norm.exists()) return rotary_.rotate(saved.qkv, work.pass, windowed_layer, backward);
+  rotary_.norm_and_rotate(saved.qkv, saved.raw_qk, work.weights, work.pass, windowed_layer, backward);
 }
 
 // Fills saved.residual.
@@ -171,8 +151,7 @@ void Decoder::attention_branch(const Work& work, const Tensor& x) const {
     saved.qkv.view({-1, 3, spec_.heads, spec_.head_dim})
         .copy_(projected.view({-1, spec_.heads, 3, spec_.head_dim}).transpose(1, 2));
   }
-  norm_heads(work, /*backward=*/false);
-  rotary_.rotate(saved.qkv, work.pass, shape.window > 0, /*inverse=*/false);
+  place_heads(work, shape.window > 0, /*backward=*/false);
   if (attention_) {
     attention_(saved.attention, saved.qkv, work.weights.index, shape);
   } else {
@@ -187,13 +166,13 @@ void Decoder::attention_branch_backward(const Work& work, const Tensor& x, const
   const Exit exit = exit_of(work, Site::kAttentionOut);
   const Tensor d_output = leave_backward(work, d_x, exit);
   const Tensor d_attention = scratch(branch_gradient_, work, spec_.attention_width());
-  projector_.add_weight_gradients(d_output, saved.attention, exit.linear, work.pass.dropout_keys);
-  projector_.input_gradient(d_attention, d_output, exit.linear, work.pass.dropout_keys);
+  const Projector::Backward through = projector_.backward(d_output, exit.linear, work.pass.dropout_keys);
+  through.add_weight_gradients(saved.attention);
+  through.input_gradient(d_attention);
 
   // From here on saved.qkv holds its gradient.
   ops::attention_backward(saved.qkv, d_attention, saved.attention, saved.log_sums, work.pass.rows, shape);
-  rotary_.rotate(saved.qkv, work.pass, shape.window > 0, /*inverse=*/true);
-  norm_heads(work, /*backward=*/true);
+  place_heads(work, shape.window > 0, /*backward=*/true);
   const Tensor d_projected = spec_.qkv_by_head ? scratch(qkv_by_head_, work, spec_.qkv_width()) : saved.qkv;
   if (spec_.qkv_by_head) {
     d_projected.view({-1, spec_.heads, 3, spec_.head_dim})
@@ -214,10 +193,11 @@ void Decoder::mlp_branch_backward(const Work& work, const Tensor& d_x) const {
   const Exit exit = exit_of(work, Site::kMlpOut);
   const Tensor d_output = leave_backward(work, d_x, exit);
   const Tensor activated = scratch(mlp_activation_, work, spec_.mlp);
-  projector_.input_gradient(activated, d_output, exit.linear, work.pass.dropout_keys);
+  const Projector::Backward through = projector_.backward(d_output, exit.linear, work.pass.dropout_keys);
+  through.input_gradient(activated);
   // After this saved.mlp_in holds its gradient, and `activated` its own value.
   ops::activate_backward(work.saved.mlp_in, activated, spec_.activation);
-  projector_.add_weight_gradients(d_output, activated, exit.linear, work.pass.dropout_keys);
+  through.add_weight_gradients(activated);
   enter_backward(work, d_x, work.saved.mlp_in, work.saved.residual, work.weights.mlp_norm, work.weights.mlp_in);
 }
 

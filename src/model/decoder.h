@@ -41,7 +41,7 @@ class Decoder {
     Tensor log_sums;
     Tensor residual;  // Between attention and MLP.
     Tensor mlp_in;
-    Tensor raw_qk;    // Flat: all queries, then all keys, before their norms.
+    Tensor raw_qk;    // Queries and keys before their norms.
     Tensor branches;  // [2, tokens, hidden]: the outputs of attention and of the MLP, before their norms.
   };
 
@@ -71,7 +71,7 @@ class Decoder {
                       const Linear& linear) const;
   void leave(const Work& work, const Tensor& y, const Tensor& x, const Exit& exit) const;
   Tensor leave_backward(const Work& work, const Tensor& d_y, const Exit& exit) const;
-  void norm_heads(const Work& work, bool backward) const;
+  void place_heads(const Work& work, bool windowed_layer, bool backward) const;
   Tensor activation(const Work& work) const;
 
   void attention_branch(const Work& work, const Tensor& x) const;

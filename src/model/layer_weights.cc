@@ -27,14 +27,21 @@ class Viewer {
     if (spec_.transposed) linear.matrix = linear.matrix.t();
     if (spec_.transposed && linear.d_matrix.defined()) linear.d_matrix = linear.d_matrix.t();
 
+    int64_t ranks = 0;
+    int64_t a_offset = 0;
     for (int64_t i = 0; i < std::ssize(layer_.adapters); ++i) {
       const LayerLayout::AdapterPlace& place = layer_.adapters[i];
       if (place.role != role) continue;
-      const auto a = [&](const Tensor& flat) { return part_of(flat, place.a_offset, {place.rank, in}); };
+      if (ranks == 0) a_offset = place.a_offset;
       const auto b = [&](const Tensor& flat) { return part_of(flat, place.b_offset, {place.outputs, place.rank}); };
-      linear.adapters.push_back({Range{0, place.outputs}.shifted(place.first_output), place.scale,
-                                 site_of(index_, Site::kFirstAdapter, i), a(unit_.trained), b(unit_.trained),
-                                 a(unit_.gradient), b(unit_.gradient)});
+      linear.adapters.push_back({Range{0, place.outputs}.shifted(place.first_output), Range{ranks, ranks + place.rank},
+                                 place.scale, site_of(index_, Site::kFirstAdapter, i), b(unit_.trained),
+                                 b(unit_.gradient)});
+      ranks += place.rank;
+    }
+    if (ranks > 0) {
+      linear.a = part_of(unit_.trained, a_offset, {ranks, in});
+      linear.d_a = part_of(unit_.gradient, a_offset, {ranks, in});
     }
     return linear;
   }

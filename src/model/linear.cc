@@ -1,5 +1,7 @@
 #include "model/linear.h"
 
+#include <utility>
+
 namespace shardfit {
 namespace {
 
@@ -14,57 +16,78 @@ Projector::Projector(const ModelContext& context)
       narrow_(context.activations("adapter_narrow")),
       dropped_(context.activations("adapter_dropped")) {}
 
-Tensor Projector::dropped(const Tensor& x, const Linear::Adapter& adapter, const Tensor& keys) const {
-  const ops::Dropout mask{dropout_, keys, adapter.site};
+std::vector<Projector::Sharers> Projector::sharers_of(const Linear& linear, const Tensor& keys) const {
+  if (!ops::Dropout{dropout_, keys}.active()) return {{{0, linear.a.size(0)}, {}}};
+  std::vector<Sharers> each;
+  each.reserve(linear.adapters.size());
+  for (const Linear::Adapter& adapter : linear.adapters)
+    each.push_back({adapter.ranks, {dropout_, keys, adapter.site}});
+  return each;
+}
+
+Tensor Projector::dropped(const Tensor& x, const ops::Dropout& mask) const {
   if (!mask.active()) return x;
   Tensor result = matrix_at(dropped_, 0, x.size(0), x.size(1));
   ops::dropout(result, x, mask, Into::kReplace);
   return result;
 }
 
-// scale * wide * matrix, [tokens, rank].
-Tensor Projector::narrowed(const Tensor& wide, const Tensor& matrix, double scale) const {
-  const Tensor result = matrix_at(narrow_, 0, wide.size(0), matrix.size(1));
-  ops::matmul(result, wide, matrix, Into::kReplace);
-  return result.mul_(scale);
-}
-
 void Projector::forward(const Tensor& y, const Tensor& x, const Linear& linear, Into into, const Tensor& keys) const {
   ops::matmul(y, x, linear.matrix.t(), into);
   if (linear.bias.defined()) ops::add_bias(y, linear.bias);
+  if (linear.adapters.empty()) return;
+  const Tensor narrow = matrix_at(narrow_, 0, x.size(0), linear.a.size(0));
+  for (const auto& [ranks, mask] : sharers_of(linear, keys)) {
+    ops::matmul(columns(narrow, ranks), dropped(x, mask), slice(linear.a, ranks).t(), Into::kReplace);
+  }
   for (const Linear::Adapter& adapter : linear.adapters) {
-    const Tensor narrow = narrowed(dropped(x, adapter, keys), adapter.a.t(), adapter.scale);
-    ops::matmul(columns(y, adapter.outputs), narrow, adapter.b.t(), Into::kAdd);
+    ops::matmul(columns(y, adapter.outputs), columns(narrow, adapter.ranks), adapter.b.t(), Into::kAdd, adapter.scale);
   }
 }
 
-void Projector::input_gradient(const Tensor& d_x, const Tensor& d_y, const Linear& linear, const Tensor& keys) const {
-  ops::matmul(d_x, d_y, linear.matrix, Into::kReplace);
+Projector::Backward::Backward(const Projector& projector, Tensor d_y, const Linear& linear, Tensor keys)
+    : projector_(projector), linear_(linear), d_y_(std::move(d_y)), keys_(std::move(keys)) {
+  if (linear.adapters.empty()) return;
+  const int64_t tokens = d_y_.size(0);
+  const int64_t ranks = linear.a.size(0);
+  d_narrow_ = matrix_at(projector.narrow_, tokens * ranks, tokens, ranks);
   for (const Linear::Adapter& adapter : linear.adapters) {
-    const Tensor d_narrow = narrowed(columns(d_y, adapter.outputs), adapter.b, adapter.scale);
-    if (const ops::Dropout mask{dropout_, keys, adapter.site}; mask.active()) {
-      const Tensor d_dropped = matrix_at(dropped_, 0, d_x.size(0), d_x.size(1));
-      ops::matmul(d_dropped, d_narrow, adapter.a, Into::kReplace);
+    ops::matmul(columns(d_narrow_, adapter.ranks), columns(d_y_, adapter.outputs), adapter.b, Into::kReplace,
+                adapter.scale);
+  }
+}
+
+void Projector::Backward::input_gradient(const Tensor& d_x) const {
+  ops::matmul(d_x, d_y_, linear_.matrix, Into::kReplace);
+  if (linear_.adapters.empty()) return;
+  for (const auto& [ranks, mask] : projector_.sharers_of(linear_, keys_)) {
+    if (mask.active()) {
+      const Tensor d_dropped = matrix_at(projector_.dropped_, 0, d_x.size(0), d_x.size(1));
+      ops::matmul(d_dropped, columns(d_narrow_, ranks), slice(linear_.a, ranks), Into::kReplace);
       ops::dropout(d_x, d_dropped, mask, Into::kAdd);
     } else {
-      ops::matmul(d_x, d_narrow, adapter.a, Into::kAdd);
+      ops::matmul(d_x, columns(d_narrow_, ranks), slice(linear_.a, ranks), Into::kAdd);
     }
   }
 }
 
-void Projector::add_weight_gradients(const Tensor& d_y, const Tensor& x, const Linear& linear,
-                                     const Tensor& keys) const {
-  if (linear.d_matrix.defined() && linear.d_matrix.is_contiguous()) {
-    ops::matmul(linear.d_matrix, d_y.t(), x, linear.into_d_matrix);
-  } else if (linear.d_matrix.defined()) {
-    ops::matmul(linear.d_matrix.t(), x.t(), d_y, linear.into_d_matrix);
+void Projector::Backward::add_weight_gradients(const Tensor& x) const {
+  if (linear_.d_matrix.defined() && linear_.d_matrix.is_contiguous()) {
+    ops::matmul(linear_.d_matrix, d_y_.t(), x, linear_.into_d_matrix);
+  } else if (linear_.d_matrix.defined()) {
+    ops::matmul(linear_.d_matrix.t(), x.t(), d_y_, linear_.into_d_matrix);
   }
-  if (linear.d_bias.defined()) ops::bias_backward(linear.d_bias, d_y);
-  for (const Linear::Adapter& adapter : linear.adapters) {
-    const Tensor input = dropped(x, adapter, keys);
-    const Tensor d_output = columns(d_y, adapter.outputs);
-    ops::matmul(adapter.d_b, d_output.t(), narrowed(input, adapter.a.t(), adapter.scale), Into::kAdd);
-    ops::matmul(adapter.d_a, narrowed(d_output, adapter.b, adapter.scale).t(), input, Into::kAdd);
+  if (linear_.d_bias.defined()) ops::bias_backward(linear_.d_bias, d_y_);
+  if (linear_.adapters.empty()) return;
+  const Tensor narrow = matrix_at(projector_.narrow_, 0, x.size(0), linear_.a.size(0));
+  for (const auto& [ranks, mask] : projector_.sharers_of(linear_, keys_)) {
+    const Tensor input = projector_.dropped(x, mask);
+    ops::matmul(columns(narrow, ranks), input, slice(linear_.a, ranks).t(), Into::kReplace);
+    ops::matmul(slice(linear_.d_a, ranks), columns(d_narrow_, ranks).t(), input, Into::kAdd);
+  }
+  for (const Linear::Adapter& adapter : linear_.adapters) {
+    ops::matmul(adapter.d_b, columns(d_y_, adapter.outputs).t(), columns(narrow, adapter.ranks), Into::kAdd,
+                adapter.scale);
   }
 }
 

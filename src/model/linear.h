@@ -11,11 +11,10 @@ namespace shardfit {
 struct Linear {
   struct Adapter {
     Range outputs;  // The columns of y that it adds to.
+    Range ranks;    // Its rows of `a`.
     double scale = 0;
     std::uint32_t site = 0;
-    Tensor a;  // [rank, in]
     Tensor b;  // [outputs, rank]
-    Tensor d_a;
     Tensor d_b;
   };
 
@@ -25,26 +24,52 @@ struct Linear {
   Tensor d_bias;
   ops::Into into_d_matrix = ops::Into::kAdd;
   std::vector<Adapter> adapters;
+  Tensor a;  // [all their ranks, in]: the A of every adapter, so that one product with x serves them all.
+  Tensor d_a;
+
+  bool is_trained() const { return d_matrix.defined() || d_bias.defined() || !adapters.empty(); }
 };
 
 // `keys` are the dropout keys of the rows of x, and undefined outside training.
 class Projector {
  public:
+  // The backward is in two parts, in either order, because x may be at hand only after its gradient is. Both read d_y.
+  // It holds the projector's scratch, and so lasts only until the next forward() or backward().
+  class Backward {
+   public:
+    void input_gradient(const Tensor& d_x) const;
+    void add_weight_gradients(const Tensor& x) const;
+
+   private:
+    friend Projector;
+    Backward(const Projector& projector, Tensor d_y, const Linear& linear, Tensor keys);
+
+    const Projector& projector_;
+    const Linear& linear_;
+    Tensor d_y_;
+    Tensor keys_;
+    Tensor d_narrow_;  // The gradient of x A', [tokens, all ranks].
+  };
+
   explicit Projector(const ModelContext& context);
 
   void forward(const Tensor& y, const Tensor& x, const Linear& linear, ops::Into into, const Tensor& keys) const;
-
-  // The backward is in two parts, because x may be at hand only after its gradient is.
-  void input_gradient(const Tensor& d_x, const Tensor& d_y, const Linear& linear, const Tensor& keys) const;
-  void add_weight_gradients(const Tensor& d_y, const Tensor& x, const Linear& linear, const Tensor& keys) const;
+  Backward backward(const Tensor& d_y, const Linear& linear, const Tensor& keys) const {
+    return {*this, d_y, linear, keys};
+  }
 
  private:
-  // These return scratch, which the next call overwrites.
-  Tensor dropped(const Tensor& x, const Linear::Adapter& adapter, const Tensor& keys) const;
-  Tensor narrowed(const Tensor& wide, const Tensor& matrix, double scale) const;
+  // Adapters that see the same input: all of a linear layer's or, since each has a dropout mask of its own, just one.
+  struct Sharers {
+    Range ranks;
+    ops::Dropout mask;
+  };
+
+  std::vector<Sharers> sharers_of(const Linear& linear, const Tensor& keys) const;
+  Tensor dropped(const Tensor& x, const ops::Dropout& mask) const;  // x itself, or scratch.
 
   double dropout_;
-  Tensor narrow_;
+  Tensor narrow_;  // Room for x A', and then for its gradient.
   Tensor dropped_;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/batch.h"
-#include "model/context.h"
+#include "model/layer_weights.h"
 
 namespace shardfit {
 
@@ -15,7 +15,12 @@ class RotaryTables {
   // In place. Does nothing in a family without rotation.
   void rotate(const Tensor& qkv, const Batch::Pass& pass, bool windowed_layer, bool inverse) const;
 
+  // The same after the norms of the heads, and the backward of both. See ops::norm_and_rotate().
+  void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const LayerWeights& weights, const Batch::Pass& pass,
+                       bool windowed_layer, bool backward) const;
+
  private:
+  Tensor table_of(bool windowed_layer) const;
   void fill(const Rotary& rotary, const Tensor& table) const;
 
   const ModelSpec& spec_;

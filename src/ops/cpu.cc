@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <functional>
+#include <vector>
 
 #include "base/error.h"
 #include "ops/kernels.h"
@@ -118,6 +120,87 @@ void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, co
   const kernels::RowRotation rotation{shape.heads, shape.head_dim, rotated / 2, shape.pairs, inverse ? -1.0F : 1.0F};
   for_each_row(qkv.size(0), shape.heads * rotated,
                [&](int64_t row) { rotate(tokens.row(row, shape.first), angles + position[row] * rotated, rotation); });
+}
+
+// What the two directions share. Each finishes a token while it is in the cache.
+struct HeadWork {
+  HeadWork(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table, const Tensor& positions)
+      : loops(row_kernels(dtype_of(qkv))),
+        tokens(qkv),
+        raws(raw),
+        position(positions, table.size(0)),
+        angles(table.const_data_ptr<float>()),
+        head_dim(table.size(1)),
+        head_bytes(head_dim * qkv.element_size()),
+        query_heads(norms.query_heads),
+        heads(norms.query_heads + norms.key_heads),
+        query(row_norm(norms.query)),
+        key(row_norm(norms.key)) {}
+
+  const kernels::RowNorm& norm_of(int64_t head) const { return head < query_heads ? query : key; }
+  void rotate(int64_t token, float direction) const {
+    loops.rotary(tokens.row(token), angles + position[token] * head_dim,
+                 {heads, head_dim, head_dim / 2, /*adjacent=*/false, direction});
+  }
+
+  kernels::RowKernels loops;
+  Elements tokens;
+  Elements raws;
+  RowIndices position;
+  const float* angles;
+  int64_t head_dim;
+  int64_t head_bytes;
+  int64_t query_heads;
+  int64_t heads;
+  kernels::RowNorm query;
+  kernels::RowNorm key;
+};
+
+void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
+                     const Tensor& positions) {
+  const HeadWork work(qkv, raw, norms, table, positions);
+  for_each_row(raw.size(0), raw.size(1), [&](int64_t token) {
+    std::memcpy(work.raws.row(token), work.tokens.row(token), work.heads * work.head_bytes);
+    for (int64_t head = 0; head < work.heads; ++head) {
+      const int64_t column = head * work.head_dim;
+      work.loops.norm(work.tokens.row(token, column), work.raws.row(token, column), work.head_dim, work.norm_of(head));
+    }
+    work.rotate(token, 1);
+  });
+}
+
+// The weights' gradients are summed in bands of tokens and then over the bands, which no number of threads changes.
+void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight, const Tensor& d_key_weight,
+                              const Tensor& raw, const HeadNorms& norms, const Tensor& table, const Tensor& positions) {
+  constexpr int64_t kMostBands = 64;
+  const HeadWork work(d_qkv, raw, norms, table, positions);
+  const int64_t d = work.head_dim;
+  const int64_t band_tokens = ceil_div(raw.size(0), kMostBands);
+  const int64_t bands = ceil_div(raw.size(0), band_tokens);
+  const bool summed = d_query_weight.defined() || d_key_weight.defined();
+  std::vector<float> sums(bands * 2 * d);  // [bands, query and key, d]
+  share_out(bands, band_tokens * raw.size(1), [&](int64_t first, int64_t count) {
+    std::vector<char> d_y(work.head_bytes);
+    for (int64_t band = first; band < first + count; ++band) {
+      for (int64_t token = band * band_tokens; token < std::min((band + 1) * band_tokens, raw.size(0)); ++token) {
+        work.rotate(token, -1);
+        for (int64_t head = 0; head < work.heads; ++head) {
+          void* d_x = work.tokens.row(token, head * d);
+          const void* x = work.raws.row(token, head * d);
+          std::memcpy(d_y.data(), d_x, d_y.size());
+          std::memset(d_x, 0, d_y.size());
+          const kernels::Moments moments = work.loops.norm_backward(d_x, d_y.data(), x, d, work.norm_of(head));
+          float* sum = &sums[(2 * band + (head < work.query_heads ? 0 : 1)) * d];
+          if (summed) work.loops.add_normed_product(sum, d_y.data(), x, d, moments);
+        }
+      }
+    }
+  });
+  const auto add = pair_kernels(DType::kFloat32, DType::kFloat32).add;
+  for (int64_t row = 0; row < 2 * bands; ++row) {
+    const Tensor& d_weight = row % 2 == 0 ? d_query_weight : d_key_weight;
+    if (d_weight.defined()) add(d_weight.data_ptr(), &sums[row * d], d);
+  }
 }
 
 void activate(const Tensor& y, const Tensor& x, Activation f) {
@@ -258,6 +341,8 @@ const Form kForm{
     .norm = norm,
     .norm_backward = norm_backward,
     .rotary = rotary,
+    .norm_and_rotate = norm_and_rotate,
+    .norm_and_rotate_backward = norm_and_rotate_backward,
     .activate = activate,
     .activate_backward = activate_backward,
     .dropout = dropout,

@@ -9,7 +9,7 @@ namespace shardfit::ops::cpu {
 extern const Form kForm;
 
 // The members that have a file of their own.
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale);
 void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
                const AttentionShape& shape);
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,

@@ -78,11 +78,11 @@ Tiles tiles_for(const Product& product, int64_t threads) {
 
 }  // namespace
 
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
-  if (out.stride(1) != 1 && out.size(1) > 1) return cpu::matmul(out.t(), b.t(), a.t(), into);
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
+  if (out.stride(1) != 1 && out.size(1) > 1) return cpu::matmul(out.t(), b.t(), a.t(), into, scale);
   // Without any of our instruction sets, BLAS may still have one.
   if (a.scalar_type() == at::kFloat && kernels::instruction_set() == "SCALAR") {
-    return portable::matmul(out, a, b, into);
+    return portable::matmul(out, a, b, into, scale);
   }
   const Product whole{.factors = dtype_of(a),
                       .result = dtype_of(out),
@@ -92,6 +92,7 @@ void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
                       .rows = out.size(0),
                       .columns = out.size(1),
                       .depth = a.size(1),
+                      .scale = static_cast<float>(scale),
                       .add = into == Into::kAdd,
                       .few_rows = out.size(0) <= kFewRows};
   const int64_t threads =

@@ -16,6 +16,8 @@ struct Form {
   decltype(&ops::norm) norm;
   decltype(&ops::norm_backward) norm_backward;
   decltype(&ops::rotary) rotary;
+  decltype(&ops::norm_and_rotate) norm_and_rotate;
+  decltype(&ops::norm_and_rotate_backward) norm_and_rotate_backward;
   decltype(&ops::activate) activate;
   decltype(&ops::activate_backward) activate_backward;
   decltype(&ops::dropout) dropout;

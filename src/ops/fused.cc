@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "ops/dropout_noise.h"
@@ -50,6 +51,8 @@ void* address_or_null(const Tensor& x) { return x.defined() ? x.data_ptr() : nul
 
 // ---- The ops. Temporaries come from ATen's allocator, which reuses memory only in the order of the calling stream.
 
+float gain_offset(const Norm& norm) { return norm.kind == NormKind::kRmsPlusOne ? 1 : 0; }
+
 NormInput input_of(const Tensor& x, const Norm& norm) {
   return {.x = x.const_data_ptr(),
           .weight = norm.weight.const_data_ptr(),
@@ -57,7 +60,7 @@ NormInput input_of(const Tensor& x, const Norm& norm) {
           .rows = x.size(0),
           .width = x.size(1),
           .epsilon = static_cast<float>(norm.epsilon),
-          .gain_offset = norm.kind == NormKind::kRmsPlusOne ? 1.0F : 0.0F};
+          .gain_offset = gain_offset(norm)};
 }
 
 void norm_and_copy(const Tensor& y, const Tensor& copy, const Tensor& x, const Norm& norm) {
@@ -109,6 +112,52 @@ void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, co
                 .pairs = pairs,
                 .direction = inverse ? -1.0F : 1.0F,
                 .adjacent = shape.pairs});
+}
+
+HeadInput input_of(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
+                   const Tensor& positions) {
+  const int64_t pairs = table.size(1) / 2;
+  return {.qkv = qkv.data_ptr(),
+          .raw = raw.data_ptr(),
+          .query_weight = norms.query.weight.const_data_ptr(),
+          .key_weight = norms.key.weight.const_data_ptr(),
+          .table = table.const_data_ptr<float>(),
+          .positions = positions.const_data_ptr<int32_t>(),
+          .tokens = qkv.size(0),
+          .token_stride = qkv.size(1),
+          .query_heads = norms.query_heads,
+          .heads = norms.query_heads + norms.key_heads,
+          .pairs = pairs,
+          .team = static_cast<int>(std::bit_ceil(static_cast<unsigned>(packs_in(pairs, qkv)))),
+          .epsilon = static_cast<float>(norms.query.epsilon),
+          .gain_offset = gain_offset(norms.query)};
+}
+
+Grid team_for_each_head(const HeadInput& in) { return thread_for_each(in.tokens * in.heads * in.team); }
+
+// A head of over 1,024 bytes does not fit a warp, and takes the portable form.
+void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
+                     const Tensor& positions) {
+  const HeadInput in = input_of(qkv, raw, norms, table, positions);
+  if (in.team > kWarp) return portable::kForm.norm_and_rotate(qkv, raw, norms, table, positions);
+  launch(qkv, team_for_each_head(in), NormAndRotate{in});
+}
+
+void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight, const Tensor& d_key_weight,
+                              const Tensor& raw, const HeadNorms& norms, const Tensor& table, const Tensor& positions) {
+  const HeadInput in = input_of(d_qkv, raw, norms, table, positions);
+  if (in.team > kWarp) {
+    return portable::kForm.norm_and_rotate_backward(d_qkv, d_query_weight, d_key_weight, raw, norms, table, positions);
+  }
+  Grid grid = team_for_each_head(in);
+  if (!d_query_weight.defined() && !d_key_weight.defined()) return launch(d_qkv, grid, NormAndRotateBackward{in});
+  constexpr int kMostBlocks = 512;  // Enough for any card, and at most 16 MiB of sums.
+  grid.blocks = std::min(grid.blocks, kMostBlocks);
+  const Tensor sums = table.new_empty({grid.blocks * grid.threads / kWarp, 2, table.size(1)});
+  launch(d_qkv, grid, NormAndRotateBackward{in, sums.data_ptr<float>()});
+  const Tensor totals = sums.sum(0);
+  if (d_query_weight.defined()) d_query_weight.add_(totals[0]);
+  if (d_key_weight.defined()) d_key_weight.add_(totals[1]);
 }
 
 ActivationShape shape_of(const Tensor& y, const Tensor& x, Activation f) {
@@ -228,6 +277,8 @@ constexpr std::array kSwitches{
     Switch{"norm_and_copy", turn<&Form::norm_and_copy, norm_and_copy>},
     Switch{"norm_backward", turn<&Form::norm_backward, norm_backward>},
     Switch{"rotary", turn<&Form::rotary, rotary>},
+    Switch{"norm_and_rotate", turn<&Form::norm_and_rotate, norm_and_rotate>},
+    Switch{"norm_and_rotate_backward", turn<&Form::norm_and_rotate_backward, norm_and_rotate_backward>},
     Switch{"activate", turn<&Form::activate, activate>},
     Switch{"activate_backward", turn<&Form::activate_backward, activate_backward>},
     Switch{"dropout", turn<&Form::dropout, dropout>},

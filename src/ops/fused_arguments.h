@@ -142,6 +142,37 @@ struct SoftCap {
   float cap;
 };
 
+// ---- A team of threads for each head of q and k. Each thread has one pack of each half of the head.
+
+struct HeadInput {
+  void* qkv;
+  void* raw;  // [tokens, heads, 2 pairs]
+  const void* query_weight;
+  const void* key_weight;
+  const float* table;
+  const int* positions;
+  Index tokens;
+  Index token_stride;  // Of qkv.
+  Index query_heads;
+  Index heads;  // Those of the keys too.
+  Index pairs;  // In a head.
+  int team;     // A power of two, up to a warp.
+  float epsilon;
+  float gain_offset;
+};
+
+struct NormAndRotate {
+  static constexpr const char* kName = "NormAndRotate";
+  HeadInput in;
+};
+
+struct NormAndRotateBackward {
+  static constexpr const char* kName = "NormAndRotateBackward";
+  HeadInput in;
+  float*
+      sums;  // [warps of the grid, query and key, 2 pairs]: each warp's share of the weights' gradients. May be null.
+};
+
 // ---- Flat arrays, where the kernel's type is that of the gradient
 
 struct AddStochastically {

@@ -305,6 +305,154 @@ void run(const Rotate& a) {
   });
 }
 
+// ---- Norms of heads with the rotation. A head is read once, and stays in its team's registers.
+
+// A thread's pack of the first half of a head, and the same of the second half.
+template <int N>
+struct Halves {
+  Floats<N> low;
+  Floats<N> high;
+};
+
+// One thread's part in one head. Past the last pair or the last head it has no elements, but still joins in the sums.
+template <class T>
+struct HeadPart {
+  static constexpr int N = kRowPack<T>;
+
+  const HeadInput& in;
+  Index token;
+  Index head;
+  Index pair;  // Its first.
+  Index left;  // Pairs from there on.
+
+  bool is_key() const { return head >= in.query_heads; }
+  T* in_qkv() const { return static_cast<T*>(in.qkv) + token * in.token_stride + head * 2 * in.pairs; }
+  T* in_raw() const { return static_cast<T*>(in.raw) + (token * in.heads + head) * 2 * in.pairs; }
+
+  template <class Element>
+  Halves<N> read(const Element* from) const {
+    return {load<N>(from + pair, left), load<N>(from + in.pairs + pair, left)};
+  }
+
+  template <class Element>
+  void write(Element* to, const Halves<N>& values) const {
+    store(to + pair, left, values.low);
+    store(to + in.pairs + pair, left, values.high);
+  }
+
+  Halves<N> gain() const {
+    Halves<N> gain = read(static_cast<const T*>(is_key() ? in.key_weight : in.query_weight));
+    SHARDFIT_EACH_LANE(i, N) {
+      gain.low[i] += in.gain_offset;
+      gain.high[i] += in.gain_offset;
+    }
+    return gain;
+  }
+
+  // The mean of a * b over the whole head.
+  float mean_product(const Halves<N>& a, const Halves<N>& b) const {
+    float sum = 0;
+    SHARDFIT_EACH_LANE(i, N) sum += a.low[i] * b.low[i] + a.high[i] * b.high[i];
+    for (int distance = in.team / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(0xffffffffU, sum, distance);
+    return sum / static_cast<float>(2 * in.pairs);
+  }
+
+  float scale_of(const Halves<N>& x) const { return 1 / sqrtf(mean_product(x, x) + in.epsilon); }
+
+  void rotate(Halves<N>& x, float direction) const {
+    const Halves<N> angles = read(in.table + in.positions[token] * 2 * in.pairs);  // Cosines and sines.
+    SHARDFIT_EACH_LANE(i, N) {
+      const float sine = angles.high[i] * direction;
+      const float new_low = x.low[i] * angles.low[i] - x.high[i] * sine;
+      x.high[i] = x.high[i] * angles.low[i] + x.low[i] * sine;
+      x.low[i] = new_low;
+    }
+  }
+};
+
+// All threads of a block take the same number of turns, as their shuffles require.
+template <class T, class Body>
+void for_each_head(const HeadInput& in, const Body& body) {
+  const Index count = in.tokens * in.heads;
+  const Index teams = blockDim.x / in.team;
+  const Index pair = threadIdx.x % in.team * kRowPack<T>;
+  for (Index first = blockIdx.x * teams; first < count; first += gridDim.x * teams) {
+    const Index wanted = first + threadIdx.x / in.team;
+    const Index index = wanted < count ? wanted : 0;
+    const Index token = index / in.heads;
+    body(HeadPart<T>{in, token, index - token * in.heads, pair, wanted < count ? in.pairs - pair : 0});
+  }
+}
+
+template <class T>
+void run(const NormAndRotate& a) {
+  constexpr int N = kRowPack<T>;
+  for_each_head<T>(a.in, [&](const HeadPart<T>& part) {
+    Halves<N> x = part.read(part.in_qkv());
+    part.write(part.in_raw(), x);
+    const Halves<N> gain = part.gain();
+    const float scale = part.scale_of(x);
+    SHARDFIT_EACH_LANE(i, N) {
+      x.low[i] *= scale * gain.low[i];
+      x.high[i] *= scale * gain.high[i];
+    }
+    part.rotate(x, 1);
+    part.write(part.in_qkv(), x);
+  });
+}
+
+// Adds up what the teams of a warp hold for the same elements. The first team writes the result.
+template <class T>
+void write_warp_sum(float* to, Halves<kRowPack<T>> sum, const HeadInput& in) {
+  constexpr int N = kRowPack<T>;
+  for (int distance = in.team; distance < kWarp; distance *= 2) {
+    SHARDFIT_EACH_LANE(i, N) {
+      sum.low[i] += __shfl_xor_sync(0xffffffffU, sum.low[i], distance);
+      sum.high[i] += __shfl_xor_sync(0xffffffffU, sum.high[i], distance);
+    }
+  }
+  const Index pair = threadIdx.x % kWarp * N;  // In the other teams, that is past the last.
+  HeadPart<T>{in, 0, 0, pair, in.pairs - pair}.write(to, sum);
+}
+
+template <class T>
+void run(const NormAndRotateBackward& a) {
+  constexpr int N = kRowPack<T>;
+  Halves<N> d_query_weight{};
+  Halves<N> d_key_weight{};
+  for_each_head<T>(a.in, [&](const HeadPart<T>& part) {
+    Halves<N> d = part.read(part.in_qkv());
+    Halves<N> normed = part.read(part.in_raw());
+    const Halves<N> gain = part.gain();
+    part.rotate(d, -1);
+    const float scale = part.scale_of(normed);
+    const bool exists = part.left > 0;
+    // Selects, where an index would put the sums in memory.
+    const auto add_to_sums = [&](float& of_query, float& of_key, float term) {
+      of_query += exists && !part.is_key() ? term : 0;
+      of_key += exists && part.is_key() ? term : 0;
+    };
+    SHARDFIT_EACH_LANE(i, N) {
+      normed.low[i] *= scale;
+      normed.high[i] *= scale;
+      add_to_sums(d_query_weight.low[i], d_key_weight.low[i], d.low[i] * normed.low[i]);
+      add_to_sums(d_query_weight.high[i], d_key_weight.high[i], d.high[i] * normed.high[i]);
+      d.low[i] *= gain.low[i];
+      d.high[i] *= gain.high[i];
+    }
+    const float along_x = part.mean_product(d, normed);
+    SHARDFIT_EACH_LANE(i, N) {
+      d.low[i] = (d.low[i] - normed.low[i] * along_x) * scale;
+      d.high[i] = (d.high[i] - normed.high[i] * along_x) * scale;
+    }
+    part.write(part.in_qkv(), d);
+  });
+  if (a.sums == nullptr) return;
+  const Index warp = (static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
+  write_warp_sum<T>(a.sums + warp * 4 * a.in.pairs, d_query_weight, a.in);
+  write_warp_sum<T>(a.sums + (warp * 4 + 2) * a.in.pairs, d_key_weight, a.in);
+}
+
 // ---- The MLP's activation
 
 struct Tangent {

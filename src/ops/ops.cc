@@ -61,6 +61,19 @@ void check_norm(const Tensor& x, const Norm& norm) {
   SHARDFIT_ASSERT(norm.kind == NormKind::kLayer ? is_like(norm.bias, norm.weight) : !norm.bias.defined());
 }
 
+void check_head_norms(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
+                      const Tensor& positions) {
+  SHARDFIT_ASSERT(is_matrix(qkv) && is(positions, at::kInt, {qkv.size(0)}));
+  SHARDFIT_ASSERT(is_matrix(table) && has_type(table, {at::kFloat}) && table.size(1) % 2 == 0);
+  const int64_t head_dim = table.size(1);
+  SHARDFIT_ASSERT(is(norms.query.weight, qkv.scalar_type(), {head_dim}));
+  SHARDFIT_ASSERT(is_like(norms.key.weight, norms.query.weight) && norms.query.kind != NormKind::kLayer);
+  SHARDFIT_ASSERT(norms.key.kind == norms.query.kind && norms.key.epsilon == norms.query.epsilon);
+  SHARDFIT_ASSERT(norms.query_heads > 0 && norms.key_heads > 0);
+  SHARDFIT_ASSERT(is(raw, qkv.scalar_type(), {qkv.size(0), (norms.query_heads + norms.key_heads) * head_dim}));
+  SHARDFIT_ASSERT(raw.size(1) <= qkv.size(1));
+}
+
 void check_activation(const Tensor& y, const Tensor& x) {
   SHARDFIT_ASSERT(is_matrix(y) && (is_like(x, y) || is(x, y.scalar_type(), {y.size(0), 2 * y.size(1)})));
 }
@@ -105,7 +118,7 @@ void check_adamw(const Tensor& weights, const Tensor& first_moment, const Tensor
 
 void use_portable_form_on_cpu(bool portable) { portable_on_cpu() = portable; }
 
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
   const Form& form = form_for("matmul", {&out, &a, &b});
   SHARDFIT_ASSERT(is_blas_matrix(out) && is_blas_matrix(a) && is_blas_matrix(b));
   SHARDFIT_ASSERT(a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1));
@@ -115,7 +128,7 @@ void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
     if (into == Into::kReplace) out.zero_();
     return;
   }
-  form.matmul(out, a, b, into);
+  form.matmul(out, a, b, into, scale);
 }
 
 void add_bias(const Tensor& x, const Tensor& bias) {
@@ -166,6 +179,25 @@ void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, co
   SHARDFIT_ASSERT(shape.heads >= 0 && shape.heads * shape.head_dim <= qkv.size(1));
   SHARDFIT_ASSERT(shape.first >= 0 && shape.first + table.size(1) <= shape.head_dim);
   if (qkv.size(0) * shape.heads * table.size(1) > 0) form.rotary(qkv, shape, table, positions, inverse);
+}
+
+void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
+                     const Tensor& positions) {
+  const Form& form =
+      form_for("norm_and_rotate", {&qkv, &raw, &norms.query.weight, &norms.key.weight, &table, &positions});
+  check_head_norms(qkv, raw, norms, table, positions);
+  if (raw.numel() > 0) form.norm_and_rotate(qkv, raw, norms, table, positions);
+}
+
+void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight, const Tensor& d_key_weight,
+                              const Tensor& raw, const HeadNorms& norms, const Tensor& table, const Tensor& positions) {
+  const Form& form = form_for("norm_and_rotate_backward", {&d_qkv, &d_query_weight, &d_key_weight, &raw,
+                                                           &norms.query.weight, &norms.key.weight, &table, &positions});
+  check_head_norms(d_qkv, raw, norms, table, positions);
+  for (const Tensor* d_weight : {&d_query_weight, &d_key_weight}) {
+    SHARDFIT_ASSERT(!d_weight->defined() || is(*d_weight, at::kFloat, {table.size(1)}));
+  }
+  if (raw.numel() > 0) form.norm_and_rotate_backward(d_qkv, d_query_weight, d_key_weight, raw, norms, table, positions);
 }
 
 void activate(const Tensor& y, const Tensor& x, Activation f) {

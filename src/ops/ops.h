@@ -19,9 +19,9 @@ namespace shardfit::ops {
 
 enum class Into { kReplace, kAdd };
 
-// out[M,N] = a[M,K] b[K,N], or +=. a and b share a type, and may be transposed views or row or column slices. out has
-// their type or fp32, and may be a row or column slice.
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
+// out[M,N] = scale * a[M,K] b[K,N], or +=. a and b share a type, and may be transposed views or row or column slices.
+// out has their type or fp32, and may be a row or column slice.
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale = 1);
 
 void add_bias(const Tensor& x, const Tensor& bias);           // x[T,N] += bias[N]
 void bias_backward(const Tensor& d_bias, const Tensor& d_y);  // d_bias[N] += the column sums of d_y[T,N]
@@ -57,6 +57,23 @@ struct RotaryShape {
 // In place on qkv[T,(h+2g)d]. table[P,r] is fp32: for each position r/2 cosines, then r/2 sines. positions[T] is int32.
 // The backward is the same call with `inverse` set.
 void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, const Tensor& positions, bool inverse);
+
+// The RMS norms of each query head and of each key head, whose weights are [d].
+struct HeadNorms {
+  int64_t query_heads = 0;
+  int64_t key_heads = 0;
+  Norm query;
+  Norm key;  // Of the same kind and epsilon.
+};
+
+// In place on qkv, in one pass: norms the heads of q and k, and rotates all of each in halves; so table is [P,d].
+// raw[T,(h+g)d] receives q and k as they were.
+void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
+                     const Tensor& positions);
+
+// In place on the gradient of qkv. The weights' gradients [d] are each undefined where they are not wanted.
+void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight, const Tensor& d_key_weight,
+                              const Tensor& raw, const HeadNorms& norms, const Tensor& table, const Tensor& positions);
 
 // ---- The MLP's activation
 

@@ -14,6 +14,7 @@
 #include <ATen/ops/silu_backward.h>
 
 #include <algorithm>
+#include <array>
 
 #include "ops/dropout_noise.h"
 #include "ops/private_aten.h"
@@ -103,6 +104,53 @@ void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, co
     const Tensor new_low = low.mul(cosine).addcmul_(high, sine, -direction);
     at::addcmul_out(high, high.mul(cosine), low, sine, direction);
     low.copy_(new_low);
+  }
+}
+
+// The columns of the query heads, or of the key heads, with their norm and its weight's gradient.
+struct NormedHeads {
+  int64_t first_column;
+  int64_t columns;
+  const Norm& norm;
+  Tensor d_weight;
+
+  Tensor of(const Tensor& x) const { return x.narrow(1, first_column, columns); }
+  Tensor by_head(const Tensor& x) const { return of(x).contiguous().view({-1, norm.weight.numel()}); }
+};
+
+std::array<NormedHeads, 2> normed_heads(const HeadNorms& norms, const Tensor& d_query = {}, const Tensor& d_key = {}) {
+  const int64_t d = norms.query.weight.numel();
+  return {{{0, norms.query_heads * d, norms.query, d_query},
+           {norms.query_heads * d, norms.key_heads * d, norms.key, d_key}}};
+}
+
+// Half as long as other slices, since the copies by head come on top of a norm's own temporaries.
+std::vector<Slice> head_slices(const Tensor& raw) { return slices(raw.size(0), 2 * raw.size(1)); }
+
+void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
+                     const Tensor& positions) {
+  raw.copy_(qkv.narrow(1, 0, raw.size(1)));
+  for (const Slice slice : head_slices(raw)) {
+    for (const NormedHeads& heads : normed_heads(norms)) {
+      const Tensor x = heads.by_head(slice(raw));
+      const Tensor y = x.new_empty(x.sizes());
+      portable::norm(y, x, heads.norm);
+      heads.of(slice(qkv)).copy_(y.view({slice.count, -1}));
+    }
+  }
+  portable::rotary(qkv, {norms.query_heads + norms.key_heads, table.size(1)}, table, positions, /*inverse=*/false);
+}
+
+void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight, const Tensor& d_key_weight,
+                              const Tensor& raw, const HeadNorms& norms, const Tensor& table, const Tensor& positions) {
+  portable::rotary(d_qkv, {norms.query_heads + norms.key_heads, table.size(1)}, table, positions, /*inverse=*/true);
+  for (const Slice slice : head_slices(raw)) {
+    for (const NormedHeads& heads : normed_heads(norms, d_query_weight, d_key_weight)) {
+      const Tensor x = heads.by_head(slice(raw));
+      const Tensor d_x = x.new_zeros(x.sizes());
+      portable::norm_backward(d_x, heads.d_weight, {}, heads.by_head(slice(d_qkv)), x, heads.norm);
+      heads.of(slice(d_qkv)).copy_(d_x.view({slice.count, -1}));
+    }
   }
 }
 
@@ -318,6 +366,8 @@ const Form kForm{
     .norm = norm,
     .norm_backward = norm_backward,
     .rotary = rotary,
+    .norm_and_rotate = norm_and_rotate,
+    .norm_and_rotate_backward = norm_and_rotate_backward,
     .activate = activate,
     .activate_backward = activate_backward,
     .dropout = dropout,

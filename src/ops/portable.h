@@ -12,7 +12,7 @@ namespace shardfit::ops::portable {
 
 extern const Form kForm;
 
-void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into);
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale);
 
 // ops/dropout_noise.h on int32 tensors. Seeds and indices broadcast against each other.
 Tensor token_seeds(const Tensor& keys, std::uint32_t site);

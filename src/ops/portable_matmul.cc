@@ -11,12 +11,15 @@
 namespace shardfit::ops {
 namespace {
 
+// What BLAS multiplies the old result by. With 0 it does not read it, so a NaN there does no harm.
+int beta_of(Into into) { return into == Into::kAdd ? 1 : 0; }
+
 // The operands and the result have one type.
-void plain_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into) {
-  if (into == Into::kAdd) {
-    at::addmm_out(out, out, a, b);
-  } else {
+void plain_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into, double scale) {
+  if (into == Into::kReplace && scale == 1) {
     at::mm_out(out, a, b);
+  } else {
+    at::addmm_out(out, out, a, b, beta_of(into), scale);
   }
 }
 
@@ -53,7 +56,7 @@ class Panel {
   Tensor wide_;
 };
 
-void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
+void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
   const std::vector<Tensor> memory = out.new_empty({3 * kPanelElements}, at::kFloat).split(kPanelElements);
   const int64_t rows = panel_side(a.size(0));
   const int64_t depth = panel_side(a.size(1));
@@ -65,7 +68,7 @@ void widened_matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into in
       // With one panel in depth, that of a serves a whole row of results.
       if (column == 0 || depth < a.size(1)) wide_a = Panel(memory[0], block(a, row, rows, k, depth)).load();
       wide_b = Panel(memory[1], block(b, k, depth, column, columns)).load();
-      plain_matmul(sums, wide_a, wide_b, k == 0 ? into : Into::kAdd);
+      plain_matmul(sums, wide_a, wide_b, k == 0 ? into : Into::kAdd, scale);
     }
   };
   for (int64_t row = 0; row < out.size(0); row += rows) {
@@ -110,26 +113,26 @@ bool bf16_gives_fp32(const Tensor& like) {
 }
 
 // Returns false if cuBLAS cannot do it.
-bool cublas_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into) {
+bool cublas_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into, double scale) {
   if (out.scalar_type() == a.scalar_type()) {
-    plain_matmul(out, a, b, into);
+    plain_matmul(out, a, b, into, scale);
   } else if (a.scalar_type() == at::kBFloat16 && !bf16_gives_fp32(a)) {
     return false;
-  } else if (into == Into::kAdd) {
-    at::addmm_out(out, out, a, b, at::kFloat);
-  } else {
+  } else if (into == Into::kReplace && scale == 1) {
     at::mm_out(out, a, b, at::kFloat);
+  } else {
+    at::addmm_out(out, out, a, b, at::kFloat, beta_of(into), scale);
   }
   return true;
 }
 
 }  // namespace
 
-void portable::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into) {
+void portable::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
   if (out.is_cuda()) require_fp32_sums();
-  if (a.scalar_type() == at::kFloat) return plain_matmul(out, a, b, into);
-  if (out.is_cuda() && cublas_matmul(out, a, b, into)) return;
-  widened_matmul(out, a, b, into);
+  if (a.scalar_type() == at::kFloat) return plain_matmul(out, a, b, into, scale);
+  if (out.is_cuda() && cublas_matmul(out, a, b, into, scale)) return;
+  widened_matmul(out, a, b, into, scale);
 }
 
 }  // namespace shardfit::ops

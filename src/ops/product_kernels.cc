@@ -236,6 +236,7 @@ struct Patch {
   Packed left;
   Packed right;
   int64_t words;
+  float scale;
   bool add;
 };
 
@@ -269,10 +270,11 @@ HWY_NOINLINE void multiply_patch(const Patch& patch, Prefetcher* prefetcher = nu
   float* out = patch.out;
   const int64_t out_stride = patch.out_stride;
   const bool add = patch.add;
+  const Floats scale = splat(patch.scale);
   SHARDFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
     SHARDFIT_UNROLLED for (int j = 0; j < kVectors; ++j) {
       float* to = out + i * out_stride + j * kLanes;
-      store_whole(add ? hn::Add(sums[i][j], load_whole(to)) : sums[i][j], to);
+      store_whole(add ? hn::MulAdd(sums[i][j], scale, load_whole(to)) : hn::Mul(sums[i][j], scale), to);
     }
   }
 }
@@ -306,8 +308,8 @@ void multiply_block(const Patch& block, int64_t rows, int64_t columns, Prefetche
         multiply_patch_of<kPaired>(patch, height, width / kLanes);
       } else {
         HWY_ALIGN float sums[kStripRows][kPanelColumns];
-        multiply_patch_of<kPaired>({sums[0], kPanelColumns, patch.left, patch.right, patch.words, false}, height,
-                                   ceil_div(width, kLanes));
+        multiply_patch_of<kPaired>({sums[0], kPanelColumns, patch.left, patch.right, patch.words, patch.scale, false},
+                                   height, ceil_div(width, kLanes));
         for (int64_t i = 0; i < height; ++i) {
           float* to = patch.out + i * patch.out_stride;
           for (int64_t j = 0; j < width; ++j) to[j] = patch.add ? to[j] + sums[i][j] : sums[i][j];
@@ -353,8 +355,8 @@ void multiply_blocks(const Product& product, float* out, int64_t out_stride, flo
         next = prefetcher_of(lines_of<T>(product.right).from(next_column, next_k),
                              std::min(width, product.columns - next_column), std::min(step, product.depth - next_k));
       }
-      multiply_block<kPaired>({out + column, out_stride, left, right, words, product.add || k > 0}, product.rows,
-                              columns, next);
+      multiply_block<kPaired>({out + column, out_stride, left, right, words, product.scale, product.add || k > 0},
+                              product.rows, columns, next);
     }
   }
 }
@@ -379,7 +381,7 @@ void multiply_by_dots(const Product& product, float* out, int64_t out_stride) {
       });
       float* to = out + row * out_stride + column;
       SHARDFIT_UNROLLED for (int j = 0; j < kAtOnce; ++j) {
-        if (j < width) to[j] = (product.add ? to[j] : 0) + sum_of(sums[j]);
+        if (j < width) to[j] = (product.add ? to[j] : 0) + product.scale * sum_of(sums[j]);
       }
     }
   }

@@ -18,7 +18,7 @@ struct Factor {
   int64_t depth_stride;
 };
 
-// out[rows,columns] = left[rows,depth] right[depth,columns], or +=. No count is 0.
+// out[rows,columns] = scale * left[rows,depth] right[depth,columns], or +=. No count is 0.
 struct Product {
   DType factors;
   DType result;  // The same, or fp32.
@@ -29,6 +29,7 @@ struct Product {
   int64_t rows;
   int64_t columns;
   int64_t depth;
+  float scale;
   bool add;
   bool few_rows;  // The whole result has too few to repay packing the right factor.
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
+
 namespace shardfit {
 namespace {
 
@@ -106,30 +108,37 @@ class Builder {
       if (first_of_role) place = {offset, trained(tensor)};
     }
 
-    std::array<int64_t, std::tuple_size_v<decltype(layer.places)>> outputs_before{};  // By role.
-    for (const TensorSpec& tensor : tensors) {
-      if (tensor.shape.size() != 2) continue;
-      const int64_t outputs = tensor.shape[spec_.transposed ? 1 : 0];
-      int64_t& first_output = outputs_before[static_cast<int>(tensor.role)];
-      if (const auto found = tuning_.adapters.find(tensor.name); found != tuning_.adapters.end()) {
-        layer.adapters.push_back(add_adapter(trained_part, tensor, found->second, first_output, outputs));
-      }
-      first_output += outputs;
-    }
+    add_adapters(layer, trained_part, tensors);
     layer.unit = {add(layout_.trained, std::move(trained_part)), add(layout_.frozen, std::move(frozen_part))};
     return layer;
   }
 
-  LayerLayout::AdapterPlace add_adapter(Group& group, const TensorSpec& matrix, const Adapter& adapter,
-                                        int64_t first_output, int64_t outputs) {
-    const int64_t inputs = matrix.elements() / outputs;
-    const Segment a{.name = adapter_tensor(matrix.name, 'A'),
-                    .elements = adapter.rank * inputs,
-                    .initial_bound = 1 / std::sqrt(static_cast<double>(inputs))};
-    const Segment b{
-        .name = adapter_tensor(matrix.name, 'B'), .elements = outputs * adapter.rank, .rate = tuning_.b_rate};
-    layout_.largest_rank = std::max(layout_.largest_rank, adapter.rank);
-    return {adapter, matrix.role, first_output, outputs, append(group, a, true), append(group, b, true)};
+  void add_adapters(LayerLayout& layer, Group& group, const std::vector<TensorSpec>& tensors) {
+    std::array<int64_t, std::tuple_size_v<decltype(layer.places)>> outputs_before{};  // By role.
+    auto ranks_before = outputs_before;
+    std::vector<Segment> bs;
+    for (const TensorSpec& matrix : tensors) {
+      if (matrix.shape.size() != 2) continue;
+      const int64_t outputs = matrix.shape[spec_.transposed ? 1 : 0];
+      const int64_t inputs = matrix.elements() / outputs;
+      const int64_t first_output = outputs_before[static_cast<int>(matrix.role)];
+      outputs_before[static_cast<int>(matrix.role)] += outputs;
+      const auto found = tuning_.adapters.find(matrix.name);
+      if (found == tuning_.adapters.end()) continue;
+
+      const Adapter& adapter = found->second;
+      int64_t& ranks = ranks_before[static_cast<int>(matrix.role)];
+      SHARDFIT_ASSERT(ranks == 0 || layer.adapters.back().role == matrix.role);  // A role's matrices are neighbours.
+      const Segment a{.name = adapter_tensor(matrix.name, 'A'),
+                      .elements = adapter.rank * inputs,
+                      .initial_bound = 1 / std::sqrt(static_cast<double>(inputs))};
+      layer.adapters.push_back({adapter, matrix.role, first_output, outputs, append(group, a, /*aligned=*/ranks == 0)});
+      bs.push_back(
+          {.name = adapter_tensor(matrix.name, 'B'), .elements = outputs * adapter.rank, .rate = tuning_.b_rate});
+      ranks += adapter.rank;
+      layout_.largest_rank = std::max(layout_.largest_rank, ranks);
+    }
+    for (std::size_t i = 0; i < bs.size(); ++i) layer.adapters[i].b_offset = append(group, bs[i], /*aligned=*/true);
   }
 
   // Each weight takes 2 FLOP forward, 2 to pass the gradient on, and 2 for its own gradient.

@@ -35,7 +35,8 @@ struct LayerLayout {
     bool trained = false;
   };
 
-  // An adapter on some of the outputs of a role's matrix. Its two tensors are in the trained group.
+  // An adapter on some of the outputs of a role's matrix. Its two tensors are in the trained group. The A's of one
+  // role lie back to back in the order of `adapters`, and so form one matrix.
   struct AdapterPlace : Adapter {
     Role role = Role::kOther;
     int64_t first_output = 0;
@@ -66,7 +67,7 @@ struct ModelLayout {
   Unit final_norm;
   int64_t first_backward_layer = 0;  // Nothing before this layer is trained, so the backward ends with it.
 
-  int64_t largest_rank = 0;  // Of any adapter; 0 if there is none.
+  int64_t largest_rank = 0;  // Of all the adapters on one role together; 0 if there is none.
   double adapter_dropout = 0;
   bool has_dropout = false;  // In the adapters, or in the model itself.
   RowCost cost;              // Forward and backward, without recomputation.

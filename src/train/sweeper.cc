@@ -1,5 +1,6 @@
 #include "train/sweeper.h"
 
+#include "device/pinned.h"
 #include "model/embedding.h"
 #include "train/probe.h"
 
@@ -65,9 +66,8 @@ Sweeper::SharedBatch Sweeper::upload(const RowsInPlay& rows, const SweepRows& sw
 
   // On the compute stream, which puts it behind the last sweep's reads.
   const Range used{0, batch->indices};
-  staged.ready = streams_.compute.run({}, [to = slice(device_indices_, used), from = slice(staged.tensor, used)] {
-    to.copy_(from, /*non_blocking=*/true);
-  });
+  staged.ready = streams_.compute.run(
+      {}, [to = slice(device_indices_, used), from = slice(staged.tensor, used)] { copy_pinned(to, from); });
   inputs_.start_sweep(batch->tokens);
   return batch;
 }

@@ -29,6 +29,48 @@ TEST_P(TwoInOne, ANormWithItsCopyAndItsBackwardAgreeWithAutogradOnWideRows) {
   }
 }
 
+// The heads fill a part of a thread's pack, a part of a team, a whole warp, and more than one.
+TEST_P(TwoInOne, HeadNormsWithTheRotationAgreeWithAutograd) {
+  constexpr int64_t kQueries = 3, kKeys = 2, kHeads = kQueries + 2 * kKeys;
+  constexpr double kEpsilon = 0.05;  // Large enough to show.
+  const std::vector<std::array<int64_t, 2>> cases{{0, 8}, {1, 2}, {5, 22}, {70, 80}, {9, 128}, {3, 256}, {2, 520}};
+  for (const auto& sizes : cases) {
+    const int64_t tokens = sizes[0], d = sizes[1];
+    SCOPED_TRACE(testing::Message() << tokens << " tokens, heads of " << d);
+    const NormKind kind = tokens % 2 == 0 ? NormKind::kRms : NormKind::kRmsPlusOne;
+    const Tensor qkv = random({tokens, kHeads * d}), d_y = random({tokens, kHeads * d}), weights = random({2, d});
+    const Tensor angles = at::randn({9, d / 2}) * 3, table = at::cat({angles.cos(), angles.sin()}, 1);
+    const Tensor positions = at::randint(9, {tokens}, at::kInt), start = at::randn({2, d});
+    const Tensors turn = table.index_select(0, positions).to(at::kDouble).unsqueeze(1).split(d / 2, 2);
+
+    const Tensor x = leaf(qkv), exact_weights = leaf(weights);
+    Tensors parts = x.view({tokens, kHeads, d}).split_with_sizes({kQueries, kKeys, kKeys}, 1);
+    for (const int i : {0, 1}) {
+      const Tensor gain = exact_weights[i] + (kind == NormKind::kRmsPlusOne ? 1 : 0);
+      const Tensors half = (parts[i] / (parts[i].square().mean(2, true) + kEpsilon).sqrt() * gain).split(d / 2, 2);
+      parts[i] = at::cat({half[0] * turn[0] - half[1] * turn[1], half[1] * turn[0] + half[0] * turn[1]}, 2);
+    }
+    const Tensor y = at::cat(parts, 1).view({tokens, kHeads * d});
+    y.backward(d_y.to(at::kDouble));
+
+    // The weights' gradients are compared in the compute type, since two forms round d_y after they rotate it.
+    const auto run = [&] {
+      const HeadNorms norms{kQueries, kKeys, {kind, kEpsilon, place(weights[0])}, {kind, kEpsilon, place(weights[1])}};
+      const Tensor raw = garbage({tokens, (kQueries + kKeys) * d}), d_weights = place(start), of_key = place(start[1]);
+      Tensors results{place(qkv), place(d_y), place(d_y), place(d_y)};
+      norm_and_rotate(results[0], raw, norms, place(table), place(positions));
+      EXPECT_TRUE(raw.cpu().equal(qkv.narrow(1, 0, raw.size(1))));
+      norm_and_rotate_backward(results[1], d_weights[0], d_weights[1], raw, norms, place(table), place(positions));
+      norm_and_rotate_backward(results[2], {}, {}, raw, norms, place(table), place(positions));
+      norm_and_rotate_backward(results[3], {}, of_key, raw, norms, place(table), place(positions));
+      EXPECT_TRUE(of_key.equal(d_weights[1]));
+      results.push_back(d_weights.to(type()));
+      return results;
+    };
+    expect_results(run, {y, x.grad(), x.grad(), x.grad(), exact_weights.grad() + start}, {.of_largest = 1});
+  }
+}
+
 TEST_P(TwoInOne, AdamWWithItsCastGivesTheBitsOfTheTwoInTurn) {
   const AdamStep step{.learning_rate = 0.1, .beta1 = 0.8, .beta2 = 0.95, .epsilon = 1e-2, .weight_decay = 0.3};
   const at::ScalarType narrow = type() == at::kHalf ? at::kHalf : at::kBFloat16;

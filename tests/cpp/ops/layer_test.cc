@@ -32,15 +32,17 @@ TEST_P(LayerOps, MatmulTakesEveryLayoutAndSumsInFp32) {
   for (const auto& shape : shapes) {
     const int64_t m = shape[0], k = shape[1], n = shape[2];
     const Tensor a = random({m, k}), b = random({k, n}), start = random({m, n});
-    const Tensor product = a.to(at::kDouble).mm(b.to(at::kDouble));
+    const Tensor unscaled = a.to(at::kDouble).mm(b.to(at::kDouble));
     for (int layout = 0; layout < 4; ++layout) {
+      const double scale = (layout + m) % 2 == 0 ? 1 : 0.75;
+      const Tensor product = unscaled * scale;
       SCOPED_TRACE(testing::Message() << m << 'x' << k << 'x' << n << ", layout " << layout);
       const auto run = [&] {
         const Tensor left = laid_out(a, (layout & 1) != 0), right = laid_out(b, (layout & 2) != 0);
         Tensors outs{laid_out(garbage({m, n}), false), laid_out(start, layout == 3),
                      laid_out(garbage({m, n}, at::kFloat), layout == 1), place(start.to(at::kFloat))};
         for (int i = 0; i < 4; ++i) {
-          matmul(outs[i], left, right, i % 2 == 0 ? Into::kReplace : Into::kAdd);
+          matmul(outs[i], left, right, i % 2 == 0 ? Into::kReplace : Into::kAdd, scale);
         }
         return outs;
       };

@@ -155,8 +155,8 @@ class EmulatedGpu : public Gpu {
 
   void launch(const Launch& launch) override {
     static const auto kernels =
-        by_name<NormRows, NormRowsBackward, NormWeightSums, Rotate, Activate, ActivateBackward, Drop, FoldLogSums,
-                LogitGradients, SoftCap, AddStochastically, SumSquares, AdamW>();
+        by_name<NormRows, NormRowsBackward, NormWeightSums, Rotate, NormAndRotate, NormAndRotateBackward, Activate,
+                ActivateBackward, Drop, FoldLogSums, LogitGradients, SoftCap, AddStochastically, SumSquares, AdamW>();
     SHARDFIT_ASSERT(launch.blocks > 0 && launch.threads > 0);
     SHARDFIT_ASSERT(launch.threads <= kMostThreads && launch.threads % kWarp == 0);
     const auto entry = kernels.at(launch.kernel);
