@@ -2,7 +2,6 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAFunctions.h>
@@ -55,10 +54,6 @@ class CudaBackend : public Backend {
  public:
   CudaBackend(int device, Bytes taken_by_others)
       : device_(static_cast<c10::DeviceIndex>(device)), taken_by_others_(taken_by_others) {
-    // Attention's temporaries change size with every pass, and fixed segments would pile up beyond the plan.
-    if (!environment("PYTORCH_ALLOC_CONF") && !environment("PYTORCH_CUDA_ALLOC_CONF")) {
-      c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
-    }
     at::globalContext().lazyInitDevice(at::kCUDA);
     attach_thread(/*device_queue=*/false);
     if (environment("SHARDFIT_FUSED_KERNELS") != "0" && environment("SHARDFIT_PORTABLE_OPS") != "1") {

@@ -32,3 +32,24 @@ target_link_libraries(chat_format PRIVATE shardfit_data)
 # bench/adamw.py runs this one.
 add_executable(adamw_rate tools/adamw_rate.cc)
 target_link_libraries(adamw_rate PRIVATE shardfit_ops)
+
+# The Python tests run the CUDA module over this library. It is preloaded, and found under the names of the three
+# libraries that are opened by name. It takes CUDA's headers, and none of its libraries.
+if(TARGET torch::cuda)
+  file(GLOB sources CONFIGURE_DEPENDS stand_in/*.cc)
+  add_library(stand_in SHARED ${sources})
+  set(folder "${PROJECT_BINARY_DIR}/tests/stand_in")
+  set_target_properties(stand_in PROPERTIES UNITY_BUILD ${SHARDFIT_UNITY} UNITY_BUILD_BATCH_SIZE 0
+                                            LIBRARY_OUTPUT_DIRECTORY "${folder}")
+  target_include_directories(stand_in PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_include_directories(stand_in SYSTEM PRIVATE $<TARGET_PROPERTY:torch::cuda,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_link_libraries(stand_in PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  file(MAKE_DIRECTORY "${folder}")
+  foreach(name libcuda.so.1 libnvidia-ml.so.1 libnvrtc.so.${SHARDFIT_CUDA_MAJOR})
+    file(CREATE_LINK libstand_in.so "${folder}/${name}" SYMBOLIC)
+  endforeach()
+
+  add_library(planted_wait SHARED tools/planted_wait.cc)
+  set_target_properties(planted_wait PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${folder}")
+  target_link_libraries(planted_wait PRIVATE torch::cpu)
+endif()

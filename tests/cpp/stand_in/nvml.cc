@@ -1,0 +1,33 @@
+// libnvidia-ml, whose header no wheel has. 0 is success. No other process uses the cards.
+#include <cstdint>
+
+#include "stand_in/card.h"
+
+namespace stand_in {
+
+struct NvmlMemory {
+  std::uint64_t total;
+  std::uint64_t free;
+  std::uint64_t used;
+};
+
+extern "C" {
+
+int nvmlInit_v2() { return 0; }
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char*, const void** handle) {
+  *handle = &settings();
+  return 0;
+}
+
+// Its total includes what the driver keeps for itself, and so is larger than CUDA's.
+int nvmlDeviceGetMemoryInfo(const void*, NvmlMemory* memory) {
+  constexpr std::uint64_t kKept = std::uint64_t{479} << 20;
+  const std::uint64_t offered = settings().card_bytes;
+  *memory = {offered + kKept, offered, kKept};
+  return 0;
+}
+
+}  // extern "C"
+
+}  // namespace stand_in
