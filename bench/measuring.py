@@ -1,14 +1,21 @@
-"""Runs shardfit under the measure.py of a folder of benchmark jobs."""
+"""What the benchmarks share: their arguments, and running a command while its memory is watched."""
 
 import argparse
+import atexit
+import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+
+from workloads import write_jobs
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = Path(os.environ.get("SHARDFIT_PROGRAM", ROOT / "build/shardfit")).resolve()
@@ -20,15 +27,23 @@ class RunFailed(Exception):
     """Its text is the end of what the run printed."""
 
 
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    mib: int  # The peak of all its processes together.
+
+
 def parse_arguments(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    """Adds --folder, and ends the script unless that folder and the program are there."""
-    parser.add_argument(
-        "--folder", type=Path, default=ROOT.parent / "shared/bench", help="holds measure.py (default: ../shared/bench)"
-    )
+    """Adds --folder, the jobs' folder, and ends the script unless the jobs and the program are there."""
+    parser.add_argument("--folder", type=Path, help="has other jobs of the same names (default: those of workloads.py)")
     arguments = parser.parse_args(words)
+    if arguments.folder is None:
+        arguments.folder = Path(tempfile.mkdtemp(prefix="shardfit-jobs-"))
+        atexit.register(shutil.rmtree, arguments.folder)
+        write_jobs(arguments.folder)
     arguments.folder = arguments.folder.resolve()
-    if not (arguments.folder / "measure.py").exists():
-        parser.error(f"{arguments.folder} has no measure.py. Name the folder of benchmark jobs with --folder.")
+    if not (arguments.folder / "mixed.yaml").exists():
+        parser.error(f"{arguments.folder} has no mixed.yaml, so it is no folder of benchmark jobs.")
     if not PROGRAM.exists():
         parser.error(f"{PROGRAM} is missing. Run `make build`.")
     return arguments
@@ -65,10 +80,36 @@ def output_of(command: Sequence[object], folder: Path, env: dict[str, str] | Non
     return result.stdout
 
 
+def held_kib(pid: int) -> int:
+    """Of a process and its descendants: anonymous and shared memory. Linux can drop mapped files, so not those."""
+
+    def field(file: str, name: str) -> int:
+        return int(Path(f"/proc/{pid}/{file}").read_text().partition(f"\n{name}:")[2].split()[0])
+
+    with contextlib.suppress(OSError, IndexError):  # It has ended.
+        # smaps_rollup walks the page tables, which takes time from the run.
+        shared = field("smaps_rollup", "Pss_Shmem") if field("status", "RssShmem") > 1 << 14 else 0
+        children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children")).split()
+        return field("status", "RssAnon") + shared + sum(held_kib(int(child)) for child in children)
+    return 0
+
+
+def usage_of(command: Sequence[object], folder: Path, env: dict[str, str] | None = None) -> Usage:
+    began, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        run = subprocess.Popen([str(word) for word in command], cwd=folder, env=env, stdout=log, stderr=log)
+        while run.poll() is None:
+            peak = max(peak, held_kib(run.pid))
+            time.sleep(0.25)
+        if run.returncode != 0:
+            log.seek(0)
+            raise RunFailed("".join(log.readlines()[-20:]))
+    return Usage(time.perf_counter() - began, peak // 1024)
+
+
 def train(folder: Path, arguments: Sequence[object]) -> int:
     """Returns the peak memory of all the run's processes together, in MiB."""
-    printed = output_of([sys.executable, "measure.py", PROGRAM, "train", *arguments], folder)
-    return int(json.loads(printed.splitlines()[-1])["peak_mib"])
+    return usage_of([PROGRAM, "train", *arguments], folder).mib
 
 
 def with_stolen_share(run: Callable[[], Result]) -> tuple[Result, float]:

@@ -12,9 +12,18 @@ import sys
 from pathlib import Path
 
 from measuring import parse_cases, read_json, run_cases, train
+from workloads import deepspeed_file
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its ids all lie within Qwen's vocabulary.
-OFFLOAD_ALL = "../corpus/deepspeed/llamafactory_z3_offload.json"
+QWEN_SHAPE = {  # Of Qwen2.5-0.5B.
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
 
 
 def run(folder: Path, name: str, output: Path, arguments: list[object]) -> tuple[float, int]:
@@ -35,7 +44,9 @@ def host(folder: Path, scratch: Path) -> bool:
     # Both follow their files to the letter, so that the tier is all that differs.
     job: list[object] = ["mixed.yaml", "--nproc", 2, "--placement", "exact", "disable_gradient_checkpointing=true"]
     resident, _ = run(folder, "nothing offloaded", scratch / "resident", job)
-    offloaded, _ = run(folder, "all on the host", scratch / "host", [*job, "--deepspeed", OFFLOAD_ALL])
+    file = scratch / "offload.json"
+    file.write_text(json.dumps(deepspeed_file(offload=True)))
+    offloaded, _ = run(folder, "all on the host", scratch / "host", [*job, "--deepspeed", file])
     print(f"ratio: {offloaded / resident:.3f}")
     return offloaded <= 1.15 * resident
 
@@ -48,12 +59,11 @@ def small(folder: Path, scratch: Path) -> bool:
 def disk(folder: Path, scratch: Path) -> bool:
     import torch  # These take seconds to import, and only this case needs them.
     from huggingface_hub import hf_hub_download
-    from transformers import AutoConfig, Qwen2ForCausalLM
+    from transformers import Qwen2Config, Qwen2ForCausalLM
 
     model = scratch / "model"
     torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(folder / "../corpus/models/Qwen2.5-0.5B")
-    Qwen2ForCausalLM(config).bfloat16().save_pretrained(model)
+    Qwen2ForCausalLM(Qwen2Config(**QWEN_SHAPE)).bfloat16().save_pretrained(model)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download(TOKENIZER, name), model)
     rows = scratch / "rows.json"

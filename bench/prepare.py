@@ -18,7 +18,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from measuring import PROGRAM, RunFailed, output_of, parse_arguments
+from measuring import PROGRAM, RunFailed, parse_arguments, usage_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_TEXTS = 2000
@@ -49,10 +49,8 @@ def write_rows(file: Path, tokenizer: Tokenizer, size: int) -> int:
 def time_shardfit(folder: Path, model: Path, file: Path, cache: Path) -> tuple[float, int]:
     """Seconds, and the peak memory in MiB."""
     job = ["--model_name_or_path", model, "--dataset", file, "--template", "chatml", "--finetuning_type", "full"]
-    command = [sys.executable, "measure.py", PROGRAM, "plan", *job, "--gpus", "1xH200"]
-    printed = output_of(command, folder, {**os.environ, "SHARDFIT_CACHE": str(cache)})
-    result = json.loads(printed.splitlines()[-1])
-    return result["wall_s"], result["peak_mib"]
+    usage = usage_of([PROGRAM, "plan", *job, "--gpus", "1xH200"], folder, {**os.environ, "SHARDFIT_CACHE": str(cache)})
+    return usage.seconds, usage.mib
 
 
 def time_library(tokenizer: Tokenizer, file: Path) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json
+from measuring import PROGRAM, RunFailed, output_of, read_json
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = 24
@@ -31,15 +31,12 @@ Pair = tuple[str, str]
 Vectors = NDArray[np.float32]
 
 
-def read_pairs(folder: Path, count: int) -> list[Pair]:
+def read_pairs(file: Path) -> list[Pair]:
     """(question, answer). No text occurs twice, so none that is held out is trained on."""
     pairs, seen = [], set[str]()
-    for line in output_of([sys.executable, "embedding_rows.py", count], folder).splitlines():
-        row = json.loads(line)
-        question, answer = (
-            " ".join(messages[0]["content"].split()[:WORDS])
-            for messages in (row["messages"], *row["positive_messages"])
-        )
+    for row in read_json(file):
+        texts = (f"{row['instruction']} {row.get('input', '')}", row["output"])
+        question, answer = (" ".join(text.split()[:WORDS]) for text in texts)
         if question != answer and seen.isdisjoint((question, answer)):
             pairs.append((question, answer))
             seen.update((question, answer))
@@ -93,9 +90,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=512, help="to train on (default: %(default)s)")
     parser.add_argument("--held-out", type=int, default=100, help="rows to measure on (default: %(default)s)")
-    arguments = parse_arguments(parser, sys.argv[1:])
+    parser.add_argument("file", type=Path, help="a JSON list of rows in Alpaca's form")
+    arguments = parser.parse_args()
     try:
-        pairs = read_pairs(arguments.folder, 900)
+        pairs = read_pairs(arguments.file)[:900]
         if min(arguments.rows, arguments.held_out) < 2 or arguments.rows + arguments.held_out > len(pairs):
             parser.error(f"--rows and --held-out must each be at least 2, and together at most {len(pairs)}.")
         with tempfile.TemporaryDirectory(prefix="shardfit-retrieval-") as scratch:

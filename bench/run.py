@@ -1,8 +1,9 @@
 """Runs benchmark jobs with shardfit and, if it is installed, with the peer: LLaMA-Factory or ms-swift on DeepSpeed.
 
-Prints time and memory; the limit, which is the time that the job's necessary arithmetic takes at this machine's rate of
-matrix products; and how far shardfit's loss and gradient norm stray from the peer's curve, if one is recorded. "stolen"
-is the share of the cores' time that a hypervisor gave to others, during shardfit's run and during the peer's.
+Prints time and memory; MFU, which is the job's necessary arithmetic per second over the cores' peak rate of multiplying
+and adding; and how far shardfit's loss and gradient norm stray from the peer's curve: that in the folder's curves.json,
+or else that of the peer's run. "stolen" is the share of the cores' time that a hypervisor gave to others, during
+shardfit's run and during the peer's.
 Fails if a run fails, or strays by more than 0.1% in loss or 1% in gradient norm. Words after `--` go to shardfit.
 """
 
@@ -10,7 +11,6 @@ import argparse
 import json
 import math
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -19,16 +19,18 @@ from functools import partial
 from pathlib import Path
 
 from limit import Rates, measure_rates
-from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json, train, with_stolen_share
+from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json, train, usage_of, with_stolen_share
+from workloads import EMBEDDING_FLAGS, embedding_rows
 
 RANKS = {"mixed": 2, "tuned": 2, "accumulate": 2, "short": 2, "single": 1, "lora": 2, "embedding": 2}
 # "tuned" is `mixed` again, beside the peer at its fastest: without DeepSpeed, padding or recomputation.
 TUNED = ["disable_gradient_checkpointing=true", "per_device_train_batch_size=1", "gradient_accumulation_steps=8"]
-EMBEDDING_ROWS = 16  # As many as the folder's `peer` script makes.
+RANDOM_START = ("lora", "embedding")  # The trainers draw adapters and order rows in their own ways.
+PEER = Path(__file__).resolve().with_name("peer.py")
 TOLERANCES = {"loss": 0.001, "grad_norm": 0.01}
 FIRST_LOSS_TOLERANCE = 1e-5
 HEADINGS = (
-    *("job", "time, s", "planned, s", "peer, s", "speed-up", "limit, s", "of limit", "BLAS limit, s"),
+    *("job", "time, s", "planned, s", "peer, s", "speed-up", "peak GFLOP/s", "MFU", "GEMM's MFU"),
     *("MiB", "peer, MiB", "share", "loss off", "norm off", "stolen"),
 )
 PEER_ADVICE = """A peer is not run. To compare with both:
@@ -45,23 +47,11 @@ class Cost:
     mib: int
 
 
-def embedding_rows(folder: Path, count: int) -> list[str]:
-    return output_of([sys.executable, "embedding_rows.py", count], folder).splitlines(keepends=True)
-
-
-def embedding_job(folder: Path, rows: list[str], output: Path) -> list[object]:
+def embedding_job(rows: list[dict[str, object]], output: Path) -> list[object]:
     """Writes the rows beside `output`, and returns the flags that both trainers take."""
     file = output.with_suffix(".jsonl")
-    file.write_text("".join(rows))
-    return [*(folder / "embedding.args").read_text().split(), "--dataset", file, "--output_dir", output]
-
-
-def peak_mib(printed: str) -> int:
-    """From the line that measure.py prints."""
-    peak = re.search(r'"peak_mib": (\d+)', printed)
-    if peak is None:
-        raise RunFailed(f"The run reported no memory: {printed}")
-    return int(peak[1])
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return [*EMBEDDING_FLAGS, "--dataset", file, "--output_dir", output]
 
 
 def run_shardfit(folder: Path, job: str, ranks: int, extra: list[str], output: Path) -> Cost:
@@ -69,8 +59,8 @@ def run_shardfit(folder: Path, job: str, ranks: int, extra: list[str], output: P
     device = [] if any(word.partition("=")[0] == "--device" for word in extra) else ["--device", "cpu"]
     resources = ["--nproc", ranks, *device, *extra]
     if job == "embedding":
-        flags = embedding_job(folder, embedding_rows(folder, EMBEDDING_ROWS), output)
-        mib = peak_mib(output_of([sys.executable, "measure.py", PROGRAM, "sft", *flags, *resources], folder))
+        flags = embedding_job(embedding_rows(), output)
+        mib = usage_of([PROGRAM, "sft", *flags, "--deepspeed", "zero2", *resources], folder).mib
     else:
         mib = train(folder, [f"{job}.yaml", f"output_dir={output}", *resources])
     return Cost(read_json(output / "train_results.json")["train_runtime"], mib)
@@ -84,22 +74,40 @@ def first_logged(output: Path, field: str) -> float:
     raise RunFailed(f"{output}/logging.jsonl has no {field}.")
 
 
-def run_peer(folder: Path, job: str, ranks: int, environment: Path, output: Path) -> Cost:
-    arguments = ["single", ranks, *TUNED] if job == "tuned" else [job, ranks]
-    variables = {**os.environ, "PEER_ENV": str(environment.expanduser().resolve()), "OUT": str(output)}
-    mib = peak_mib(output_of([folder / "peer", *arguments], folder, variables))
+def call_peer(environment: Path, ranks: int, words: list[object], folder: Path) -> int:
+    """Returns the peak memory in MiB."""
+    programs = environment.expanduser().absolute() / "bin"
+    variables = {
+        **os.environ,
+        "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",  # DeepSpeed compiles its operators with its own ninja.
+        "DS_ACCELERATOR": "cpu",
+        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
+    }
+    launcher = ["-m", "torch.distributed.run", "--nproc_per_node", ranks] if ranks > 1 else []
+    return usage_of([programs / "python", *launcher, PEER, *words], folder, variables).mib
+
+
+def run_peer(folder: Path, job: str, ranks: int, extra: list[str], environment: Path, output: Path) -> Cost:
     if job == "embedding":
+        flags = [*embedding_job(embedding_rows(), output), "--deepspeed", "zero2", "--ddp_backend", "gloo"]
+        mib = call_peer(environment, ranks, [*flags, "--use_cpu", "true"], folder)
         return Cost(first_logged(output, "train_runtime"), mib)
+    words: list[object] = ["single.yaml", *TUNED] if job == "tuned" else [f"{job}.yaml"]
+    words += [f"output_dir={output}", "use_cpu=true", *extra, *(["ddp_backend=gloo"] if ranks > 1 else [])]
+    mib = call_peer(environment, ranks, words, folder)
     return Cost(read_json(output / "train_results.json")["train_runtime"], mib)
 
 
-def worst_deviation(output: Path, field: str, recorded: list[float]) -> float:
-    """Relative. Infinite if a step has no number."""
+def curve_of(output: Path) -> dict[str, list[float]]:
     history = read_json(output / "trainer_state.json")["log_history"]
-    found = [entry[field] for entry in history if isinstance(entry.get(field), int | float)]
-    if len(found) != len(recorded):
+    return {field: [row[field] for row in history if isinstance(row.get(field), int | float)] for field in TOLERANCES}
+
+
+def worst_deviation(found: list[float], wanted: list[float]) -> float:
+    """Relative. Infinite if a step has no number."""
+    if len(found) != len(wanted):
         return math.inf
-    return float(max(abs(ours / theirs - 1) for ours, theirs in zip(found, recorded, strict=True)))
+    return max(abs(ours / theirs - 1) for ours, theirs in zip(found, wanted, strict=True))
 
 
 def print_row(cells: Sequence[str], remark: str = "") -> None:
@@ -107,61 +115,52 @@ def print_row(cells: Sequence[str], remark: str = "") -> None:
     print("  ".join([cells[0].ljust(10), *padded, remark]).rstrip(), flush=True)
 
 
-def limit_cells(output: Path, seconds: float, rates: list[Rates]) -> list[str]:
+def rate_cells(output: Path, seconds: float, rates: list[Rates]) -> list[str]:
     """`rates` are from before and after the run. The higher ones count, so that noise does not flatter the run."""
     flops = read_json(output / "train_results.json")["total_flos"]
-    blas = flops / max(rate.blas for rate in rates)
-    limit = min(blas, flops / max(rate.own for rate in rates))
-    return [f"{limit:.1f}", f"{limit / seconds:.0%}", f"{blas:.1f}"]
+    peak = max(rate.peak for rate in rates)
+    return [f"{peak / 1e9:.0f}", f"{flops / seconds / peak:.0%}", f"{max(rate.gemm for rate in rates) / peak:.0%}"]
 
 
-def compare(folder: Path, job: str, peer_environment: Path | None, extra: list[str], scratch: Path) -> bool:
-    """Prints the job's row, and tells whether it kept to its curve."""
+def compare(folder: Path, job: str, environment: Path | None, bf16: bool, extra: list[str], scratch: Path) -> bool:
+    """Prints the job's row, and tells whether it kept to its curve. `environment` is the peer's."""
     ranks = RANKS[job]
     own_job = "mixed" if job == "tuned" else job
     output = scratch / "shardfit"
-    rates = [measure_rates()]
-    ours, stolen = with_stolen_share(lambda: run_shardfit(folder, own_job, ranks, extra, output))
+    precision = ["bf16=true"] if bf16 else []
+    rates = [measure_rates(bf16)]
+    ours, stolen = with_stolen_share(lambda: run_shardfit(folder, own_job, ranks, precision + extra, output))
     shares_stolen = [stolen]
-    rates.append(measure_rates())
-    curve = read_json(folder / "curves.json").get(own_job)
-    deviations = {field: worst_deviation(output, field, curve[field]) for field in TOLERANCES if curve}
-    on_curve = all(deviation <= TOLERANCES[field] for field, deviation in deviations.items())
+    rates.append(measure_rates(bf16))
     planned = read_json(output / "plan.json")["step_seconds"] * read_json(output / "trainer_state.json")["global_step"]
+    recorded = folder / "curves.json"
+    curve = read_json(recorded).get(own_job) if recorded.exists() else None
 
     time, memory = [f"{ours.seconds:.1f}", f"{planned:.1f}", "-", "-"], [f"{ours.mib:,}", "-", "-"]
-    if peer_environment is not None:
-        peer, stolen = with_stolen_share(lambda: run_peer(folder, job, ranks, peer_environment, scratch / "peer"))
+    if environment is not None:
+        peer, stolen = with_stolen_share(lambda: run_peer(folder, job, ranks, precision, environment, scratch / "peer"))
         shares_stolen.append(stolen)
         time[2:] = [f"{peer.seconds:.1f}", f"{peer.seconds / ours.seconds:.2f}x"]
         memory[1:] = [f"{peer.mib:,}", f"{ours.mib / peer.mib:.0%}"]
+        if curve is None and job not in RANDOM_START:
+            curve = curve_of(scratch / "peer")
+    deviations = {field: worst_deviation(curve_of(output)[field], curve[field]) for field in TOLERANCES if curve}
+    # The tolerances are those of fp32. In bf16 the deviations are only shown.
+    on_curve = bf16 or all(deviation <= TOLERANCES[field] for field, deviation in deviations.items())
     strays = [f"{deviation:.4%}" for deviation in deviations.values()] or ["-", "-"]
-    limits = limit_cells(output, ours.seconds, rates)
     remarks = [] if on_curve else ["OFF THE CURVE"]
     if extra:
         remarks.append(f"shardfit alone had {' '.join(extra)}")
-    print_row(
-        [job, *time, *limits, *memory, *strays, "/".join(f"{share:.0%}" for share in shares_stolen)], "; ".join(remarks)
-    )
+    stolen_cell = "/".join(f"{share:.0%}" for share in shares_stolen)
+    print_row([job, *time, *rate_cells(output, ours.seconds, rates), *memory, *strays, stolen_cell], "; ".join(remarks))
     return on_curve
 
 
 def compare_first_loss(folder: Path, environment: Path, scratch: Path) -> bool:
-    """One step of the embedding job on one rank. Its four short rows are one batch, so their order does not matter."""
-    by_size = sorted(embedding_rows(folder, 128), key=len)
-    rows = [next(row for row in by_size if len(json.loads(row)["negative_messages"]) == count) for count in (2, 5)]
-    rows += [row for row in by_size if row not in rows][:2]
-
-    def flags(name: str) -> list[object]:
-        words = embedding_job(folder, rows, scratch / name)
-        del words[words.index("--deepspeed") : words.index("--deepspeed") + 2]  # It needs a launcher in ms-swift.
-        return words
-
-    output_of([PROGRAM, "sft", *flags("shardfit"), "--nproc", 1, "--device", "cpu"], folder)
-    output_of(
-        [environment.expanduser().absolute() / "bin/python", "peer_entry.py", *flags("peer"), "--use_cpu", "true"],
-        folder,
-    )
+    """One step of the embedding job on one rank. Its four rows are one batch, so their order does not matter."""
+    rows = embedding_rows()[:4]
+    output_of([PROGRAM, "sft", *embedding_job(rows, scratch / "shardfit"), "--nproc", 1, "--device", "cpu"], folder)
+    call_peer(environment, 1, [*embedding_job(rows, scratch / "peer"), "--use_cpu", "true"], folder)
     good = True
     for field, tolerance in {**TOLERANCES, "loss": FIRST_LOSS_TOLERANCE}.items():
         ours, theirs = (first_logged(scratch / name, field) for name in ("shardfit", "peer"))
@@ -195,7 +194,10 @@ def main() -> int:
         action="store_true",
         help="only compare one step of the embedding job with ms-swift, on one rank",
     )
+    parser.add_argument("--bf16", action="store_true", help="both trainers compute in bf16; not for `embedding`")
     arguments = parse_arguments(parser, words[:border])
+    if arguments.bf16:
+        arguments.jobs = [job for job in arguments.jobs if job != "embedding"]
     if unknown := [job for job in arguments.jobs if job not in RANKS]:
         parser.error(f"unknown job {unknown[0]}. Choose from {', '.join(RANKS)}.")
     for environment in (arguments.peer_env, arguments.swift_env):
@@ -212,7 +214,10 @@ def main() -> int:
         print(PEER_ADVICE, file=sys.stderr)
     print_row(HEADINGS)
     extra = words[border + 1 :]
-    verdicts = [passes(job, partial(compare, arguments.folder, job, peers[job], extra)) for job in arguments.jobs]
+    verdicts = [
+        passes(job, partial(compare, arguments.folder, job, peers[job], arguments.bf16, extra))
+        for job in arguments.jobs
+    ]
     return 0 if all(verdicts) else 1
 
 
