@@ -1,12 +1,15 @@
 // The ops: whether they are right, and how fast the three kinds run that make up a step.
+#include <ATen/Parallel.h>
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <functional>
 
 #include "doctor/op_checks.h"
 #include "doctor/workbench.h"
+#include "ops/product_kernels.h"
 
 namespace shardfit {
 namespace {
@@ -64,6 +67,19 @@ double product_rate(Workbench& bench, DType type) {
     ops::matmul(d_weight, y.t(), x, ops::Into::kAdd);
   };
   return 6.0 * tokens * inputs * outputs / bench.seconds_of(compute, products, kProductSamples);
+}
+
+// What the rank's cores can multiply and add at most, in FLOP per second. MFU is a share of this.
+double peak_rate(Workbench& bench, bool bf16_instructions) {
+  double flop = 0;
+  const auto on_every_core = [&] {
+    const auto burst = [&](int64_t /*begin*/, int64_t /*end*/, double /*sum*/) {
+      return ops::kernels::run_at_peak(bf16_instructions);
+    };
+    flop = at::parallel_reduce(0, at::get_num_threads(), 1, 0.0, burst, std::plus());
+  };
+  const double seconds = bench.seconds_of(bench.streams.compute, on_every_core, kProductSamples);
+  return flop / seconds;
 }
 
 // Forward and backward, in FLOP per second as RowCost counts them.
@@ -149,6 +165,12 @@ void examine_arithmetic(Workbench& bench, Checkup& checkup) {
   const double waited = seconds_without_a_core(bench);
   rates.fp32_flops = product_rate(bench, DType::kFloat32);
   rates.half_flops = product_rate(bench, half);
+  if (!bench.on_gpu()) {
+    rates.half_peak_flops = rates.fp32_peak_flops = peak_rate(bench, false);
+    if (ops::kernels::has_bf16_instructions()) {
+      rates.half_peak_flops = std::max(rates.fp32_peak_flops, peak_rate(bench, true));
+    }
+  }
   rates.fp32_attention_flops = attention_rate(bench, DType::kFloat32);
   rates.half_attention_flops = attention_rate(bench, half);
   rates.memory = memory_rate(bench, bench.streams.compute, Tier::kDevice);

@@ -440,6 +440,29 @@ void multiply_tile(const Product& product, float* workspace) {
                [&](auto element) HWY_ATTR { multiply_tile_of<decltype(element)>(product, workspace); });
 }
 
+template <bool kPaired>
+double multiply_in_registers() {
+  constexpr int kTurns = 1 << 17;
+  volatile float unknown = 1;  // To the compiler, which must then do all of the work.
+  const Floats factor = splat(unknown);
+  Floats sums[kStripRows][kPanelVectors];
+  SHARDFIT_UNROLLED for (auto& row : sums) { SHARDFIT_UNROLLED for (Floats& sum : row) sum = splat(unknown); }
+  for (int turn = 0; turn < kTurns; ++turn) {
+    SHARDFIT_UNROLLED for (auto& row : sums) {
+      SHARDFIT_UNROLLED for (Floats& sum : row) sum = add_product<kPaired>(factor, factor, sum);
+    }
+  }
+  SHARDFIT_UNROLLED for (auto& row : sums) { SHARDFIT_UNROLLED for (Floats& sum : row) unknown = hn::GetLane(sum); }
+  return (kPaired ? 4.0 : 2.0) * kTurns * kStripRows * kPanelColumns;
+}
+
+double peak_runner(bool paired) {
+  if constexpr (HWY_TARGET == HWY_AVX3) {
+    if (paired) return multiply_in_registers<true>();
+  }
+  return multiply_in_registers<false>();
+}
+
 MultiplyTile multiplier() { return multiply_tile; }
 
 }  // namespace
@@ -458,8 +481,11 @@ std::atomic<bool>& bf16_wanted() {
 }  // namespace
 
 HWY_EXPORT(multiplier);
+HWY_EXPORT(peak_runner);
 
 MultiplyTile tile_multiplier() { return HWY_DYNAMIC_DISPATCH(multiplier)(); }
+
+double run_at_peak(bool paired) { return HWY_DYNAMIC_DISPATCH(peak_runner)(paired); }
 
 bool has_bf16_instructions() {
 #if HWY_ARCH_X86

@@ -48,6 +48,10 @@ constexpr int64_t kProductWorkspace = kRightBlockWords + (kTileSide + 64) * kBlo
 using MultiplyTile = void (*)(const Product& product, float* workspace);
 MultiplyTile tile_multiplier();
 
+// Multiplies and adds in registers for about a millisecond, with nothing to wait for, and returns the FLOP done. No
+// product runs faster. `paired`: with the bf16 instruction, which the processor must have.
+double run_at_peak(bool paired);
+
 bool has_bf16_instructions();
 void use_bf16_instructions(bool use);  // For tests and benchmarks. No op may be running.
 

@@ -33,7 +33,9 @@ struct Field {
   Scales scales;
 };
 
-constexpr std::array<Field, 10> kFields{{{"fp32_flops", &Rates::fp32_flops, Scales::kWithDevice},
+constexpr std::array<Field, 12> kFields{{{"fp32_peak_flops", &Rates::fp32_peak_flops, Scales::kWithDevice},
+                                         {"half_peak_flops", &Rates::half_peak_flops, Scales::kWithDevice},
+                                         {"fp32_flops", &Rates::fp32_flops, Scales::kWithDevice},
                                          {"half_flops", &Rates::half_flops, Scales::kWithDevice},
                                          {"fp32_attention_flops", &Rates::fp32_attention_flops, Scales::kWithDevice},
                                          {"half_attention_flops", &Rates::half_attention_flops, Scales::kWithDevice},

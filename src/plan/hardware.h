@@ -22,7 +22,7 @@ struct Rates {
   double fp32_attention_flops = 0;  // Counting the causal half only.
   double half_attention_flops = 0;
   double collective_seconds = 0;  // What the smallest one takes.
-  double fp32_peak_flops = 0;     // As published. 0 for a CPU or an unknown card: its rate of products stands in.
+  double fp32_peak_flops = 0;     // A card's as published, a CPU's as measured. If 0, the rate of products stands in.
   double half_peak_flops = 0;
   bool measured = false;  // By `shardfit doctor`, on this hardware.
 

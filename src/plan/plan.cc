@@ -61,8 +61,8 @@ double peak_flops(const Plan& plan) {
 }
 
 bool peak_is_known(const Plan& plan) {
-  return std::ranges::all_of(plan.hardware.ranks, [](const RankHardware& rank) {
-    return rank.rates.measured || rank.rates.fp32_peak_flops > 0;
+  return std::ranges::all_of(plan.hardware.ranks, [&](const RankHardware& rank) {
+    return rank.rates.fp32_peak_flops > 0 || (plan.hardware.kind == DeviceKind::kCuda && rank.rates.measured);
   });
 }
 

@@ -25,6 +25,8 @@ struct RateField {
 };
 
 constexpr auto kRateFields = std::to_array<RateField>({
+    {"fp32_peak_flops", &Rates::fp32_peak_flops, "peak of the cores, fp32", 1e9, "GFLOP/s"},
+    {"half_peak_flops", &Rates::half_peak_flops, "peak of the cores, bf16", 1e9, "GFLOP/s"},
     {"fp32_flops", &Rates::fp32_flops, "matrix products, fp32", 1e9, "GFLOP/s"},
     {"half_flops", &Rates::half_flops, "matrix products, 16-bit", 1e9, "GFLOP/s"},
     {"fp32_attention_flops", &Rates::fp32_attention_flops, "attention, fp32", 1e9, "GFLOP/s"},

@@ -45,6 +45,7 @@ def test_a_sound_machine_passes_every_check_and_has_every_rate(checkup):
         assert {area for area, _ in passed} == {"fp32 ops", "bf16 ops", "fp16 ops", "copies", "collectives", "disk"}
         assert {("fp16 ops", "attention_backward"), ("collectives", "reduce-scatter")} <= passed
     assert {"fp32_flops", "half_flops", "memory", "host_copy", "link", "disk"} <= checkup.found["rates"].keys()
+    assert 0 < checkup.found["rates"]["fp32_peak_flops"] <= checkup.found["rates"]["half_peak_flops"]
     assert list(checkup.disk.iterdir()) == []
 
 
