@@ -2,6 +2,7 @@
 // All of it is deterministic: every rank works out the same answer on its own.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -19,10 +20,14 @@ struct RowCost {
   double per_token = 1;
   double per_target = 0;
   double per_token_pair = 0;
+  double per_windowed_pair = 0;  // The part of per_token_pair that is spent in layers which see only `window` keys.
+  int64_t window = 0;
 
-  double of(RowSize row) const {
-    return (per_token + per_token_pair * row.tokens) * row.tokens + per_target * row.targets;
+  double attention(RowSize row) const {
+    const auto beyond = static_cast<double>(std::max<int64_t>(row.tokens - window, 0));
+    return per_token_pair * row.tokens * row.tokens - per_windowed_pair * beyond * beyond;
   }
+  double of(RowSize row) const { return per_token * row.tokens + attention(row) + per_target * row.targets; }
 };
 
 // What one rank's buffers hold. Any single row must fit each limit.

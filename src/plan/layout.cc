@@ -155,7 +155,12 @@ class Builder {
       const bool backward = layer >= layout_.first_backward_layer;
       cost.per_token +=
           6 * elements(layout_.trained, unit.trained) + (backward ? 4 : 2) * elements(layout_.frozen, unit.frozen);
-      cost.per_token_pair += (backward ? 6 : 2) * static_cast<double>(spec_.attention_width());
+      const double per_pair = (backward ? 6 : 2) * static_cast<double>(spec_.attention_width());
+      cost.per_token_pair += per_pair;
+      if (!spec_.windows.empty() && spec_.windows[layer] > 0) {
+        cost.per_windowed_pair += per_pair;
+        cost.window = std::max(cost.window, spec_.windows[layer]);
+      }
     }
     if (spec_.has_output) {
       cost.per_target =
