@@ -27,7 +27,7 @@ class Lister {
     layers();
     layer_options();
     head();
-    list_reserves(inputs_, placement_, buffers_);
+    list_reserves(inputs_, placement_, rank_, buffers_);
     return std::move(buffers_);
   }
 
@@ -74,7 +74,7 @@ class Lister {
     }
     if (!gradients_in_place) transfer("gradient_ring", Tier::kDevice, kFloatSize * group * kRingSlots);
     if (inputs_.kind == DeviceKind::kCpu && placement_.ranks > 1) {
-      transfer("received_shard", Tier::kDevice, kFloatSize * (group / placement_.ranks));
+      transfer("received_shard", Tier::kDevice, kFloatSize * (group / placement_.shard_ranks()));
     }
     if (rank_.streamed_update) {  // A slot holds a chunk of the masters, of both moments and of the gradients.
       transfer("update_ring", Tier::kDevice, kFloatSize * (4 * streamed_chunk(inputs_.kind, rank_)) * kUpdateSlots);
@@ -82,9 +82,14 @@ class Lister {
 
     // Loading and saving pass through the staging slots too. A slot is large enough to reach its link's full rate.
     const bool disk = rank_.disk_inputs > 0 || std::ranges::any_of(rank_.state(), [](Spread s) { return s.disk > 0; });
-    const Bytes slot = inputs_.kind == DeviceKind::kCuda ? mib(16) : disk ? mib(4) : mib(1);
-    transfer("staging", Tier::kHost,
-             std::min(slot, kFloatSize * std::max(group, layout_.frozen.largest)) * kStagingSlots);
+    const Bytes enough = inputs_.kind == DeviceKind::kCuda ? mib(16) : disk ? mib(4) : mib(1);
+    const Bytes slot = std::min(enough, kFloatSize * std::max(group, layout_.frozen.largest));
+    transfer("staging", Tier::kHost, slot * kStagingSlots);
+    // Offloaded bf16 gradients are rounded and added to on the device, a chunk at a time, and so cross the link as
+    // bf16.
+    if (placement_.gradient != DType::kFloat32 && rank_.gradients.offloaded()) {
+      transfer("gradient_chunks", Tier::kDevice, slot);
+    }
 
     const Bytes sums = kDouble * (kSumsPerRank * placement_.ranks);
     transfer("sums", Tier::kDevice, sums);
@@ -100,9 +105,8 @@ class Lister {
   void layers() {
     const SweepLimits& limits = placement_.limits;
     const Bytes input = aligned(element_ * (limits.tokens * spec_.hidden));
-    // One more than there are layers: the last one's output, which then holds the gradient of the residual stream.
     spread("layer_inputs", Category::kActivations, Lifetime::kSweep,
-           {spec_.layers + 1 - rank_.offloaded_inputs(), rank_.host_inputs, rank_.disk_inputs}, input);
+           {layer_input_slots(layout_) - rank_.offloaded_inputs(), rank_.host_inputs, rank_.disk_inputs}, input);
     activation("input_ring", Lifetime::kLayer, input * std::min(rank_.offloaded_inputs(), kInputRingSlots));
 
     const int64_t saved = saved_tokens();
@@ -190,6 +194,12 @@ std::string_view name_of(Lifetime lifetime) {
 
 std::vector<Buffer> list_buffers(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank) {
   return Lister(inputs, placement, rank).list();
+}
+
+int64_t backward_layers(const ModelLayout& layout) { return std::ssize(layout.layers) - layout.first_backward_layer; }
+
+int64_t layer_input_slots(const ModelLayout& layout) {
+  return backward_layers(layout) + (layout.first_backward_layer > 0 ? 2 : 1);
 }
 
 Bytes total(const std::vector<Buffer>& buffers, Tier tier) {

@@ -67,6 +67,13 @@ struct BufferInputs {
 // Takes microseconds, so a search may call it freely.
 std::vector<Buffer> list_buffers(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank);
 
+// The layers that have a backward, which are the last ones. Only they keep activations or save their inputs.
+int64_t backward_layers(const ModelLayout& layout);
+
+// The equal parts of "layer_inputs": one for each layer that has a backward, one for the last layer's output, and a
+// spare one if some layers have none.
+int64_t layer_input_slots(const ModelLayout& layout);
+
 // Host memory of the process that starts a node's ranks and waits for them. There is none with a single rank.
 Bytes launcher_memory(Bytes data);
 

@@ -141,6 +141,7 @@ void apply(const Calibration& stored, const Hardware& node, const Path& offload_
     rank.rates.*field.rate = value;
   }
   rank.rates.network = std::min(rank.rates.network, rank.rates.link);
+  rank.rates.network_share = std::min(rank.rates.network_share, rank.rates.link);
   rank.rates.measured = true;
 }
 

@@ -1,117 +1,141 @@
 #include "plan/cards.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
+#include <map>
+#include <optional>
+#include <string>
 
 #include "base/text.h"
 
 namespace shardfit {
 namespace {
 
-// Measured on an AMD EPYC with AVX2, for one core. bf16 is widened to fp32, so it runs at the same rate.
-constexpr double kCoreFlops = 78e9;
-constexpr double kCoreMemoryRate = 10e9;
-constexpr double kCoreAttentionFlops = 40e9;
-constexpr double kCpuLinkRate = 4e9;
+// For a card of which no figure from CUDA was found: its nominal size, less a little more than the 250 to 580 MiB
+// that the other GeForce cards lack of theirs.
+constexpr Bytes derived(int nominal_gb) { return gib(nominal_gb) - mib(600); }
 
-// NOT MEASURED: rules of thumb. They rank placements and scale the estimated time; no size depends on them.
-constexpr double kProductShare = 0.65;  // Of a card's peak, in large matrix products.
-constexpr double kAttentionShare = 0.35;
-constexpr double kCollectiveSeconds = 5e-5;
-constexpr double kTransferShare = 0.75;    // Of the peak of a card's memory or link.
-constexpr double kNodeMemoryRate = 200e9;  // Where more cores stop helping.
-constexpr double kCardNetworkRate = 20e9;  // One 200 Gbit/s adapter for each card.
-constexpr double kCpuNetworkRate = 1.1e9;  // 10 Gbit/s Ethernet for a node.
-constexpr double kNodeDiskRate = 2e9;      // One NVMe drive, reading and writing in turn.
+// A card's name, without what does not tell cards apart.
+struct CardName {
+  std::vector<std::string> words;  // {"4060", "ti"}
+  std::optional<int64_t> gb;
 
-double host_memory_rate(int threads, int local_ranks) {
-  return std::min(kCoreMemoryRate * threads, kNodeMemoryRate / local_ranks);
-}
+  std::string model() const { return join(words, ""); }
+};
 
-// "NVIDIA A100-SXM4-80GB" holds the word "a100", but not "a10".
-bool holds_word(std::string_view name, std::string_view word) {
+CardName read_card_name(std::string_view name) {
+  constexpr std::array<std::string_view, 11> kFiller = {
+      "nvidia", "geforce", "tesla", "generation", "blackwell", "workstation", "server", "edition", "max", "q", ""};
   std::string text = lower(name);
   std::ranges::replace_if(
       text, [](unsigned char c) { return std::isalnum(c) == 0; }, ' ');
-  return (" " + text + " ").find(" " + lower(word) + " ") != std::string::npos;
+
+  CardName result;
+  for (std::string& word : split_list(text, ' ')) {
+    if (word.starts_with("rtx")) word.erase(0, 3);
+    const std::size_t unit = std::min(word.find_first_not_of("0123456789"), word.size());
+    if (const std::string rest = word.substr(unit); unit > 0 && (rest == "g" || rest == "gb" || rest == "gib")) {
+      result.gb = parse_integer(word.substr(0, unit)).value_or(0);
+    } else if (std::ranges::count(kFiller, word) == 0 && !word.starts_with("sxm") && !word.starts_with("hbm")) {
+      result.words.push_back(word);
+    }
+  }
+  if (result.model() == "6000pro") result.words = {"pro", "6000"};
+  return result;
+}
+
+// Its sizes, the smallest first.
+std::vector<const Card*> cards_of_model(const std::string& model) {
+  static const auto by_model = [] {
+    std::map<std::string, std::vector<const Card*>> cards;
+    for (const Card& card : known_cards()) cards[read_card_name(card.name).model()].push_back(&card);
+    return cards;
+  }();
+  const auto found = by_model.find(model);
+  return found == by_model.end() ? std::vector<const Card*>() : found->second;
 }
 
 }  // namespace
 
 const std::vector<Card>& known_cards() {
-  // NOT MEASURED: the figures that NVIDIA publishes for each card (its SXM form where it has one), and the memory that
-  // nvidia-smi commonly shows. Within a family, the smallest comes first.
+  // NOT MEASURED. Memory is the total that CUDA reported on Linux in public logs of PyTorch and llama.cpp, unless the
+  // line says otherwise; it varies by some 100 MiB with the driver. The rates are those of data sheets, for the SXM
+  // form where the name has no other. A GeForce card's 16-bit rate is derived: twice its fp32 rate, and four times in
+  // the 20 series. Within a model, the smallest comes first.
   static const std::vector<Card> cards = {
-      {"T4", "T4", mib(15360), 75, 8.1, 65, 320, 0, 3},
-      {"V100-16GB", "V100", mib(16384), 70, 15.7, 125, 900, 150, 3},
-      {"V100-32GB", "V100", mib(32768), 70, 15.7, 125, 900, 150, 3},
-      {"A10", "A10", mib(23028), 86, 31.2, 125, 600, 0, 4},
-      {"A100-40GB", "A100", mib(40960), 80, 19.5, 312, 1555, 300, 4},
-      {"A100-80GB", "A100", mib(81920), 80, 19.5, 312, 2039, 300, 4},
-      {"L4", "L4", mib(23034), 89, 30.3, 121, 300, 0, 4},
-      {"L40S", "L40S", mib(46068), 89, 91.6, 362, 864, 0, 4},
-      {"RTX3090", "3090", mib(24576), 86, 35.6, 71, 936, 0, 4},
-      {"RTX4090", "4090", mib(24564), 89, 82.6, 165, 1008, 0, 4},
-      {"RTX5090", "5090", mib(32607), 120, 104.8, 209.5, 1792, 0, 5},
-      {"H20", "H20", mib(97871), 90, 44, 148, 4000, 450, 5},
-      {"H100-80GB", "H100", mib(81559), 90, 67, 989, 3350, 450, 5},
-      {"H200", "H200", mib(143771), 90, 67, 989, 4800, 450, 5},
-      {"B200", "B200", mib(183359), 100, 75, 2250, 7700, 900, 5},
+      {"T4", 16, mib(14912), 75, 8.1, 65, 320, 0, 16},
+      {"V100-16GB", 16, mib(16160), 70, 15.7, 125, 900, 150, 16},
+      {"V100-32GB", 32, mib(32494), 70, 15.7, 125, 900, 150, 16},
+      {"A10", 24, mib(22587), 86, 31.2, 125, 600, 0, 32},  // The A10G's memory, which is the lesser.
+      {"A40", 48, mib(45416), 86, 37.4, 149.7, 696, 0, 32},
+      {"A100-40GB", 40, mib(40326), 80, 19.5, 312, 1555, 300, 32},
+      {"A100-80GB", 80, mib(81151), 80, 19.5, 312, 2039, 300, 32},
+      {"A100-PCIe-40GB", 40, mib(40326), 80, 19.5, 312, 1555, 0, 32},
+      {"A100-PCIe-80GB", 80, mib(81151), 80, 19.5, 312, 1935, 0, 32},  // The SXM form's memory.
+      {"A800", 80, mib(81151), 80, 19.5, 312, 2039, 200, 32},          // An A100 with less NVLink, and its memory.
+      {"L4", 24, mib(22565), 89, 30.3, 121, 300, 0, 32},
+      {"L40", 48, mib(45416), 89, 90.5, 181, 864, 0, 32},  // The A40's memory: both have 48 GB less ECC.
+      {"L40S", 48, mib(45467), 89, 91.6, 362, 864, 0, 32},
+      {"H20", 96, mib(97285), 90, 44, 148, 4000, 450, 64},
+      {"H100-80GB", 80, mib(81079), 90, 67, 989, 3350, 450, 64},
+      {"H100-PCIe", 80, mib(81079), 90, 51, 756, 2000, 0, 64},  // The SXM form's memory.
+      {"H100-NVL", 94, mib(95248), 90, 60, 835, 3900, 0, 64},   // Its NVLink joins only pairs.
+      {"H800", 80, mib(81079), 90, 67, 989, 3350, 200, 64},     // An H100 with less NVLink, and its memory.
+      {"H200", 141, mib(143052), 90, 67, 989, 4800, 450, 64},
+      {"B200", 180, mib(182620), 100, 75, 2250, 7700, 900, 64},
+
+      {"RTX-A5000", 24, derived(24), 86, 27.8, 111, 768, 0, 32},
+      {"RTX-A6000", 48, mib(48569), 86, 38.7, 154.8, 768, 0, 32},
+      {"RTX-6000-Ada", 48, mib(48537), 89, 91.1, 364, 960, 0, 32},
+      {"RTX-PRO-6000", 96, mib(97247), 120, 126, 504, 1792, 0, 64},
+
+      {"RTX2080Ti", 11, derived(11), 75, 13.4, 53.8, 616, 0, 16},
+      {"RTX3060", 12, mib(11906), 86, 12.7, 25.5, 360, 0, 32},
+      {"RTX3060Ti", 8, derived(8), 86, 16.2, 32.4, 448, 0, 32},
+      {"RTX3070", 8, derived(8), 86, 20.3, 40.6, 448, 0, 32},
+      {"RTX3070Ti", 8, derived(8), 86, 21.7, 43.5, 608, 0, 32},
+      {"RTX3080-10GB", 10, derived(10), 86, 29.8, 59.5, 760, 0, 32},
+      {"RTX3080-12GB", 12, derived(12), 86, 30.6, 61.3, 912, 0, 32},
+      {"RTX3080Ti", 12, derived(12), 86, 34.1, 68.2, 912, 0, 32},
+      {"RTX3090", 24, mib(24123), 86, 35.6, 71, 936, 0, 32},
+      {"RTX3090Ti", 24, derived(24), 86, 40, 80, 1008, 0, 32},
+      {"RTX4060", 8, mib(7782), 89, 15.1, 30.2, 272, 0, 16},
+      {"RTX4060Ti-8GB", 8, derived(8), 89, 22.1, 44.1, 288, 0, 16},
+      {"RTX4060Ti-16GB", 16, derived(16), 89, 22.1, 44.1, 288, 0, 16},
+      {"RTX4070", 12, mib(11873), 89, 29.1, 58.3, 504, 0, 32},
+      {"RTX4070-Super", 12, derived(12), 89, 35.5, 71, 504, 0, 32},
+      {"RTX4070Ti", 12, derived(12), 89, 40.1, 80.2, 504, 0, 32},
+      {"RTX4070Ti-Super", 16, derived(16), 89, 44.1, 88.2, 672, 0, 32},
+      {"RTX4080", 16, mib(16049), 89, 48.7, 97.5, 717, 0, 32},
+      {"RTX4080-Super", 16, derived(16), 89, 52.2, 104.4, 736, 0, 32},
+      {"RTX4090", 24, mib(24091), 89, 82.6, 165, 1008, 0, 32},
+      {"RTX5060", 8, derived(8), 120, 19.2, 38.4, 448, 0, 32},
+      {"RTX5060Ti-8GB", 8, derived(8), 120, 23.7, 47.4, 448, 0, 32},
+      {"RTX5060Ti-16GB", 16, mib(15825), 120, 23.7, 47.4, 448, 0, 32},
+      {"RTX5070", 12, derived(12), 120, 30.9, 61.7, 672, 0, 64},
+      {"RTX5070Ti", 16, mib(15808), 120, 43.9, 87.9, 896, 0, 64},
+      {"RTX5080", 16, derived(16), 120, 56.3, 112.6, 960, 0, 64},
+      {"RTX5090", 32, mib(32119), 120, 104.8, 209.5, 1792, 0, 64},
   };
   return cards;
 }
 
 const Card* find_card(std::string_view name) {
-  const std::string wanted = lower(name);
-  for (const Card& card : known_cards()) {
-    if (lower(card.name) == wanted || lower(card.family) == wanted) return &card;
+  const CardName wanted = read_card_name(name);
+  for (const Card* card : cards_of_model(wanted.model())) {
+    if (wanted.gb.value_or(card->nominal_gb) == card->nominal_gb) return card;
   }
   return nullptr;
 }
 
-bool is_of_family(std::string_view driver_name, const Card& card) { return holds_word(driver_name, card.family); }
-
 const Card& nearest_card(std::string_view driver_name, Bytes memory) {
-  const auto distance = [&](const Card& card) { return std::max(card.memory - memory, memory - card.memory); };
-  const Card* best = nullptr;
-  for (const Card& card : known_cards()) {
-    if (is_of_family(driver_name, card) && (best == nullptr || distance(card) < distance(*best))) best = &card;
+  const auto distance = [&](const Card* card) { return std::max(card->memory - memory, memory - card->memory); };
+  for (CardName name = read_card_name(driver_name); !name.words.empty(); name.words.pop_back()) {
+    const std::vector<const Card*> sizes = cards_of_model(name.model());
+    if (!sizes.empty()) return *std::ranges::min(sizes, {}, distance);
   }
-  return best != nullptr ? *best : *find_card(memory < gib(36) ? "A10" : "A100-80GB");
-}
-
-Rates gpu_rates(const Card& card, int threads, int local_ranks) {
-  const double pcie = 16e9 * (1 << (card.pcie_generation - 3)) * kTransferShare;  // 16 lanes.
-  // Without NVLink, what one card sends to another crosses the bus twice.
-  const double link = card.link_gb_per_second > 0 ? card.link_gb_per_second * 1e9 * kTransferShare : pcie / 2;
-  return {.fp32_flops = card.fp32_tflops * 1e12 * kProductShare,
-          .half_flops = card.half_tflops * 1e12 * kProductShare,
-          .memory = card.memory_gb_per_second * 1e9 * kTransferShare,
-          .link = link,
-          .network = std::min(link, kCardNetworkRate * local_ranks),
-          .host_copy = std::min(pcie, kNodeMemoryRate / local_ranks),
-          .host_memory = host_memory_rate(threads, local_ranks),
-          .disk = kNodeDiskRate / local_ranks,
-          .fp32_attention_flops = card.fp32_tflops * 1e12 * kAttentionShare,
-          .half_attention_flops = card.half_tflops * 1e12 * kAttentionShare,
-          .collective_seconds = kCollectiveSeconds,
-          .fp32_peak_flops = card.fp32_tflops * 1e12,
-          .half_peak_flops = card.half_tflops * 1e12};
-}
-
-Rates cpu_rates(int threads, int local_ranks) {
-  const double memory = host_memory_rate(threads, local_ranks);
-  return {.fp32_flops = kCoreFlops * threads,
-          .half_flops = kCoreFlops * threads,
-          .memory = memory,
-          .link = kCpuLinkRate,
-          .network = kCpuNetworkRate / local_ranks,
-          .host_copy = memory / 2,  // Each byte is read and written.
-          .host_memory = memory,
-          .disk = kNodeDiskRate / local_ranks,
-          .fp32_attention_flops = kCoreAttentionFlops * threads,
-          .half_attention_flops = kCoreAttentionFlops * threads,
-          .collective_seconds = kCollectiveSeconds};
+  return *find_card(memory < gib(36) ? "A10" : "A100-80GB");
 }
 
 }  // namespace shardfit

@@ -120,7 +120,7 @@ RankPlacement RankFitter::resident() const {
 RankPlacement RankFitter::fit_device(SpillOrder order, bool gradual) const {
   RankPlacement rank = resident();
   if (const Bytes over = excess(rank); over.count > 0) {
-    rank.host_inputs = inputs_.spec.layers;
+    rank.host_inputs = backward_layers(inputs_.layout);
     if (excess(rank) >= over) rank.host_inputs = 0;  // Too few layers to pay for their ring.
     rank = offload_excess(rank, order);
     if (excess(rank).count > 0) return rank;
@@ -188,8 +188,7 @@ void RankFitter::use_leftover(RankPlacement& rank) const {
   };
   adjust(&RankPlacement::host_inputs, -1, rank.host_inputs);
   adjust(&RankPlacement::kept_tiles, 1, inputs_.layout.output_tiles);
-  adjust(&RankPlacement::kept_layers, 1,
-         inputs_.spec.layers - std::max(rank.offloaded_inputs(), inputs_.layout.first_backward_layer));
+  adjust(&RankPlacement::kept_layers, 1, backward_layers(inputs_.layout) - rank.offloaded_inputs());
 }
 
 RankPlacement RankFitter::fit_host(RankPlacement rank, Bytes limit) const {

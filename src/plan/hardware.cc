@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "plan/assumed_rates.h"
 #include "plan/buffers.h"
 #include "plan/calibration.h"
 #include "plan/cards.h"
@@ -83,7 +84,7 @@ std::vector<DescribedCard> parse_gpus(const std::string& text) {
   for (const std::string& item : split_list(text)) {
     std::string_view name = item;
     int64_t count = 1;
-    if (const std::size_t times = name.find_first_of("xX"); times != std::string_view::npos) {
+    if (const std::size_t times = name.find_first_of("xX*"); times != std::string_view::npos) {
       if (const std::optional<int64_t> number = parse_integer(trim(name.substr(0, times)))) {
         count = *number;
         name = trim(name.substr(times + 1));
@@ -133,11 +134,18 @@ int local_rank_count(const ResourceSettings& resources) {
     return static_cast<int>(*count);
   };
   if (resources.nproc) return checked(*resources.nproc, fmt::format("--nproc {}", *resources.nproc));
-  if (const std::optional<std::string> text = environment("NPROC_PER_NODE")) {
-    return checked(parse_integer(trim(*text)), "NPROC_PER_NODE is " + in_quotes(*text));
+  const auto one_for_each_gpu = [&resources] {
+    return choose_device(resources) == DeviceKind::kCuda ? static_cast<int>(visible_gpus().gpus.size()) : 1;
+  };
+  for (const char* name : {"NPROC_PER_NODE", "PET_NPROC_PER_NODE"}) {  // The second is Kubeflow's, for torchrun.
+    const std::optional<std::string> text = environment(name);
+    if (!text) continue;
+    const std::string word = lower(trim(*text));
+    if (word == "auto" || word == "gpu") return one_for_each_gpu();
+    if (word == "cpu") return usable_cores();
+    return checked(parse_integer(word), fmt::format("{} is {}", name, in_quotes(*text)));
   }
-  if (resources.one_rank_by_default) return 1;
-  return choose_device(resources) == DeviceKind::kCuda ? static_cast<int>(visible_gpus().gpus.size()) : 1;
+  return resources.one_rank_by_default ? 1 : one_for_each_gpu();
 }
 
 Hardware probe_hardware(const Job& job, int local_ranks) {
@@ -165,7 +173,7 @@ Hardware probe_hardware(const Job& job, int local_ranks) {
       card.compute_capability = gpu.compute_capability;
       const Card& nearest = nearest_card(gpu.name, gpu.total);
       card.rates = gpu_rates(nearest, threads, local_ranks);
-      if (!is_of_family(gpu.name, nearest)) card.rates.fp32_peak_flops = card.rates.half_peak_flops = 0;
+      if (find_card(gpu.name) == nullptr) card.rates.fp32_peak_flops = card.rates.half_peak_flops = 0;
       card.capacity = gpu.free;
       card.taken_by_others = gpu.total - gpu.free;
     }

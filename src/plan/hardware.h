@@ -13,11 +13,12 @@ namespace shardfit {
 struct Rates {
   double fp32_flops = 0;  // Large matrix products.
   double half_flops = 0;
-  double memory = 0;       // The device's own memory.
-  double link = 0;         // To the other ranks of its node, one way.
-  double network = 0;      // To other nodes, one way.
-  double host_copy = 0;    // Between device and pinned host memory, one way.
-  double host_memory = 0;  // What this rank's cores stream.
+  double memory = 0;         // The device's own memory.
+  double link = 0;           // To the other ranks of its node, one way.
+  double network = 0;        // In a collective of whole nodes, whose ranks pool their adapters. One way.
+  double network_share = 0;  // To another node, while every rank of this one sends for itself. One way.
+  double host_copy = 0;      // Between device and pinned host memory, one way.
+  double host_memory = 0;    // What this rank's cores stream.
   double disk = 0;
   double fp32_attention_flops = 0;  // Counting the causal half only.
   double half_attention_flops = 0;
@@ -38,6 +39,7 @@ struct RankHardware {
   Rates rates;
   std::optional<Bytes> capacity;  // What the card has free, whatever --device-memory says. Empty on a CPU.
   Bytes taken_by_others;          // What was in use on the card before the run.
+  Bytes taken_at_start;  // What the card lost while CUDA's context and NCCL came up. 0 until a rank has measured it.
 
   friend bool operator==(const RankHardware&, const RankHardware&) = default;
 };

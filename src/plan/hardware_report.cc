@@ -25,8 +25,8 @@ void each_number(Report& report, const Visit& visit) {
   const auto all = [&](auto&... fields) { (visit(fields), ...); };
   all(kind, rank.node, rank.budget.count, rank.compute_capability, rank.threads, rank.capacity,
       rank.taken_by_others.count);
-  all(rates.fp32_flops, rates.half_flops, rates.memory, rates.link, rates.network, rates.host_copy, rates.host_memory,
-      rates.disk, rates.fp32_attention_flops, rates.half_attention_flops, rates.collective_seconds,
+  all(rates.fp32_flops, rates.half_flops, rates.memory, rates.link, rates.network, rates.network_share, rates.host_copy,
+      rates.host_memory, rates.disk, rates.fp32_attention_flops, rates.half_attention_flops, rates.collective_seconds,
       rates.fp32_peak_flops, rates.half_peak_flops, rates.measured);
   all(node.host, node.offload_disk, node.output_disk, node.one_disk, node.memory, node.pooled);
 }

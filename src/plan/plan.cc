@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "data/dataset.h"
 #include "plan/alternatives.h"
 #include "plan/explain.h"
 #include "plan/search.h"
@@ -40,6 +41,15 @@ Bytes checkpoint_bytes(const Problem& problem) {
 }
 
 }  // namespace
+
+Workload workload_of(const Dataset& data) {
+  return {.train = data.train.sizes(),
+          .evaluation = data.evaluation.sizes(),
+          .data = data.train.memory() + data.evaluation.memory() + data.train_examples.memory() +
+                  data.evaluation_examples.memory(),
+          .train_examples = data.train_examples,
+          .evaluation_examples = data.evaluation_examples};
+}
 
 Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t cutoff_len) {
   const auto tokens = static_cast<int32_t>(std::clamp<int64_t>(cutoff_len, 1, std::numeric_limits<int32_t>::max()));
@@ -95,7 +105,7 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
     plan.offload_disk = std::max(plan.offload_disk, use.disk);
   }
   plan.longest_row = demand.longest_row;
-  plan.layers = spec.layers;
+  plan.layers = backward_layers(layout);
   plan.parameters = layout.trained.parameters + layout.frozen.parameters;
   plan.trainable_parameters = layout.trained.parameters;
   plan.checkpoint_disk = checkpoint_bytes(problem);

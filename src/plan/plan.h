@@ -12,6 +12,8 @@
 
 namespace shardfit {
 
+struct Dataset;
+
 // The sizes of a job's rows.
 struct Workload {
   std::vector<RowSize> train;
@@ -22,6 +24,7 @@ struct Workload {
   Examples evaluation_examples;
 };
 
+Workload workload_of(const Dataset& data);
 Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t cutoff_len);
 
 struct RankPlan {
@@ -49,7 +52,7 @@ struct Plan {
   Placement placement;
   std::vector<RankPlan> ranks;
   int64_t longest_row = 0;  // Tokens, evaluation rows included.
-  int64_t layers = 0;
+  int64_t layers = 0;       // That have a backward.
   int64_t parameters = 0;
   int64_t trainable_parameters = 0;
   Bytes host;                     // Of the fullest node, the launcher included.

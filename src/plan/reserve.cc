@@ -14,10 +14,11 @@ constexpr Bytes kCpuPerThread = mib(12);  // Mostly the panels that BLAS packs i
 constexpr Bytes kLauncher = mib(8);
 
 // Not measured: allowances, from PyTorch's source and the figures that its users report.
-constexpr Bytes kCudaContext = mib(768);  // With the kernels' code, and what the driver holds back.
+constexpr Bytes kCudaContext = mib(768);  // With the kernels' code.
 constexpr Bytes kCudaBlas = mib(64);
 constexpr Bytes kCudaSlack = mib(384);  // Blocks that the caching allocator has split and cannot reuse.
 constexpr Bytes kNccl = mib(768);
+constexpr Bytes kNcclSubgroups = mib(768);  // The communicators of a shard group, and across the replicas.
 constexpr Bytes kCudaHostRuntime = gib(2);
 
 AttentionLoad attention_load(const BufferInputs& inputs, const Placement& placement) {
@@ -35,7 +36,8 @@ AttentionLoad attention_load(const BufferInputs& inputs, const Placement& placem
 
 }  // namespace
 
-void list_reserves(const BufferInputs& inputs, const Placement& placement, std::vector<Buffer>& buffers) {
+void list_reserves(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
+                   std::vector<Buffer>& buffers) {
   const auto add = [&](std::string_view name, Tier tier, Lifetime lifetime, Bytes size) {
     if (size.count > 0) buffers.push_back({name, Category::kReserve, tier, lifetime, size});
   };
@@ -54,14 +56,21 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, std::
   add("runtime", Tier::kHost, Lifetime::kRun, kCudaHostRuntime);
   add("cuda_context", Tier::kDevice, Lifetime::kRun, kCudaContext + kCudaBlas);
   add("fragmentation", Tier::kDevice, Lifetime::kRun, kCudaSlack);
-  if (placement.ranks > 1) add("nccl", Tier::kDevice, Lifetime::kRun, kNccl);
+  if (placement.ranks > 1)
+    add("nccl", Tier::kDevice, Lifetime::kRun, kNccl + (placement.replicas > 1 ? kNcclSubgroups : Bytes{}));
+  add("beyond_allowance", Tier::kDevice, Lifetime::kRun, inputs.hardware.taken_at_start - start_allowance(placement));
   // The allocator keeps a pool for each stream, and two streams run portable ops: compute and reduce.
-  add("op_temporaries", Tier::kDevice, Lifetime::kPass,
-      kFloatSize * (2 * kPortableTemporaries * kPortableSliceElements));
+  const Bytes pool = kFloatSize * (kPortableTemporaries * kPortableSliceElements);
+  add("op_temporaries", Tier::kDevice, Lifetime::kPass, pool * 2);
+  if (placement.gradient != DType::kFloat32 && rank.gradients.offloaded()) {
+    add("download_temporaries", Tier::kDevice, Lifetime::kPass, pool);  // That stream then rounds the gradients.
+  }
   const AttentionKernel kernel =
       cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);
   add("attention_temporaries", Tier::kDevice, Lifetime::kPass, cuda_attention_temporaries(kernel, load));
 }
+
+Bytes start_allowance(const Placement& placement) { return kCudaContext + (placement.ranks > 1 ? kNccl : Bytes{}); }
 
 Bytes launcher_memory(Bytes data) { return kLauncher + data; }
 

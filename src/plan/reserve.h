@@ -8,6 +8,11 @@
 namespace shardfit {
 
 // Appends the entries of Category::kReserve.
-void list_reserves(const BufferInputs& inputs, const Placement& placement, std::vector<Buffer>& buffers);
+void list_reserves(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
+                   std::vector<Buffer>& buffers);
+
+// What those allow for CUDA's context and the communicator of all ranks. If RankHardware::taken_at_start is more, the
+// plan must be made again.
+Bytes start_allowance(const Placement& placement);
 
 }  // namespace shardfit

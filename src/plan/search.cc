@@ -40,6 +40,9 @@ Placement base_placement(const Cluster& cluster, int stage, const SweepLimits& l
   const Job& job = cluster.problem().job;
   Placement placement{static_cast<int>(cluster.hardware().ranks.size()), stage, job.compute, DType::kFloat32, limits};
   placement.frozen = job.compute == DType::kFloat32 ? cluster.problem().spec.stored_dtype : job.compute;
+  if (const int asked = job.zero.shard_ranks; stage > 0 && asked > 1 && placement.ranks % asked == 0) {
+    placement.replicas = placement.ranks / asked;
+  }
   if (job.zero.gradient_dtype == DType::kBFloat16 && placement.narrow_gradients_possible()) {
     placement.gradient = DType::kBFloat16;
   }

@@ -9,9 +9,10 @@ LayerInputs::LayerInputs(const ModelContext& context, Mover& mover)
     : mover_(mover),
       rank_(context.rank),
       layers_(context.spec.layers),
+      first_saved_(context.layout.first_backward_layer),
       hidden_(context.spec.hidden),
       stored_(context.memory.array("layer_inputs", context.placement.compute)),
-      stride_(stored_.size() / (layers_ + 1)),
+      stride_(stored_.size() / layer_input_slots(context.layout)),
       saved_(rank_.offloaded_inputs()) {
   const Tensor ring = context.activations("input_ring");
   for (const Range slot : chunks_of({0, ring.numel()}, stride_)) ring_.push_back({{slice(ring, slot)}});
@@ -19,10 +20,13 @@ LayerInputs::LayerInputs(const ModelContext& context, Mover& mover)
 
 void LayerInputs::start_sweep(int64_t tokens) { tokens_ = tokens; }
 
-// The array has the device's inputs first, then the host's, then the disk's: that is, the last layer's first.
+// The array has the device's inputs first, then the host's, then the disk's: that is, after the spare slot, the last
+// layer's first.
 Range LayerInputs::range_of(int64_t index) const {
   const int64_t block = kBufferAlignment / static_cast<int64_t>(at::elementSize(stored_.type()));
-  return Range{0, round_up(tokens_ * hidden_, block)}.shifted((layers_ - index) * stride_);
+  const int64_t spare = first_saved_ > 0 ? 1 : 0;
+  const int64_t slot = index < first_saved_ ? (first_saved_ - 1 - index) % 2 : spare + layers_ - index;
+  return Range{0, round_up(tokens_ * hidden_, block)}.shifted(slot * stride_);
 }
 
 Lease LayerInputs::create(int64_t index) {
@@ -43,19 +47,21 @@ Lease LayerInputs::get(int64_t index) const {
 void LayerInputs::save(int64_t index, const Event& written) {
   if (!offloaded(index)) return;
   const Range range = range_of(index);
-  saved_[index] = mover_.store(stored_, range, slot_of(index).tensor.narrow(0, 0, range.size()), written);
+  saved_[index - first_saved_] =
+      mover_.store(stored_, range, slot_of(index).tensor.narrow(0, 0, range.size()), written);
 }
 
 void LayerInputs::prefetch(int64_t index) {
   if (!offloaded(index) || slot_of(index).holds == index) return;
   Slot& slot = slot_of(index);
   const Range range = range_of(index);
-  slot.ready = mover_.fetch(slot.tensor.narrow(0, 0, range.size()), stored_, range, slot.ready + saved_[index]);
+  slot.ready =
+      mover_.fetch(slot.tensor.narrow(0, 0, range.size()), stored_, range, slot.ready + saved_[index - first_saved_]);
   slot.holds = index;
 }
 
 void LayerInputs::release(int64_t index, const Event& last_use) {
-  if (offloaded(index)) slot_of(index).ready += last_use + saved_[index];
+  if (offloaded(index)) slot_of(index).ready += last_use + saved_[index - first_saved_];
 }
 
 }  // namespace shardfit

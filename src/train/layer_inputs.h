@@ -2,6 +2,9 @@
 //
 // An offloaded input passes through a ring on the device: it leaves while the next layer runs, and comes back while
 // the layer after it runs backward.
+//
+// The input of a layer without a backward is not saved. Such inputs take turns in a spare slot and in that of the last
+// layer's output. Only the compute stream touches those two, so they need no events.
 #pragma once
 
 #include <vector>
@@ -30,18 +33,19 @@ class LayerInputs {
     int64_t holds = -1;
   };
 
-  bool offloaded(int64_t index) const { return index < rank_.offloaded_inputs(); }
+  bool offloaded(int64_t index) const { return index >= first_saved_ && index < first_saved_ + std::ssize(saved_); }
   Range range_of(int64_t index) const;
   Slot& slot_of(int64_t index) { return ring_[index % std::ssize(ring_)]; }
 
   Mover& mover_;
   const RankPlacement& rank_;
   int64_t layers_;
+  int64_t first_saved_;
   int64_t hidden_;
   TieredArray stored_;
   int64_t stride_;  // Elements.
   std::vector<Slot> ring_;
-  std::vector<Event> saved_;
+  std::vector<Event> saved_;  // For each offloaded input.
   int64_t tokens_ = 0;
 };
 

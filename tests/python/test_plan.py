@@ -31,7 +31,7 @@ def test_70b_fits_eight_h200_with_nothing_offloaded():
     planned = plan("llama70b.yaml", "--gpus", "8xH200")
     assert_fits(planned, offloading=False)
     assert (planned["stage"], planned["parameters"]) == (3, 70_553_706_496)
-    assert [rank["device_budget_bytes"] for rank in planned["ranks"]] == [143_771 * MIB] * 8
+    assert [rank["device_budget_bytes"] for rank in planned["ranks"]] == [int(139.7 * 1024) * MIB] * 8
     assert min(rank["device_bytes"] for rank in planned["ranks"]) > 14 * planned["parameters"] / 8
 
 
@@ -39,7 +39,8 @@ def test_70b_on_eight_h100_offloads_only_the_shortfall():
     planned = plan("llama70b.yaml", "--gpus", "8xH100-80GB")
     assert_fits(planned, offloading=True)
     assert planned["offloaded_fraction"] < 0.5
-    assert planned["host_bytes"] >= 14 * planned["parameters"] - 8 * 81_559 * MIB
+    assert max(rank["device_bytes"] for rank in planned["ranks"]) <= 79.18 * GIB
+    assert planned["host_bytes"] >= 14 * planned["parameters"] - 8 * 79.18 * GIB
 
 
 def test_7b_offloads_nothing_although_its_file_allows_it():

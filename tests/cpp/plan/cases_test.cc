@@ -68,8 +68,8 @@ TEST_F(Cases, SeventyBillionFitsEightH200WithNothingOffloaded) {
 TEST_F(Cases, SeventyBillionSpillsOnlyItsShortfallOnEightH100) {
   const Plan result = plan("llama70b.yaml --gpus 8xH100-80GB");
   expect_only_the_shortfall_offloaded(result);
-  // 14 bytes for each parameter leave 115 GiB on a card of 79.6, which also holds two layers and the reserve.
-  EXPECT_GT(result.offloaded_fraction, 1 - 79.6 / 115);
+  // 14 bytes for each parameter leave 115 GiB on a card of 79.18, which also holds two layers and the reserve.
+  EXPECT_GT(result.offloaded_fraction, 1 - 79.18 / 115);
   EXPECT_LT(result.offloaded_fraction, 1 - 64.0 / 115);
 }
 

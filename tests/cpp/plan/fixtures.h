@@ -4,7 +4,7 @@
 #include <random>
 #include <string>
 
-#include "plan/cards.h"
+#include "plan/assumed_rates.h"
 #include "plan/plan.h"
 #include "support/files.h"
 

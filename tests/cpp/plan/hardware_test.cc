@@ -90,16 +90,50 @@ TEST(Cards, AreRecognisedByTheirDriversNames) {
   EXPECT_EQ(nearest_card("NVIDIA A100-SXM4-80GB", gib(79)).name, "A100-80GB");
   EXPECT_EQ(nearest_card("NVIDIA A10", gib(22)).name, "A10");
   EXPECT_EQ(nearest_card("NVIDIA GeForce RTX 4090", gib(24)).name, "RTX4090");
+  EXPECT_EQ(nearest_card("NVIDIA GeForce RTX 4060 Ti", gib(15)).name, "RTX4060Ti-16GB");
+  EXPECT_EQ(nearest_card("NVIDIA H200 NVL", gib(139)).name, "H200");
   for (const char* name : {"T4", "V100", "A10", "A100", "L4", "L40S", "3090", "4090", "5090", "H20", "H100", "B200"}) {
     EXPECT_NE(find_card(name), nullptr) << name;
   }
 }
 
-TEST(DescribedHardware, HasTheDriversMemoryAndNoOtherLimit) {
+TEST(Cards, GoByTheNamesThatPeopleType) {
+  for (const auto& [typed, name] : {std::pair{"a100_80g", "A100-80GB"},
+                                    {"NVIDIA A100 80GB PCIe", "A100-PCIe-80GB"},
+                                    {"NVIDIA H100 80GB HBM3", "H100-80GB"},
+                                    {"A800-SXM4-80GB", "A800"},
+                                    {"h800", "H800"},
+                                    {"A6000", "RTX-A6000"},
+                                    {"NVIDIA RTX 6000 Ada Generation", "RTX-6000-Ada"},
+                                    {"rtx6000ada", "RTX-6000-Ada"},
+                                    {"RTX 6000 Pro", "RTX-PRO-6000"},
+                                    {"NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX-PRO-6000"},
+                                    {"L40", "L40"},
+                                    {"3060", "RTX3060"},
+                                    {"4060ti", "RTX4060Ti-8GB"},
+                                    {"GeForce RTX 4060 Ti 16GB", "RTX4060Ti-16GB"}}) {
+    ASSERT_NE(find_card(typed), nullptr) << typed;
+    EXPECT_EQ(find_card(typed)->name, name);
+  }
+  // Another card's memory would make a plan that is wrong.
+  for (const char* other : {"RTX 6000", "RTX 4090 Laptop GPU", "RTX4090-48GB", "24GB", ""}) {
+    EXPECT_EQ(find_card(other), nullptr) << other;
+  }
+}
+
+TEST(Cards, EachIsFoundByItsOwnNameAndOffersALittleLessThanItsNominalSize) {
+  for (const Card& card : known_cards()) {
+    EXPECT_EQ(find_card(card.name), &card) << card.name;
+    EXPECT_LT(card.memory, gib(card.nominal_gb)) << card.name;
+    EXPECT_GT(card.memory, gib(card.nominal_gb) * 9 / 10) << card.name;
+  }
+}
+
+TEST(DescribedHardware, HasTheMemoryThatCudaOffersAndNoOtherLimit) {
   const Hardware hardware = describe_hardware(gpus("2xh200, H100-80GB,RTX4090,2x24GB", 3));
   ASSERT_EQ(hardware.ranks.size(), 18);
-  EXPECT_EQ(hardware.ranks[1].budget, mib(143'771));
-  EXPECT_EQ(hardware.ranks[2].budget, mib(81'559));
+  EXPECT_EQ(format_bytes(hardware.ranks[1].budget), "139.70 GiB");
+  EXPECT_EQ(format_bytes(hardware.ranks[2].budget), "79.18 GiB");
   EXPECT_EQ(hardware.ranks[17].budget.count, 24'000'000'000);
   EXPECT_EQ(hardware.ranks[17].node, 2);
   EXPECT_EQ(hardware.nodes[2], NodeHardware{});
