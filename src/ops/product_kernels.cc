@@ -240,9 +240,13 @@ struct Patch {
   bool add;
 };
 
-// With kAhead, it prefetches a line for every second word.
-template <bool kPaired, int kRows, int kVectors, bool kAhead = false>
-HWY_NOINLINE void multiply_patch(const Patch& patch, Prefetcher* prefetcher = nullptr) {
+// What a patch prefetches while it multiplies: a line of the `prefetcher` for every second word, or the words that lie
+// `distance` beyond those that it reads of the left factor.
+enum class Fetch { kNothing, kRight, kLeft };
+
+template <bool kPaired, int kRows, int kVectors, Fetch kFetch = Fetch::kNothing>
+HWY_NOINLINE void multiply_patch(const Patch& patch, Prefetcher* prefetcher = nullptr, int64_t distance = 0) {
+  constexpr bool kAhead = kFetch == Fetch::kRight;
   Prefetcher ahead = kAhead ? *prefetcher : Prefetcher();
   Floats sums[kRows][kVectors];
   SHARDFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
@@ -256,6 +260,7 @@ HWY_NOINLINE void multiply_patch(const Patch& patch, Prefetcher* prefetcher = nu
   const int64_t row_stride = patch.left.line_stride;
   for (int64_t k = patch.words; k > 0; --k, left += patch.left.depth_stride, right += patch.right.depth_stride) {
     if (kAhead && k % 2 == 0) ahead.next();
+    if (kFetch == Fetch::kLeft) __builtin_prefetch(left + distance, 0, 2);
     Floats columns[kVectors];
     SHARDFIT_UNROLLED for (int j = 0; j < kVectors; ++j) columns[j] = load_whole(right + j * kLanes);
     SHARDFIT_UNROLLED for (int i = 0; i < kRows; ++i) {
@@ -295,6 +300,7 @@ void multiply_block(const Patch& block, int64_t rows, int64_t columns, Prefetche
   // As late as possible, so that what it fetches is still in the cache.
   const int64_t prefetching_rows =
       (2 * next.lines() / (block.words * ceil_div(columns, kPanelColumns)) + 2) * kStripRows;
+  const bool left_is_far = rows * block.words > kRightBlockWords / 2;  // Beyond the second-level cache.
   for (int64_t row = 0; row < rows; row += kStripRows) {
     const int64_t height = std::min<int64_t>(kStripRows, rows - row);
     Patch patch = block;
@@ -302,8 +308,13 @@ void multiply_block(const Patch& block, int64_t rows, int64_t columns, Prefetche
     patch.left.data += row / kStripRows * block.left.group_stride;
     for (int64_t column = 0; column < columns; column += kPanelColumns) {
       const int64_t width = std::min(kPanelColumns, columns - column);
-      if (row + prefetching_rows >= rows && next.runs > 0 && height == kStripRows && width == kPanelColumns) {
-        multiply_patch<kPaired, kStripRows, kPanelVectors, true>(patch, &next);
+      const bool whole = height == kStripRows && width == kPanelColumns;
+      if (whole && row + prefetching_rows >= rows && next.runs > 0) {
+        multiply_patch<kPaired, kStripRows, kPanelVectors, Fetch::kRight>(patch, &next);
+      } else if (whole && left_is_far &&
+                 row + 2 * kStripRows <= rows) {  // Each patch fetches a line of the next strip.
+        const int64_t distance = block.left.group_stride + column / kPanelColumns % kStripRows * block.left.line_stride;
+        multiply_patch<kPaired, kStripRows, kPanelVectors, Fetch::kLeft>(patch, nullptr, distance);
       } else if (width % kLanes == 0) {
         multiply_patch_of<kPaired>(patch, height, width / kLanes);
       } else {
