@@ -52,7 +52,7 @@ std::vector<TensorSpec> in_transformers_order(ModelSpec spec) {
 }
 
 std::vector<std::string> names_starting(const ModelSpec& spec, const std::vector<std::string>& prefixes,
-                                        std::string_view key, std::vector<std::string>& warnings) {
+                                        std::string_view key) {
   const std::vector<TensorSpec> tensors = spec.all_tensors();
   std::vector<std::string> names;
   for (const std::string& prefix : prefixes) {
@@ -60,9 +60,10 @@ std::vector<std::string> names_starting(const ModelSpec& spec, const std::vector
     for (const TensorSpec& tensor : tensors) {
       if (spec.name_in_language_model(tensor.name).starts_with(prefix)) names.push_back(tensor.name);
     }
-    if (names.size() > before) continue;
-    warnings.push_back(fmt::format("{}: no weight's name starts with {}, so it has no effect. Names look like {}.", key,
-                                   in_quotes(prefix), spec.name_in_language_model(spec.tensors_of_layer(0)[0].name)));
+    // An embedding job has left the head out.
+    if (names.size() > before || (!spec.has_output && prefix.starts_with(spec.head_module))) continue;
+    throw UserError(fmt::format("{}: no weight's name starts with {}. Correct or remove it: names look like {}.", key,
+                                in_quotes(prefix), spec.name_in_language_model(spec.tensors_of_layer(0)[0].name)));
   }
   return names;
 }
@@ -107,8 +108,8 @@ std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettin
   return frozen;
 }
 
-std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSettings& settings, int64_t unused_elements,
-                                         std::vector<std::string>& warnings) {
+std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSettings& settings,
+                                         int64_t unused_elements) {
   std::set<std::string> frozen;
   if (settings.frozen_ratio > 0) {
     auto left = static_cast<int64_t>((spec.parameters() + unused_elements) * settings.frozen_ratio);
@@ -117,10 +118,10 @@ std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSett
       if (left >= 0) frozen.insert(tensor.name);
     }
   }
-  for (auto& name : names_starting(spec, settings.frozen_prefixes, "freeze_parameters", warnings)) {
+  for (auto& name : names_starting(spec, settings.frozen_prefixes, "freeze_parameters")) {
     frozen.insert(std::move(name));
   }
-  for (const auto& name : names_starting(spec, settings.trained_prefixes, "trainable_parameters", warnings)) {
+  for (const auto& name : names_starting(spec, settings.trained_prefixes, "trainable_parameters")) {
     frozen.erase(name);
   }
   return frozen;

@@ -14,8 +14,9 @@ namespace shardfit {
 std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettings& settings);
 
 // ms-swift's ratio and prefixes. The ratio also counts `unused_elements`: a head that an embedding job leaves out.
-std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSettings& settings, int64_t unused_elements,
-                                         std::vector<std::string>& warnings);
+// Throws UserError for a prefix that no tensor has.
+std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSettings& settings,
+                                         int64_t unused_elements);
 
 // Throws UserError if tensors that are computed as one, such as q, k and v, are not all frozen or all trained.
 void check_frozen_together(const ModelSpec& spec, const std::set<std::string>& frozen);

@@ -32,14 +32,15 @@ void refuse_variants(const ConfigFile& file, const Json& json) {
     refuse("peft_type is " + in_quotes(type));
   if (file.flag("use_dora", false)) refuse("this is a DoRA adapter (use_dora)");
   for (const char* key : {"bias", "lora_bias", "use_qalora", "layer_replication", "trainable_token_indices",
-                          "target_parameters", "alora_invocation_tokens", "arrow_config"}) {
+                          "target_parameters", "alora_invocation_tokens", "arrow_config", "astra_config", "kasa_config",
+                          "lora_ga_config", "monteclora_config", "use_bdlora", "velora_config"}) {
     if (is_switched_on(json.value(key, Json()))) refuse(fmt::format("{} is set", key));
   }
-  // These subtract the first adapter from the base weights, again whenever PEFT loads it.
+  // The other starts subtract the first adapter from the base weights, or hold part of it fixed.
   const Json start = json.value("init_lora_weights", Json());
   const std::string method = start.is_string() ? lower(start.get<std::string>()) : "";
-  if (method.starts_with("pissa") || method == "olora" || method == "corda" || method == "loftq") {
-    refuse(fmt::format("init_lora_weights is {}, which changes the base weights", in_quotes(method)));
+  if (!method.empty() && method != "gaussian" && method != "eva" && method != "orthogonal") {
+    refuse(fmt::format("init_lora_weights is {}, which does more than set the first values", in_quotes(method)));
   }
 }
 

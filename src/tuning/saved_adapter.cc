@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "tuning/modules.h"
+#include "tuning/targets.h"
 
 namespace shardfit {
 namespace {
@@ -141,6 +142,11 @@ SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
     for (const TensorSpec& half : adapter_pair(spec, tensor, rank)) file.take(spec, half, saved.pairs);
   }
   file.expect_nothing_left(spec);
+  // The file shows how the release of PEFT that saved it matched the names.
+  const std::set<std::string> named = tensors_within(spec, config.trained_whole);
+  config.trained_whole = modules_ending(spec, config.trained_whole, [&](const TensorSpec& tensor) {
+    return named.contains(tensor.name) || saved.whole.contains(tensor.name);
+  });
   if (saved.adapters.empty()) file.refuse("the file holds no LoRA matrices. Save the adapter again.");
   return saved;
 }

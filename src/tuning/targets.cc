@@ -77,6 +77,7 @@ std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std:
     for (std::string& name : short_names(tensors)) checked.push_back(std::move(name));
   };
   for (const std::string& module : modules) {
+    const std::vector<std::string> named = modules_ending(spec, {module}, [](const TensorSpec&) { return true; });
     if (module == "all-embedding") {
       add({spec.embedding, spec.positions.value_or(spec.embedding)});
     } else if (module == "all-norm") {
@@ -84,8 +85,8 @@ std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std:
       std::erase_if(norms,
                     [](const auto& tensor) { return tensor.shape.size() > 1 || tensor.name.ends_with(".bias"); });
       add(norms);
-    } else if (!tensors_within(spec, {module}).empty()) {
-      checked.push_back(module);
+    } else if (!named.empty()) {
+      checked.insert(checked.end(), named.begin(), named.end());
     } else if (module == "lm_head" || is_called(spec.head_module, module)) {
       if (spec.has_output) add({head_tensor(spec)});  // An embedding model has left its head out.
     } else {
@@ -97,11 +98,30 @@ std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std:
   return checked;
 }
 
+std::vector<std::string> modules_ending(const ModelSpec& spec, const std::vector<std::string>& endings,
+                                        const std::function<bool(const TensorSpec&)>& counts) {
+  std::vector<std::string> modules;
+  for (const TensorSpec& tensor : tensors_and_head(spec)) {
+    if (!counts(tensor)) continue;
+    const std::string name = "." + spec.name_in_language_model(tensor.name);
+    for (const std::string& ending : endings) {
+      const std::size_t at = ending.empty() ? std::string::npos : name.find(ending + ".", 1);
+      if (at == std::string::npos) continue;
+      const std::size_t begin = name.rfind('.', at) + 1;
+      std::string module = name.substr(begin, at + ending.size() - begin);
+      if (std::ranges::find(modules, module) == modules.end()) modules.push_back(std::move(module));
+    }
+  }
+  return modules;
+}
+
 std::set<std::string> tensors_within(const ModelSpec& spec, const std::vector<std::string>& modules) {
   std::set<std::string> found;
   for (const TensorSpec& tensor : tensors_and_head(spec)) {
-    const std::string name = spec.name_in_language_model(tensor.name);
-    const auto encloses = [&name](const std::string& module) { return name.find(module + ".") != std::string::npos; };
+    const std::string name = "." + spec.name_in_language_model(tensor.name);
+    const auto encloses = [&name](const std::string& module) {
+      return name.find("." + module + ".") != std::string::npos;
+    };
     if (std::ranges::any_of(modules, encloses)) found.insert(tensor.name);
   }
   return found;

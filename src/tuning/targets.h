@@ -1,6 +1,7 @@
 // The modules that a LoRA job names, found as PEFT finds them.
 #pragma once
 
+#include <functional>
 #include <set>
 #include <string>
 #include <vector>
@@ -16,8 +17,13 @@ std::set<std::string> find_targets(const ModelSpec& spec, const TuningSettings& 
 // With ms-swift's all-embedding and all-norm spelled out. Throws UserError for a module that the model lacks.
 std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std::vector<std::string>& modules);
 
-// The tensors inside any module whose name ends in one of `modules`; no dot need precede that. A tied head is among
-// them as head_tensor().
+// The modules whose names end in one of `endings`, dot or no dot: "norm" gives "norm" and "input_layernorm". Older
+// releases of PEFT match so, and newer ones only after a dot; on the names given here they agree. Only modules that
+// hold a tensor which `counts` are given.
+std::vector<std::string> modules_ending(const ModelSpec& spec, const std::vector<std::string>& endings,
+                                        const std::function<bool(const TensorSpec&)>& counts);
+
+// The tensors inside any module that is called one of `modules`. A tied head is among them as head_tensor().
 std::set<std::string> tensors_within(const ModelSpec& spec, const std::vector<std::string>& modules);
 
 }  // namespace shardfit

@@ -124,9 +124,8 @@ TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const Tuni
     tune_with_lora(settings, inputs, model);
   } else {
     grow_vocabulary(model.spec, inputs.tokens);
-    frozen = settings.method == Method::kFreeze
-                 ? frozen_by_layers(model.spec, settings)
-                 : frozen_by_prefixes(model.spec, settings, inputs.unused_elements, model.warnings);
+    frozen = settings.method == Method::kFreeze ? frozen_by_layers(model.spec, settings)
+                                                : frozen_by_prefixes(model.spec, settings, inputs.unused_elements);
   }
 
   const std::vector<TensorSpec> tensors = model.spec.all_tensors();

@@ -175,6 +175,21 @@ def test_modules_trained_whole_part_a_tied_matrix_as_in_peft(shardfit, resume, t
     assert_same_logits(merged, with_adapter(job.keys["model_name_or_path"], job.output))
 
 
+def test_peft_loads_every_module_that_an_ending_named(make_job):
+    job = make_job(finetuning_type="lora", additional_target="norm", max_steps=1)
+    job.train()
+    saved = tensors_of(job.output)
+    assert sum("norm" in name for name in saved) == 2 * tiny.CONFIGS["llama"].num_hidden_layers + 1
+    loaded = peft.get_peft_model_state_dict(with_adapter(job.keys["model_name_or_path"], job.output))
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+    # Older releases of PEFT, and of shardfit, wrote the ending alone.
+    config = job.read("adapter_config.json") | {"modules_to_save": ["norm"]}
+    (job.output / "adapter_config.json").write_text(json.dumps(config))
+    again = make_job(finetuning_type="lora", adapter_name_or_path=str(job.output))
+    assert again.plan()["trainable_parameters"] == sum(tensor.numel() for tensor in saved.values())
+
+
 def test_gpt2s_transposed_matrices_train_and_merge(shardfit, resume, gpt2, tmp_path):
     settings = {"target_modules": ["c_attn", "mlp.c_proj", "c_fc"], "fan_in_fan_out": True}
     job, adapter = resume(settings, stage=3, ranks=2, model_name_or_path=str(gpt2))
