@@ -188,22 +188,16 @@ Pipeline read_plain_pieces(const Path& path, std::string content, const Tokenize
                                  {"pad_token", processor.pad_id()}}) {
     if (id >= 0 && !converted) pipeline.roles[role] = processor.IdToPiece(id);
   }
-  if (!converted) {
-    if (settings.add_bos_token.value_or(false) && processor.bos_id() >= 0)
-      pipeline.framing.leading = {processor.bos_id()};
-    if (settings.add_eos_token.value_or(false) && processor.eos_id() >= 0)
-      pipeline.framing.trailing = {processor.eos_id()};
-    return pipeline;
-  }
+  if (!converted) return pipeline;
 
   for (int id = 0; id < processor.GetPieceSize(); ++id) {
     if (processor.IsControl(id)) pipeline.add({.content = processor.IdToPiece(id), .special = true});
   }
-  if (llama && !settings.legacy) {
-    pipeline.steps.push_back(
-        {.space = kSpace, .prefix = prefixed ? SplitStep::Prefix::kFirstPiece : SplitStep::Prefix::kNever});
+  if (llama) {
+    using Prefix = SplitStep::Prefix;
+    const Prefix where = settings.legacy ? Prefix::kAlways : Prefix::kFirstPiece;
+    pipeline.steps.push_back({.space = kSpace, .prefix = prefixed ? where : Prefix::kNever});
   } else {
-    if (prefixed) pipeline.normalizer.push_back(prepending(kSpace));
     pipeline.normalizer.push_back(replacing(" ", kSpace));
   }
   return pipeline;

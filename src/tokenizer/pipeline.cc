@@ -40,7 +40,11 @@ std::map<std::string, std::string> default_roles(TokenizerClass kind) {
     case kLlama:
       return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
     case kGemma:
-      return {{"bos_token", "<bos>"}, {"eos_token", "<eos>"}, {"unk_token", "<unk>"}, {"pad_token", "<pad>"}};
+      return {{"bos_token", "<bos>"},
+              {"eos_token", "<eos>"},
+              {"unk_token", "<unk>"},
+              {"pad_token", "<pad>"},
+              {"mask_token", "<mask>"}};
     case kGpt2:
       return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
     case kQwen2:
@@ -68,29 +72,35 @@ void add_tokens_of(const TokenizerSettings& settings, Pipeline& pipeline) {
     pipeline.roles[key] = token.content;
     add_missing(token);
   }
+  for (const auto& [key, token] : settings.own_roles) {
+    pipeline.roles[key] = token.content;
+    add_missing(token);
+  }
+  std::erase_if(pipeline.roles, [](const auto& role) { return role.second.empty(); });
   for (const AddedToken& token : settings.other_special_tokens) add_missing(token);
 }
 
-// The classes of Llama and Gemma go by their flags, whatever the post-processor says. Few others have such flags.
-void frame(const TokenizerSettings& settings, Pipeline& pipeline) {
+// Where there is a tokenizer.json, its post-processor alone says what goes around a text. Otherwise the flags do,
+// except in the classes that bring code of their own.
+void frame(const TokenizerSettings& settings, bool form_frames, Pipeline& pipeline) {
   Framing& framing = pipeline.framing;
-  const std::optional<int32_t> mask = pipeline.id_of("[gMASK]");
-  const std::optional<int32_t> start = pipeline.id_of("<sop>");
-  // GLM-4, whose special tokens may come from the settings alone.
-  if (settings.kind == kChatGlm && framing.leading.empty() && framing.trailing.empty() && mask && start) {
-    framing.leading = {*mask, *start};
-  }
-  const bool by_flags = settings.kind == kLlama || settings.kind == kGemma;
-  if (by_flags || settings.kind == kGpt2 || settings.kind == kUnnamed) {
-    framing.add_bos_token = settings.add_bos_token.value_or(by_flags);
-  }
-  if (!by_flags) return;
   const auto ids_if = [&pipeline](bool wanted, const char* role) {
-    const std::optional<int32_t> id = pipeline.id_of(pipeline.roles[role]);
-    return wanted && id ? std::vector{*id} : std::vector<int32_t>{};
+    const std::optional<int32_t> id = wanted ? pipeline.id_of(pipeline.role(role)) : std::nullopt;
+    return id ? std::vector{*id} : std::vector<int32_t>{};
   };
-  framing.leading = ids_if(framing.add_bos_token, "bos_token");
-  framing.trailing = ids_if(settings.add_eos_token.value_or(false), "eos_token");
+  if (settings.kind == kChatGlm) {
+    // GLM-4, whose special tokens may come from the settings alone.
+    const std::optional<int32_t> mask = pipeline.id_of("[gMASK]");
+    const std::optional<int32_t> start = pipeline.id_of("<sop>");
+    if (framing.leading.empty() && framing.trailing.empty() && mask && start) framing.leading = {*mask, *start};
+    return;
+  }
+  if (!form_frames) {
+    framing.leading = ids_if(settings.add_bos_token.value_or(false), "bos_token");
+    framing.trailing = ids_if(settings.add_eos_token.value_or(false), "eos_token");
+  }
+  const std::vector<int32_t> bos = ids_if(true, "bos_token");
+  framing.add_bos_token = !bos.empty() && (framing.leading == bos || settings.add_bos_token.value_or(false));
 }
 
 }  // namespace
@@ -108,6 +118,11 @@ std::optional<int32_t> Pipeline::id_of(std::string_view token) const {
   return added != added_tokens.end() ? added->second.id : model->vocabulary().id_of(token);
 }
 
+std::string Pipeline::role(const std::string& key) const {
+  const auto found = roles.find(key);
+  return found == roles.end() ? "" : found->second;
+}
+
 std::vector<std::string> vocabulary_files(const Path& folder) {
   std::vector<std::string> names;
   for (const char* name : {"tokenizer.json", "qwen.tiktoken", "ice_text.model", "tokenizer.model"}) {
@@ -122,7 +137,7 @@ std::vector<std::string> vocabulary_files(const Path& folder) {
 Pipeline read_pipeline(const Path& folder, const TokenizerSettings& settings) {
   Pipeline pipeline = read_form(folder, settings);
   add_tokens_of(settings, pipeline);
-  frame(settings, pipeline);
+  frame(settings, is_there(folder / "tokenizer.json") || !pipeline.framing.trailing.empty(), pipeline);
   return pipeline;
 }
 

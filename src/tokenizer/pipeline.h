@@ -23,6 +23,7 @@ struct Pipeline {
   void add(AddedToken token);
 
   std::optional<int32_t> id_of(std::string_view token) const;
+  std::string role(const std::string& key) const;  // Empty if no token has it.
 
   std::map<std::string, AddedToken, std::less<>> added_tokens;  // By content.
   Normalizer normalizer;
@@ -30,7 +31,7 @@ struct Pipeline {
   std::unique_ptr<const WordModel> model;
   Decoder decoder;
   Framing framing;
-  std::map<std::string, std::string> roles;  // By the keys in kRoleKeys.
+  std::map<std::string, std::string> roles;  // By the keys in kRoleKeys, and the model's own.
 
   int32_t next_id = 0;
   // transformers believes the ids of tokenizer_config.json only for a class that has no `tokenizers` form.

@@ -154,10 +154,10 @@ Pipeline read_merges_form(const Path& path, const TokenizerSettings& settings) {
   const std::vector<Merge> merges = listed_merges(vocabulary, tables.merges, merges_path.string() + ": merges");
   Pipeline pipeline = byte_level_pipeline(path, std::move(vocabulary), merges, /*ignore_merges=*/false,
                                           qwen ? kQwenPattern : kGpt2Pattern);
-  if (qwen) {
-    pipeline.normalizer = {unicode::to_nfc};
-  } else if (settings.add_prefix_space.value_or(false)) {
-    pipeline.steps.front().prefix = SplitStep::Prefix::kAlways;
+  if (qwen) pipeline.normalizer = {unicode::to_nfc};
+  if (settings.add_prefix_space.value_or(false)) {
+    // GPT-2's class puts the space before the text, and Qwen2's before each word.
+    (qwen ? pipeline.steps.emplace_back() : pipeline.steps.front()).prefix = SplitStep::Prefix::kAlways;
   }
   return pipeline;
 }

@@ -6,6 +6,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -15,6 +16,11 @@
 
 namespace shardfit {
 namespace {
+
+constexpr const char* kConfigName = "tokenizer_config.json";
+constexpr const char* kMapName = "special_tokens_map.json";
+constexpr const char* kAddedName = "added_tokens.json";
+constexpr const char* kExtraKey = "extra_special_tokens";  // A list, or an object of named tokens.
 
 class SettingsFile {
  public:
@@ -43,12 +49,33 @@ class SettingsFile {
     return values_[key].is_null() ? AddedToken{} : token_from(key, values_[key], /*special=*/true);
   }
 
-  std::vector<AddedToken> roles(const char* key) const {
+  // The special tokens that have no name. Version 4 of transformers lists them under one key, and 5 under another.
+  std::vector<AddedToken> unnamed_tokens() const {
+    const bool extra = has(kExtraKey) && values_[kExtraKey].is_array() && !values_[kExtraKey].empty();
+    const char* key = extra ? kExtraKey : "additional_special_tokens";
     std::vector<AddedToken> tokens;
     if (!has(key) || values_[key].is_null()) return tokens;
     if (!values_[key].is_array()) refuse(key, "a list");
     for (const Json& value : values_[key]) tokens.push_back(token_from(key, value, /*special=*/true));
     return tokens;
+  }
+
+  // Those that have a name, but none of kRoleKeys.
+  std::vector<std::pair<std::string, AddedToken>> own_roles() const {
+    std::vector<std::pair<std::string, AddedToken>> roles;
+    for (const auto& [key, value] : values_.items()) {
+      const bool is_token = key.ends_with("_token") && (value.is_string() || value.contains("content"));
+      if (is_token && std::ranges::find(kRoleKeys, key) == kRoleKeys.end()) {
+        roles.emplace_back(key, token_from(key, value, /*special=*/true));
+      }
+    }
+    for (const char* group : {kExtraKey, "model_specific_special_tokens"}) {
+      if (!has(group) || !values_[group].is_object()) continue;
+      for (const auto& [key, value] : values_[group].items()) {
+        roles.emplace_back(key, token_from(group, value, /*special=*/true));
+      }
+    }
+    return roles;
   }
 
   // From {"id": token}.
@@ -73,20 +100,36 @@ class SettingsFile {
     return tokens;
   }
 
-  // Of several named templates, the default one.
-  std::string chat_template() const {
+  std::map<std::string, std::string> chat_templates() const {
     constexpr const char* kKey = "chat_template";
-    if (!has(kKey) || values_[kKey].is_null()) return "";
+    std::map<std::string, std::string> templates;
+    if (!has(kKey) || values_[kKey].is_null()) return templates;
     const Json& value = values_[kKey];
-    if (value.is_string()) return value.get<std::string>();
-    constexpr const char* kForms = R"(a string, or a list of objects with a "name" and a "template")";
-    if (!value.is_array()) refuse(kKey, kForms);
-    for (const Json& entry : value) {
-      if (!entry.contains("name") || !entry.contains("template") || !entry["template"].is_string())
-        refuse(kKey, kForms);
-      if (entry["name"] == "default") return entry["template"].get<std::string>();
+    if (value.is_string()) return {{kDefaultTemplate, value.get<std::string>()}};
+    const auto add = [&](const Json& name, const Json& text) {
+      if (!name.is_string() || !text.is_string()) {
+        refuse(kKey, R"(a string, or a list of objects with a "name" and a "template")");
+      }
+      templates[name.get<std::string>()] = text.get<std::string>();
+    };
+    for (const auto& [key, entry] : value.items()) {
+      if (value.is_object()) {
+        add(key, entry);
+      } else {
+        add(entry.contains("name") ? entry["name"] : Json(), entry.contains("template") ? entry["template"] : Json());
+      }
     }
-    return "";
+    return templates;
+  }
+
+  // These make a special token in a text ordinary text, while shardfit always gives it its id.
+  void refuse_escaping() const {
+    for (const char* key : {"split_special_tokens", "sanitize_control_tokens"}) {
+      if (!flag(key).value_or(false)) continue;
+      throw UserError(fmt::format(
+          "{}: {} is not supported. Set it to false, and check that no row spells out a special token by accident.",
+          path_.string(), key));
+    }
   }
 
  private:
@@ -135,49 +178,85 @@ TokenizerClass class_of(const SettingsFile& config, const Path& model_folder) {
       {"qwen2", kQwen2},  {"qwen3", kQwen2},   {"chatglm", kChatGlm}};
   std::string name = config.text("tokenizer_class");
   if (name.empty()) {
-    const auto found = types.find(SettingsFile(model_folder / "config.json").text("model_type"));
-    return found == types.end() ? kUnnamed : found->second;
+    const SettingsFile model(model_folder / "config.json");
+    name = model.text("tokenizer_class");
+    const auto found = types.find(model.text("model_type"));
+    if (name.empty()) return found == types.end() ? kUnnamed : found->second;
   }
   if (name.ends_with("Fast")) name.resize(name.size() - 4);
   const auto found = classes.find(name);
   return found == classes.end() ? kOther : found->second;
 }
 
+// The name of each template's file within the folder, by the name of the template.
+std::map<std::string, std::string> template_files(const Path& model_folder) {
+  std::map<std::string, std::string> files;
+  if (const char* name = "chat_template.jinja"; is_there(model_folder / name)) files[kDefaultTemplate] = name;
+  const Path others = "additional_chat_templates";
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(model_folder / others, absent)) {
+    const Path name = entry.path().filename();
+    if (name.extension() == ".jinja") files[name.stem().string()] = (others / name).string();
+  }
+  return files;
+}
+
+// added_tokens.json has no flags: a token is special if the other files say so.
+void mark_special_tokens(TokenizerSettings& settings) {
+  std::set<std::string_view> special;
+  for (const AddedToken& token : settings.other_special_tokens) special.insert(token.content);
+  for (const auto& [key, token] : settings.roles) special.insert(token.content);
+  for (AddedToken& token : settings.listed_tokens) {
+    token.special = special.contains(token.content);
+    token.normalized = !token.special;
+  }
+}
+
 }  // namespace
 
+std::vector<std::string> settings_files(const Path& model_folder) {
+  std::vector<std::string> names = {kConfigName, kMapName, kAddedName};
+  std::erase_if(names, [&model_folder](const std::string& name) { return !is_there(model_folder / name); });
+  for (const auto& [name, file] : template_files(model_folder)) names.push_back(file);
+  return names;
+}
+
 TokenizerSettings read_tokenizer_settings(const Path& model_folder) {
-  const SettingsFile config(model_folder / "tokenizer_config.json");
-  const SettingsFile map(model_folder / "special_tokens_map.json");
-  const Path jinja = model_folder / "chat_template.jinja";
+  const SettingsFile config(model_folder / kConfigName);
+  config.refuse_escaping();
   TokenizerSettings settings{.kind = class_of(config, model_folder),
-                             .chat_template = is_there(jinja) ? read_file(jinja, mib(16)) : config.chat_template(),
+                             .other_special_tokens = config.unnamed_tokens(),
+                             .listed_in_config = config.has("added_tokens_decoder"),
                              .add_bos_token = config.flag("add_bos_token"),
                              .add_eos_token = config.flag("add_eos_token"),
                              .add_prefix_space = config.flag("add_prefix_space"),
-                             .legacy = config.flag("legacy").value_or(true),
+                             .legacy = config.flag("legacy").value_or(false),
                              .image_tokens = config.count("num_image_tokens")};
   if (config.flag("do_lower_case").value_or(false)) settings.lossy_option = "do_lower_case";
   if (config.flag("remove_space").value_or(false)) settings.lossy_option = "remove_space";
-
-  // As in transformers, the other files override only a config of the old kind, which lists no added tokens.
-  const bool config_wins = settings.listed_in_config = config.has("added_tokens_decoder");
-  for (const char* key : kRoleKeys) {
-    std::optional<AddedToken> token = (config_wins ? config : map).role(key);
-    if (!token) token = (config_wins ? map : config).role(key);
-    if (token) settings.roles[key] = *std::move(token);
+  for (const auto& [name, file] : template_files(model_folder)) {
+    settings.chat_templates[name] = read_file(model_folder / file, mib(16));
   }
-  settings.other_special_tokens = config.roles("additional_special_tokens");
-  if (config_wins) {
-    settings.listed_tokens = config.tokens_by_id("added_tokens_decoder");
-  } else {
-    std::ranges::move(map.roles("additional_special_tokens"), std::back_inserter(settings.other_special_tokens));
-    settings.listed_tokens = SettingsFile(model_folder / "added_tokens.json").ids_by_token();
-    for (AddedToken& token : settings.listed_tokens) {
-      const auto same = [&token](const AddedToken& other) { return other.content == token.content; };
-      token.special = std::ranges::any_of(settings.other_special_tokens, same) ||
-                      std::ranges::any_of(settings.roles, [&same](const auto& role) { return same(role.second); });
-      token.normalized = !token.special;
+  if (settings.chat_templates.empty()) settings.chat_templates = config.chat_templates();
+
+  const auto read_roles = [&settings](const SettingsFile& file) {
+    for (const char* key : kRoleKeys) {
+      if (std::optional<AddedToken> token = file.role(key)) settings.roles[key] = *std::move(token);
     }
+    // ChatGLM's own class has its own uses for such keys.
+    if (settings.kind != TokenizerClass::kChatGlm) {
+      std::ranges::move(file.own_roles(), std::back_inserter(settings.own_roles));
+    }
+  };
+  read_roles(config);
+  if (settings.listed_in_config) {
+    settings.listed_tokens = config.tokens_by_id("added_tokens_decoder");
+  } else {  // Only then does transformers read the other two files, and they win.
+    const SettingsFile map(model_folder / kMapName);
+    read_roles(map);
+    std::ranges::move(map.unnamed_tokens(), std::back_inserter(settings.other_special_tokens));
+    settings.listed_tokens = SettingsFile(model_folder / kAddedName).ids_by_token();
+    mark_special_tokens(settings);
   }
   std::ranges::stable_sort(settings.listed_tokens, {}, &AddedToken::id);
   return settings;

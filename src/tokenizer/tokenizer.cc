@@ -49,7 +49,7 @@ struct Tokenizer::Parts {
       : folder(model_folder), settings(read_tokenizer_settings(folder)), pipeline(read_pipeline(folder, settings)) {
     for (const std::string& text : plain) add(text, /*special=*/false);
     for (const std::string& text : special) add(text, /*special=*/true);
-    special_tokens = {pipeline.roles["bos_token"], pipeline.roles["eos_token"], pipeline.roles["pad_token"]};
+    special_tokens = {pipeline.role("bos_token"), pipeline.role("eos_token"), pipeline.role("pad_token")};
     raw_tokens = make_matcher(pipeline, /*normalized=*/false);
     normalized_tokens = make_matcher(pipeline, /*normalized=*/true);
     size = pipeline.model->vocabulary().id_end();
@@ -144,17 +144,22 @@ bool Tokenizer::is_special(int32_t id) const {
 int32_t Tokenizer::size() const { return parts_->size; }
 const SpecialTokens& Tokenizer::special_tokens() const { return parts_->special_tokens; }
 const Framing& Tokenizer::framing() const { return parts_->pipeline.framing; }
-const std::string& Tokenizer::chat_template() const { return parts_->settings.chat_template; }
+const std::map<std::string, std::string>& Tokenizer::named_tokens() const { return parts_->pipeline.roles; }
+const std::map<std::string, std::string>& Tokenizer::chat_templates() const { return parts_->settings.chat_templates; }
 const std::vector<NewToken>& Tokenizer::new_tokens() const { return parts_->new_tokens; }
 
+const std::string& Tokenizer::chat_template() const {
+  static const std::string none;
+  const auto found = chat_templates().find(kDefaultTemplate);
+  return found == chat_templates().end() ? none : found->second;
+}
+
 std::string Tokenizer::fingerprint() const {
-  std::vector<std::string> names = vocabulary_files(parts_->folder);
-  names.insert(names.end(), kSettingsFiles.begin(), kSettingsFiles.end());
+  const Path& folder = parts_->folder;
   // The class and the size cover what was taken from config.json and the model's code.
   std::string summary = fmt::format("{} {}\n", static_cast<int>(parts_->settings.kind), size());
-  for (const std::string& name : names) {
-    if (is_there(parts_->folder / name))
-      summary += fmt::format("{} {}\n", name, sha256(read_file(parts_->folder / name)));
+  for (const std::vector<std::string>& names : {vocabulary_files(folder), settings_files(folder)}) {
+    for (const std::string& name : names) summary += fmt::format("{} {}\n", name, sha256(read_file(folder / name)));
   }
   for (const NewToken& token : new_tokens()) summary += fmt::format("{} {}\n", token.special, sha256(token.text));
   return sha256(summary);

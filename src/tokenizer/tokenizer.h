@@ -7,6 +7,7 @@
 // tables (Unicode 9).
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -30,7 +31,7 @@ struct SpecialTokens {
 struct Framing {
   std::vector<int32_t> leading;   // Llama: BOS. ChatGLM2 and later: [gMASK], sop.
   std::vector<int32_t> trailing;  // ChatGLM-6B: [gMASK], <sop>.
-  bool add_bos_token = false;     // The attribute of that name: tokenizer_config.json's value, or its class's default.
+  bool add_bos_token = false;     // Whether `leading` is the BOS, or tokenizer_config.json asks for one.
 };
 
 // A token that the job asked for.
@@ -67,7 +68,11 @@ class Tokenizer {
   bool is_special(int32_t id) const;                      // Whether skip_special_tokens leaves it out of a text.
   const SpecialTokens& special_tokens() const;
   const Framing& framing() const;
-  const std::string& chat_template() const;  // The model's own Jinja text, or empty.
+  const std::map<std::string, std::string>& named_tokens() const;  // transformers' special_tokens_map: "bos_token", ...
+
+  // The model's own Jinja texts by name, such as "default" and "tool_use"; and the default one, or empty.
+  const std::map<std::string, std::string>& chat_templates() const;
+  const std::string& chat_template() const;
 
   // Those of the constructor's tokens that were not added tokens already, in order.
   const std::vector<NewToken>& new_tokens() const;

@@ -15,8 +15,7 @@ import tiktoken
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoTokenizer
-from transformers.convert_slow_tokenizer import generate_merges
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).resolve().parents[2]
 ENCODE = ROOT / "build/tests/cpp/encode"
@@ -349,7 +348,7 @@ def test_qwens_ranks_give_the_ids_of_tiktoken(corpus_texts):
     ids, text, facts = ask(folder, ['print("<|endoftext|>")', [108386, 151645, 160], {}])
     assert ids == [1350, 445, 151643, 899]
     assert text == oracle.decode([108386, 151645, 160])
-    assert facts == {"size": 151851, "roles": ["", "", ""], "leading": [], "trailing": [], "add_bos_token": False}
+    assert (facts["size"], facts["named_tokens"], facts["leading"], facts["trailing"]) == (151851, {}, [], [])
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -436,33 +435,44 @@ def test_a_model_of_no_known_class_follows_its_own_options(tmp_path, pieces, mix
     assert_same_ids(tmp_path, around({"<unk>": 0, "<s>": 1, "</s>": 2}, pieces[1].encode), mixed_texts)
 
 
-@pytest.mark.parametrize(("legacy", "prefix"), [(True, True), (True, False), (False, True), (False, False)])
-def test_llamas_pieces_give_the_ids_of_their_conversion(tmp_path, pieces, mixed_texts, legacy, prefix):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"legacy": True, "add_bos_token": True},
+        {"legacy": True, "add_prefix_space": False, "add_eos_token": True},
+        {"legacy": False, "add_prefix_space": False},
+    ],
+    ids=str,
+)
+def test_llamas_pieces_give_the_ids_of_their_conversion(tmp_path, pieces, mixed_texts, settings):
     path, processor = pieces
     shutil.copy(path, tmp_path)
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<x>": len(processor)}))
-    configure(tmp_path, tokenizer_class="LlamaTokenizer", legacy=legacy, add_prefix_space=prefix)
-
-    vocab = {processor.id_to_piece(i): i for i in range(len(processor))}
-    merges = generate_merges(vocab, [(piece, processor.get_score(i)) for piece, i in vocab.items()])
-    oracle = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
-    if legacy:
-        oracle.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * prefix + [normalizers.Replace(" ", "▁")])
-    else:
-        oracle.pre_tokenizer = pre.Metaspace(prepend_scheme="first" if prefix else "never", split=False)
-    oracle.add_special_tokens(["<unk>", "<s>", "</s>"])
-    oracle.add_tokens(["<x>"])
-    assert_same_ids(tmp_path, oracle, mixed_texts)
-    assert about(tmp_path)["leading"] == [1]
+    configure(tmp_path, tokenizer_class="LlamaTokenizer", **settings)
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    assert_same_ids(tmp_path, oracle.backend_tokenizer, mixed_texts)
+    assert_same_as_transformers(tmp_path, oracle)
 
 
 def assert_same_as_transformers(folder, oracle, *added):
     assert_same_ids(folder, oracle.backend_tokenizer, random_texts(1000), *added)
     ids, facts = ask(folder, ["a", {}], *added)
     assert facts["leading"] + ids + facts["trailing"] == oracle.encode("a")
-    assert facts["add_bos_token"] == getattr(oracle, "add_bos_token", False)
-    assert facts["roles"] == [role or "" for role in (oracle.bos_token, oracle.eos_token, oracle.pad_token)]
+    assert facts["named_tokens"] == oracle.special_tokens_map
     assert facts["size"] == len(oracle)
+
+
+@pytest.fixture(scope="module")
+def llama_like():
+    """In the pipeline that transformers' class for Llama builds, whatever the file says."""
+    tokenizer = small_characters(unk_token=None)
+    tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    ends = [(token, tokenizer.token_to_id(token)) for token in ("<s>", "</s>")]
+    framing = processors.TemplateProcessing("<s> <s> $A </s>", "$A $B", ends)
+    tokenizer.post_processor = processors.Sequence([framing])
+    return tokenizer
 
 
 @pytest.mark.parametrize(
@@ -471,25 +481,74 @@ def assert_same_as_transformers(folder, oracle, *added):
         {"tokenizer_class": "LlamaTokenizer"},
         {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": False, "add_eos_token": True},
         {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": True, "eos_token": "</s>"},
-        {"tokenizer_class": "LlamaTokenizer", "pad_token": "[y]", "additional_special_tokens": ["<x>", "ab"]},
-        {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": {"32020": {"content": "<x>", "lstrip": True}}},
+        {"tokenizer_class": "LlamaTokenizer", "pad_token": "sop", "additional_special_tokens": ["<n>", "ab"]},
+        {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<n>", "ab"], "image_token": "<sop>"},
+        {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": {"image_token": "<n>", "eoi_token": "<x>"}},
+        {"tokenizer_class": "TokenizersBackend", "added_tokens_decoder": {"9000": {"content": "<n>", "lstrip": True}}},
     ],
-    ids=range(5),
+    ids=range(7),
 )
-def test_the_settings_add_tokens_and_frame_a_text_as_in_transformers(tmp_path, phi3, settings):
-    tokenizer = Tokenizer.from_str(phi3[1].to_str())
-    tokenizer.post_processor = processors.Sequence(
-        [
-            processors.ByteLevel(),
-            processors.TemplateProcessing("<s> <s> $A </s>", "$A $B", [("<s>", 1), ("</s>", 2)]),
-        ]
-    )
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+def test_the_settings_add_tokens_and_frame_a_text_as_in_transformers(tmp_path, llama_like, settings):
+    """The files are as version 4 wrote them, and then as version 5 saves them again."""
+    llama_like.save(str(tmp_path / "tokenizer.json"))
     configure(tmp_path, **settings)
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    assert_same_as_transformers(tmp_path, oracle)
+    oracle.save_pretrained(tmp_path)
     assert_same_as_transformers(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
 
 
-@pytest.mark.parametrize("settings", [{}, {"add_prefix_space": True}, {"tokenizer_class": "Qwen2Tokenizer"}], ids=str)
+@pytest.mark.parametrize("bos", [False, True])
+@pytest.mark.parametrize("eos", [False, True])
+def test_version_5_keeps_the_framing_in_the_post_processor_alone(tmp_path, llama_like, bos, eos):
+    llama_like.save(str(tmp_path / "tokenizer.json"))
+    configure(tmp_path, tokenizer_class="LlamaTokenizer")
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    oracle.add_bos_token, oracle.add_eos_token = bos, eos
+    oracle.save_pretrained(tmp_path)
+    assert_same_as_transformers(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
+    facts = about(tmp_path)
+    assert (len(facts["leading"]), len(facts["trailing"]), facts["add_bos_token"]) == (bos, eos, bos)
+
+
+def test_tokenizer_json_wins_over_the_pipeline_of_its_class(tmp_path, small):
+    """As SmolLM2 has it. GPT-2's class in transformers leaves the Digits out."""
+    tokenizer = Tokenizer.from_str(small)
+    tokenizer.pre_tokenizer = pre.Sequence([pre.Digits(True), pre.ByteLevel(add_prefix_space=False)])
+    configure(tmp_path, tokenizer_class="GPT2Tokenizer")
+    check(tmp_path, tokenizer, ["12345", " 12345 and 07"])
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_every_chat_template_is_found_by_its_name(tmp_path, llama_like, in_files):
+    llama_like.save(str(tmp_path / "tokenizer.json"))
+    listed = [{"name": name, "template": f"the {name}"} for name in ("default", "tool_use")]
+    configure(tmp_path, tokenizer_class="PreTrainedTokenizerFast", chat_template=listed)
+    if in_files:
+        (tmp_path / "additional_chat_templates").mkdir()
+        for name in ("chat_template.jinja", "additional_chat_templates/rag.jinja"):
+            (tmp_path / name).write_text(f"from {name}")
+    assert about(tmp_path)["chat_templates"] == AutoTokenizer.from_pretrained(tmp_path).chat_template
+
+
+@pytest.mark.parametrize("key", ["split_special_tokens", "sanitize_control_tokens"])
+def test_a_setting_that_makes_text_of_special_tokens_is_refused(tmp_path, llama_like, key):
+    llama_like.save(str(tmp_path / "tokenizer.json"))
+    configure(tmp_path, **{key: True})
+    done = subprocess.run([ENCODE, tmp_path], input="", capture_output=True, text=True, check=False)
+    assert done.returncode == 2 and key in done.stderr
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"add_prefix_space": True, "add_bos_token": True},
+        {"tokenizer_class": "Qwen2Tokenizer"},
+        {"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": True},
+    ],
+    ids=str,
+)
 def test_vocab_and_merges_alone_are_read_by_the_rules_of_their_class(tmp_path, gpt2, settings):
     for name in ("vocab.json", "merges.txt", "config.json"):
         shutil.copy(gpt2[0] / name, tmp_path)
@@ -501,7 +560,10 @@ def test_vocab_and_merges_alone_are_read_by_the_rules_of_their_class(tmp_path, g
 def test_new_tokens_get_the_ids_of_transformers_which_loads_what_is_saved(request, tmp_path, name):
     folder = request.getfixturevalue(name)[0]
     added = ["[y]", "ab", "中文"], ["<x>", "<|endoftext|>", "<x>>"]
-    oracle = AutoTokenizer.from_pretrained(folder)
+    load_like_ours = (
+        AutoTokenizer if name == "gpt2" else PreTrainedTokenizerFast
+    ).from_pretrained  # Llama's class departs.
+    oracle = load_like_ours(folder)
     oracle.add_tokens(added[0])
     oracle.add_tokens(added[1], special_tokens=True)
     assert_same_as_transformers(folder, oracle, *added)
@@ -510,4 +572,4 @@ def test_new_tokens_get_the_ids_of_transformers_which_loads_what_is_saved(reques
     for settings in folder.glob("*config.json"):
         shutil.copy(settings, tmp_path)
     assert_same_ids(tmp_path, oracle.backend_tokenizer, random_texts(1000))
-    assert_same_as_transformers(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
+    assert_same_as_transformers(tmp_path, load_like_ours(tmp_path))

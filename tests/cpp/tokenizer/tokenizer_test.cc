@@ -246,13 +246,13 @@ TEST_F(TokenizerTest, ReadsRolesAndTheTemplateFromEveryPlace) {
   EXPECT_THAT(settings(), ElementsAre("B", "E", "", "T"));
   dir_.write("special_tokens_map.json", R"({"eos_token": {"content": "e"}, "pad_token": "p"})");
   EXPECT_THAT(settings(), ElementsAre("B", "e", "p", "T"));
-  dir_.write("tokenizer_config.json", R"({"added_tokens_decoder": {}, "bos_token": null, "eos_token": "E",
-      "chat_template": [{"name": "tool_use", "template": "U"}, {"name": "default", "template": "D"}]})");
-  EXPECT_THAT(settings(), ElementsAre("", "E", "p", "D"));
-  dir_.write("chat_template.jinja", "J");
-  EXPECT_THAT(settings(), ElementsAre("", "E", "p", "J"));
   dir_.write("special_tokens_map.json", R"({"pad_token": 0})");
   EXPECT_THAT(refusal(settings), HasSubstr("special_tokens_map.json: pad_token must be a string"));
+  dir_.write("tokenizer_config.json", R"({"added_tokens_decoder": {}, "bos_token": null, "eos_token": "E",
+      "chat_template": [{"name": "tool_use", "template": "U"}, {"name": "default", "template": "D"}]})");
+  EXPECT_THAT(settings(), ElementsAre("", "E", "", "D"));
+  dir_.write("chat_template.jinja", "J");
+  EXPECT_THAT(settings(), ElementsAre("", "E", "", "J"));
 }
 
 TEST(Spelling, AnyBytesSurviveIt) {

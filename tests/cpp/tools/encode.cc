@@ -31,7 +31,9 @@ int main(int argc, char** argv) {
                           {"roles", {bos, eos, pad}},
                           {"leading", leading},
                           {"trailing", trailing},
-                          {"add_bos_token", add_bos_token}}
+                          {"add_bos_token", add_bos_token},
+                          {"named_tokens", tokenizer.named_tokens()},
+                          {"chat_templates", tokenizer.chat_templates()}}
                   << '\n';
       } else {
         std::vector<int32_t> ids;
