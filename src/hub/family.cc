@@ -84,7 +84,7 @@ void read_activation(const ConfigFile& config, ModelSpec& spec, const std::strin
 
 void forbid_training(const ConfigFile& config, ModelSpec& spec, std::string_view obstacle) {
   if (!spec.cannot_train.empty()) return;
-  spec.cannot_train = config.about(fmt::format("this model can be planned, but not trained: {}.", obstacle));
+  spec.cannot_train = config.about(fmt::format("this model can be planned, but not trained or run: {}.", obstacle));
 }
 
 }  // namespace shardfit

@@ -7,13 +7,17 @@ namespace shardfit {
 
 void read_gpt2(const ConfigFile& config, ModelSpec& spec) {
   constexpr int64_t kMaxLearnedPositions = kMaxVocabulary;
-  spec.hidden = config.integer("n_embd", 1, kMaxHidden);
-  spec.layers = config.integer("n_layer", 1, kMaxLayers);
-  spec.heads = spec.kv_heads = config.integer("n_head", 1, kMaxHeads);
-  spec.head_dim = implied_head_dim(config, spec, "n_head");
-  if (spec.attention_width() != spec.hidden) config.reject("n_head", "must divide n_embd");
+  // transformers takes Llama's name for a size too, and lets it win.
+  const auto key_of = [&config](const char* own, const char* alias) { return config.has(alias) ? alias : own; };
+  const char* heads_key = key_of("n_head", "num_attention_heads");
+  spec.hidden = config.integer(key_of("n_embd", "hidden_size"), 1, kMaxHidden);
+  spec.layers = config.integer(key_of("n_layer", "num_hidden_layers"), 1, kMaxLayers);
+  spec.heads = spec.kv_heads = config.integer(heads_key, 1, kMaxHeads);
+  spec.head_dim = implied_head_dim(config, spec, heads_key);
+  if (spec.attention_width() != spec.hidden) config.reject(heads_key, "must divide n_embd");
   spec.mlp = config.integer("n_inner", 1, kMaxMlp, 4 * spec.hidden);
-  spec.max_positions = spec.position_limit = config.integer("n_positions", 1, kMaxLearnedPositions, 1024);
+  spec.max_positions = spec.position_limit =
+      config.integer(key_of("n_positions", "max_position_embeddings"), 1, kMaxLearnedPositions, 1024);
   spec.gated_mlp = false;
   spec.transposed = true;
   spec.norm = NormKind::kLayer;

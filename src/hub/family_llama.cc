@@ -162,6 +162,9 @@ void read_gemma(const ConfigFile& config, ModelSpec& spec, int64_t default_posit
                [period](int64_t layer) { return (layer + 1) % period != 0; });
   spec.embedding_scale = std::sqrt(static_cast<double>(spec.hidden));
   spec.attention_scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar", 256));
+  if (config.flag("use_bidirectional_attention", false)) {
+    forbid_training(config, spec, "use_bidirectional_attention is true. Use a causal model");
+  }
 }
 
 }  // namespace
@@ -238,9 +241,6 @@ void read_gemma3(const ConfigFile& config, ModelSpec& spec) {
              config.integer("sliding_window_pattern", 1, kMaxPositions, 6));
   add_head_norms(spec);
   spec.logit_cap = cap(config, "final_logit_softcapping", 0);  // transformers never applies attn_logit_softcapping.
-  if (config.flag("use_bidirectional_attention", false)) {
-    forbid_training(config, spec, "use_bidirectional_attention is true. Use a causal model");
-  }
 }
 
 }  // namespace shardfit

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "hub/family.h"
+#include "hub/safetensors.h"
 
 namespace shardfit {
 namespace {
@@ -42,6 +43,25 @@ const Family& family_of(const ConfigFile& config) {
   throw UserError(config.about(
       fmt::format("{}. Choose a model of one of these types: {}.",
                   type.empty() ? "model_type is missing" : "unknown model_type " + in_quotes(type), join(known))));
+}
+
+// Those that transformers heeds in every family.
+void read_common_keys(const ConfigFile& config, ModelSpec& spec) {
+  if (config.has("quantization_config")) {
+    forbid_training(config, spec, "it is quantized (it has a quantization_config). Use its 16-bit release");
+  }
+  if (!config.flag("is_causal", true)) forbid_training(config, spec, "is_causal is false. Use a causal model");
+  if (config.section("per_layer_config")) {
+    forbid_training(config, spec, "per_layer_config gives some layers settings of their own. Use a model without it");
+  }
+  if (config.has("configuration_files")) {
+    forbid_training(config, spec, "configuration_files names other configs. Put the newest in this one's place");
+  }
+  if (config.text("transformers_weights", kWeightsFile) != kWeightsFile) {
+    forbid_training(config, spec,
+                    "transformers_weights names the file of the weights. Load the model in transformers, save it to a "
+                    "new folder, and use that");
+  }
 }
 
 // A claim that only the weight files can confirm, so an unknown name is no error.
@@ -97,9 +117,7 @@ ModelSpec read_model_spec(const Path& config_json) {
   const ConfigFile config(config_json);
   const Family& family = family_of(config);
   ModelSpec spec{.model_type = std::string(family.model_type)};
-  if (config.has("quantization_config")) {
-    forbid_training(config, spec, "it is quantized (it has a quantization_config). Use its 16-bit release");
-  }
+  read_common_keys(config, spec);
   family.read(config, spec);
   read_stored_dtype(config, spec);
   spec.stored_prefix = spec.base_prefix;

@@ -27,11 +27,10 @@ void scale_linearly(const ConfigFile& scaling, Rotary& rotary) {
 }
 
 // Long waves are stretched, short ones kept, and those between blended.
-void scale_as_llama3(const ConfigFile& scaling, int64_t max_positions, Rotary& rotary) {
+void scale_as_llama3(const ConfigFile& scaling, double context, Rotary& rotary) {
   const float factor = narrow(scaling.positive("factor"));
   const double low = scaling.positive("low_freq_factor");
   const double high = scaling.positive("high_freq_factor");
-  const double context = scaling.positive("original_max_position_embeddings", max_positions);
   if (high < low) scaling.reject("high_freq_factor", "is less than low_freq_factor");
   for (float& frequency : rotary.frequencies) {
     const float wavelength = 1 / frequency * narrow(kTurn);
@@ -52,9 +51,9 @@ double yarn_multiplier(const ConfigFile& scaling, double factor) {
 }
 
 // Pairs that turn often within the original context are kept, those that turn seldom stretched, with a ramp between.
-void scale_as_yarn(const ConfigFile& scaling, double theta, int64_t width, int64_t max_positions, Rotary& rotary) {
-  const double factor = scaling.positive("factor");
-  const double context = scaling.positive("original_max_position_embeddings", max_positions);
+void scale_as_yarn(const ConfigFile& scaling, double theta, int64_t width, double context, ModelSpec& spec) {
+  Rotary& rotary = spec.rotary;
+  const double factor = scaling.positive("factor", static_cast<double>(spec.max_positions) / context);
   const auto dimensions = static_cast<double>(width);
   const auto pair_that_turns = [&](double times) {
     return dimensions * std::log(context / (times * kTurn)) / (2 * std::log(theta));
@@ -78,16 +77,10 @@ void scale_as_yarn(const ConfigFile& scaling, double theta, int64_t width, int64
 }
 
 // Each pair has a stretch of its own: one for rows within the original context, and another for longer rows.
-void scale_as_longrope(const ConfigFile& config, const ConfigFile& scaling, const RotaryRules& rules, double theta,
-                       int64_t width, ModelSpec& spec) {
-  const std::string key = "original_max_position_embeddings";
-  const int64_t context =
-      (config.has(key) ? config : scaling)
-          .integer(key, 2, kMaxPositions, rules.default_original_positions.value_or(spec.max_positions));
-  const double ratio = static_cast<double>(spec.max_positions) / static_cast<double>(context);
-  const double factor = config.has(key) ? ratio : scaling.positive("factor", ratio);
-  const double multiplier = scaling.positive(
-      "attention_factor", factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(static_cast<double>(context))));
+void scale_as_longrope(const ConfigFile& scaling, double theta, int64_t width, double context, ModelSpec& spec) {
+  const double factor = scaling.positive("factor", static_cast<double>(spec.max_positions) / context);
+  const double multiplier =
+      scaling.positive("attention_factor", factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(context)));
   const auto stretched = [&](const char* list) {
     Rotary rotary{.multiplier = multiplier};
     for (const double stretch : scaling.positives(list, width / 2)) {
@@ -97,7 +90,19 @@ void scale_as_longrope(const ConfigFile& config, const ConfigFile& scaling, cons
   };
   spec.rotary = stretched("short_factor");
   spec.long_rotary = stretched("long_factor");
-  spec.long_rotary_above = context;
+  spec.long_rotary_above = static_cast<int64_t>(context);
+}
+
+// The positions that the model had before it was stretched. A value at the top level of the file, or the family's
+// default for one, wins over the scaling's own, except where each type of layer has its scaling.
+double original_context(const ConfigFile& config, const ConfigFile& scaling, const RotaryRules& rules,
+                        int64_t max_positions) {
+  const std::string key = "original_max_position_embeddings";
+  const bool at_top = !rules.default_window_theta && (config.has(key) || rules.default_original_positions);
+  const ConfigFile& holder = at_top ? config : scaling;
+  const double context = holder.positive(key, rules.default_original_positions.value_or(max_positions));
+  if (context < 2 || context > kMaxPositions) holder.reject(key, "must be from 2 to " + with_commas(kMaxPositions));
+  return context;
 }
 
 const char* kind_key(const ConfigFile& scaling) { return scaling.has("rope_type") ? "rope_type" : "type"; }
@@ -116,14 +121,15 @@ std::string kind_of(const ConfigFile& scaling, const RotaryRules& rules) {
 void scale(const ConfigFile& config, const ConfigFile& scaling, const RotaryRules& rules, double theta, int64_t width,
            ModelSpec& spec) {
   const std::string kind = kind_of(scaling, rules);
+  const auto context = [&] { return original_context(config, scaling, rules, spec.max_positions); };
   if (kind == "linear") {
     scale_linearly(scaling, spec.rotary);
   } else if (kind == "llama3") {
-    scale_as_llama3(scaling, spec.max_positions, spec.rotary);
+    scale_as_llama3(scaling, context(), spec.rotary);
   } else if (kind == "yarn") {
-    scale_as_yarn(scaling, theta, width, spec.max_positions, spec.rotary);
+    scale_as_yarn(scaling, theta, width, context(), spec);
   } else if (kind == "longrope") {
-    scale_as_longrope(config, scaling, rules, theta, width, spec);
+    scale_as_longrope(scaling, theta, width, context(), spec);
   } else if (kind == "dynamic") {
     // It changes nothing up to this length. Beyond it, transformers' frequencies depend on the batches that came
     // before.
@@ -153,6 +159,23 @@ Rotary read_window_rotary(const ConfigFile& config, const std::optional<ConfigFi
     }
   }
   return {.frequencies = plain_frequencies(theta, width)};
+}
+
+// For a family whose layers have a rotary by type, transformers passes over what these spellings say.
+void forbid_what_is_passed_over(const ConfigFile& config, const std::optional<ConfigFile>& scaling, bool by_layer_type,
+                                ModelSpec& spec) {
+  const std::optional<ConfigFile> old_form = config.section("rope_scaling");
+  const bool has_new_form = config.section("rope_parameters").has_value();
+  if (has_new_form && !by_layer_type) {
+    forbid_training(config, spec, "rope_parameters is not given by layer type. Put its keys under full_attention");
+  } else if (has_new_form && old_form) {
+    forbid_training(config, spec, "it has both rope_scaling and rope_parameters. Merge the two into one");
+  } else if (old_form && old_form->has("type") && !old_form->has("rope_type")) {
+    forbid_training(config, spec, "transformers would ignore rope_scaling.type. Rename it to rope_type");
+  } else if (scaling && !scaling->flag("truncate", true)) {
+    forbid_training(config, spec,
+                    fmt::format("transformers would ignore {}. Remove it", scaling->full_name("truncate")));
+  }
 }
 
 }  // namespace
@@ -185,7 +208,8 @@ void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& 
   const std::optional<ConfigFile> old_form = config.section("rope_scaling");
   std::optional<ConfigFile> new_form = config.section("rope_parameters");
   std::optional<ConfigFile> window_form;
-  if (new_form && (new_form->has("full_attention") || new_form->has("sliding_attention"))) {
+  const bool by_layer_type = new_form && (new_form->has("full_attention") || new_form->has("sliding_attention"));
+  if (by_layer_type) {
     if (!rules.default_window_theta)
       config.reject("rope_parameters", "is given by layer type, which this family lacks");
     window_form = new_form->section("sliding_attention");
@@ -198,7 +222,8 @@ void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& 
 
   const std::string share_key = "partial_rotary_factor";
   const ConfigFile& share_holder = holder_of(share_key.c_str());
-  const double share = share_holder.positive(share_key, rules.default_share.value_or(1));
+  const double share =
+      share_holder.positive(share_key, config.is_null(share_key) ? 1 : rules.default_share.value_or(1));
   if (share > 1) share_holder.reject(share_key, "must be at most 1");
   if (share != 1 && !rules.default_share) {
     forbid_training(
@@ -214,6 +239,7 @@ void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& 
   }
   if (rules.default_window_theta) {
     spec.window_rotary = read_window_rotary(config, window_form, *rules.default_window_theta, width, spec);
+    forbid_what_is_passed_over(config, scaling, by_layer_type, spec);
   }
   // transformers would drop rope_parameters, and with it the theta that the model was trained with.
   if (old_form && new_form && new_form->positive("rope_theta", theta) != theta) {

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <set>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "hub/elements.h"
 #include "hub/family.h"
 #include "hub/mean_row.h"
 #include "hub/torch_file.h"
@@ -102,11 +104,38 @@ StoredTensor checked(const FolderEntry& found, const TensorSpec& tensor, const M
   return stored;
 }
 
+bool have_same_values(const StoredTensor& one, const StoredTensor& other) {
+  if (one.elements != other.elements) return false;
+  if (one.file == other.file && one.offset == other.offset) return true;  // A .bin file may store the two once.
+  constexpr int64_t kPieceElements = int64_t{1} << 18;
+  std::vector<float> left;
+  std::vector<float> right;
+  for (int64_t first = 0; first < one.elements; first += kPieceElements) {
+    left.resize(std::min(kPieceElements, one.elements - first));
+    right.resize(left.size());
+    read_elements(one, first, left);
+    read_elements(other, first, right);
+    if (std::memcmp(left.data(), right.data(), left.size() * sizeof(float)) != 0) return false;
+  }
+  return true;
+}
+
+// Tuning or merging may part the two matrices and leave the config as it was. As in transformers, the weights win.
+void untie_distinct_head(const FolderEntries& stored, ModelSpec& spec) {
+  if (spec.head || !spec.has_output) return;
+  const auto head = stored.find(stored_head_name(spec));
+  const auto embedding = stored.find(spec.embedding.name);
+  if (head == stored.end() || embedding == stored.end()) return;
+  const auto tensor_of = [](auto found) { return readable(found->second.file, found->first, found->second.entry); };
+  if (!have_same_values(tensor_of(head), tensor_of(embedding))) spec.head = {head->first, spec.embedding.shape};
+}
+
 }  // namespace
 
 void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
   const FolderEntries stored = read_folder_entries(model_folder);
   rename_as_stored(stored, spec);
+  untie_distinct_head(stored, spec);
   std::set<DType> types;
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const auto found = find_tensor(stored, tensor.name, spec);

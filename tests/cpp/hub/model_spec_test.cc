@@ -18,23 +18,25 @@ ModelSpec corpus_spec(const std::string& name) {
   return read_model_spec(test::shared_dir() / "corpus/models" / name / "config.json");
 }
 
-TEST(ModelSpec, CountsEqualThePublishedOnes) {
+TEST(ModelSpec, CountsEqualThoseOfTheCorpus) {
   SKIP_WITHOUT_SHARED();
   std::ifstream table(test::shared_dir() / "corpus/models/SOURCES.tsv");
   std::string line;
   std::getline(table, line);
   int models = 0;
-  for (; std::getline(table, line); ++models) {
+  while (std::getline(table, line)) {
     const std::vector<std::string> cells = split_list(line, '\t');
     SCOPED_TRACE(cells[0]);
+    if (refusal([&] { corpus_spec(cells[0]); }).find("model_type") != std::string::npos) continue;  // Another family.
+    ++models;
     const ModelSpec spec = corpus_spec(cells[0]);
     int64_t listed = 0;
     for (const TensorSpec& tensor : spec.all_tensors()) listed += tensor.elements();
-    EXPECT_EQ(spec.parameters(), std::stoll(cells[3]));
+    EXPECT_EQ(spec.parameters(), std::stoll(cells[1]));
     EXPECT_EQ(listed, spec.parameters());
     EXPECT_THAT(explain_estimate(estimate_inputs(spec, 3, 1, 1)),
                 HasSubstr(with_commas(std::stoll(cells[2])) + " parameters of the"));
-    EXPECT_EQ(std::ssize(spec.rotary.frequencies), spec.head_dim / (spec.prefix_end_id ? 4 : 2));
+    EXPECT_EQ(std::ssize(spec.rotary.frequencies), spec.head_dim / (spec.model_type == "chatglm" ? 4 : 2));
     EXPECT_EQ(spec.cannot_train, "");
   }
   EXPECT_GE(models, 9);
@@ -104,7 +106,7 @@ TEST(ModelSpec, DynamicScalingHoldsRowsToTheLengthWhereItChangesNothing) {
 TEST(ModelSpec, Gemma3ReadsTheSameRotariesFromBothForms) {
   const std::string gemma = R"("model_type": "gemma3_text", "head_dim": 4, )";
   for (const char* form :
-       {R"("rope_theta": 100, "rope_local_base_freq": 25, "rope_scaling": {"type": "linear", "factor": 2})",
+       {R"("rope_theta": 100, "rope_local_base_freq": 25, "rope_scaling": {"rope_type": "linear", "factor": 2})",
         R"("rope_parameters": {"sliding_attention": {"rope_theta": 25, "rope_type": "default"},
                               "full_attention": {"rope_theta": 100, "rope_type": "linear", "factor": 2}})"}) {
     const ModelSpec spec = tiny_spec(gemma + form);
@@ -154,6 +156,7 @@ TEST(ModelSpec, TheNewerDtypeKeyWins) {
 
 TEST(ModelSpec, WhatCannotBeComputedIsPlannedButNotTrained) {
   const std::string glm = R"("model_type": "chatglm", "num_layers": 1, "ffn_hidden_size": 8, "padded_vocab_size": 9, )";
+  const std::string gemma = R"("model_type": "gemma3_text", )";
   for (const auto& [changes, words] : Cases{
            {R"("hidden_act": "gelu")", "hidden_act"},
            {R"("rope_scaling": {"type": "mrope"})", "rope_scaling.type"},
@@ -165,6 +168,15 @@ TEST(ModelSpec, WhatCannotBeComputedIsPlannedButNotTrained) {
            {R"("model_type": "gemma3_text", "use_bidirectional_attention": true)", "use_bidirectional_attention"},
            {R"("model_type": "gpt2", "n_embd": 8, "n_layer": 1, "n_head": 2, "scale_attn_by_inverse_layer_idx": true)",
             "scale_attn_by_inverse_layer_idx"},
+           {R"("model_type": "gemma2", "use_bidirectional_attention": true)", "use_bidirectional_attention"},
+           {R"("is_causal": false)", "is_causal"},
+           {R"("per_layer_config": {"0": {"intermediate_size": 4}})", "per_layer_config"},
+           {R"("transformers_weights": "other.safetensors")", "transformers_weights"},
+           {R"("configuration_files": ["config.4.0.0.json"])", "configuration_files"},
+           {gemma + R"("rope_parameters": {"rope_type": "linear", "factor": 2})", "by layer type"},
+           {gemma + R"("rope_scaling": {"type": "linear", "factor": 2})", "rope_scaling.type"},
+           {gemma + R"("rope_scaling": {"rope_type": "yarn", "factor": 2, "truncate": false})", "truncate"},
+           {gemma + R"("rope_scaling": {"rope_type": "default"}, "rope_parameters": {"full_attention": {}})", "both"},
            {R"("head_dim": 7)", "odd"}}) {
     EXPECT_THAT(tiny_spec(changes).cannot_train, AllOf(HasSubstr("config.json: "), HasSubstr(words))) << changes;
   }
