@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -26,6 +27,25 @@ std::string describe(const Json& value) {
 }  // namespace
 
 ConfigFile::ConfigFile(const Path& path) : path_(path), object_(std::make_shared<Json>(read_json_object(path))) {}
+
+ConfigFile::ConfigFile(Path path, std::string prefix, std::shared_ptr<const Json> object)
+    : path_(std::move(path)), prefix_(std::move(prefix)), object_(std::move(object)) {}
+
+std::vector<ConfigFile> ConfigFile::read_list(const Path& path) {
+  const auto list = std::make_shared<const Json>(parse_json(read_file(path, mib(16)), path.string()));
+  if (!list->is_array() || !std::ranges::all_of(*list, &Json::is_object)) {
+    throw UserError(path.string() + ": it must hold a list of objects. Correct it, or download the model again.");
+  }
+  std::vector<ConfigFile> items;
+  for (const Json& item : *list) items.push_back({path, fmt::format("[{}].", items.size()), {list, &item}});
+  return items;
+}
+
+std::vector<std::string> ConfigFile::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : object_->items()) keys.push_back(key);
+  return keys;
+}
 
 const Json* ConfigFile::find(const std::string& key) const {
   const auto found = object_->find(key);
@@ -50,6 +70,12 @@ int64_t ConfigFile::integer(const std::string& key, int64_t least, int64_t most,
     expected(key, fmt::format("a whole number from {} to {}", with_commas(least), with_commas(most)));
   }
   return value.get<int64_t>();
+}
+
+double ConfigFile::number(const std::string& key) const {
+  const Json& value = require(key);
+  if (!value.is_number()) expected(key, "a number");
+  return value.get<double>();
 }
 
 double ConfigFile::positive(const std::string& key, std::optional<double> fallback) const {
@@ -98,6 +124,10 @@ std::vector<std::string> ConfigFile::texts(const std::string& key) const {
   return value->get<std::vector<std::string>>();
 }
 
+std::vector<std::string> ConfigFile::text_or_texts(const std::string& key) const {
+  return require(key).is_string() ? std::vector{text(key, "")} : texts(key);
+}
+
 std::vector<double> ConfigFile::positives(const std::string& key, int64_t count) const {
   const Json& value = require(key);
   if (!value.is_array() || std::ssize(value) != count || !std::ranges::all_of(value, is_positive)) {
@@ -111,10 +141,7 @@ std::optional<ConfigFile> ConfigFile::section(const std::string& key) const {
   if (value == nullptr) return std::nullopt;
   if (!value->is_object()) expected(key, "an object ({...}) or null");
   if (value->empty()) return std::nullopt;
-  ConfigFile inner = *this;
-  inner.prefix_ += key + ".";
-  inner.object_ = std::shared_ptr<const Json>(object_, value);
-  return inner;
+  return ConfigFile(path_, prefix_ + key + ".", {object_, value});
 }
 
 std::string ConfigFile::about(std::string_view problem) const { return fmt::format("{}: {}", path_.string(), problem); }

@@ -15,18 +15,23 @@ namespace shardfit {
 class ConfigFile {
  public:
   explicit ConfigFile(const Path& path);
+  static std::vector<ConfigFile> read_list(const Path& path);  // Of a file that holds a list of objects.
+
+  std::vector<std::string> keys() const;
 
   bool has(const std::string& key) const { return find(key) != nullptr; }
   bool is_null(const std::string& key) const;  // The key is there, and says null.
 
   // Without a fallback, the key is required.
   int64_t integer(const std::string& key, int64_t least, int64_t most, std::optional<int64_t> fallback = {}) const;
+  double number(const std::string& key) const;
   double positive(const std::string& key, std::optional<double> fallback = {}) const;
   double non_negative(const std::string& key, double fallback) const;
   double probability(const std::string& key, double fallback) const;  // From 0 to below 1.
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::string& fallback) const;
   std::vector<std::string> texts(const std::string& key) const;
+  std::vector<std::string> text_or_texts(const std::string& key) const;
   std::vector<double> positives(const std::string& key, int64_t count) const;
 
   std::optional<ConfigFile> section(const std::string& key) const;  // Empty also for {}.
@@ -39,6 +44,8 @@ class ConfigFile {
   [[noreturn]] void reject(const std::string& key, std::string_view predicate) const;
 
  private:
+  ConfigFile(Path path, std::string prefix, std::shared_ptr<const Json> object);
+
   const Json* find(const std::string& key) const;
   const Json& require(const std::string& key) const;
   [[noreturn]] void expected(const std::string& key, std::string_view what) const;

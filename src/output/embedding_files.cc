@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/text.h"
 #include "data/encoding.h"
-#include "hub/config_file.h"
+#include "hub/sentence_model.h"
 
 namespace shardfit {
 namespace {
@@ -18,6 +21,8 @@ namespace fs = std::filesystem;
 using Ids = std::vector<int32_t>;
 
 constexpr const char* kPlainTokenizer = "plain_tokenizer";
+constexpr const char* kPromptsFile = "config_sentence_transformers.json";
+constexpr const char* kTemplatePrompt = "template_prompt";  // In the record: what the template adds to each prompt.
 constexpr int64_t kLongestText = 1 << 30;
 
 // They differ at both ends.
@@ -93,19 +98,49 @@ void build_template_in(const Wrapping& wrapping, const Tokenizer& tokenizer, con
   write_json(folder / "tokenizer_config.json", settings);
 }
 
-void write_modules(const ModelSpec& spec, int64_t cutoff, const std::string& prompt, const Path& folder) {
+// Those of the folder's model, without the part that stands for a template.
+Prompts own_prompts(const Path& folder) {
+  if (!is_there(folder / kPromptsFile)) return {};
+  Prompts prompts = read_prompts(ConfigFile(folder / kPromptsFile));
+  if (!is_there(folder / kEmbeddingRecordFile)) return prompts;
+  const ConfigFile record(folder / kEmbeddingRecordFile);
+  if (!record.has(kTemplatePrompt)) return {};  // Saved by a release that kept nothing else there.
+  const std::string opening = record.text(kTemplatePrompt, "");
+  for (auto& [name, text] : prompts.by_name) {
+    if (text.starts_with(opening)) text.erase(0, opening.size());
+  }
+  return prompts;
+}
+
+// The model's prompts, each after `opening`. The default is the one that the job's texts had.
+Json prompt_settings(const SideFileSources& sources, const std::string& opening) {
+  const DataSettings& data = sources.job.data;
+  std::map<std::string, std::string> prompts = own_prompts(sources.model_folder).by_name;
+  for (const char* name : {"query", "document"}) prompts.try_emplace(name);
+  std::string chosen = data.prompt_name;
+  if (chosen.empty() && !opening.empty()) chosen = prompts["query"].empty() ? "query" : "template";
+  if (!chosen.empty()) prompts[chosen] = data.text_prompt;
+  for (auto& [name, text] : prompts) text.insert(0, opening);
+  return {{"prompts", prompts}, {"default_prompt_name", chosen.empty() ? Json() : Json(chosen)}};
+}
+
+void write_modules(const SideFileSources& sources, int64_t cutoff, const std::string& opening, const Path& folder) {
+  const EmbeddingSettings& embedding = sources.job.embedding;
   Json modules = Json::array();
-  for (const auto& [path, type] :
-       {std::pair{"", "Transformer"}, {"1_Pooling", "Pooling"}, {"2_Normalize", "Normalize"}}) {
+  const auto add = [&modules](const char* path, const char* type) {
     modules.push_back({{"idx", modules.size()},
                        {"name", std::to_string(modules.size())},
                        {"path", path},
                        {"type", fmt::format("sentence_transformers.models.{}", type)}});
-  }
+  };
+  add("", "Transformer");
+  add("1_Pooling", "Pooling");
+  if (embedding.unit_vectors) add("2_Normalize", "Normalize");
   write_json(folder / "modules.json", modules);
 
-  Json pooling = {
-      {"word_embedding_dimension", spec.hidden}, {"include_prompt", true}, {"pooling_mode_lasttoken", true}};
+  Json pooling = {{"word_embedding_dimension", sources.model.spec.hidden},
+                  {"include_prompt", true},
+                  {"pooling_mode_lasttoken", true}};
   for (const char* mode : {"cls_token", "mean_tokens", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens"}) {
     pooling[fmt::format("pooling_mode_{}", mode)] = false;
   }
@@ -113,10 +148,10 @@ void write_modules(const ModelSpec& spec, int64_t cutoff, const std::string& pro
   // Padding on the left would move the positions.
   write_json(folder / "sentence_bert_config.json",
              {{"max_seq_length", cutoff}, {"do_lower_case", false}, {"tokenizer_args", {{"padding_side", "right"}}}});
-  write_json(folder / "config_sentence_transformers.json",
-             {{"prompts", {{"query", prompt}, {"document", prompt}}},
-              {"default_prompt_name", prompt.empty() ? Json() : Json("query")},
-              {"similarity_fn_name", "cosine"}});
+  Json settings = prompt_settings(sources, opening);
+  settings["similarity_fn_name"] = "cosine";
+  if (embedding.vector_width > 0) settings["truncate_dim"] = embedding.vector_width;
+  write_json(folder / kPromptsFile, settings);
 }
 
 // In the keys of ms-swift's args.json, so that one reader serves for both.
@@ -146,10 +181,38 @@ std::optional<ConfigFile> read_record(const Path& folder) {
   return std::nullopt;
 }
 
+void choose_prompt(const Path& folder, DataSettings& data) {
+  const Prompts prompts = own_prompts(folder);
+  if (data.prompt_name.empty()) data.prompt_name = prompts.default_name;
+  if (data.prompt_name.empty()) return;
+  const auto found = prompts.by_name.find(data.prompt_name);
+  if (found != prompts.by_name.end()) {
+    data.text_prompt = found->second;
+    return;
+  }
+  std::vector<std::string> names;
+  names.reserve(prompts.by_name.size());
+  for (const auto& [name, text] : prompts.by_name) names.push_back(in_quotes(name));
+  throw UserError(fmt::format(
+      "{}: the model has no prompt named {}. {}", (folder / kPromptsFile).string(), in_quotes(data.prompt_name),
+      names.empty() ? "Leave prompt_name out." : "Choose one of " + first_few(names, 10) + "."));
+}
+
+// sentence-transformers uses no chat template, even where the tokenizer has kept one from its language model.
+void encode_as(const SentenceModel& model, Job& job) {
+  DataSettings& data = job.data;
+  if (data.cutoff_len == 0) data.cutoff_len = model.max_tokens;
+  if (!data.template_name.empty() || data.custom_template || !data.use_chat_template) return;
+  if (!model.needs_template.empty()) throw UserError(model.needs_template);
+  data.use_chat_template = false;
+  job.notes.emplace_back("The model has a modules.json, so texts get no chat template unless the job names one.");
+}
+
 }  // namespace
 
 void write_embedding_files(const SideFileSources& sources, const Tokenizer& tokenizer, const Path& folder) {
-  const DataSettings& data = sources.job.data;
+  DataSettings data = sources.job.data;
+  data.text_prompt.clear();  // sentence-transformers adds that itself.
   const ModelSpec& spec = sources.model.spec;
   const RowEncoder encoder(data, tokenizer, facts_of(sources.job, spec), kLongestText);
   const std::optional<Wrapping> wrapping = find_wrapping(encoder, tokenizer);
@@ -165,9 +228,11 @@ void write_embedding_files(const SideFileSources& sources, const Tokenizer& toke
 
   int64_t cutoff = data.cutoff_len > 0 ? data.cutoff_len : spec.max_positions;
   if (spec.position_limit > 0) cutoff = std::min(cutoff, spec.position_limit);
-  write_modules(spec, cutoff, as_it_is || built_in ? wrapping.value_or(Wrapping{}).prompt : "", folder);
+  const std::string opening = as_it_is || built_in ? wrapping.value_or(Wrapping{}).prompt : "";
+  write_modules(sources, cutoff, opening, folder);
   Json record = record_of(data, encoder.format().template_name, cutoff);
   record[kPlainTokenizer] = built_in;
+  record[kTemplatePrompt] = opening;
   write_json(folder / kEmbeddingRecordFile, record);
 }
 
@@ -187,6 +252,22 @@ void apply_embedding_record(const Path& folder, DataSettings& settings) {
   }
   if (!settings.default_system && record->has("system")) settings.default_system = record->text("system", "");
   if (settings.cutoff_len == 0) settings.cutoff_len = record->integer("max_length", 0, kLongestText, 0);
+}
+
+void adopt_embedding_model(const Path& folder, const std::vector<Path>& adapters, Job& job) {
+  std::vector<Path> newest_first(adapters.rbegin(), adapters.rend());
+  newest_first.push_back(folder);
+  const auto recorded = std::ranges::find_if(newest_first, holds_embedding_model);
+  if (recorded != newest_first.end()) apply_embedding_record(*recorded, job.data);
+  for (const Path& source : newest_first) {
+    const std::optional<SentenceModel> model = read_sentence_model(source);
+    if (!model) continue;
+    if (recorded == newest_first.end()) encode_as(*model, job);
+    job.embedding.unit_vectors = model->normalizes;
+    job.embedding.vector_width = model->width;
+    return choose_prompt(source, job.data);
+  }
+  choose_prompt(folder, job.data);
 }
 
 Path plain_tokenizer_folder(const Path& folder) {

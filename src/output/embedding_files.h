@@ -19,6 +19,10 @@ bool holds_embedding_model(const Path& folder);
 // Fills in, from that record, what `settings` leave open. Throws UserError.
 void apply_embedding_record(const Path& folder, DataSettings& settings);
 
+// Fills in what `job` leaves open, so that texts and vectors are those of the last adapter that describes them, or else
+// of the model: by its record, or by sentence-transformers' files. Throws UserError for what cannot be followed.
+void adopt_embedding_model(const Path& folder, const std::vector<Path>& adapters, Job& job);
+
 // Where the folder's tokenizer is, without a template built in.
 Path plain_tokenizer_folder(const Path& folder);
 

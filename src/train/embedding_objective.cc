@@ -199,7 +199,8 @@ void EmbeddingObjective::write_vectors(const Path& file) {
   const TokenRows& texts = parts_.prepared.dataset.train;
   const int64_t width = parts_.model.spec.hidden;
   std::optional<VectorWriter> writer;
-  if (parts_.rank.collectives.rank() == 0) writer.emplace(file, texts.count(), width);
+  const int64_t kept = settings_.vector_width > 0 ? std::min(settings_.vector_width, width) : width;
+  if (parts_.rank.collectives.rank() == 0) writer.emplace(file, texts.count(), kept);
   for_each_list(texts, "Embedding", [&](const RowsInPlay& rows) {
     const Embedded embedded = embed(rows, deal(rows, 0), 0, /*for_backward=*/false);
     parts_.sums.collect();
@@ -212,7 +213,8 @@ void EmbeddingObjective::write_vectors(const Path& file) {
             fmt::format("{}: this text's vector is not finite, so no file is written. Check the model's weights.",
                         texts.origin(rows.list[place])));
       }
-      for (float& value : vector) value /= std::max(std::sqrt(squares), kLeastNorm);
+      const double length = settings_.unit_vectors ? std::max(std::sqrt(squares), kLeastNorm) : 1;
+      for (float& value : vector) value /= length;
       writer->write(rows.list[place], vector.data());
     }
   });
