@@ -18,7 +18,6 @@ dependencies:
   - mold
   - fmt=9
   - nlohmann_json>=3.11
-  - libcurl
   - openssl
   - yaml-cpp
   - oniguruma

@@ -8,7 +8,6 @@ set -euo pipefail
 needs=(
   "g++ ${CXX:-c++}"
   "pkg-config pkg-config"
-  "libcurl4-openssl-dev <curl/curl.h>"
   "libfmt-dev <fmt/core.h>"
   "libgloo-dev <gloo/algorithm.h>"
   "libhwy-dev <hwy/highway.h>"

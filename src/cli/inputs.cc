@@ -9,7 +9,11 @@
 namespace shardfit {
 
 Path locate(const ModelSettings& model, ModelFiles files, bool show_progress) {
-  return locate_model({model.name_or_path, model.revision, model.cache_dir, files, show_progress});
+  const ModelSource source = model.hub == Hub::kHuggingFace  ? ModelSource::kHuggingFace
+                             : model.hub == Hub::kModelScope ? ModelSource::kModelScope
+                                                             : ModelSource::kAny;
+  return locate_model({model.name_or_path, model.revision, model.cache_dir, files, show_progress, source,
+                       model.hugging_face_token, model.modelscope_token});
 }
 
 ModelSettings base_of_adapter(const Path& folder, ModelSettings model) {

@@ -33,9 +33,9 @@ void add_file(const Path& file, FolderEntries& entries) {
   }
 }
 
-}  // namespace
-
 bool is_shard_index(std::string_view entry_point) { return entry_point.ends_with(".index.json"); }
+
+}  // namespace
 
 std::vector<std::string> shards_of(const Path& index) {
   std::set<std::string> shards;

@@ -12,11 +12,11 @@
 
 namespace shardfit {
 
-// One file that holds all weights, or the index of their shards. The first of these that exists counts.
-inline constexpr std::array<const char*, 4> kWeightEntryPoints = {kWeightsFile, kShardIndexFile, "pytorch_model.bin",
-                                                                  "pytorch_model.bin.index.json"};
+constexpr const char* kPickledWeightsFile = "pytorch_model.bin";
 
-bool is_shard_index(std::string_view entry_point);
+// One file that holds all weights, or the index of their shards. The first of these that exists counts.
+inline constexpr std::array<const char*, 4> kWeightEntryPoints = {kWeightsFile, kShardIndexFile, kPickledWeightsFile,
+                                                                  "pytorch_model.bin.index.json"};
 
 // The distinct shards that an index lists. Throws UserError.
 std::vector<std::string> shards_of(const Path& index);
