@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/dataset.h"
+#include "data/texts.h"
 #include "data/tools.h"
 
 namespace shardfit {
@@ -38,6 +39,8 @@ enum class Assembly {
 
 enum class SystemPlace { kOwnTurn, kOwnTurnAlways, kFirstPrompt, kLastPrompt, kNowhere };
 
+constexpr const char* kNoPlaceForSystem = "it has a system text, for which the template has no place";
+
 enum class Thinking {
   kNone,
   kAlways,  // Earlier answers lose their thoughts when only the last is learned.
@@ -58,7 +61,8 @@ struct ChatTemplate {
   Slots observation;          // Empty in the table: as `user`.
   std::string answer_header;  // The end of `user` and `observation` that opens the answer.
   Slots assistant = {"{x}"};
-  Slots call;  // Empty in the table: as `assistant`.
+  Slots call;                       // Empty in the table: as `assistant`.
+  std::string before_calls = "\n";  // After an answer's text. The two then take the frame of `assistant`.
   std::string between_results = "\n</tool_response>\n<tool_response>\n";
   SystemPlace system_place = SystemPlace::kOwnTurn;
   std::string default_system;
@@ -112,7 +116,5 @@ bool has_prefix_mask(const Tokenizer& tokenizer, const ModelFacts& model);
 // Leaves only text and tokens with ids in `chat`, and returns the format without its Jinja. Throws UserError if the
 // template needs an eos and the model has none.
 ChatFormat fit_template(ChatTemplate& chat, const Tokenizer& tokenizer, const ModelFacts& model);
-
-inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
 }  // namespace shardfit

@@ -54,6 +54,7 @@ struct Roles {
     chat.separator = {end + gap};
     chat.suffix = {end};
     chat.tool_style = ToolStyle::kNone;
+    chat.before_calls = "";
     return chat;
   }
 };
@@ -166,11 +167,13 @@ std::vector<ChatTemplate> llama_factory_templates() {
   chat.user = {"[INST]{x}[/INST]"};
   chat.observation = {R"([TOOL_RESULTS]{"content": {x}}[/TOOL_RESULTS])"};
   chat.call = {"[TOOL_CALLS]{x}", eos()};
+  chat.before_calls = "[TOOL_CALLS]";
   table.add("ministral");
   chat.user = {"[INST] {x}[/INST]"};
   chat.observation = {R"([TOOL_RESULTS] {"content": {x}}[/TOOL_RESULTS])"};
   chat.assistant = {" {x}", eos()};
   chat.call = {"[TOOL_CALLS] {x}", eos()};
+  chat.before_calls = "[TOOL_CALLS] ";
   table.add("mistral");
 
   chat = llama3().turns();
@@ -214,6 +217,7 @@ std::vector<ChatTemplate> llama_factory_templates() {
   chat.answer_header = "<|assistant|>";
   chat.assistant = {"\n", "{x}"};
   chat.call = {"{x}"};
+  chat.before_calls = "<|assistant|>";
   chat.tool_style = ToolStyle::kGlm;
   chat.markers = {"[gMASK]", "sop", "<|user|>", "<|assistant|>"};
   chat.signature = "[gMASK]sop";
@@ -346,6 +350,7 @@ std::vector<ChatTemplate> swift_templates() {
           .user = {"<|user|>\n{x}<|assistant|>\n"},
           .observation = {"\n{x}<|assistant|>\n"},
           .answer_header = "<|assistant|>\n",
+          .before_calls = "<|assistant|>",
           .between_results = "<|observation|>\n",
           .tool_style = ToolStyle::kSwiftChatGlm,
           .markers = {"<|user|>", "<|assistant|>"},

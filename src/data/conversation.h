@@ -1,4 +1,4 @@
-// One row of any formatting as turns of text.
+// One row of any formatting as a list of messages, with nothing left out and nothing yet spelled by a template.
 #pragma once
 
 #include <optional>
@@ -17,36 +17,54 @@ class BadRow : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// One message of the assistant.
-struct AnswerPart {
-  std::string text;
-  bool is_call = false;
-  std::optional<bool> loss;
+constexpr const char* kSystemRole = "system";
+constexpr const char* kUserRole = "user";
+constexpr const char* kAssistantRole = "assistant";
+constexpr const char* kToolRole = "tool";  // The result of a call.
+
+struct ToolCall {
+  std::string name;
+  std::string arguments = "{}";  // JSON, spaced as Python writes it, with numbers as the row spells them.
+  std::string id;
 };
 
-// A lone assistant message is a turn with an empty prompt. Consecutive user messages are joined by the reader.
+struct Message {
+  std::string role;  // One of the four above, or any other as the row writes it.
+  std::string text;
+  std::string name;     // Of the speaker, or of the function whose result this is.
+  std::string call_id;  // Of the call whose result this is.
+  std::string extra;    // The message's other fields as a JSON object, or empty.
+
+  // The assistant's only.
+  std::string reasoning;        // Comes before the text.
+  std::vector<ToolCall> calls;  // Come after it.
+  bool calls_in_text = false;   // They were cut out of `text`, which thus has what is to go between.
+  std::optional<bool> loss;     // Whether it is learned, if the row says so.
+
+  bool is_system() const { return role == kSystemRole || role == "developer"; }
+  bool is_answer() const { return role == kAssistantRole; }
+};
+
+inline Message system_message(std::string text) { return {.role = kSystemRole, .text = std::move(text)}; }
+inline Message user_message(std::string text) { return {.role = kUserRole, .text = std::move(text)}; }
+inline Message assistant_message(std::string text) { return {.role = kAssistantRole, .text = std::move(text)}; }
+
+// A prompt and its answer, for callers that have no messages.
 struct Turn {
   std::string prompt;
   std::string answer;
-  bool prompt_is_observation = false;  // The result of a function call.
-  bool answer_is_call = false;         // JSON with a name and arguments.
-
-  // Under ms-swift's rules only.
-  std::optional<bool> loss;               // Whether `answer` is learned, if its message says so.
-  std::vector<AnswerPart> more_answers;   // The assistant's messages and calls that follow `answer` directly.
-  std::vector<std::string> more_results;  // The results of functions that follow `prompt` directly.
 };
 
 struct Conversation {
-  std::string system;       // Empty: the default applies, unless `system_given`.
-  std::string tools;        // A JSON list, or empty.
-  std::vector<Turn> turns;  // At least one.
+  std::vector<Message> messages;   // In any order of roles. At least one is not the system's.
+  std::string tools;               // A JSON list of objects that is not empty, or "".
+  std::string template_arguments;  // A JSON object of more variables for a Jinja template, or "".
+  bool thinking_switch = false;    // A named template adds to the system text, as LLaMA-Factory's `openai` does.
 
-  // Under ms-swift's rules only.
-  bool system_given = false;    // There is a system message, so that an empty one means no system text.
-  bool ends_with_user = false;  // The last turn has no answer.
-
+  std::vector<Turn> turns;           // If any, a named template takes these for all but the system's messages.
   std::vector<std::string> remarks;  // On what the row has and this leaves out, worded to follow "in 3 rows".
+
+  bool ends_with_user() const { return !messages.empty() && !messages.back().is_answer(); }
 };
 
 // Throws BadRow.

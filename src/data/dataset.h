@@ -47,8 +47,9 @@ struct ModelFacts {
   int64_t vocabulary = 0;  // Every id is below this.
   std::string model_type;
   std::string name;
-  int64_t max_positions = 0;   // The cutoff, where cutoff_len is 0.
-  int64_t position_limit = 0;  // If positive, no row may be longer: the cutoff is lowered to it.
+  int64_t max_positions = 0;      // The cutoff, where cutoff_len is 0.
+  int64_t position_limit = 0;     // If positive, no row may be longer: the cutoff is lowered to it.
+  std::vector<int32_t> stop_ids;  // The eos_token_id of its generation_config.json, or else of its config.json.
 };
 
 // What the saved model needs so that it is prompted, and stops, as it was trained.
@@ -56,8 +57,8 @@ struct ChatFormat {
   SpecialTokens special_tokens;  // After the template's replacements.
   int32_t pad_id = 0;
   std::vector<int32_t> stop_ids;  // eos first.
-  std::string jinja;              // Renders a conversation as the training rows were rendered.
-  std::string template_name;
+  std::string jinja;  // Renders a conversation as the training rows were rendered. Empty: the model keeps its own.
+  std::string template_name;  // Empty for the model's own.
 };
 
 struct Dataset {

@@ -100,6 +100,7 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
   }
 
   Columns& columns = source.columns;
+  source.columns_named = !member(entry, "columns").is_null();
   read_names(source, entry, "columns",
              {{"prompt", &columns.prompt},
               {"query", &columns.query},

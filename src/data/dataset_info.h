@@ -14,10 +14,10 @@ struct Columns {
   std::string prompt = "instruction";
   std::string query = "input";
   std::string response = "output";
-  std::string history;
+  std::string history = "history";
   std::string messages = "conversations";
-  std::string system;
-  std::string tools;
+  std::string system = "system";
+  std::string tools = "tools";
 };
 
 // The fields of a ShareGPT message, and the names of its roles. An empty name is unset.
@@ -39,7 +39,8 @@ struct DataSource {
   std::string label;  // Opens a message: `data/dataset_info.json: data set "name"`.
   std::vector<Path> files;
   Formatting formatting = Formatting::kAlpaca;
-  Columns columns;  // Those that the formatting does not read are unset.
+  Columns columns;             // Those that the formatting does not read are unset.
+  bool columns_named = false;  // By the entry. Otherwise a row need not have a system text, tools or a history.
   Tags tags;
   DataRules rules = DataRules::kLlamaFactory;
   std::optional<int64_t> samples;  // `num_samples`, or the N of path#N.

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -13,6 +13,7 @@
 #include "data/json_value.h"
 #include "data/messages.h"
 #include "data/row_fields.h"
+#include "data/tool_calls.h"
 
 namespace shardfit {
 namespace {
@@ -27,9 +28,12 @@ constexpr std::array kResponse = {"response"sv, "answer"sv,   "output"sv, "targe
                                   "answers"sv,  "solution"sv, "text"sv,   "completion"sv, "content"sv};
 constexpr std::array kPositives = {"positive_messages"sv, "positive"sv, "pos"sv};
 constexpr std::array kNegatives = {"negative_messages"sv, "rejected_response"sv, "negatives"sv, "negative"sv, "neg"sv};
-constexpr std::array kMedia = {"images"sv, "image"sv, "videos"sv, "video"sv, "audios"sv, "audio"sv};
-constexpr std::array kContext = {"context"sv};  // Neither peer reads it.
+constexpr std::array kContext = {"input"sv, "context"sv};  // These follow a query.
+constexpr std::array kUnread = {"history"sv, "reasoning_content"sv, "reasoning"sv, "thinking"sv};
 constexpr std::array kOthers = {"history"sv, "tools"sv, "anchor"sv, "label"sv};
+
+// What is made of a row without messages.
+enum class Wanted { kChat, kPromptAndAnswer, kPrompt };
 
 using FieldsRead = std::vector<std::string_view>;
 
@@ -39,7 +43,8 @@ std::string_view choose_alias(const Json& row, Names aliases) {
   for (const std::string_view alias : aliases) {
     if (field(row, alias).is_null()) continue;
     if (alias == aliases.front()) return alias;
-    if (!chosen.empty()) {
+    if (!chosen.empty() && alias == "input") continue;
+    if (!chosen.empty() && chosen != "input") {
       throw BadRow(fmt::format("{} and {} could each be the {}", in_quotes(chosen), in_quotes(alias), aliases.front()));
     }
     chosen = alias;
@@ -72,8 +77,41 @@ std::string_view response_name(const Json& row) {
 
 bool is_several(const Json& value) { return value.is_array() && !value.empty() && !value.front().is_object(); }
 
-// Without an answer, a lone "text" is the query.
-void read_query_and_response(const Json& row, bool with_answer, Conversation& conversation, FieldsRead& read) {
+bool is_list_of_messages(const Json& value) {
+  return value.is_array() && !value.empty() && !member(value.front(), "role").is_null();
+}
+
+// ms-swift takes a list for so many right answers.
+const Json& one_response(const Json& row, std::string_view name, DataRules rules, std::vector<std::string>& remarks) {
+  const Json& given = field(row, name);
+  if (!is_several(given)) return given;
+  if (given.size() > 1 && name != "answers" && name != "targets") {
+    if (rules != DataRules::kSwift) throw BadRow(fmt::format("{} is a list, not a text", in_quotes(name)));
+    remarks.push_back(fmt::format("{} is a list, of which only the first item is used", in_quotes(name)));
+  }
+  return given.front();
+}
+
+// Appends the text, or the paragraphs, that a query is about.
+void add_context(const Json& row, std::string& prompt, FieldsRead& read) {
+  for (const std::string_view name : kContext) {
+    const Json& given = field(row, name);
+    const bool is_list = is_several(given) && std::all_of(given.begin(), given.end(), std::mem_fn(&Json::is_string));
+    if (std::ranges::count(read, name) > 0 || (given.is_structured() && !is_list)) continue;
+    const std::string text = is_list ? join(given.get<std::vector<std::string>>(), "\n") : optional_text(row, name);
+    constexpr std::size_t kNoAccident = 32;  // A shorter text may be in the prompt by chance.
+    const std::string_view core = trim(text);
+    const bool is_repeat =
+        core.empty() || core == trim(prompt) || (core.size() >= kNoAccident && contains(prompt, core));
+    if (!is_repeat) prompt.append(prompt.empty() ? "" : "\n").append(text);
+    read.push_back(name);
+  }
+}
+
+// Without an answer, a lone "text" is the query. Either may be a list of messages, as in TRL.
+void read_query_and_response(const Json& row, DataRules rules, Wanted wanted, const Json& tools,
+                             Conversation& conversation, FieldsRead& read) {
+  const bool with_answer = wanted != Wanted::kPrompt;
   const bool alpaca = is_alpaca(row);
   std::string_view query = alpaca ? "instruction" : choose_alias(row, kQuery);
   if (query.empty() && !with_answer && !field(row, "text").is_null()) query = "text";
@@ -82,95 +120,84 @@ void read_query_and_response(const Json& row, bool with_answer, Conversation& co
     throw BadRow(fmt::format("{} (the row has {})", with_answer ? "no field has a known name" : "there is no anchor",
                              list_fields(row)));
   }
-  read.insert(read.end(), {query, response});
+  read.insert(read.end(), {query, response, "history", "reasoning_content"});
   if (alpaca) read.insert(read.end(), {"input", "text"});  // Alpaca's "text" is the other three in a template.
-  read_history(row, "history", conversation);
-  Turn& turn = conversation.turns.emplace_back();
-  turn.prompt = joined_prompt(row, query, alpaca ? "input" : "");
-  const Json& answer = field(row, response);
-  conversation.ends_with_user = answer.is_null();
-  if (!answer.is_null()) turn.answer = as_text(is_several(answer) ? answer.front() : answer, response);
+
+  std::vector<Message> messages;
+  read_history(row, "history", messages);
+  if (is_list_of_messages(field(row, query))) {
+    for (Message& message : read_messages(field(row, query), tools)) {
+      if (message.is_answer()) message.loss = false;
+      messages.push_back(std::move(message));
+    }
+  } else {
+    std::string prompt = joined_prompt(row, query, alpaca ? "input" : "");
+    if (wanted == Wanted::kChat && !query.empty()) add_context(row, prompt, read);
+    if (!query.empty() || !messages.empty()) messages.push_back(user_message(std::move(prompt)));
+  }
+  if (const Json& answer = field(row, response); is_list_of_messages(answer)) {
+    std::ranges::move(read_messages(answer, tools), std::back_inserter(messages));
+  } else if (!answer.is_null()) {
+    std::vector<std::string> unused;  // Of several positives the caller makes its own remark.
+    const Json& one = one_response(row, response, rules, wanted == Wanted::kChat ? conversation.remarks : unused);
+    messages.push_back(answer_of(row, as_text(one, response)));
+  }
+  add_messages(std::move(messages), conversation.messages);
 }
 
 bool repeats_part_of(std::span<const Conversation> texts, const Json& value) {
   if (!value.is_string()) return false;
   const std::string_view text = trim(value.get_ref<const std::string&>());
-  const auto in_turn = [&](const Turn& turn) { return trim(turn.prompt) == text || trim(turn.answer) == text; };
+  const auto has_it = [&](const Message& message) {
+    return trim(message.text) == text || trim(message.reasoning) == text;
+  };
   return text.empty() || std::ranges::any_of(texts, [&](const Conversation& each) {
-           return trim(each.system) == text || std::ranges::any_of(each.turns, in_turn);
+           return std::ranges::any_of(each.messages, has_it);
          });
 }
 
 // Names each field of `groups` whose value is lost: it was not read, and `texts` do not have it from another field.
-void remark_on_unread(const Json& row, std::initializer_list<Names> groups, const FieldsRead& read,
+void remark_on_unread(const Json& row, std::initializer_list<Names> groups, FieldsRead read,
                       std::span<const Conversation> texts, std::vector<std::string>& remarks) {
   for (const Names group : groups) {
     for (const std::string_view name : group) {
       const Json& value = field(row, name);
       if (is_blank(value) || std::ranges::count(read, name) > 0 || repeats_part_of(texts, value)) continue;
+      read.push_back(name);
       remarks.push_back(
           fmt::format("{} is not read; to train on it, move its text to a field that is", in_quotes(name)));
     }
   }
 }
 
-// A schema that has been through Arrow has a null for each key of every other schema.
-void remove_nulls(Json& schema) {
-  if (!schema.is_structured()) return;
-  for (auto item = schema.begin(); item != schema.end();) {
-    const std::string key = schema.is_object() ? item.key() : "";
-    const bool literal = key == "default" || key == "const" || key.starts_with("x-");
-    if (!literal) remove_nulls(*item);
-    item = !literal && schema.is_object() && item->is_null() ? schema.erase(item) : std::next(item);
-  }
-}
-
-// As a JSON list, whether they come as a list, as one tool, or as the text of either.
-std::string read_tools(const Json& row, DataRules rules) {
-  const auto parsed = [](const Json& value) {
-    try {
-      return value.is_string() ? parse_loose_json(value.get_ref<const std::string&>()) : value;
-    } catch (const JsonFault&) {
-      throw UnusableRow(R"("tools" is not JSON)");
-    }
-  };
-  if (is_blank(field(row, "tools"))) return "";
-  Json tools = parsed(field(row, "tools"));
-  if (is_blank(tools)) return "";
-  if (!tools.is_array()) tools = Json::array({std::move(tools)});
-  for (Json& tool : tools) tool = parsed(tool);
-  if (rules == DataRules::kSwift) remove_nulls(tools);
-  return python_json(tools);
-}
-
 Conversation lone_prompt(std::string text, const Conversation& with_system = {}) {
-  return {.system = with_system.system,
-          .turns = {{.prompt = std::move(text)}},
-          .system_given = with_system.system_given,
-          .ends_with_user = true};
+  const std::vector<Message>& given = with_system.messages;
+  Conversation conversation{.messages = {given.begin(), std::ranges::find_if_not(given, &Message::is_system)}};
+  conversation.messages.push_back(user_message(std::move(text)));
+  return conversation;
 }
 
+// Under ms-swift's rules an empty system text switches the default off.
 Conversation with_system_of(const Json& row, DataRules rules) {
-  for (const std::string_view name : kMedia) {
-    if (!is_blank(field(row, name)))
-      throw BadRow(fmt::format("it has {}, and only text is trained on", in_quotes(name)));
-  }
+  refuse_media(row);
   const Json& system = first_field(row, kSystem);
-  if (system.is_null()) return {};
-  return {.system = as_text(system, "system"), .system_given = rules == DataRules::kSwift};
+  if (system.is_null() || (is_blank(system) && rules != DataRules::kSwift)) return {};
+  return {.messages = {system_message(as_text(system, "system"))}};
 }
 
-Conversation read_row(const Json& row, DataRules rules, bool with_answer, FieldsRead& read) {
+Conversation read_row(const Json& row, DataRules rules, Wanted wanted, FieldsRead& read) {
   Conversation conversation = with_system_of(row, rules);
+  const bool has_functions = is_blank(field(row, "tools")) && has_messages(row) && field(row, "functions").is_array();
+  const Json tools = read_tools(field(row, has_functions ? "functions" : "tools"));  // OpenAI's older name.
   if (has_messages(row)) {
     Json parsed;
     const Json& list = required_list(row, read.emplace_back(first_name(row, kMessages)), parsed);
-    add_messages(read_messages(list, rules), rules, conversation);
-    remark_on_messages(list, rules, conversation.remarks);
+    add_messages(read_messages(list, tools), conversation.messages);
   } else {
-    read_query_and_response(row, with_answer, conversation, read);
+    read_query_and_response(row, rules, wanted, tools, conversation, read);
   }
-  conversation.tools = read_tools(row, rules);
+  if (!tools.empty()) conversation.tools = python_json(tools);
+  conversation.template_arguments = template_arguments_of(row);
   return conversation;
 }
 
@@ -202,7 +229,7 @@ std::vector<Conversation> read_texts(const Json& row, std::string_view name, con
   const auto add = [&](const Json& text) {
     if (!text.is_array()) return texts.push_back(lone_prompt(text.is_null() ? "" : as_text(text, name), anchor));
     if (text.empty()) return texts.push_back(lone_prompt(""));
-    add_messages(read_messages(text, DataRules::kSwift), DataRules::kSwift, texts.emplace_back());
+    add_messages(read_messages(text, Json::array()), texts.emplace_back().messages);
   };
   if (list->is_array() && (list->empty() || !list->front().is_object())) {
     for (const Json& text : *list) add(text);
@@ -214,8 +241,9 @@ std::vector<Conversation> read_texts(const Json& row, std::string_view name, con
 
 // The older form, in which the response is the positive.
 std::vector<Conversation> take_answer(const Json& row, Conversation& anchor, std::vector<std::string>& remarks) {
-  std::string answer = std::exchange(anchor.turns.back().answer, "");
-  anchor.ends_with_user = true;
+  std::string answer = std::move(anchor.messages.back().text);
+  anchor.messages.pop_back();
+  if (std::ranges::all_of(anchor.messages, &Message::is_system)) anchor.messages.push_back(user_message(""));
   const std::string_view name = has_messages(row) ? "" : response_name(row);
   const Json& response = field(row, name);
   if (is_several(response) || looks_like_list_of_texts(response)) return read_texts(row, name, anchor, remarks);
@@ -236,11 +264,7 @@ std::multimap<int64_t, std::string_view> numbered_negatives(const Json& row) {
 std::optional<float> read_label(const Json& row) {
   const Json& label = field(row, "label");
   if (is_blank(label)) return std::nullopt;
-  if (label.is_boolean()) return label.get<bool>() ? 1 : 0;
-  const std::string text(label.is_structured() ? "" : trim(as_text(label, "label")));
-  float number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? number : NAN;
+  return static_cast<float>(number_of(label).value_or(NAN));
 }
 
 }  // namespace
@@ -256,9 +280,16 @@ std::vector<std::string> detected_field_names() {
 
 Conversation detect_conversation(const Json& row, DataRules rules) {
   FieldsRead read = {first_name(row, kSystem)};
-  Conversation conversation = read_row(row, rules, /*with_answer=*/true, read);
-  remark_on_unread(row, {kMessages, kSystem, kQuery, kResponse, kContext}, read, {&conversation, 1},
+  Conversation conversation = read_row(row, rules, Wanted::kChat, read);
+  remark_on_unread(row, {kMessages, kSystem, kQuery, kResponse, kContext, kUnread}, read, {&conversation, 1},
                    conversation.remarks);
+  // The unpaired preference rows of KTO say so of an answer that is not to be given.
+  const bool is_rated = has_messages(row) || response_name(row) == "completion";
+  if (is_rated && field(row, "label") == false) {
+    for (Message& message : conversation.messages) {
+      if (message.is_answer()) message.loss = false;
+    }
+  }
   return conversation;
 }
 
@@ -268,20 +299,22 @@ Conversation detect_lone_text(const Json& row) {
   for (const std::string_view name : {"text", "query", "anchor"}) {
     if (!field(row, name).is_null()) return lone_prompt(required_text(row, name), system);
   }
-  const Turn turn = detect_conversation(row, DataRules::kSwift).turns.back();
-  return lone_prompt(turn.prompt.empty() ? turn.answer : turn.prompt, system);
+  const std::vector<Message> messages = detect_conversation(row, DataRules::kSwift).messages;
+  const Message& prompt = messages[messages.size() - (messages.size() > 1 && messages.back().is_answer() ? 2 : 1)];
+  return lone_prompt(prompt.role == kUserRole && !prompt.text.empty() ? prompt.text : messages.back().text, system);
 }
 
 EmbeddingTexts detect_embedding_texts(const Json& row) {
   const std::string_view positive = first_name(row, kPositives);
   const std::string_view negative = first_name(row, kNegatives);
   FieldsRead read = {first_name(row, kSystem), positive, negative};
-  Conversation anchor = field(row, "anchor").is_null()
-                            ? read_row(row, DataRules::kSwift, /*with_answer=*/positive.empty(), read)
-                            : lone_prompt(required_text(row, "anchor"), with_system_of(row, DataRules::kSwift));
+  Conversation anchor =
+      field(row, "anchor").is_null()
+          ? read_row(row, DataRules::kSwift, positive.empty() ? Wanted::kPromptAndAnswer : Wanted::kPrompt, read)
+          : lone_prompt(required_text(row, "anchor"), with_system_of(row, DataRules::kSwift));
   EmbeddingTexts example{.label = read_label(row), .remarks = std::move(anchor.remarks)};
   std::vector<Conversation> positives = read_texts(row, positive, anchor, example.remarks);
-  if (positives.empty() && !anchor.ends_with_user) positives = take_answer(row, anchor, example.remarks);
+  if (positives.empty() && !anchor.ends_with_user()) positives = take_answer(row, anchor, example.remarks);
   if (positives.empty()) throw UnusableRow("there is no positive");
   if (positives.size() > 1) example.remarks.emplace_back("only the first of several positives is used");
 

@@ -3,11 +3,12 @@
 
 #include "base/text.h"
 #include "data/encoding_rules.h"
+#include "data/turns.h"
 
 namespace shardfit {
 namespace {
 
-using Answer = std::vector<AnswerPart>;  // Never empty. No two calls are neighbours, and each is spelled out.
+using Answer = std::vector<AnswerPart>;  // Never empty.
 
 // The length of an empty thought, or of a lone end of one, with the white space after it, at the start of `text`.
 std::size_t empty_thought_length(std::string_view text) {
@@ -72,37 +73,19 @@ class Joiner {
   bool learned_ = false;
 };
 
-// Consecutive calls become one part, which has the first "loss" among them.
-Answer gather_answer(Turn& turn, ToolStyle style) {
-  Answer given = std::move(turn.more_answers);
-  given.insert(given.begin(), {std::move(turn.answer), turn.answer_is_call, turn.loss});
-  Answer answer;
-  for (std::size_t at = 0; at < given.size();) {
-    if (!given[at].is_call) {
-      answer.push_back(std::move(given[at++]));
-      continue;
-    }
-    AnswerPart& part = answer.emplace_back();
-    std::vector<std::string_view> calls;
-    for (; at < given.size() && given[at].is_call; ++at) {
-      calls.emplace_back(given[at].text);
-      if (!part.loss) part.loss = given[at].loss;
-    }
-    part.text = spell_call_messages(style, calls);
-  }
-  return answer;
-}
-
 // Results that follow an answer in ReAct's words are written in them too, within the same turn. Returns their text,
 // and has `answer` announce them; empty for any other answer.
-std::optional<std::string> react_results(Answer& answer, const Turn& next) {
+std::optional<std::string> react_results(Answer& answer, const ChatTurn& next) {
   constexpr std::string_view kObservation = "Observation:";
+  if (next.prompt.size() > 1 || next.prompt.front().kind != PromptPart::Kind::kResults) return std::nullopt;
   std::string& text = answer.front().text;
   if (answer.size() > 1 || !contains(text, "Action:") || !contains(text, "Action Input:")) return std::nullopt;
   const auto as_line = [](const std::string& line) { return line.ends_with('\n') ? line : line + '\n'; };
   if (!text.ends_with(kObservation)) text = as_line(text).append(kObservation);
-  std::string results = as_line(next.prompt);
-  for (const std::string& result : next.more_results) results.append(kObservation).append(as_line(result));
+  std::string results;
+  for (const std::string& result : next.prompt.front().texts) {
+    results.append(results.empty() ? "" : kObservation).append(as_line(result));
+  }
   return results;
 }
 
@@ -124,28 +107,25 @@ void adjust_answer(Answer& answer, const EncodingRules& rules, bool is_last) {
 }
 
 // Adds what precedes the first prompt, and puts into the prompts what belongs there.
-void add_opening(Joiner& joiner, Conversation& conversation, const EncodingRules& rules) {
+void add_opening(Joiner& joiner, ChatTurns& grouped, const std::string& given_tools, const EncodingRules& rules) {
   const ChatTemplate& chat = rules.chat;
-  const bool own = conversation.system_given || !conversation.system.empty();
-  std::string system = own ? conversation.system : chat.default_system;
-  if (!conversation.tools.empty() && rules.settings.use_chat_template) {
-    const std::string tools = describe_tools(chat.tool_style, conversation.tools);
+  const bool own = grouped.system.has_value();
+  std::string system = grouped.system.value_or(chat.default_system);
+  if (!given_tools.empty() && rules.settings.use_chat_template) {
+    const std::string tools = describe_tools(chat.tool_style, given_tools);
     const ToolPlace place = tool_place(chat.tool_style);
     if (place == ToolPlace::kAfterSystem) system += tools;
-    if (place == ToolPlace::kInsteadOfSystem && !tools.empty()) system = tools;
-    if (place == ToolPlace::kBeforeFirstPrompt) conversation.turns.front().prompt.insert(0, tools);
+    if (place == ToolPlace::kInsteadOfSystem) system = tools;
+    if (place == ToolPlace::kBeforeFirstPrompt) grouped.turns.front().opening().insert(0, tools);
   }
 
   const bool learned = rules.settings.train_on_prompt;
   joiner.add(chat.prefix, learned);
   if (chat.system_place == SystemPlace::kNowhere) {
-    if ((own || !system.empty()) && rules.settings.use_chat_template) {
-      throw BadRow("it has a system text, for which the template has no place");
-    }
+    if ((own || !system.empty()) && rules.settings.use_chat_template) throw BadRow(kNoPlaceForSystem);
   } else if (chat.system_place == SystemPlace::kFirstPrompt || chat.system_place == SystemPlace::kLastPrompt) {
-    Turn& turn =
-        chat.system_place == SystemPlace::kFirstPrompt ? conversation.turns.front() : conversation.turns.back();
-    if (own || !system.empty()) turn.prompt.insert(0, expand(chat.system.front().text, system));
+    ChatTurn& turn = chat.system_place == SystemPlace::kFirstPrompt ? grouped.turns.front() : grouped.turns.back();
+    if (own || !system.empty()) turn.opening().insert(0, expand(chat.system.front().text, system));
   } else if (!system.empty() || chat.system_place == SystemPlace::kOwnTurnAlways) {
     joiner.add(chat.system, learned, system);
   }
@@ -170,39 +150,43 @@ void learn_separators(EncodedRow& row, const std::vector<int32_t>& suffix) {
 
 EncodedRow encode_joined(const EncodingRules& rules, Conversation conversation) {
   const ChatTemplate& chat = rules.chat;
-  std::vector<Turn>& turns = conversation.turns;
+  const std::string tools = conversation.tools;
+  ChatTurns grouped = group_turns(std::move(conversation), chat, rules.settings);
+  std::vector<ChatTurn>& turns = grouped.turns;
   const bool learns_all = rules.settings.train_on_prompt;
-  const bool is_open = conversation.ends_with_user && !chat.answers_itself;
-  if (conversation.ends_with_user) turns.back().answer.clear();
+  if (turns.back().answer.empty() && chat.answers_itself) turns.back().answer.emplace_back();
 
   Joiner joiner(rules);
-  add_opening(joiner, conversation, rules);
+  add_opening(joiner, grouped, tools, rules);
   if (chat.last_turn_only) turns.erase(turns.begin(), turns.end() - 1);
-  if (turns.front().prompt_is_observation) throw BadRow("a function's result follows no answer");
+  const auto has_results = [](const ChatTurn& turn) {
+    return std::ranges::count(turn.prompt, PromptPart::Kind::kResults, &PromptPart::kind) > 0;
+  };
+  if (has_results(turns.front())) throw BadRow("a function's result follows no answer");
 
   std::optional<std::string> react;  // The results that open this turn.
   for (int64_t round = 0; round < std::ssize(turns); ++round) {
-    Turn& turn = turns[round];
+    ChatTurn& turn = turns[round];
     const bool is_last = round + 1 == std::ssize(turns);
-    if (turn.prompt_is_observation && chat.tool_style == ToolStyle::kNone) {
+    if (has_results(turn) && chat.tool_style == ToolStyle::kNone) {
       throw BadRow("it has tools, for which the template has no format");
     }
     if (react) {
       joiner.add_text(*react, learns_all);
     } else {
       if (round > 0) joiner.add(chat.separator, learns_all);
-      for (const std::string& result : turn.more_results) turn.prompt.append(chat.between_results).append(result);
-      joiner.add(turn.prompt_is_observation ? chat.observation : chat.user, learns_all, turn.prompt, round);
+      for_each_frame(turn, chat,
+                     [&](const Slots& frame, std::string_view text) { joiner.add(frame, learns_all, text, round); });
     }
-    if (is_last && is_open) {
+    if (turn.answer.empty()) {
       if (chat.trims_answer_header) joiner.drop_newline();
       joiner.add_text(chat.open_answer, learns_all);
       break;
     }
 
-    Answer answer = gather_answer(turn, chat.tool_style);
+    Answer& answer = turn.answer;
     const bool has_header = !react;
-    react = !is_last && turns[round + 1].prompt_is_observation ? react_results(answer, turns[round + 1]) : std::nullopt;
+    react = is_last ? std::nullopt : react_results(answer, turns[round + 1]);
     adjust_answer(answer, rules, is_last);
     if (has_header && chat.trims_answer_header && contains(answer.front().text, "<|observation|>"))
       joiner.drop_newline();
@@ -212,10 +196,10 @@ EncodedRow encode_joined(const EncodingRules& rules, Conversation conversation) 
     const auto ends_answer = [&answer](const std::string& stop) { return answer.back().text.ends_with(stop); };
     if (is_last && chat.closing.empty() && !ends_answer(rules.format.special_tokens.eos) &&
         std::ranges::none_of(chat.stops, ends_answer)) {
-      joiner.add(chat.suffix, true);
+      joiner.add(chat.suffix, !turn.is_marked());
     }
   }
-  joiner.add(chat.closing, true);
+  joiner.add(chat.closing, !turns.back().is_marked());
 
   EncodedRow row = joiner.finish();
   std::vector<int32_t> suffix;

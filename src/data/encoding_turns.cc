@@ -1,7 +1,9 @@
 // Rows made of a prompt and an answer for each turn: LLaMA-Factory's, and ChatGLM-6B's.
 #include <algorithm>
 
+#include "base/text.h"
 #include "data/encoding_rules.h"
+#include "data/turns.h"
 
 namespace shardfit {
 namespace {
@@ -42,44 +44,56 @@ std::string without_thoughts(std::string_view text) {
   return rest;
 }
 
-// Leaves one prompt and one answer, with its calls spelled out.
-void flatten(Turn& turn, const ChatTemplate& chat) {
-  for (const std::string& result : turn.more_results) turn.prompt.append(chat.between_results).append(result);
-  if (turn.answer_is_call) turn.answer = spell_calls(chat.tool_style, turn.answer);
-  bool after_call = turn.answer_is_call;
-  for (const AnswerPart& part : turn.more_answers) {
-    if (part.loss.value_or(true) != turn.loss.value_or(true)) {
-      throw BadRow("the messages of one answer differ in \"loss\", which this template cannot express");
-    }
-    if (after_call && part.is_call) turn.answer += '\n';
-    turn.answer += part.is_call ? spell_calls(chat.tool_style, part.text) : part.text;
-    after_call = part.is_call;
-  }
-}
-
 // With the tools. Empty if the row has no system part.
-std::optional<std::string> system_text(const Conversation& conversation, const ChatTemplate& chat) {
-  const bool own = conversation.system_given || !conversation.system.empty();
-  std::string text = own ? conversation.system : chat.default_system;
-  if (!conversation.tools.empty()) return text + describe_tools(chat.tool_style, conversation.tools);
+std::optional<std::string> system_text(const ChatTurns& grouped, const std::string& tools, const ChatTemplate& chat) {
+  std::string text = grouped.system.value_or(chat.default_system);
+  if (!tools.empty()) return text + describe_tools(chat.tool_style, tools);
   return text.empty() ? std::nullopt : std::optional(std::move(text));
 }
 
-// Returns, for each turn, whether its answer is to get an empty thought. Also for turns that will be cut, so that
-// whether a row is bad does not depend on the cutoff.
-std::vector<bool> prepare_answers(const EncodingRules& rules, std::vector<Turn>& turns) {
-  std::vector<bool> gets_thought(turns.size());
-  for (std::size_t round = 0; round < turns.size(); ++round) {
-    std::string& answer = turns[round].answer;
-    if (rules.chat.thinking != Thinking::kNone) {
-      const bool is_history = rules.settings.mask_history && round + 1 < turns.size();
-      if (is_history || !rules.settings.enable_thinking) answer = without_thoughts(answer);
-      gets_thought[round] =
-          !is_history && answer.find("<think>") == std::string::npos && answer.find("</think>") == std::string::npos;
-    }
-    flatten(turns[round], rules.chat);
+// Takes out the thoughts that the job does not want, and returns whether the answer is to get an empty one.
+bool prepare_thoughts(const EncodingRules& rules, std::vector<AnswerPart>& answer, bool is_last) {
+  if (rules.chat.thinking == Thinking::kNone) return false;
+  const bool is_history = rules.settings.mask_history && !is_last;
+  bool has_thought = false;
+  for (AnswerPart& part : answer) {
+    if (part.is_call) continue;
+    const bool may_change = &part == &answer.front() || contains(part.text, kThoughtOpen);  // A gap stays.
+    if (may_change && (is_history || !rules.settings.enable_thinking)) part.text = without_thoughts(part.text);
+    has_thought |= contains(part.text, "<think>") || contains(part.text, "</think>");
   }
-  return gets_thought;
+  return !is_history && !has_thought;
+}
+
+// What of a frame goes around a stretch of its message.
+Slots part_of_frame(const Slots& frame, bool has_start, bool has_end) {
+  constexpr std::string_view kMessage = "{x}";
+  const auto middle = std::ranges::find_if(frame, [&](const Slot& slot) { return contains(slot.text, kMessage); });
+  Slots slots(has_start ? frame.begin() : middle, has_end ? frame.end() : middle + 1);
+  std::string& text = slots[has_start ? middle - frame.begin() : 0].text;
+  if (!has_end) text.erase(text.find(kMessage) + kMessage.size());
+  if (!has_start) text.erase(0, text.find(kMessage));
+  return slots;
+}
+
+// Neighbouring parts that are both learned, or both not, are encoded together. Ids that `answer` has already count to
+// the first part.
+void append_answer(const EncodingRules& rules, const ChatTurn& turn, int64_t round, bool by_default, Ids& answer,
+                   Ids& labels) {
+  const Slots& frame = turn.is_call ? rules.chat.call : rules.chat.assistant;
+  const std::vector<AnswerPart>& parts = turn.answer;
+  for (std::size_t begin = 0, end = 0; begin < parts.size(); begin = end) {
+    const bool learned = parts[begin].loss.value_or(by_default);
+    std::string text;
+    for (; end < parts.size() && parts[end].loss.value_or(by_default) == learned; ++end) text += parts[end].text;
+    if (begin == 0 && end == parts.size()) {
+      rules.append(frame, text, round, answer);
+    } else {
+      rules.append(part_of_frame(frame, begin == 0, end == parts.size()), text, round, answer);
+    }
+    if (learned) labels.insert(labels.end(), answer.begin() + std::ssize(labels), answer.end());
+    labels.resize(answer.size(), kNoLabel);
+  }
 }
 
 }  // namespace
@@ -118,11 +132,12 @@ void Unstripping::encode(const Tokenizer& tokenizer, std::string_view text, Ids&
 EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, int64_t room) {
   const ChatTemplate& chat = rules.chat;
   const DataSettings& settings = rules.settings;
-  std::vector<Turn>& turns = conversation.turns;
-  const std::vector<bool> gets_thought = prepare_answers(rules, turns);
-  const std::optional<std::string> system = system_text(conversation, chat);
+  const std::string tools = conversation.tools;
+  ChatTurns grouped = group_turns(std::move(conversation), chat, settings);
+  std::vector<ChatTurn>& turns = grouped.turns;
+  const std::optional<std::string> system = system_text(grouped, tools, chat);
   const bool is_inline = chat.system_place == SystemPlace::kFirstPrompt;
-  if (system && is_inline) turns.front().prompt.insert(0, expand(chat.system.front().text, *system));
+  if (system && is_inline) turns.front().opening().insert(0, expand(chat.system.front().text, *system));
 
   // With mask_history the room is spent from the last turn backwards.
   const int64_t count = std::ssize(turns);
@@ -131,23 +146,27 @@ EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, i
   if (chat.efficient_eos) --room;
   for (int64_t step = 0; step < count && room > 0; ++step) {
     const int64_t round = settings.mask_history ? count - 1 - step : step;
-    const Turn& turn = turns[round];
+    ChatTurn& turn = turns[round];
     Ids prompt;
     Ids answer;
+    Ids labels;  // Of the answer.
     if (round == 0) rules.append(chat.prefix, "", round, prompt);
     if (round == 0 && system && !is_inline) rules.append(chat.system, *system, round, prompt);
-    rules.append(turn.prompt_is_observation ? chat.observation : chat.user, turn.prompt, round, prompt);
-    if (!conversation.ends_with_user || round + 1 < count) {
-      if (gets_thought[round]) rules.tokenizer.encode(kEmptyThought, settings.enable_thinking ? answer : prompt);
-      rules.append(turn.answer_is_call ? chat.call : chat.assistant, turn.answer, round, answer);
+    for_each_frame(turn, chat,
+                   [&](const Slots& frame, std::string_view text) { rules.append(frame, text, round, prompt); });
+    if (!turn.answer.empty() && prepare_thoughts(rules, turn.answer, round + 1 == count)) {
+      rules.tokenizer.encode(kEmptyThought, settings.enable_thinking ? answer : prompt);
     }
+    append_answer(rules, turn, round, !settings.mask_history || step == 0, answer, labels);
     row.cut |= cut_to_fit(prompt, answer, room);
     room -= std::ssize(prompt) + std::ssize(answer);
 
     EncodedRow& piece = kept.emplace_back();
     add(piece, prompt, settings.train_on_prompt);
-    if (chat.efficient_eos && step > 0 && !prompt.empty()) piece.labels.front() = rules.eos_id();
-    add(piece, answer, turn.loss.value_or(!settings.mask_history || step == 0));
+    const bool follows_marked = round > 0 && turns[round - 1].is_marked();
+    if (chat.efficient_eos && step > 0 && !prompt.empty() && !follows_marked) piece.labels.front() = rules.eos_id();
+    piece.ids.insert(piece.ids.end(), answer.begin(), answer.end());
+    piece.labels.insert(piece.labels.end(), labels.begin(), labels.begin() + std::ssize(answer));
   }
   row.cut |= std::ssize(kept) < count;
   if (settings.mask_history) std::ranges::reverse(kept);
@@ -155,20 +174,28 @@ EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, i
     row.ids.insert(row.ids.end(), piece.ids.begin(), piece.ids.end());
     row.labels.insert(row.labels.end(), piece.labels.begin(), piece.labels.end());
   }
-  if (chat.efficient_eos) add(row, {rules.eos_id()}, true);
+  const ChatTurn& last = settings.mask_history || kept.empty() ? turns.back() : turns[kept.size() - 1];
+  if (chat.efficient_eos) add(row, {rules.eos_id()}, !last.is_marked());
   return row;
 }
 
 EncodedRow encode_one_prefix(const EncodingRules& rules, Conversation conversation, int64_t room) {
   const ChatTemplate& chat = rules.chat;
-  std::vector<Turn>& turns = conversation.turns;
-  prepare_answers(rules, turns);
-  const std::optional<std::string> system = system_text(conversation, chat);
+  const std::string tools = conversation.tools;
+  const ChatTurns grouped = group_turns(std::move(conversation), chat, rules.settings);
+  const std::vector<ChatTurn>& turns = grouped.turns;
+  const std::optional<std::string> system = system_text(grouped, tools, chat);
   std::string history = system ? expand(chat.system.front().text, *system) : "";
+  std::string text;  // Of the latest answer.
   for (int64_t round = 0; round < std::ssize(turns); ++round) {
-    history += turns.size() == 1 ? turns[round].prompt : expand(chat.user.front().text, turns[round].prompt, round);
-    if (round + 1 < std::ssize(turns)) history.append(turns[round].answer).append(chat.separator.front().text);
+    if (round > 0) history.append(text).append(chat.separator.front().text);
+    std::string question;
+    for (const PromptPart& part : turns[round].prompt) append_apart(question, join(part.texts, chat.between_results));
+    history += turns.size() == 1 ? question : expand(chat.user.front().text, question, round);
+    text.clear();
+    for (const AnswerPart& part : turns[round].answer) text += part.text;
   }
+  const std::vector<AnswerPart>& parts = turns.back().answer;
 
   Ids prompt;
   Ids mask;
@@ -178,15 +205,16 @@ EncodedRow encode_one_prefix(const EncodingRules& rules, Conversation conversati
   rules.tokenizer.encode(history, prompt);
   rules.append({chat.assistant.front()}, "", 0, mask);
   rules.append({chat.assistant.back()}, "", 0, start);
-  if (!conversation.ends_with_user) {
-    rules.tokenizer.encode(turns.back().answer, answer);
+  if (!parts.empty()) {
+    rules.tokenizer.encode(text, answer);
     rules.append(chat.suffix, "", 0, end);
   }
   room -= std::ssize(mask) + std::ssize(start) + std::ssize(end);
   EncodedRow row;
   row.cut = room <= 0 || cut_to_fit(prompt, answer, room);
   if (room <= 0) return row;
-  const bool learned = !conversation.ends_with_user && turns.back().loss.value_or(true);
+  const bool learned =
+      !parts.empty() && std::ranges::none_of(parts, [](const AnswerPart& part) { return part.loss == false; });
   add(row, prompt, false);
   add(row, mask, false);
   for (const Ids* ids : {&start, &answer, &end}) add(row, *ids, learned);

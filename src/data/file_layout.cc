@@ -14,6 +14,7 @@ namespace shardfit {
 namespace {
 
 constexpr std::size_t kMostTitleLines = 20;
+constexpr std::size_t kMostColumns = 1000;
 constexpr std::size_t kRecordsSampled = 50;
 constexpr std::string_view kSeparators = ",\t;|";
 
@@ -90,7 +91,7 @@ std::optional<FileLayout> find_table(const TextStream& stream, const std::vector
     for (const char separator : kSeparators) {
       const std::string_view text = head.substr(line.start);
       const std::optional<TableRecord> record = cut_record(text, stream.complete(), {separator, true});
-      if (!record || record->cells.size() > kMaxJsonKeys) continue;
+      if (!record || record->cells.size() > kMostColumns) continue;
       const bool padded = line.text.find(std::string{separator, ' '}) != std::string_view::npos;
       FileLayout table{
           .kind = FileLayout::Kind::kTable, .start = line.start + record->size, .style = {separator, padded}};
@@ -148,8 +149,13 @@ FileLayout detect_layout(const TextStream& stream, const ExpectedContent& expect
   const std::vector<Line> lines = first_lines(head);
   if (lines.empty()) return {};
   const std::string extension = lower(stream.path().extension().string());
-  const bool is_binary = head.substr(0, 4096).find('\0') != std::string_view::npos;
-  if (expected.by_position && extension == ".txt" && !is_binary) return {.kind = FileLayout::Kind::kLines};
+  if (head.substr(0, 4096).find('\0') != std::string_view::npos) {
+    throw UserError(fmt::format(
+        "{}: this has zero bytes, so it is not text, or it is UTF-16 without a byte-order mark. Save the rows as JSON "
+        "Lines or CSV, in UTF-8.",
+        name));
+  }
+  if (expected.by_position && extension == ".txt") return {.kind = FileLayout::Kind::kLines};
   const auto first = std::ranges::find_if(lines, [](const Line& line) { return !is_comment_line(line.text); });
   if (first != lines.end() && opens_json_rows(head.substr(first->start))) return {.start = first->start};
 
@@ -161,9 +167,6 @@ FileLayout detect_layout(const TextStream& stream, const ExpectedContent& expect
   if (table) {
     check_header(stream.path(), table->header, expected);
     return std::move(*table);
-  }
-  if (is_binary) {
-    throw UserError(fmt::format("{}: this is not text. Save the rows as JSON Lines or CSV, in UTF-8.", name));
   }
   if (named_json || (!expected.plain_text && !named_table)) {
     // A line with a brace is a broken row sooner than a title, and is left for the parser to explain.

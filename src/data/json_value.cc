@@ -6,6 +6,7 @@
 #include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 #include <vector>
 
 #include "base/text.h"
@@ -14,31 +15,33 @@
 namespace shardfit {
 namespace {
 
+std::string python_float(double value) {
+  const std::string digits = fmt::format("{}", value);
+  return digits.find_first_of(".e") == std::string::npos ? digits + ".0" : digits;
+}
+
 // Receives nlohmann's parsing events.
 class Builder {
  public:
-  explicit Builder(Json& root) : slot_(&root) {}
+  explicit Builder(Json& root) : root_(root) {}
 
   bool null() { return put(nullptr); }
   bool boolean(bool value) { return put(value); }
   bool number_integer(Json::number_integer_t value) { return put(value); }
   bool number_unsigned(Json::number_unsigned_t value) { return put(value); }
   bool number_float(double value, const std::string& text) {
-    if (text.find_first_of(".eE") != std::string::npos) return put(value);
+    if (text == python_float(value)) return put(value);
     return put(Json::binary(std::vector<std::uint8_t>(text.begin(), text.end())));
   }
   bool string(std::string& text) { return put(std::move(text)); }
   bool binary(Json::binary_t& /*bytes*/) { return false; }  // JSON text has none.
-  bool start_array(std::size_t /*size*/) { return open(Json::array()); }
-  bool start_object(std::size_t /*size*/) { return open(Json::object()); }
-  bool end_array() { return close(); }
-  bool end_object() { return close(); }
+  bool start_array(std::size_t /*size*/) { return open(); }
+  bool start_object(std::size_t /*size*/) { return open(); }
+  bool end_array() { return close(std::move(open_.back().items)); }
+  bool end_object() { return close(object_of(std::move(open_.back().members))); }
 
   bool key(std::string& name) {
-    if (open_.back()->size() == kMaxJsonKeys) {
-      throw JsonFault(fmt::format("an object has more than {} keys, which is the limit", kMaxJsonKeys), 0);
-    }
-    slot_ = &(*open_.back())[name];
+    open_.back().members.emplace_back(std::move(name), nullptr);
     return true;
   }
 
@@ -52,28 +55,37 @@ class Builder {
   }
 
  private:
+  struct Container {
+    Json::array_t items;
+    JsonMembers members;  // Of an object, which thus has one before its first value.
+  };
+
   bool put(Json value) {
-    if (!open_.empty() && open_.back()->is_array()) slot_ = &open_.back()->emplace_back();
-    *slot_ = std::move(value);
+    if (open_.empty()) {
+      root_ = std::move(value);
+    } else if (open_.back().members.empty()) {
+      open_.back().items.push_back(std::move(value));
+    } else {
+      open_.back().members.back().second = std::move(value);
+    }
     return true;
   }
 
-  bool open(Json container) {
+  bool open() {
     if (open_.size() == kMaxJsonDepth) {
       throw JsonFault(fmt::format("values are nested more than {} deep, which is the limit", kMaxJsonDepth), 0);
     }
-    put(std::move(container));
-    open_.push_back(slot_);
+    open_.emplace_back();
     return true;
   }
 
-  bool close() {
+  bool close(Json container) {
     open_.pop_back();
-    return true;
+    return put(std::move(container));
   }
 
-  Json* slot_;               // Where the latest value went, or after a key where the next one goes.
-  std::vector<Json*> open_;  // Outermost first. Only the last one grows, so the others do not move.
+  Json& root_;
+  std::vector<Container> open_;  // Outermost first.
 };
 
 void write_python(const Json& value, std::optional<int> indent, int depth, std::string& out) {
@@ -83,8 +95,7 @@ void write_python(const Json& value, std::optional<int> indent, int depth, std::
   if (value.is_binary()) {
     out.append(value.get_binary().begin(), value.get_binary().end());
   } else if (value.is_number_float()) {
-    const std::string digits = fmt::format("{}", value.get<double>());
-    out.append(digits).append(digits.find_first_of(".e") == std::string::npos ? ".0" : "");
+    out += python_float(value.get<double>());
   } else if (!value.is_structured() || value.empty()) {
     out += value.dump();
   } else {
@@ -181,6 +192,57 @@ std::string python_json(const Json& value, std::optional<int> indent) {
   std::string text;
   write_python(value, indent, 0, text);
   return text;
+}
+
+void forget_spellings(Json& value) {
+  if (value.is_structured()) {
+    for (Json& item : value) forget_spellings(item);
+  } else if (value.is_binary() && python_json(value).find_first_of(".eE") != std::string::npos) {
+    value = number_of(value).value_or(0);
+  }
+}
+
+std::optional<double> number_of(const Json& value) {
+  if (value.is_number()) return value.get<double>();
+  if (value.is_null() || value.is_structured()) return std::nullopt;
+  const std::string text = lower(trim(value.is_string() ? value.get<std::string>() : python_json(value)));
+  if (text == "true" || text == "false") return text == "true" ? 1 : 0;
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
+Json object_of(JsonMembers members) {
+  constexpr std::size_t kFewMembers = 16;  // For these a search is quicker than an index.
+  Json object = Json::object();
+  auto& items = object.get_ref<Json::object_t&>();
+  items.reserve(members.size());  // So that the keys stay where they are, and no value is copied.
+  std::unordered_map<std::string_view, Json*> places;
+  for (auto& [key, value] : members) {
+    if (members.size() <= kFewMembers) {
+      items[key] = std::move(value);
+    } else if (const auto place = places.find(key); place != places.end()) {
+      *place->second = std::move(value);
+    } else {
+      auto& item = items.emplace_back(std::move(key), std::move(value));
+      places.emplace(item.first, &item.second);
+    }
+  }
+  return object;
+}
+
+Json without_nulls(const Json& value) {
+  if (value.is_array()) {
+    Json items = Json::array();
+    for (const Json& item : value) items.push_back(without_nulls(item));
+    return items;
+  }
+  if (!value.is_object()) return value;
+  JsonMembers members;
+  for (const auto& [key, item] : value.get_ref<const Json::object_t&>()) {
+    if (!item.is_null()) members.emplace_back(key, without_nulls(item));
+  }
+  return object_of(std::move(members));
 }
 
 const Json& member(const Json& value, std::string_view name) {

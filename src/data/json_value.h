@@ -5,12 +5,12 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/json.h"
 
 namespace shardfit {
-
-constexpr std::size_t kMaxJsonKeys = 1000;  // In one object, which finds a key by linear search.
 
 class JsonFault : public std::runtime_error {
  public:
@@ -19,16 +19,29 @@ class JsonFault : public std::runtime_error {
   std::size_t offset;  // Of the byte at fault: the text's size if it ends too soon, 0 if a limit was passed.
 };
 
-// Strict JSON, within kMaxJsonDepth and kMaxJsonKeys. An integer beyond 64 bits keeps its digits, as a binary value.
-// Throws JsonFault.
+// Strict JSON, within kMaxJsonDepth, in linear time. A number that would not be written back as it is spelled, such as
+// 1.50 or an integer beyond 64 bits, keeps its characters, as a binary value. Throws JsonFault.
 Json parse_data_json(std::string_view text);
 
 // Also takes what Python prints and people leave behind: single quotes, tuples, True, False, None, NaN (as null) and a
 // comma before a closing bracket. Throws the JsonFault of the strict reading.
 Json parse_loose_json(std::string_view text);
 
-// Python's json.dumps(value, indent=indent, ensure_ascii=False).
+// Python's json.dumps(value, indent=indent, ensure_ascii=False), with numbers as they were spelled.
 std::string python_json(const Json& value, std::optional<int> indent = std::nullopt);
+
+// Turns each 1.50 into the 1.5 that Python would read.
+void forget_spellings(Json& value);
+
+// Of a number or a boolean, or a string that spells either.
+std::optional<double> number_of(const Json& value);
+
+// In linear time, unlike setting one key after another. A repeated key has its first place and its last value.
+using JsonMembers = std::vector<std::pair<std::string, Json>>;
+Json object_of(JsonMembers members);
+
+// Without the members that are null, at any depth.
+Json without_nulls(const Json& value);
 
 // The member of that name; null if there is none, or if `value` is no object.
 const Json& member(const Json& value, std::string_view name);

@@ -1,7 +1,6 @@
-// Lists of messages in any of the usual spellings, and how each dialect groups them into turns.
+// Lists of messages in any of the usual spellings. Each function throws BadRow.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,24 +8,15 @@
 
 namespace shardfit {
 
-// What LLaMA-Factory puts between the results of parallel calls.
-constexpr std::string_view kBetweenResults = "\n</tool_response>\n<tool_response>\n";
+// OpenAI's, Anthropic's, ShareGPT's and ms-swift's spellings, and items that are whole turns. With `tags`, only their
+// names for fields and roles. `tools` are the row's, from read_tools(). A message that is a call joins the answer
+// before it.
+std::vector<Message> read_messages(const Json& list, const Json& tools, const Tags* tags = nullptr);
 
-struct Message {
-  enum class Role { kSystem, kUser, kAssistant, kCall, kResult };
-  Role role = Role::kUser;
-  std::string text;
-  std::optional<bool> loss;
-};
+// Appends `read` to the row's system message, if there is one. A leading system message replaces that.
+void add_messages(std::vector<Message> read, std::vector<Message>& messages);
 
-// OpenAI's, ShareGPT's and ms-swift's spellings, and items that are whole turns. Each tool call becomes a message.
-// Throws BadRow.
-std::vector<Message> read_messages(const Json& list, DataRules rules);
-
-// Appends a remark for each kind of field that a message has and the rules do not read.
-void remark_on_messages(const Json& list, DataRules rules, std::vector<std::string>& remarks);
-
-// A leading system message replaces the system text that `conversation` has. Throws BadRow.
-void add_messages(std::vector<Message> messages, DataRules rules, Conversation& conversation);
+// The answer of a row that has no messages, with the row's "reasoning_content".
+Message answer_of(const Json& row, std::string text);
 
 }  // namespace shardfit

@@ -41,7 +41,8 @@ RowAudit::RowAudit(const DataSource& source) : source_(source) {
   }
   // Many Alpaca files have no "input" at all, and lose nothing by it.
   std::erase_if(watched_, [&](const Watched& item) {
-    const bool optional = source.formatting == Formatting::kOpenAi && item.column != "messages";
+    const bool is_extra = item.column == "history" || item.column == "system" || item.column == "tools";
+    const bool optional = is_extra && (source.formatting == Formatting::kOpenAi || !source.columns_named);
     return item.mapped && (optional || (item.column == "query" && item.field == "input"));
   });
 }

@@ -11,6 +11,8 @@
 #include "data/digest.h"
 #include "data/row_fields.h"
 #include "data/shuffle.h"
+#include "data/transcript.h"
+#include "data/turns.h"
 
 namespace shardfit {
 namespace {
@@ -18,11 +20,12 @@ namespace {
 constexpr std::size_t kFirstNegative = 2;
 
 bool is_empty(const Conversation& text) {
-  return std::ranges::all_of(text.turns,
-                             [](const Turn& turn) { return trim(turn.prompt).empty() && trim(turn.answer).empty(); });
+  return std::ranges::all_of(text.messages,
+                             [](const Message& message) { return message.is_system() || trim(message.text).empty(); });
 }
 
-// LLaMA-Factory pretrains on a row's first prompt.
+// Of a conversation LLaMA-Factory would take the first prompt only. Here it is all that is said, a message on each
+// line.
 std::string pretraining_text(const Json& row, const DataSource& source, ConvertedRow& result) {
   const Columns& columns = source.columns;
   if (source.formatting == Formatting::kAlpaca) {
@@ -35,10 +38,12 @@ std::string pretraining_text(const Json& row, const DataSource& source, Converte
   if (source.formatting == Formatting::kDetected && !field(row, "text").is_null()) return required_text(row, "text");
   Conversation conversation = read_conversation(row, source);
   result.remarks = std::move(conversation.remarks);
-  Turn& turn = conversation.turns.front();
-  if (turn.prompt.empty()) return std::move(turn.answer);
-  if (!turn.answer.empty()) result.remarks.push_back("only the first prompt is trained on, as LLaMA-Factory pretrains");
-  return std::move(turn.prompt);
+  std::string text;
+  for (const Message& message : conversation.messages) {
+    if (!message.calls.empty()) throw BadRow("it has a tool call, which needs a chat template");
+    append_apart(text, text_with_thought(message));
+  }
+  return text;
 }
 
 void convert_text(const Json& row, const DataSource& source, RowUse use, const RowEncoder* encoder,
@@ -53,18 +58,22 @@ void convert_text(const Json& row, const DataSource& source, RowUse use, const R
   }
 }
 
-void convert_conversation(const Json& row, const DataSource& source, Task task, const RowEncoder* encoder,
-                          ConvertedRow& result) {
+void convert_conversation(const Json& row, const DataSource& source, const DataSettings& settings,
+                          const RowEncoder* encoder, ConvertedRow& result) {
   Conversation conversation = read_conversation(row, source);
+  if (!settings.template_name.empty()) check_roles(conversation);
   result.well_formed = true;
   result.remarks = std::move(conversation.remarks);
   result.has_tools = !conversation.tools.empty();
-  if (task == Task::kChat && source.formatting == Formatting::kDetected && conversation.turns.front().prompt.empty()) {
-    result.remarks.push_back("there is no prompt before the first answer");
+  const std::vector<Message>& messages = conversation.messages;
+  const bool is_chat = settings.task == Task::kChat;
+  const Message& first = *std::ranges::find_if_not(messages, &Message::is_system);
+  if (is_chat && source.formatting == Formatting::kDetected && (first.is_answer() || first.text.empty())) {
+    result.remarks.emplace_back("there is no prompt before the first answer");
   }
   const bool may_end_with_user =
-      source.rules == DataRules::kSwift && (conversation.turns.size() > 1 || task != Task::kChat);
-  if (conversation.ends_with_user && !may_end_with_user) throw BadRow("the last message has no answer");
+      source.rules == DataRules::kSwift && (!is_chat || std::ranges::any_of(messages, &Message::is_answer));
+  if (conversation.ends_with_user() && !may_end_with_user) throw BadRow("the last message has no answer");
   if (encoder != nullptr) result.pieces = encoder->encode(std::move(conversation));
 }
 
@@ -148,7 +157,7 @@ ConvertedRow RowConverter::convert(const Json& row, const DataSource& source, co
   ConvertedRow result;
   try {
     if (use == RowUse::kConversation) {
-      convert_conversation(row, source, settings.task, encoder, result);
+      convert_conversation(row, source, settings, encoder, result);
     } else if (use == RowUse::kExample) {
       convert_example(row, embedding, settings.split_seed, encoder, result);
     } else if (use == RowUse::kLoneText) {

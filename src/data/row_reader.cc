@@ -127,18 +127,18 @@ Json RowReader::parse(const RawRow& row) const {
   if (row.record.stray_quote && separator != '\t' && separator != '\n') {
     throw BadRow("a quote inside a quoted cell is not doubled");
   }
-  Json object = Json::object();
+  JsonMembers members;
   const std::vector<std::string>& header = layout_.header;
   for (std::size_t i = 0; i < row.record.cells.size(); ++i) {
     const std::string& cell = row.record.cells[i];
     check_utf8(cell, file, row.line);
     if (i < header.size() && !header[i].empty()) {
-      object[header[i]] = cell;
+      members.emplace_back(header[i], cell);
     } else if (i + 1 >= header.size() && !trim(cell).empty()) {
       throw BadRow("there are more cells than the header names; a cell with a separator in it needs quotes");
     }
   }
-  return object;
+  return object_of(std::move(members));
 }
 
 // The window holds the start of a row, and no more than that row.

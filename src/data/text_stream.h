@@ -5,13 +5,14 @@
 #include <string_view>
 
 #include "base/files.h"
+#include "base/text_decoder.h"
 
 namespace shardfit {
 
 class TextStream {
  public:
-  // Reads the first block. Recognises UTF-16 and UTF-32; UTF-8 is passed on unchecked. Throws UserError, with a way to
-  // convert it, for a file that is known not to be text.
+  // Reads the first block. A byte-order mark declares UTF-16 or UTF-32; UTF-8 is passed on unchecked. Throws
+  // UserError, with a way to convert it, for a file that is known not to be text.
   explicit TextStream(const Path& path);
 
   // What has been read and not yet consumed. Valid until extend().
@@ -27,15 +28,12 @@ class TextStream {
   int64_t column() const { return column_; }
 
  private:
-  std::string widen(std::string_view bytes);
   void append_with_plain_line_ends(std::string_view text);
 
   File file_;
   Bytes size_;
   Bytes loaded_;
-  int unit_ = 1;  // Bytes in a code unit.
-  bool big_endian_ = false;
-  char32_t high_surrogate_ = 0;
+  TextDecoder decoder_;
   bool after_return_ = false;
   std::string text_;
   std::size_t at_ = 0;

@@ -6,6 +6,7 @@
 #include <array>
 #include <ctime>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <vector>
 
 #include "base/text.h"
@@ -133,14 +134,6 @@ Calling calling_of(ToolStyle style) {
   }
 }
 
-Json parse_embedded(std::string_view text, const char* cause) {
-  try {
-    return parse_data_json(text);
-  } catch (const JsonFault&) {
-    throw BadRow(cause);
-  }
-}
-
 // Python's repr(), except that no character beyond ASCII is escaped.
 std::string python_repr(const Json& value) {
   if (value.is_null()) return "None";
@@ -180,7 +173,7 @@ std::string text_or_nothing(const Json& object, const char* key) {
 bool is_wrapped(const Json& tool) { return member(tool, "type") == "function"; }
 
 const Json& unwrapped(const Json& tool) {
-  const Json& function = is_wrapped(tool) ? member(tool, "function") : tool;
+  const Json& function = member(tool, "function").is_object() ? member(tool, "function") : tool;
   if (!member(function, "name").is_string()) throw BadRow("a tool has no \"name\"");
   return function;
 }
@@ -190,18 +183,18 @@ std::string describe_tool(const Json& tool, const Listing& listing) {
     const Json& function = unwrapped(tool);
     return fmt::format("## {}\n\n{}", text_or_nothing(function, "name"), python_json(function, listing.indent));
   }
-  if (listing.shape == Listing::Shape::kAsGiven || is_wrapped(tool)) return python_json(tool, listing.indent);
-  return python_json(Json::object({{"type", "function"}, {"function", tool}}), listing.indent);
+  return python_json(listing.shape == Listing::Shape::kAsGiven ? tool : wrapped_tool(tool), listing.indent);
 }
 
 std::string describe_parameters(const Json& parameters) {
   const Json& properties = member(parameters, "properties");
   if (is_blank(properties)) return "";
   if (!properties.is_object()) throw BadRow("a tool's \"properties\" is not an object");
-  const Json& required = member(parameters, "required");
+  std::set<std::string> required;
+  for (const Json& name : member(parameters, "required")) required.insert(python_text(name));
   std::string text;
   for (auto parameter = properties.begin(); parameter != properties.end(); ++parameter) {
-    const bool is_required = std::find(required.begin(), required.end(), Json(parameter.key())) != required.end();
+    const bool is_required = required.contains(parameter.key());
     text += fmt::format("  - {} ({}{}): {}", parameter.key(), text_or_nothing(*parameter, "type"),
                         is_required ? ", required" : "", text_or_nothing(*parameter, "description"));
     if (const Json& choices = member(*parameter, "enum"); !is_blank(choices)) {
@@ -229,46 +222,6 @@ std::string describe_actions(const Json& tools) {
   return text + kActionBeforeNames + join(names) + kActionClosing;
 }
 
-// The first stretch from `open` to `close`, both included; empty if there is none.
-std::string_view enclosed(std::string_view text, std::string_view open, std::string_view close) {
-  const std::size_t begin = text.find(open);
-  const std::size_t end = begin == std::string_view::npos ? begin : text.find(close, begin + open.size());
-  return end == std::string_view::npos ? std::string_view() : text.substr(begin, end + close.size() - begin);
-}
-
-std::string without(std::string_view text, std::string_view part) {
-  std::string rest;
-  for (std::size_t at = 0; !part.empty() && (at = text.find(part)) != std::string_view::npos;) {
-    rest += text.substr(0, at);
-    text.remove_prefix(at + part.size());
-  }
-  return rest.append(text);
-}
-
-Json parse_calls(std::string_view json) {
-  Json calls = parse_embedded(json, "a function call is not valid JSON");
-  return calls.is_array() ? std::move(calls) : Json::array({std::move(calls)});
-}
-
-std::string spell_parsed_calls(ToolStyle style, const Json& calls) {
-  if (style == ToolStyle::kNone) throw BadRow(kNoToolFormat);
-  const Calling calling = calling_of(style);
-  if (calling.one_only && calls.size() > 1) throw BadRow("the template allows one function call in a message");
-  std::vector<std::string> texts;
-  for (const Json& call : calls) {
-    const Json& name = member(call, "name");
-    if (!name.is_string() || !call.contains("arguments")) {
-      throw BadRow(R"(a function call lacks "name" or "arguments")");
-    }
-    const Json& arguments = call["arguments"];
-    texts.push_back(calling.before_name + (calling.quotes_name ? python_json(name) : python_text(name)) +
-                    calling.before_arguments +
-                    (calling.python_arguments ? python_text(arguments) : python_json(arguments)) + calling.after);
-  }
-  if (texts.size() == 1 && !calling.encloses_one) return texts.front();
-  return calling.opening + join(texts, calling.between) + calling.closing;
-}
-
 std::string describe_actions_jinja(const std::string& each_bare) {
   return jinja_print(kActionOpening) + each_bare +
          R"({{ '> Tool Name: ' ~ function.name ~ '\nTool Description: ' ~ function.get('description', '') }})"
@@ -291,16 +244,13 @@ ToolPlace tool_place(ToolStyle style) {
   return style == ToolStyle::kSwiftLlama3 ? ToolPlace::kBeforeFirstPrompt : ToolPlace::kAfterSystem;
 }
 
+Json wrapped_tool(const Json& tool) {
+  return is_wrapped(tool) ? tool : Json::object({{"type", "function"}, {"function", tool}});
+}
+
 std::string describe_tools(ToolStyle style, std::string_view tools) {
-  constexpr const char* kNotJson = "the tools are not valid JSON";
-  Json list = parse_embedded(tools, kNotJson);
-  if (is_blank(list)) return "";
   if (style == ToolStyle::kNone) throw BadRow(kNoToolFormat);
-  if (list.is_object()) list = Json::array({std::move(list)});
-  for (Json& tool : list) {  // Something that is no container yields itself.
-    if (list.is_array() && tool.is_string()) tool = parse_embedded(tool.get<std::string>(), kNotJson);
-    if (!tool.is_object()) throw BadRow("the tools are not a list of objects");
-  }
+  const Json list = parse_data_json(tools);
   if (style == ToolStyle::kAction) return describe_actions(list);
   const Listing listing = listing_of(style);
   std::vector<std::string> texts;
@@ -308,31 +258,19 @@ std::string describe_tools(ToolStyle style, std::string_view tools) {
   return expand(listing.opening, "") + join(texts, listing.between) + listing.closing;
 }
 
-std::string spell_calls(ToolStyle style, std::string_view message) {
-  constexpr std::string_view kOpen = "<tool_call>";
-  constexpr std::string_view kClose = "</tool_call>";
-  if (const std::string_view tagged = enclosed(message, kOpen, kClose); !tagged.empty()) {
-    const std::string_view json = tagged.substr(kOpen.size(), tagged.size() - kOpen.size() - kClose.size());
-    return without(message, tagged) + spell_parsed_calls(style, parse_calls(json));
+std::string spell_calls(ToolStyle style, const std::vector<ToolCall>& calls) {
+  if (style == ToolStyle::kNone) throw BadRow(kNoToolFormat);
+  const Calling calling = calling_of(style);
+  if (calling.one_only && calls.size() > 1) throw BadRow("the template allows one function call in a message");
+  std::vector<std::string> texts;
+  texts.reserve(calls.size());
+  for (const ToolCall& call : calls) {
+    texts.push_back(
+        calling.before_name + (calling.quotes_name ? python_json(call.name) : call.name) + calling.before_arguments +
+        (calling.python_arguments ? python_text(parse_data_json(call.arguments)) : call.arguments) + calling.after);
   }
-  const std::string_view thought = enclosed(message, kThoughtOpen, kThoughtClose);
-  return std::string(thought) + spell_parsed_calls(style, parse_calls(without(message, thought)));
-}
-
-std::string spell_call_messages(ToolStyle style, const std::vector<std::string_view>& messages) {
-  Json calls = Json::array();
-  for (const std::string_view message : messages) {
-    for (const Json& given : parse_calls(message)) {
-      Json arguments = member(given, member(given, "arguments").is_null() ? "parameters" : "arguments");
-      if (arguments.is_string()) {
-        arguments = parse_embedded(arguments.get<std::string>(), "a function call's arguments are not valid JSON");
-      }
-      Json call = Json::object({{"name", member(given, "name")}});
-      if (!arguments.is_null()) call["arguments"] = std::move(arguments);
-      calls.push_back(std::move(call));
-    }
-  }
-  return spell_parsed_calls(style, calls);
+  if (texts.size() == 1 && !calling.encloses_one) return texts.front();
+  return calling.opening + join(texts, calling.between) + calling.closing;
 }
 
 std::string describe_tools_jinja(ToolStyle style) {

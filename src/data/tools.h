@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "data/conversation.h"
+
 namespace shardfit {
 
 enum class ToolStyle {
@@ -28,16 +30,12 @@ enum class ToolStyle {
 enum class ToolPlace { kAfterSystem, kInsteadOfSystem, kBeforeFirstPrompt };
 ToolPlace tool_place(ToolStyle style);
 
-// `tools` is a JSON list of function descriptions. Empty for an empty list. Throws BadRow.
+// Within {"type": "function", "function": ...}, if it is not yet.
+Json wrapped_tool(const Json& tool);
+
+// `tools` are those of a conversation. These two throw BadRow.
 std::string describe_tools(ToolStyle style, std::string_view tools);
-
-// LLaMA-Factory's message: {"name", "arguments"} or a list of them, perhaps after a thought or in <tool_call> tags.
-// Throws BadRow.
-std::string spell_calls(ToolStyle style, std::string_view message);
-
-// ms-swift's consecutive messages: JSON only, where "arguments" may be "parameters", and may be JSON inside a string.
-// Throws BadRow.
-std::string spell_call_messages(ToolStyle style, const std::vector<std::string_view>& messages);
+std::string spell_calls(ToolStyle style, const std::vector<ToolCall>& calls);
 
 // Prints the same from the variable `tools`, which is not empty.
 std::string describe_tools_jinja(ToolStyle style);

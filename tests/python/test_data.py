@@ -36,7 +36,7 @@ SAVED = {
     "byte-order-mark": ARRAY.encode("utf-8-sig"),
     "crlf-and-blank-lines": LINES.replace("\n", "\r\n \r\n").encode(),
     "utf-16": LINES.encode("utf-16"),
-    "utf-16-without-a-mark": ARRAY.encode("utf-16-be"),
+    "utf-16-big-endian": ("\ufeff" + ARRAY).encode("utf-16-be"),
     "utf-32": LINES.encode("utf-32"),
     "comment-fence-and-last-comma": f"```json\n// Rows\n{ARRAY[:-1]},]\n```\n".encode(),
     "json-with-a-title": f"My rows\n\n{LINES}".encode(),
@@ -81,6 +81,7 @@ def test_rows_that_straddle_blocks_of_a_utf_16_table_stay_whole(assets, make_job
     ("content", "cause"),
     [
         ("instruction,output\n中文,答案\n".encode("gbk"), "rows:2: the byte 0xD6 is not UTF-8"),
+        (LINES.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         (b"PAR1\x15\x04\x15", "Dataset.from_parquet"),
         (b"ARROW1\0\0", "Dataset.from_file"),
         (b"\x1f\x8b\x08", "compressed"),

@@ -37,11 +37,9 @@ TEST_F(Data, FunctionCallsAreSpelledAsTheTemplateAsks) {
                     EndsWith("«<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": 1}}\n</tool_call><|im_end|>\n»"
                              "<|im_start|>user\n<tool_response>\n7\n</tool_response><|im_end|>\n"
                              "<|im_start|>assistant\n«Done<|im_end|>\n»")));
-  const std::string two =
-      "<think>\nHm\n</think>\n\n"
-      R"([{"name":"f","arguments":{}},{"name":"g","arguments":[1]}])";
+  const std::vector<ToolCall> two = {{"f"}, {"g", "[1]"}};
   EXPECT_THAT(spell_calls(ToolStyle::kAction, two),
-              EndsWith(">\n\nAction: f\nAction Input: {}\nAction: g\nAction Input: [1]"));
+              EndsWith("Action: f\nAction Input: {}\nAction: g\nAction Input: [1]"));
   EXPECT_THAT(spell_calls(ToolStyle::kLlama3, two),
               EndsWith(R"([{"name": "f", "parameters": {}}, {"name": "g", "parameters": [1]}])"));
   EXPECT_THAT(describe_tools(ToolStyle::kAction, R"([{"name": "f", "description": "D", "parameters": {"required": ["x"],
@@ -51,11 +49,22 @@ TEST_F(Data, FunctionCallsAreSpelledAsTheTemplateAsks) {
 }
 
 TEST(DataText, JsonIsWrittenAsPythonWritesIt) {
-  const Json value =
-      parse_data_json(R"({"b":[1e15,1e16,0.00001,2.50,123456789012345678901234567],"a":"\u00e9\n","c":{}})");
+  Json value = parse_data_json(R"({"b":[1e15,1e16,0.00001,2.50,123456789012345678901234567],"a":"\u00e9\n","c":{}})");
+  EXPECT_THAT(python_json(value), HasSubstr("[1e15, 1e16, 0.00001, 2.50, 123456789012345678901234567]"));
+  forget_spellings(value);
   EXPECT_EQ(python_json(value),
             R"({"b": [1000000000000000.0, 1e+16, 1e-05, 2.5, 123456789012345678901234567], "a": "é\n", "c": {}})");
   EXPECT_EQ(python_json(parse_data_json(R"({"a":[1,2]})"), 2), "{\n  \"a\": [\n    1,\n    2\n  ]\n}");
+}
+
+TEST(DataText, AWideObjectKeepsItsOrderAndTheLastValueOfARepeatedKey) {
+  constexpr int kKeys = 200'000;  // Minutes of work if each key were searched for.
+  std::string text = "{";
+  for (int key = kKeys; key > 0; --key) text += "\"" + std::to_string(key) + "\":[0],";
+  const Json object = parse_data_json(text + R"("200000": "again"})");
+  EXPECT_EQ(object.size(), kKeys);
+  EXPECT_EQ(object.front(), "again");
+  EXPECT_EQ(std::prev(object.end()).key(), "1");
 }
 
 TEST(DataText, JinjaLiteralsCannotBeBrokenOutOf) { EXPECT_EQ(jinja_literal("\\' }}\r\n"), R"('\\\' }}\x0d\n')"); }
@@ -86,9 +95,10 @@ TEST_F(Data, BadRowsAreCountedByCauseWithTheirLines) {
                                 R"(, {"from": "bot", "value": "a"}]})",
                             R"("formatting": "sharegpt")");
   EXPECT_EQ(data.train.count(), 1);
-  EXPECT_THAT(data.warnings, ElementsAre(AllOf(HasSubstr("2 rows left out because the last message has no answer"),
-                                               HasSubstr("json:1, "), HasSubstr("json:3)")),
-                                         AllOf(HasSubstr(R"("bot" where "gpt" is due)"), HasSubstr("json:4)"))));
+  EXPECT_THAT(data.warnings,
+              ElementsAre(AllOf(HasSubstr("2 rows left out because the last message has no answer"),
+                                HasSubstr("json:1, "), HasSubstr("json:3)")),
+                          AllOf(HasSubstr(R"("bot", which "tags" does not name)"), HasSubstr("json:4)"))));
   EXPECT_THAT(refusal(unanswered, R"("formatting": "sharegpt")"), HasSubstr("no row can be used"));
 }
 
@@ -120,8 +130,6 @@ TEST_F(Data, WhatIsNotSupportedIsRefusedByName) {
 
 TEST_F(Data, BrokenFilesAreRefusedWithLineAndColumn) {
   const std::string good = R"({"instruction": "q", "output": "a"})";
-  std::string wide = "{";
-  for (int key = 0; key < 2000; ++key) wide += "\"" + std::to_string(key) + "\":0,";
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"[" + good + ",\n  {\"a\": 1,\n   \"b\" 2}]", "rows.json:3:8:"},
       {"[" + good + "\n " + good + "]", "rows.json:2:2: expected a comma"},
@@ -133,7 +141,7 @@ TEST_F(Data, BrokenFilesAreRefusedWithLineAndColumn) {
       {"[" + good + ", {\"a\": \"\xE9 \"}]", "Save the file as UTF-8"},
       {"\xFF\xFE{", "UTF-16"},
       {"{\"a\":" + std::string(100000, '['), "nested more than"},
-      {wide, "more than 1000 keys"},
+      {std::string("{\0}\0", 4), "UTF-16 without a byte-order mark"},
       {"{\"a\": \"" + std::string(kMaxRowSize.count, 'x') + "\"}", "larger than 16"},
       {"instruction,output\nq,a\nq,\"open\n", "rows.json:3: a quote in this row is never closed"},
       {"instruction,output\nq,caf\xE9\n", "rows.json:2: the byte 0xE9 is not UTF-8"},

@@ -38,6 +38,16 @@ Tokenizer make_tokenizer(const test::TempDir& dir, const Json& settings) {
   return Tokenizer(dir.path());
 }
 
+// The user and the assistant in turn.
+Conversation chat_of(const std::vector<std::string>& texts, const char* system = nullptr) {
+  Conversation conversation;
+  if (system != nullptr) conversation.messages.push_back(system_message(system));
+  for (std::size_t at = 0; at < texts.size(); ++at) {
+    conversation.messages.push_back(at % 2 == 0 ? user_message(texts[at]) : assistant_message(texts[at]));
+  }
+  return conversation;
+}
+
 class Encoding : public testing::Test {
  protected:
   RowEncoder encoder() const { return {settings, tokenizer, model, cutoff}; }
@@ -72,7 +82,7 @@ class Encoding : public testing::Test {
   ModelFacts model{.vocabulary = 300, .model_type = "llama"};
   DataSettings settings;
   int64_t cutoff = 1000;
-  Conversation two_turns{.turns = {{"q", "a"}, {"r", "b"}}};
+  Conversation two_turns = chat_of({"q", "a", "r", "b"});
 };
 
 TEST_F(Encoding, AnEfficientEosIsTheLabelOfTheNextPrompt) {
@@ -84,7 +94,7 @@ TEST_F(Encoding, AnEfficientEosIsTheLabelOfTheNextPrompt) {
 
 TEST_F(Encoding, ThoughtsFollowTheJobsSwitches) {
   settings.template_name = "deepseekr1";
-  const Conversation thinking{.turns = {{"q", "<think>\nHm\n</think>\n\na"}, {"r", "b"}}};
+  const Conversation thinking = chat_of({"q", "<think>\nHm\n</think>\n\na", "r", "b"});
   EXPECT_THAT(marked(thinking), AllOf(HasSubstr("«<think>\nHm\n"), EndsWith("«<think>\n\n</think>\n\nb</s>»")));
   settings.mask_history = true;
   EXPECT_EQ(marked(thinking),
@@ -96,7 +106,7 @@ TEST_F(Encoding, ThoughtsFollowTheJobsSwitches) {
 TEST_F(Encoding, MaskedHistoryIsCutFromTheFront) {
   settings = {.template_name = "empty", .mask_history = true};
   cutoff = 4;
-  EXPECT_EQ(marked({.system = "S", .turns = {{"q", "a"}, {"rr", "bb"}}}), "rr«bb»");
+  EXPECT_EQ(marked(chat_of({"q", "a", "rr", "bb"}, "S")), "rr«bb»");
 }
 
 TEST_F(Encoding, SwiftLearnsASeparatorOnlyIfItBeginsWithTheSuffix) {
@@ -105,18 +115,18 @@ TEST_F(Encoding, SwiftLearnsASeparatorOnlyIfItBeginsWithTheSuffix) {
   EXPECT_EQ(marked(two_turns), "### Human:\nq\n\n### Assistant:\n«a»\n\n### Human:\nr\n\n### Assistant:\n«b</s>»");
   use_swift("qwen3");
   EXPECT_THAT(marked(two_turns), HasSubstr("assistant\n<think>\n\n</think>\n\n«a<|im_end|>\n»<|im_start|>user"));
-  two_turns.turns[0].loss = false;
+  two_turns.messages[1].loss = false;
   EXPECT_THAT(marked(two_turns), HasSubstr("</think>\n\na<|im_end|>\n<|im_start|>user"));
 }
 
 TEST_F(Encoding, LongRowsFollowTheJobsRule) {
   use_swift("dummy");
   cutoff = 4;
-  const Conversation text{.turns = {{"", "abcdef"}}};
+  const Conversation text = chat_of({"", "abcdef"});
   EXPECT_EQ(fault(text), "it is longer than `max_length` 4");
   settings.overlong = Overlong::kKeepStart;
   EXPECT_EQ(marked(text), "a«bcd»");
-  EXPECT_THAT(fault({.turns = {{"qqqq", "a"}}}), HasSubstr("leaves no token of an answer"));
+  EXPECT_THAT(fault(chat_of({"qqqq", "a"})), HasSubstr("leaves no token of an answer"));
   settings.overlong = Overlong::kKeepEnd;
   EXPECT_EQ(marked(text), "d«ef</s>»");
   settings.overlong = Overlong::kSplit;
@@ -141,18 +151,18 @@ TEST_F(Encoding, PretrainingNeverLearnsThePadding) {
 TEST_F(Encoding, AnEmbeddingTextEndsWhereItsTemplateSays) {
   const auto text = [&](const char* name) {
     use_swift(name);
-    const Conversation one{.system = "S", .turns = {{"t"}}, .ends_with_user = true};
+    const Conversation one = chat_of({"t"}, "S");
     return tokenizer.decode(encoder().encode_for_embedding(one).ids);
   };
   EXPECT_EQ(text("qwen3_emb"), "S t<|endoftext|>");
   EXPECT_THAT(text("qwen"), EndsWith("user\nt<|im_end|>\n<|im_start|>assistant\n"));
   settings.use_chat_template = false;
-  EXPECT_THAT(encoder().encode_for_embedding({.turns = {{"t"}}, .ends_with_user = true}).ids, ElementsAre('t'));
+  EXPECT_THAT(encoder().encode_for_embedding(chat_of({"t"})).ids, ElementsAre('t'));
 }
 
 TEST_F(Encoding, ADescribedTemplateAlwaysEndsItsAnswers) {
   settings.custom_template = {.system = "({x})", .user = "Q{round1} {x} A", .assistant = "{x}.", .prefix = "<s>"};
-  EXPECT_EQ(marked({.system = "{x}", .turns = {{"q", "a"}}}), "<s>({x})Q1 q A«a.</s>»");
+  EXPECT_EQ(marked(chat_of({"q", "a"}, "{x}")), "<s>({x})Q1 q A«a.</s>»");
   settings.custom_template->assistant = "{x}<|im_end|>\n";
   EXPECT_THAT(marked(two_turns), EndsWith("Q2 r A«b<|im_end|>\n»"));
   EXPECT_EQ(encoder().format().stop_ids.back(), tokenizer.id_of("<|im_end|>"));
@@ -204,8 +214,15 @@ TEST_F(Encoding, EveryRowFitsAndHasATarget) {
     settings.overlong = *rc::gen::element(Overlong::kCutEachTurn, Overlong::kKeepEnd, Overlong::kSplit);
     cutoff = *rc::gen::inRange(1, 200);
     const auto text = rc::gen::element<std::string>("", "\n", "a b", "<think>\n", "</think>", "{x}", "</s>");
-    Conversation conversation{.system = *text};
-    for (int turns = *rc::gen::inRange(1, 4); turns > 0; --turns) conversation.turns.push_back({*text, *text + *text});
+    const auto role = rc::gen::element<std::string>(kSystemRole, kUserRole, kAssistantRole, kAssistantRole, kToolRole);
+    Conversation conversation;
+    for (int left = *rc::gen::inRange(1, 8); left > 0; --left) {
+      Message& message = conversation.messages.emplace_back(Message{.role = *role, .text = *text + *text});
+      if (!message.is_answer()) continue;
+      message.reasoning = *text;
+      message.calls.resize(*rc::gen::element(0, 0, 1, 2), {.name = "f"});
+      message.loss = *rc::gen::element<std::optional<bool>>(std::nullopt, std::nullopt, false, true);
+    }
     if (!fault(conversation).empty()) return;
     for (const EncodedRow& row : encoder().encode(conversation)) {
       RC_ASSERT(std::ssize(row.ids) <= cutoff);
@@ -227,7 +244,7 @@ TEST_F(Encoding, ChatGlm6BLearnsOnlyTheLastAnswerAndKeepsItsMarkersWhenCut) {
   SKIP_WITHOUT_SHARED();
   tokenizer = Tokenizer(test::shared_dir() / "corpus/tokenizers/chatglm-6b");
   model = {.vocabulary = 130528, .model_type = "chatglm"};
-  const EncodedRow row = encoder().encode({.turns = {{"你好", "你好"}}}).at(0);
+  const EncodedRow row = encoder().encode(chat_of({"你好", "你好"})).at(0);
   EXPECT_THAT(row.ids, ElementsAre(5, 74874, 130001, 130004, 5, 74874, 130005));
   EXPECT_THAT(row.labels, ElementsAre(kNoLabel, kNoLabel, kNoLabel, 130004, 5, 74874, 130005));
 
@@ -239,7 +256,7 @@ TEST_F(Encoding, ChatGlm6BLearnsOnlyTheLastAnswerAndKeepsItsMarkersWhenCut) {
   EXPECT_EQ(std::ranges::count(longer.labels, kNoLabel), std::ssize(history));
 
   cutoff = 5;
-  EXPECT_THAT(encoder().encode({.turns = {{"你好", "你好"}}}).at(0).ids, ElementsAre(5, 130001, 130004, 5, 130005));
+  EXPECT_THAT(encoder().encode(chat_of({"你好", "你好"})).at(0).ids, ElementsAre(5, 130001, 130004, 5, 130005));
   settings.train_on_prompt = true;
   EXPECT_THAT(test::refusal([&] { encoder(); }), HasSubstr("cannot be trained on its prompts"));
 }
@@ -249,7 +266,7 @@ TEST_F(Encoding, PhisEndTokenKeepsItsNewlineOnlyIfTheTemplateIsNamed) {
   SKIP_WITHOUT_SHARED();
   tokenizer = Tokenizer(test::shared_dir() / "corpus/tokenizers/phi-3-mini");
   model = {.vocabulary = 32064, .model_type = "phi3"};
-  const Conversation hello{.turns = {{"Hello", "Hi"}}};
+  const Conversation hello = chat_of({"Hello", "Hi"});
   EXPECT_THAT(encoder().encode(hello).at(0).ids, ElementsAre(32010, 15043, 32007, 32001, 6324, 32007));
   settings.template_name = "phi";
   EXPECT_THAT(encoder().encode(hello).at(0).ids,

@@ -55,7 +55,7 @@ TEST_F(Data, FieldsThatAreUnknownOrAmbiguousAreNamedAndCanBeRenamed) {
   EXPECT_THAT(test::refusal([&] { load_path(row + "\n{}"); }), AllOf(HasSubstr("jsonl:2"), HasSubstr("`strict`")));
 }
 
-TEST_F(Data, AFieldWhoseTextIsLostIsNamed) {
+TEST_F(Data, TheTextThatAQueryIsAboutIsReadOrNamed) {
   const std::string dolly = R"({"instruction": "q", "context": "The document", "response": "a"})";
   EXPECT_THAT(load(dolly, R"("columns": {"prompt": "instruction", "response": "response"})").warnings,
               ElementsAre(HasSubstr(R"("query": "context")")));
@@ -64,32 +64,13 @@ TEST_F(Data, AFieldWhoseTextIsLostIsNamed) {
       IsEmpty());
   const Dataset data = load_path(dolly + R"(
       {"query": "Summarise", "input": "The document", "response": "ok"}
+      {"question": "Is 15 odd?", "input": "5", "context": ["One", "Two"], "answer": "a"}
       {"query": "q", "input": "", "context": " ", "response": "a"}
-      {"prompt": "q", "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]})");
-  EXPECT_EQ(data.train.count(), 4);
-  EXPECT_THAT(data.warnings, ElementsAre(AllOf(HasSubstr(R"(1 row "context" is not read)"), HasSubstr("jsonl:1)")),
-                                         AllOf(HasSubstr(R"(1 row "input" is not read)"), HasSubstr("jsonl:2)"))));
-}
-
-TEST_F(Data, AnAnswerOfWeightZeroIsNotLearnedOrIsReported) {
-  const std::string row =
-      R"({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "bad", "weight": 0},
-      {"from": "human", "value": "b"}, {"from": "gpt", "value": "good", "weight": 1, "reasoning_content": "Hm"}]})";
-  const auto reasoning = HasSubstr(R"("reasoning_content" is not read)");
-  const Dataset by_name = load(row, R"("formatting": "sharegpt")");
-  for (const Dataset& data : {by_name, load_path(row)}) {
-    EXPECT_THAT(marked(data.train), HasSubstr("«bad"));
-    EXPECT_THAT(data.warnings, ElementsAre(HasSubstr(R"(its "weight" is 0)"), reasoning));
-  }
-  use_swift();
-  const Dataset data = load_path(row);
-  EXPECT_THAT(marked(data.train), AllOf(HasSubstr("assistant\nbad<|im_end|>"), HasSubstr("«good")));
-  EXPECT_THAT(data.warnings, ElementsAre(reasoning));
-  EXPECT_THAT(
-      load_path(
-          R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0.5}]})")
-          .warnings,
-      ElementsAre(HasSubstr("not the number 0 or 1")));
+      {"context": "Lost", "prompt": "q", "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]})");
+  EXPECT_THAT(texts(data.train),
+              ElementsAre(HasSubstr("user\nq\nThe document<"), HasSubstr("user\nSummarise\nThe document<"),
+                          HasSubstr("user\nIs 15 odd?\n5\nOne\nTwo<"), HasSubstr("user\nq<"), HasSubstr("user\nq<")));
+  EXPECT_THAT(data.warnings, ElementsAre(AllOf(HasSubstr(R"(1 row "context" is not read)"), HasSubstr("jsonl:5)"))));
 }
 
 TEST_F(Data, AQuoteThatJoinsRowsIsReported) {
