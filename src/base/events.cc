@@ -8,6 +8,7 @@
 #include <csignal>
 #include <string>
 
+#include "base/redaction.h"
 #include "base/text.h"
 
 namespace shardfit {
@@ -23,7 +24,9 @@ int listener() {
 bool publish_event(EventKind kind, std::string_view text) {
   if (listener() < 0) return false;
   constexpr std::array kNames = {"error\n", "warning\n", "text\n", "output_dir\n", "log\n"};
-  const std::string packet = kNames.at(static_cast<std::size_t>(kind)) + std::string(text);
+  const bool is_message = kind == EventKind::kError || kind == EventKind::kWarning;
+  const std::string packet =
+      kNames.at(static_cast<std::size_t>(kind)) + (is_message ? redacted(text) : std::string(text));
   while (send(listener(), packet.data(), packet.size(), MSG_NOSIGNAL) < 0) {
     if (errno != EINTR) return false;
   }

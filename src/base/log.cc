@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/events.h"
+#include "base/redaction.h"
 #include "base/text.h"
 
 namespace shardfit {
@@ -28,7 +29,7 @@ void log_labelled(std::string_view label, int color, std::string_view message) {
 bool stderr_is_terminal() { return isatty(STDERR_FILENO) == 1 && environment("TERM") != "dumb"; }
 
 void log_line(std::string_view message) {
-  emit(fmt::format("{}{}\n", stderr_is_terminal() ? kClearLine : "", message));
+  emit(fmt::format("{}{}\n", stderr_is_terminal() ? kClearLine : "", redacted(message)));
 }
 void log_note(std::string_view message) { log_labelled("note", 36, message); }
 
@@ -44,13 +45,14 @@ void log_error(std::string_view message) {
 
 void show_status(std::string_view line) {
   if (!stderr_is_terminal()) return;
+  const std::string text = redacted(line);
   winsize window{};
   const int width = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
   std::size_t end = 0;
-  for (int column = 0; end < line.size(); ++end) {
-    if ((line[end] & 0xC0) != 0x80 && ++column >= width) break;
+  for (int column = 0; end < text.size(); ++end) {
+    if ((text[end] & 0xC0) != 0x80 && ++column >= width) break;
   }
-  emit(fmt::format("{}{}", kClearLine, line.substr(0, end)));
+  emit(fmt::format("{}{}", kClearLine, text.substr(0, end)));
 }
 
 }  // namespace shardfit

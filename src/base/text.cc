@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "base/redaction.h"
+
 namespace shardfit {
 namespace {
 
@@ -97,6 +99,10 @@ std::string did_you_mean(std::string_view word, const std::vector<std::string>& 
 }
 
 std::string in_quotes(std::string_view text, std::size_t limit) {
+  // First, because a token that is cut would not be recognised.
+  constexpr std::size_t kLongestToken = 4096;
+  const std::string safe = redacted(text.substr(0, std::min(limit, text.size()) + kLongestToken));
+  text = safe;
   std::size_t end = std::min(limit, text.size());
   while (end > 0 && end < text.size() && (text[end] & 0xC0) == 0x80) --end;  // Not inside a UTF-8 sequence.
   std::string result = "\"";

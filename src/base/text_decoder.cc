@@ -9,7 +9,6 @@
 #include <cstdint>
 
 #include "base/error.h"
-#include "base/files.h"
 
 namespace shardfit {
 namespace {
@@ -60,6 +59,21 @@ bool TextDecoder::append(std::string_view block, bool is_last, std::string& text
   text.resize(text.size() - room);
   pending_.erase(0, pending_.size() - unread);
   return converted || waits_for_more;
+}
+
+std::string read_decoded(const Path& path, Bytes limit) {
+  TextDecoder decoder;
+  std::string text;
+  if (!decoder.append(read_file(path, limit), /*is_last=*/true, text)) {
+    throw UserError(fmt::format("{}:{}: this file starts as {}, but is broken here. Save it again, as UTF-8.",
+                                path.string(), std::ranges::count(text, '\n') + 1, decoder.encoding()));
+  }
+  if (text.find('\0') != std::string::npos) {
+    throw UserError(fmt::format(
+        "{}: this is not a text file, or it is UTF-16 without a byte-order mark. Check the path, or save it as UTF-8.",
+        path.string()));
+  }
+  return text;
 }
 
 }  // namespace shardfit

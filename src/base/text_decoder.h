@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/files.h"
+
 namespace shardfit {
 
 // Takes one file, whole or in consecutive blocks. A file without a mark is UTF-8, which is passed on unchecked.
@@ -25,5 +27,8 @@ class TextDecoder {
   std::unique_ptr<void, Close> converter_;  // iconv's. Null for UTF-8.
   std::string pending_;                     // The start of a character that a block cut.
 };
+
+// The whole file, decoded. Throws UserError, also if it is broken, is not text or is larger than `limit`.
+std::string read_decoded(const Path& path, Bytes limit);
 
 }  // namespace shardfit
