@@ -1,5 +1,6 @@
 #include "config/borrowed_keys.h"
 
+#include "config/hub_access.h"
 #include "config/trainer.h"
 
 namespace shardfit::config {
@@ -17,18 +18,19 @@ Section borrowed(std::string_view title, Dialect dialect, std::string_view names
 void accept_training_keys(KeyTable& table, std::string_view honoured) {
   for (const Dialect dialect : {Dialect::kLlamaFactory, Dialect::kSwift}) {
     for (const auto& [name, key] : keys_of(dialect).by_name) {
-      const bool is_flag = key.type == Type::kFlag || key.type == Type::kFlagOrWord;
       const Role role = is_one_of(name, honoured) ? Role::kHonoured : Role::kNoEffect;
-      table.by_name.emplace(name,
-                            Key{.name = name, .type = is_flag ? Type::kFlagOrWord : Type::kAnything, .role = role});
+      table.by_name.emplace(
+          name, Key{.name = name, .type = key.may_stand_alone() ? Type::kFlagOrWord : Type::kAnything, .role = role});
     }
   }
 }
 
 ModelSettings read_model(const Settings& settings) {
-  return {.name_or_path = settings.input_path("model_name_or_path").string(),
-          .revision = settings.text("model_revision"),
-          .cache_dir = settings.path("cache_dir")};
+  ModelSettings model{.name_or_path = settings.input_path("model_name_or_path").string(),
+                      .revision = settings.text("model_revision"),
+                      .cache_dir = settings.path("cache_dir")};
+  read_hub_access(settings, /*as_trainer=*/false, model);
+  return model;
 }
 
 std::vector<Path> read_adapters(const Settings& settings) {

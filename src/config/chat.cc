@@ -8,6 +8,7 @@
 #include "config/borrowed_keys.h"
 #include "config/course.h"
 #include "config/dialects.h"
+#include "config/hub_access.h"
 
 namespace shardfit {
 namespace config {
@@ -58,13 +59,15 @@ KeyTable make_chat_keys() {
       borrowed("As in a LLaMA-Factory job", Dialect::kLlamaFactory,
                "model_revision cache_dir adapter_folder template add_tokens add_special_tokens template_user "
                "template_assistant template_system template_prefix template_stop device device_memory host_memory"),
+      borrowed("Downloads", Dialect::kSwift, kHubKeys),
       borrowed("As in an ms-swift job", Dialect::kSwift, "model_type use_chat_template new_special_tokens"),
   };
   table.groups = {
       {Role::kUnsupported, "Remove it to use the weights as they are.", "", "quantization_bit quant_bits quant_method"},
       {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
       {Role::kUnsupported, "To answer the rows of a file, run a job with do_predict.", "", "result_path"},
-      {Role::kNotDone, "An answer is drawn token by token, until a stop token of the template or the model.", "",
+      {Role::kUnsupported,
+       "Remove it: an answer is drawn token by token, until a stop token of the template or the model.", "",
        "num_beams=1 stop_words response_prefix structured_outputs_regex"},
       {Role::kNoEffect, "They are options of other engines", "merge_lora load_args",
        "max_batch_size vllm_max_model_len vllm_gpu_memory_utilization vllm_tensor_parallel_size"},

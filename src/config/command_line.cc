@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "config/hub_access.h"
 
 namespace shardfit::config {
 namespace {
@@ -82,16 +83,16 @@ class Parser {
       return;
     }
     const Key* key = keys_.find(name);
-    const bool may_stand_alone = key == nullptr || key->type == Type::kFlag || key->type == Type::kFlagOrWord;
+    const bool may_stand_alone = key == nullptr || key->may_stand_alone();
     bool has_value = has_word();
     if (has_value && may_stand_alone) {
       const bool is_job_file = key != nullptr && has_job_extension(words_[next_]);
-      const bool takes_word = key != nullptr && key->type == Type::kFlagOrWord;  // A path may hold a `=`.
+      const bool takes_word = key != nullptr && key->type != Type::kFlag;  // A path may hold a `=`.
       const std::string& word = words_[next_];
       has_value = !(takes_word ? assigns_known_key(word) : word.find('=') != std::string::npos) && !is_job_file;
     }
     if (!has_value && !may_stand_alone) {
-      problems_.add(fmt::format("{}: --{} needs a value after it.", kCommandLine, name));
+      problems_.add(fmt::format("{}: --{} needs a value after it.", kCommandLine, printable(name)));
       return;
     }
     Value value = setting(name, has_value ? words_[next_++] : "true");
@@ -116,6 +117,7 @@ class Parser {
 }  // namespace
 
 CommandLine parse_command_line(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems) {
+  hide_secrets_in(join(arguments, " "));
   return Parser(arguments, keys, problems).parse();
 }
 

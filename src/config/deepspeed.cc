@@ -21,6 +21,7 @@ constexpr std::pair<std::string_view, std::string_view> kSharedKeys[] = {
     {"fp16.enabled", "fp16"},
     {"tensor_parallel.autotp_size", "deepspeed_autotp_size"},
     {"sequence_parallel_size", "sequence_parallel_size"},
+    {"zero_optimization.zero_hpz_partition_size", "zero_hpz_partition_size"},
     {"optimizer.params.lr", "learning_rate"},
     {"optimizer.params.eps", "adam_epsilon"},
     {"optimizer.params.weight_decay", "weight_decay"},
@@ -87,7 +88,7 @@ class Reader {
     const bool schedule_sets_rate = read_scheduler();
     read_optimizer(schedule_sets_rate);
     read_zero();
-    read_gradient_dtype();
+    read_gradients();
     read_loss_scale();
     for (const std::string_view path : kFixedPaths) {
       if (const Value* literal = file_.literal(path)) result_.fixed.push_back(*literal);
@@ -115,18 +116,29 @@ class Reader {
     return value->flag().value_or(absent);
   }
 
-  // A block that lacks `parameter` uses DeepSpeed's default for it, not the job's key.
+  // For a block that lacks `parameter`. DeepSpeed would take its default even over a value that the user gave.
   void use_default(const Value& block, std::string_view parameter, std::string_view key, const std::string& fallback) {
     const Value value = scalar(std::string(parameter), block.origin, fallback);
+    const Value* given = settings_.given(key);
+    if (given == nullptr && key == "warmup_steps") given = settings_.given("warmup_ratio");
+    if (given != nullptr) {
+      if (given->number() == value.number()) return;
+      problems_.notes.push_back(fmt::format("{}: {} has no {}, so it counts that {}. DeepSpeed would use {}.",
+                                            block.origin, block.name, parameter, stated(*given), fallback));
+      return;
+    }
     if (settings_.cite(key).number() != value.number()) {
-      const Value* unused = settings_.given(key);
       problems_.warnings.push_back(
-          fmt::format("{}: {} has no {}, so DeepSpeed's default of {} applies, {}. Add \"{}\": \"auto\" to use {}.",
-                      block.origin, block.name, parameter, fallback,
-                      unused != nullptr ? "although " + stated(*unused) : fmt::format("not the default of {}", key),
-                      parameter, key));
+          fmt::format("{}: {} has no {}, so DeepSpeed's default of {} applies. Give {} for another value.",
+                      block.origin, block.name, parameter, fallback, key));
     }
     settings_.replace(key, value);
+  }
+
+  // Null also for a block whose type and parameters are null, which is how DeepSpeed's defaults are written out.
+  const Value* typed_block(const std::string& name) const {
+    return file_.find(name + ".type") != nullptr || file_.find(name + ".params") != nullptr ? file_.find(name)
+                                                                                            : nullptr;
   }
 
   void warn_if_unused(std::string_view key, const Value& winner) {
@@ -139,7 +151,7 @@ class Reader {
 
   // Returns whether the schedule has a peak rate of its own, which leaves the optimizer's unused.
   bool read_scheduler() {
-    const Value* block = file_.find("scheduler");
+    const Value* block = typed_block("scheduler");
     if (block == nullptr) return false;
     constexpr std::string_view kTypes = "WarmupLR WarmupDecayLR WarmupCosineLR";
     const Value* type = file_.find("scheduler.type");
@@ -182,7 +194,7 @@ class Reader {
   }
 
   void read_optimizer(bool schedule_sets_rate) {
-    const Value* block = file_.find("optimizer");
+    const Value* block = typed_block("optimizer");
     if (block == nullptr) return;
     const Value* type = file_.find("optimizer.type");
     if (type == nullptr) {
@@ -246,6 +258,14 @@ class Reader {
     if (const Value* ratio = number("zero_optimization.offload_optimizer.ratio", kShare)) {
       zero.optimizer_ratio = ratio->number().value_or(1);
     }
+    const Value* group = number("zero_optimization.mics_shard_size", whole_numbers(-1, 1e6));
+    if (const auto ranks = static_cast<int>(group != nullptr ? group->number().value_or(0) : 0); ranks > 0) {
+      if (stage == 3) {
+        zero.shard_ranks = ranks;
+      } else {
+        file_.add_without_effect("mics_shard_size (at this stage)");
+      }
+    }
   }
 
   Tier read_offload(const std::string& name, const std::string& old_name, bool stage_has_it) {
@@ -279,16 +299,21 @@ class Reader {
     return tier;
   }
 
-  void read_gradient_dtype() {
-    const Value* value = file_.literal("data_types.grad_accum_dtype");
-    if (value == nullptr) return;
-    const std::string word = lower(value->text);
-    std::optional<DType>& type = result_.zero.gradient_dtype;
-    if (is_one_of(word, "fp32 float32 torch.float32 float")) type = DType::kFloat32;
-    if (is_one_of(word, "bf16 bfloat16 torch.bfloat16")) type = DType::kBFloat16;
-    if (is_one_of(word, "fp16 float16 torch.float16 half")) type = DType::kFloat16;
-    if (!type) problems_.expected(*value, "fp32, bf16 or fp16");
-    result_.gradient_dtype = *value;
+  void read_gradients() {
+    if (const Value* type = file_.literal("data_types.grad_accum_dtype")) {
+      Value name = *type;
+      const std::string word = lower(name.text);
+      if (is_one_of(word, "float32 torch.float32 float")) name.text = "fp32";
+      if (is_one_of(word, "bfloat16 torch.bfloat16")) name.text = "bf16";
+      if (is_one_of(word, "float16 torch.float16 half")) name.text = "fp16";
+      settings_.adopt("grad_accum_dtype", name);
+    }
+    const Value* reduction = file_.literal("gradient_allreduce_op");
+    if (reduction == nullptr || lower(reduction->text) == "mean") return;
+    problems_.add(*reduction,
+                  fmt::format("{} is not supported: the gradient is that of the mean loss, on any number of "
+                              "ranks. Remove the key.",
+                              reduction->shown()));
   }
 
   void read_loss_scale() {

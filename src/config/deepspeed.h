@@ -21,7 +21,6 @@ struct DeepSpeedSettings {
   bool has_optimizer = false;
   std::optional<ScheduleSettings> schedule;  // Its warm-up fields are left to the job.
   std::optional<Value> train_batch_size;     // A literal.
-  std::optional<Value> gradient_dtype;       // As written, for a message.
   // For messages, by their paths: what the file or preset fixes, and no key of the job can therefore change.
   std::vector<Value> fixed;
 };

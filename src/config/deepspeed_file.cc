@@ -19,28 +19,34 @@ struct Block {
 // Older files have the keys of the loss scale under bf16 too, where they mean nothing.
 constexpr std::string_view kPrecisionTuning =
     "loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale auto_cast "
-    "immediate_grad_update check_grad_overflow";
+    "immediate_grad_update check_grad_overflow check_overflow";
 
 constexpr Block kBlocks[] = {
     {"",
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping fp16 bf16 bfloat16 "
-     "optimizer scheduler zero_optimization data_types tensor_parallel sequence_parallel_size",
+     "optimizer scheduler zero_optimization data_types tensor_parallel sequence_parallel_size gradient_allreduce_op",
      "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer communication_data_type prescale_gradients "
      "seq_parallel_communication_data_type fp32_allreduce gradient_predivide_factor sparse_gradients disable_allgather "
      "allgather_size steps_per_print wall_clock_breakdown memory_breakdown dump_state tensorboard csv_monitor wandb "
      "comet flops_profiler comms_logger timers activation_checkpointing aio checkpoint nebula compile graph_harvesting "
-     "dataloader_drop_last use_data_before_expert_parallelism"},
+     "dataloader_drop_last use_data_before_expert_parallelism managed_gradient_accumulation disable_python_gc "
+     "deterministic_mode log_level vocabulary_size datastates_ckpt"},
     {"fp16.",
      "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale",
      "auto_cast"},
     {"bf16.", "enabled", kPrecisionTuning},
     {"bfloat16.", "enabled", kPrecisionTuning},
-    {"data_types.", "grad_accum_dtype"},
-    {"tensor_parallel.", "autotp_size", "tp_overlap_comm tp tp_size tp_grain_size"},
+    {"data_types.", "grad_accum_dtype", "param_dtype keep_in_fp32_modules"},
+    {"tensor_parallel.", "autotp_size",
+     "tp_overlap_comm tp tp_size tp_grain_size tensor_parallel dtype injection_policy_tuple partition_config "
+     "preset_model keep_module_on_host kernel_inject replace_with_kernel_inject vocab_parallel_lm_head "
+     "vocab_parallel_ce_backend vocab_parallel_embedding"},
     {"optimizer.", "type params", "legacy_fusion"},
-    {"optimizer.params.", "lr betas eps weight_decay adam_w_mode torch_adam bias_correction", "fused foreach"},
+    {"optimizer.params.", "lr betas eps weight_decay adam_w_mode torch_adam bias_correction",
+     "fused foreach capturable set_grad_none fp32_optimizer_states"},
     {"scheduler.", "type params"},
-    {"zero_optimization.", "stage offload_optimizer offload_param cpu_offload cpu_offload_param",
+    {"zero_optimization.",
+     "stage offload_optimizer offload_param cpu_offload cpu_offload_param zero_hpz_partition_size mics_shard_size",
      "overlap_comm contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce reduce_bucket_size "
      "allgather_bucket_size allgather_partitions round_robin_gradients ignore_unused_parameters sub_group_size "
      "stage3_prefetch_bucket_size prefetch_bucket_size stage3_param_persistence_threshold param_persistence_threshold "
@@ -49,15 +55,17 @@ constexpr Block kBlocks[] = {
      "gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save stage3_module_granularity_threshold "
      "module_granularity_threshold stage3_use_all_reduce_for_fetch_params use_all_reduce_for_fetch_params leaf_module "
      "memory_efficient_linear load_from_fp32_weights elastic_checkpoint legacy_stage1 cpu_offload_use_pin_memory "
-     "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather pipeline_loading_checkpoint "
-     "override_module_apply log_trace_cache_warnings enable_sanity_checks"},
+     "mics_hierarchical_params_gather pipeline_loading_checkpoint "
+     "override_module_apply log_trace_cache_warnings enable_sanity_checks stage3_allgather_sequential "
+     "allgather_sequential compute_grad_norm parameter_alignment retain_gpu_grad_partition_until_step "
+     "save_muon_momentum_buffer_in_memory reflow"},
     {"zero_optimization.offload_optimizer.", "device ratio nvme_path",
      "pin_memory buffer_count pipeline pipeline_read pipeline_write fast_init super_offload cpuadam_cores_perc"},
     {"zero_optimization.offload_param.", "device nvme_path", "pin_memory buffer_count buffer_size max_in_cpu"},
 };
 
 // What shows that a feature is on.
-enum class On { kWhenSet, kWhenEnabled };
+enum class On { kWhenSet, kWhenEnabled, kWithStages };
 
 // Features that change the maths.
 struct Feature {
@@ -77,10 +85,11 @@ constexpr Feature kFeatures[] = {
     {"zero_optimization.zenflow optimizer.params.amsgrad optimizer.params.maximize", On::kWhenSet,
      "Remove it to use plain AdamW."},
     {"optimizer.params.max_grad_norm", On::kWhenSet, "Use gradient_clipping, at the top level."},
-    {"pipeline", On::kWhenSet, "Remove it, and use stage 3 to shard the weights."},
+    {"pipeline", On::kWithStages, "Remove it, and use stage 3 to shard the weights."},
+    {"weight_quantization", On::kWhenSet, "Remove it: weights that do not fit are offloaded, not quantised."},
     {"sparse_attention", On::kWhenSet, "Remove it to use the model's own attention."},
     {"elasticity compression_training data_efficiency curriculum_learning progressive_layer_drop hybrid_engine "
-     "autotuning eigenvalue quantize_training",
+     "autotuning eigenvalue quantize_training quantization expert_parallel",
      On::kWhenEnabled, "Remove it to train without."},
 };
 
@@ -92,9 +101,10 @@ const Block* find_block(std::string_view prefix) {
 bool is_on(const Value& value, On on) {
   if (value.is_empty() || value.is_auto() || value.flag() == false) return false;
   if (on == On::kWhenSet || !value.is_map()) return true;
-  return std::ranges::any_of(value.items, [](const Value& item) {
-    return (item.name == "enabled" || item.is_map()) && is_on(item, On::kWhenEnabled);
-  });
+  if (on == On::kWithStages) return value.find("stages") != nullptr && value.find("stages")->number() > 1;
+  if (const Value* enabled = value.find("enabled")) return is_on(*enabled, On::kWhenSet);
+  return std::ranges::any_of(value.items,
+                             [](const Value& item) { return item.is_map() && is_on(item, On::kWhenEnabled); });
 }
 
 bool has_no_effect_anywhere(const std::string& name) {
@@ -107,6 +117,10 @@ std::string hint_in_block(const std::string& name, const Block& block) {
     if (!is_one_of(name, other.honoured) && !is_one_of(name, other.no_effect)) continue;
     if (other.prefix.empty()) return " It belongs at the top level.";
     return fmt::format(" It belongs in {}.", other.prefix.substr(0, other.prefix.size() - 1));
+  }
+  if (block.prefix.empty()) {
+    // Only a slip for a key that matters is held against the file. Any short word is close to fp16 or bf16.
+    return name.size() > 4 ? did_you_mean(name, split_list(block.honoured, ' ')) : "";
   }
   return did_you_mean(name, split_list(fmt::format("{} {}", block.honoured, block.no_effect), ' '));
 }
@@ -145,7 +159,7 @@ void DeepSpeedFile::read_block(const Value& block, const std::string& prefix, Pr
   const Value* type = prefix == "optimizer." ? block.find("type") : nullptr;
   const bool is_foreign = type != nullptr && !is_one_of(lower(type->text), "adam adamw");
   for (const Value& item : block.items) {
-    if (item.kind == Value::Kind::kNull || item.name.starts_with('_') || (is_foreign && &item != type)) continue;
+    if (item.kind == Value::Kind::kNull || item.is_comment() || (is_foreign && &item != type)) continue;
     read_entry(item, prefix, problems);
   }
 }

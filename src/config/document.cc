@@ -2,9 +2,8 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-
 #include "base/error.h"
+#include "base/text_decoder.h"
 
 namespace shardfit::config {
 namespace {
@@ -12,38 +11,6 @@ namespace {
 constexpr Bytes kMaxFileSize = mib(1);
 constexpr std::size_t kMaxDepth = 32;
 constexpr std::size_t kMaxValues = 10'000;
-
-void append_utf8(std::string& text, char32_t point) {
-  const int tail = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  const char32_t lead = tail == 0 ? 0 : (0xFF80U >> tail) & 0xFFU;
-  text += static_cast<char>(lead | point >> (6 * tail));
-  for (int left = tail - 1; left >= 0; --left) text += static_cast<char>(0x80U | (point >> (6 * left) & 0x3FU));
-}
-
-// PowerShell's `>` writes such files. Without a byte-order mark, the first two letters are taken to be ASCII.
-bool is_utf16(std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return true;
-  return bytes.size() >= 4 && (bytes[0] == 0) != (bytes[1] == 0) && (bytes[0] == 0) == (bytes[2] == 0) &&
-         (bytes[1] == 0) == (bytes[3] == 0);
-}
-
-// A byte-order mark is kept.
-std::string from_utf16(std::string_view bytes) {
-  const std::size_t high = bytes[0] == '\xFF' || bytes[1] == 0 ? 1 : 0;
-  const auto unit = [&](std::size_t at) -> char32_t {
-    return static_cast<unsigned char>(bytes[at + high]) << 8U | static_cast<unsigned char>(bytes[at + 1 - high]);
-  };
-  std::string text;
-  for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    char32_t point = unit(at);
-    if (point >> 10U == 0x36 && at + 3 < bytes.size() && unit(at + 2) >> 10U == 0x37) {  // A surrogate pair.
-      at += 2;
-      point = 0x10000 + ((point & 0x3FFU) << 10U | (unit(at) & 0x3FFU));
-    }
-    append_utf8(text, point);
-  }
-  return text;
-}
 
 // Whether every lead byte has its continuation bytes, which text in a legacy code page lacks.
 bool looks_like_utf8(std::string_view text) {
@@ -61,13 +28,9 @@ bool looks_like_utf8(std::string_view text) {
 std::string Source::origin(std::size_t line) const { return has_lines ? fmt::format("{}:{}", name, line) : name; }
 
 std::string read_text_file(const Path& path) {
-  std::string bytes = read_file(path, kMaxFileSize);
-  if (is_utf16(bytes)) bytes = from_utf16(bytes);
-  if (bytes.find('\0') != std::string::npos) {
-    throw UserError(fmt::format("{}: this is not a text file. Check the path, or save it as UTF-8.", path.string()));
-  }
+  const std::string bytes = read_decoded(path, kMaxFileSize);
   std::string text;
-  for (std::size_t at = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < bytes.size(); ++at) {
+  for (std::size_t at = 0; at < bytes.size(); ++at) {
     if (bytes.compare(at, 2, "\r\n") != 0) text += bytes[at] == '\r' ? '\n' : bytes[at];
   }
   return text;
@@ -136,11 +99,12 @@ void TreeBuilder::attach(Value value) {
   }
   value.name = parent.key.text;
   value.origin = parent.key.origin;
-  const auto earlier = std::ranges::find(items, value.name, &Value::name);
-  if (earlier == items.end()) {
+  const auto [place, is_new] = parent.places.emplace(value.name, items.size());
+  if (is_new) {
     items.push_back(std::move(value));
-  } else if (!value.name.starts_with('_')) {  // Files repeat "_comment".
-    problems_.add(value, fmt::format("this key is already set at {}. Remove one of the two.", earlier->origin));
+  } else if (!value.is_comment()) {
+    const std::string& earlier = items[place->second].origin;
+    problems_.add(value, fmt::format("this key is already set at {}. Remove one of the two.", earlier));
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "base/files.h"
@@ -46,7 +47,8 @@ class TreeBuilder {
   struct Container {
     Value value;
     bool has_key = false;
-    Value key{};  // Waits for its value.
+    Value key{};                                            // Waits for its value.
+    std::unordered_map<std::string, std::size_t> places{};  // Of a map's items.
   };
 
   void count(const Value& value, std::size_t line, std::size_t depth);

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "config/document.h"
+#include "config/hub_access.h"
 
 namespace shardfit::config {
 namespace {
@@ -88,6 +89,7 @@ class JsonEvents : public Json::json_sax_t {
 
 Value parse_json_document(std::string text, const Source& source, Problems& problems) {
   blank_comments_and_trailing_commas(text);
+  hide_secrets_in(text);
   TreeBuilder tree(source, problems);
   JsonEvents(text, source, tree).parse();
   return tree.take();

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "config/document.h"
+#include "config/hub_access.h"
 
 namespace shardfit::config {
 namespace {
@@ -86,6 +87,7 @@ void throw_if_a_colon_is_mistyped(const std::string& text, const Source& source)
 }  // namespace
 
 Value parse_yaml_document(const std::string& text, const Source& source, Problems& problems) {
+  hide_secrets_in(text);
   // yaml-cpp lets a quote that is never closed swallow the rest of a file, unless it meets the end of a document.
   std::istringstream stream(text + (text.ends_with('\n') ? "...\n" : "\n...\n"));
   try {

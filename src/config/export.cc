@@ -5,6 +5,7 @@
 
 #include "config/borrowed_keys.h"
 #include "config/dialects.h"
+#include "config/hub_access.h"
 #include "config/load.h"
 
 namespace shardfit {
@@ -37,6 +38,7 @@ KeyTable make_export_keys() {
       borrowed("As in a LLaMA-Factory job", Dialect::kLlamaFactory,
                "model_revision cache_dir adapter_folder template default_system enable_thinking add_tokens "
                "add_special_tokens template_user template_assistant template_system template_prefix template_stop"),
+      borrowed("Downloads", Dialect::kSwift, kHubKeys),
       borrowed("As in an ms-swift job", Dialect::kSwift, "model_type system use_chat_template new_special_tokens"),
   };
   table.groups = {

@@ -30,6 +30,7 @@ enum class Type {
   kSizes,       // A list of those.
   kAnything,    // Checked by its reader, if it has one.
   kFlagOrWord,  // The same, but a flag may come without a value.
+  kSecret,      // A token, or a flag for none. Never shown or saved.
 };
 
 struct Key {
@@ -45,6 +46,7 @@ struct Key {
   std::string_view other_names{};  // Older spellings, space-separated.
 
   Key formerly(std::string_view names) const;
+  bool may_stand_alone() const { return type == Type::kFlag || type == Type::kFlagOrWord || type == Type::kSecret; }
 };
 
 Key flag_key(std::string_view name, std::string_view meaning, std::string_view fallback = "false");

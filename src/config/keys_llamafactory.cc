@@ -17,7 +17,8 @@ std::vector<Section> honoured_llamafactory_keys() {
            flag_key("pure_bf16", "The same as bf16: the master weights stay fp32."),
            flag_key("disable_gradient_checkpointing",
                     "With placement: exact, keep all activations. Otherwise the planner keeps as many as fit."),
-           flag_key("gradient_checkpointing", "If true, wins over disable_gradient_checkpointing."),
+           flag_key("gradient_checkpointing", "If true, wins over disable_gradient_checkpointing.")
+               .formerly("activation_checkpointing"),
            flag_key("plot_loss", "Draw the losses, as training_loss.png and training_eval_loss.png."),
            number_key("early_stopping_steps", "0", whole_numbers(0, 1e6),
                       "If positive, stop after this many evaluations in a row without a better metric."),
@@ -95,7 +96,6 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
 
     {Role::kNotDone, "Evaluation gives one loss, over all its rows.", "compute_accuracy eval_on_each_dataset"},
     {Role::kNotDone, "The losses are in trainer_log.jsonl.", "use_swanlab"},
-    {Role::kNotDone, "Put the token in the environment variable HF_TOKEN.", "use_auth_token", "hf_hub_token"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_mca use_hyper_parallel use_kt"},
 
     {Role::kNoEffect, "Memory, kernels and communication are planned",
@@ -112,7 +112,8 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "swanlab_run_name swanlab_api_key swanlab_logdir swanlab_lark_webhook_url swanlab_lark_secret profiler_output_dir "
      "profiler_wait_steps profiler_warmup_steps profiler_active_steps profiler_repeat profile_modules"},
     {Role::kNoEffect, "They are for generation or export", "use_kv_cache vllm_enforce_eager export_legacy_format",
-     "max_length length_penalty eval_num_beams infer_backend infer_dtype vllm_maxlen vllm_gpu_util vllm_max_lora_rank "
+     "max_length length_penalty eval_num_beams=1 infer_backend infer_dtype vllm_maxlen vllm_gpu_util "
+     "vllm_max_lora_rank "
      "vllm_config sglang_maxlen sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend export_dir "
      "export_size export_device export_quantization_bit export_quantization_dataset export_quantization_nsamples "
      "export_quantization_maxlen export_hub_model_id"},
@@ -131,8 +132,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "video_resolution video_max_pixels video_min_pixels video_fps video_maxlen audio_sampling_rate "
      "init_special_tokens buffer_size kt_weight_path kt_expert_checkpoint_path kt_lora_expert_num "
      "kt_lora_expert_intermediate_size hyper_parallel_args fp8_backend ray_run_name ray_storage_path ray_num_workers "
-     "ray_init_kwargs resources_per_worker placement_strategy master_addr master_port hub_token ms_hub_token "
-     "om_hub_token"},
+     "ray_init_kwargs resources_per_worker placement_strategy master_addr master_port om_hub_token"},
 };
 
 }  // namespace

@@ -14,8 +14,7 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
   return {
       {"Model and method",
        {
-           text_key("model", "", "A model folder, or the id of one in ModelScope's cache or on Hugging Face. Required.")
-               .formerly("model_id_or_path"),
+           text_key("model", "", "A model folder, or its id on a hub. Required.").formerly("model_id_or_path"),
            text_key("model_revision", "main", "The branch, tag or commit of a Hugging Face id."),
            text_key("model_type", "",
                     "Sets the template, where the type has only one. The architecture comes from config.json."),
@@ -29,7 +28,8 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
                .formerly("dtype"),
            flag_key("gradient_checkpointing",
                     "With placement: exact, recompute all activations. Otherwise the planner keeps as many as fit.",
-                    "true"),
+                    "true")
+               .formerly("activation_checkpointing"),
            flag_key("add_version", "Write into a new folder v<k>-<time> inside output_dir.", "true")
                .formerly("add_output_dir_suffix"),
            {"model_kwargs", Type::kAnything, "",
@@ -99,6 +99,7 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
        {
            choice_key("loss_type", "", "The loss; for an embedding model, infonce if not given",
                       "infonce cosine_similarity contrastive online_contrastive cross_entropy", "*"),
+           text_key("prompt_name", "", "Which of the model's own prompts is put before each text, if not its default."),
            {"mrl_dims", Type::kAnything, "",
             "A map from the lengths of prefixes of the vector to the weights of their losses."},
            number_key("infonce_temperature", "0.1", kPositive, "Divides the similarities."),
@@ -166,8 +167,10 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kUnsupported, "Remove it to use the rows and the template as they are.",
      "disable_auto_column_mapping add_non_thinking_prefix=true disable_ignore_empty_think preserve_thinking "
      "use_loss_scale decision_shuffle_fields",
-     "agent_template tools_prompt template_backend=swift packing_strategy=binpack decision_drop_instructions "
+     "tools_prompt template_backend=swift packing_strategy=binpack decision_drop_instructions "
      "decision_subsample_options decision_state_as_text"},
+    {Role::kUnsupported, "Remove it, and give the job's settings themselves.", "load_args load_data_args"},
+    {Role::kUnsupported, "Remove it to train a language model; it would make this a classifier.", "", "num_labels"},
     {Role::kUnsupported, "Use max_length.", "", "max_model_len"},
     {Role::kUnsupported, "Remove it: shardfit runs no Python code.", "",
      "external_plugins custom_register_path callbacks"},
@@ -178,17 +181,16 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
      "eval_use_evalscope enable_channel_loss", "eval_metric metric channels"},
     {Role::kNotDone, "Checkpoints are plain folders of safetensors files.",
      "create_checkpoint_symlink safe_serialization=true use_flash_ckpt"},
-    {Role::kNotDone, "Put the token in the environment variable HF_TOKEN.", "", "hub_token"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_ray"},
 
     {Role::kNoEffect, "Memory, kernels and communication are planned",
      "padding_free use_flash_attn use_liger use_logits_to_keep use_swift_lora enable_npu_model_patch "
      "is_binary_loss_scale",
-     "attn_impl experts_impl tuner_backend lora_dtype device_map max_memory padding_side zero_hpz_partition_size "
+     "attn_impl experts_impl tuner_backend lora_dtype device_map max_memory padding_side "
      "eval_batch_size max_shard_size"},
     {Role::kNoEffect, "Models and data are read by shardfit's own code",
-     "use_hf check_model check_model_is_latest lazy_tokenize val_dataset_shuffle load_args load_data_args do_train",
-     "dataset_num_proc preprocess_num_proc packing_num_proc dataloader_multiprocessing_context download_mode "
+     "check_model check_model_is_latest lazy_tokenize val_dataset_shuffle do_train",
+     "dataset_num_proc preprocess_num_proc packing_num_proc download_mode "
      "check_dataset_strategy local_repo_path"},
     {Role::kNoEffect, "Logs and evaluation have one form", "",
      "acc_strategy acc_steps swanlab_token swanlab_exp_name swanlab_notification_method swanlab_webhook_url "
@@ -199,7 +201,7 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kNoEffect, "They are options of a feature that is off",
      "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing bnb_4bit_use_double_quant "
      "galore_optim_per_parameter galore_with_embedding galore_quantization galore_proj_quant",
-     "model_name model_author num_labels problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
+     "model_name model_author problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
      "hqq_axis bnb_4bit_compute_dtype bnb_4bit_comp_dtype bnb_4bit_quant_type bnb_4bit_quant_storage "
      "lora_ga_batch_size lora_ga_iters lora_ga_max_length lora_ga_direction lora_ga_scale lora_ga_stable_gamma "
      "fourier_n_frequency fourier_scaling boft_block_size boft_block_num boft_n_butterfly_factor boft_dropout "

@@ -11,6 +11,26 @@ constexpr Range kSeed = whole_numbers(0, 4294967295);
 
 std::vector<Section> honoured_trainer_keys() {
   return {
+      {"Downloads",
+       {
+           flag_key("use_hf",
+                    "Download from Hugging Face if true, from ModelScope if false. If not given: as USE_HF or "
+                    "USE_MODELSCOPE_HUB says, else ModelScope's cache and then Hugging Face.",
+                    ""),
+           {"hf_hub_token", Type::kSecret, "", "A token for Hugging Face, in place of HF_TOKEN or a login."},
+           {"use_auth_token", Type::kSecret, "", "The same."},
+           {"ms_hub_token", Type::kSecret, "", "A token for ModelScope."},
+           {"hub_token", Type::kSecret, "", "A token for either hub. No token is ever printed or saved."},
+       }},
+      {"Rows",
+       {
+           number_key("max_dropped_rows", "", kShare,
+                      "The share of the rows that may be left out. If not given, a tenth as unreadable, and half for "
+                      "any reason."),
+           text_key(
+               "agent_template", "",
+               "The format of tools and their calls, if not the template's own: hermes, llama3, glm4 or chatglm4."),
+       }},
       {"A template of your own",
        {
            {"template_user", Type::kProse, "",
@@ -28,12 +48,17 @@ std::vector<Section> honoured_trainer_keys() {
            number_key("num_train_epochs", "3", {.high = 1e6}, "Passes over the data; may be fractional."),
            number_key("max_steps", "-1", whole_numbers(-1), "If positive, the number of steps, in place of epochs."),
            flag_key("dataloader_drop_last", "Leave out the rows that do not fill an epoch's last batch."),
+           choice_key("train_sampling_strategy", "random", "The order of the rows in an epoch", "random sequential",
+                      "*"),
            number_key("seed", "42", kSeed, "Seeds all that is random."),
            number_key("data_seed", "", kSeed, "Seeds the order of rows, in place of seed."),
            number_key(
                "sequence_parallel_size", "1", kRankGroup,
                "Ranks that share their rows, and so count as one in a step's size. Each works on rows of its own."),
-           number_key("deepspeed_autotp_size", "1", kRankGroup, "The same, for tensor parallelism."),
+           number_key("deepspeed_autotp_size", "1", kRankGroup, "The same, for tensor parallelism.")
+               .formerly("tp_size"),
+           {"accelerator_config", Type::kAnything, "",
+            "Has no effect, but is refused if it would change a step's rows."},
        }},
       {"Optimizer",
        {
@@ -105,6 +130,10 @@ std::vector<Section> honoured_trainer_keys() {
            {"deepspeed", Type::kAnything, "",
             "A DeepSpeed JSON file, the JSON itself, or a preset such as zero3. Without it the planner picks the "
             "stage."},
+           choice_key("grad_accum_dtype", "", "The type in which gradients are kept, if the planner is not to choose",
+                      "fp32 bf16 fp16"),
+           number_key("zero_hpz_partition_size", "1", whole_numbers(0, 1e6),
+                      "Above 1, shard over groups of this many ranks, and replicate across the groups."),
            number_key("nproc", "", whole_numbers(1, 1024),
                       "Ranks on this machine. Without it: NPROC_PER_NODE, else one for each GPU, or one on a CPU."),
            choice_key("device", "", "Where to compute, if not on the GPUs that are found", "cpu cuda"),
@@ -130,39 +159,42 @@ constexpr KeyGroup kOtherTrainerKeys[] = {
      "optim_args"},
     {Role::kUnsupported, "Remove it to use plain LoRA.", "use_dora"},
     {Role::kUnsupported, "Remove it: weights that do not fit are offloaded, not quantised.", "", "quantization_bit"},
-    {Role::kUnsupported, "Remove it: rows are computed without padding anyway.", "group_by_length sortish_sampler",
-     "train_sampling_strategy=random"},
+    {Role::kUnsupported, "Remove it: rows are computed without padding anyway.", "group_by_length sortish_sampler"},
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.",
      "average_tokens_across_devices=true", "label_smoothing_factor=0 neftune_noise_alpha past_index=-1"},
     {Role::kUnsupported, "Remove it: data of any size is tokenised into a cache on disk.", "streaming"},
     {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
     {Role::kUnsupported, "Use per_device_train_batch_size, which counts the rows of each rank.", "split_batches",
-     "per_gpu_train_batch_size accelerator_config parallelism_config mp_parameters"},
+     "per_gpu_train_batch_size parallelism_config mp_parameters"},
 
     {Role::kNotDone, "Evaluation gives the loss, in the precision of training, at the times that eval_strategy sets.",
      "eval_on_start bf16_full_eval fp16_full_eval", "eval_delay=0"},
     {Role::kNotDone, "The model is written to output_dir, once, as safetensors.",
      "push_to_hub save_on_each_node save_safetensors=true"},
+    {Role::kNotDone, "A run repeats bit for bit on CPUs anyway, and up to rounding on GPUs.", "full_determinism"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_mps_device",
-     "fsdp sharded_ddp tp_size tpu_num_cores"},
+     "fsdp sharded_ddp tpu_num_cores"},
 
     {Role::kNoEffect, "Memory, kernels and communication are planned",
-     "use_liger_kernel auto_find_batch_size tf32 torch_compile jit_mode_eval use_ipex full_determinism "
+     "use_liger_kernel auto_find_batch_size tf32 torch_compile jit_mode_eval use_ipex "
      "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph dispatch_batches",
      "per_device_eval_batch_size per_gpu_eval_batch_size eval_accumulation_steps gradient_checkpointing_kwargs "
-     "liger_kernel_config torch_empty_cache_steps torch_compile_backend torch_compile_mode torchdynamo "
+     "activation_checkpointing_kwargs liger_kernel_config torch_empty_cache_steps torch_compile_backend "
+     "torch_compile_mode torchdynamo "
      "half_precision_backend fp16_backend fp16_opt_level ddp_backend xpu_backend ddp_bucket_cap_mb local_rank"},
     {Role::kNoEffect, "Models and data are read by shardfit's own code",
-     "trust_remote_code load_from_cache_file dataloader_pin_memory dataloader_persistent_workers remove_unused_columns",
-     "dataloader_num_workers dataloader_prefetch_factor label_names"},
+     "trust_remote_code load_from_cache_file dataloader_pin_memory dataloader_persistent_workers remove_unused_columns "
+     "dataloader_in_order",
+     "dataloader_num_workers dataloader_prefetch_factor dataloader_multiprocessing_context label_names"},
     {Role::kNoEffect, "Logs and evaluation have one form",
      "logging_nan_inf_filter log_on_each_node disable_tqdm skip_memory_metrics include_tokens_per_second "
      "include_num_input_tokens_seen=no prediction_loss_only include_inputs_for_metrics eval_do_concat_batches "
      "batch_eval_metrics eval_use_gather_object use_legacy_prediction_loop tpu_metrics_debug",
-     "log_level log_level_replica debug include_for_metrics project trackio_space_id "
+     "log_level log_level_replica debug include_for_metrics project trackio_space_id trackio_bucket_id "
+     "trackio_static_space_id "
      "swanlab_project swanlab_workspace swanlab_mode"},
     {Role::kNoEffect, "They are for generation or export", "use_cache",
-     "generation_max_length generation_num_beams generation_config"},
+     "generation_max_length generation_num_beams=1 generation_config"},
     {Role::kNoEffect, "They are options of a feature that is off",
      "restore_callback_states_from_checkpoint enable_jit_checkpoint "
      "hub_private_repo hub_always_push",

@@ -8,9 +8,11 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/accelerate.h"
 #include "config/course.h"
 #include "config/deepspeed.h"
 #include "config/dialects.h"
+#include "config/hub_access.h"
 #include "config/trainer.h"
 
 namespace shardfit {
@@ -98,14 +100,37 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
 
   job.batch = read_batch(settings);
   job.batch.drop_uneven = is_swift;
-  job.batch.shuffle = is_swift ? settings.flag("train_dataloader_shuffle") : !settings.flag("disable_shuffling");
+  job.batch.shuffle = settings.text("train_sampling_strategy") == "random" &&
+                      (is_swift ? settings.flag("train_dataloader_shuffle") : !settings.flag("disable_shuffling"));
   if (ranks > 0 && group.size > 1) share_rows(group, purpose, job, settings, problems);
 }
 
-void check_gradient_dtype(const std::optional<Value>& written, const Job& job, Problems& problems) {
-  const DType type = job.zero.gradient_dtype.value_or(DType::kFloat32);
-  if (!written || type == DType::kFloat32 || type == job.compute) return;
-  problems.add(*written, fmt::format("{0} gradients need a {0} job. Set `{0}: true`, or use fp32.", name_of(type)));
+void read_sharding(Settings& settings, Job& job) {
+  ZeroSettings& zero = job.zero;
+  if (zero.stage.value_or(3) != 3) settings.set_aside("zero_hpz_partition_size");
+  if (const int64_t ranks = settings.integer("zero_hpz_partition_size"); ranks > 1 && zero.shard_ranks == 0) {
+    zero.shard_ranks = static_cast<int>(ranks);
+  }
+  for (const DType type : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    if (settings.text("grad_accum_dtype") != name_of(type)) continue;
+    zero.gradient_dtype = type;
+    if (type == DType::kFloat32 || type == job.compute) return;
+    settings.refuse("grad_accum_dtype",
+                    fmt::format("{0} gradients need a {0} job. Set `{0}: true`, or use fp32.", name_of(type)));
+  }
+}
+
+// Keys that most jobs can do without.
+void refuse_what_would_change_the_result(Settings& settings, const Job& job) {
+  if (job.predicts) {
+    settings.refuse_ignored(
+        "generation_config generation_max_length generation_num_beams eval_num_beams stop_words response_prefix "
+        "structured_outputs_regex",
+        "Remove it: an answer is drawn token by token, up to a stop token or max_new_tokens.");
+  }
+  if (job.output.load_best_at_end || job.output.early_stopping_patience > 0) {
+    settings.refuse_ignored("eval_delay", "Remove it: every evaluation counts towards the best checkpoint.");
+  }
 }
 
 std::string written(const Value& value) {
@@ -127,6 +152,8 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   Settings settings(arguments, keys_of(dialect), problems);
   settings.report_unknown_keys(is_swift ? settings.flag("ignore_args_error") : allows_extra_arguments());
   if (is_swift) settings.set_default("learning_rate", settings.text("tuner_type") == "full" ? "1e-5" : "1e-4");
+  adopt_accelerate_variables(settings, problems);
+  check_accelerator_config(settings, problems);
   const DeepSpeedSettings deepspeed = read_deepspeed(settings, problems);
 
   Job job;
@@ -136,10 +163,13 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   } else {
     read_llamafactory_job(settings, purpose, job, problems);
   }
+  read_hub_access(settings, /*as_trainer=*/!is_swift, job.model);
+  job.data.agent_template = settings.text("agent_template");
+  if (settings.given("max_dropped_rows") != nullptr) job.data.max_dropped_rows = settings.number("max_dropped_rows");
   job.seed = settings.integer("seed");
   job.zero = deepspeed.zero;
   job.loss_scale = settings.given("deepspeed") != nullptr ? deepspeed.loss_scale : kTrainerLossScale;
-  check_gradient_dtype(deepspeed.gradient_dtype, job, problems);
+  read_sharding(settings, job);
 
   const bool has_resources = read_resources(settings, purpose, job.resources);
   if (job.resources.offload_dir.empty()) job.resources.offload_dir = deepspeed.nvme_path;
@@ -159,6 +189,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   choose_rows_to_answer(settings, purpose, job);
   read_best_model(settings, job, problems);
   job.resume = read_resume(settings, job);
+  refuse_what_would_change_the_result(settings, job);
   problems.throw_if_any();
 
   if (is_swift) {
@@ -170,7 +201,9 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
     job.origins.emplace(key, value.origin);
     job.given.emplace(key, printable(written(value)));
   };
-  for (const auto& [key, value] : settings.all_given()) record(key, value);
+  for (const auto& [key, value] : settings.all_given()) {
+    if (settings.keys().find(key)->type != Type::kSecret) record(key, value);
+  }
   for (const Value& value : deepspeed.fixed) record(value.name, value);
   settings.report_keys_without_effect();
   job.notes = std::move(problems.notes);

@@ -84,7 +84,7 @@ void read_schedule_parameters(const Value& parameters, double learning_rate, Sch
     return;
   }
   for (const Value& value : parameters.items) {
-    if (value.kind != Value::Kind::kNull && !value.name.starts_with('_')) read_parameter(value, schedule, problems);
+    if (value.kind != Value::Kind::kNull && !value.is_comment()) read_parameter(value, schedule, problems);
   }
 
   if (is_one_of(schedule.type, kWithMinimum) &&

@@ -33,7 +33,7 @@ std::vector<Value> read_job_file(const Path& path, Problems& problems) {
     throw UserError(
         fmt::format("{}: this is a DeepSpeed file, not a job. Give it as --deepspeed {}.", block->origin, source.name));
   }
-  std::erase_if(root.items, [](const Value& item) { return item.name.starts_with("_comment"); });
+  std::erase_if(root.items, [](const Value& item) { return item.is_comment(); });
   return std::move(root.items);
 }
 
@@ -101,8 +101,8 @@ std::string hint_for_unknown(const std::string& name, const KeyTable& keys) {
 }  // namespace
 
 std::string stated(const Value& value) {
-  return fmt::format("{} is {} {} {}", value.name, printable(value.text), value.origin == kCommandLine ? "on" : "at",
-                     value.origin);
+  const char* preposition = value.origin == kCommandLine ? "on" : value.origin.starts_with("the ") ? "in" : "at";
+  return fmt::format("{} is {} {} {}", value.name, printable(value.text), preposition, value.origin);
 }
 
 Settings::Settings(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems)
@@ -125,9 +125,9 @@ Settings::Settings(const std::vector<std::string>& arguments, const KeyTable& ke
       const auto earlier = std::ranges::find(entries, key, &Entry::first);
       if (earlier == entries.end()) {
         entries.emplace_back(key, value);
-      } else if (later_wins) {
+      } else if (later_wins || is_unset(*key, earlier->second)) {
         earlier->second = value;
-      } else {
+      } else if (!is_unset(*key, value) && !same_value(earlier->second, value)) {  // A saved job has both spellings.
         problems_.add(value, fmt::format("this key is already set at {}, as {}. Remove one of the two.",
                                          earlier->second.origin, earlier->second.name));
       }
@@ -148,6 +148,7 @@ void Settings::account_for(const Key& key, Value value) {
   if (is_unset(key, value)) return;
   // Only a flag's value is shown: others may be secrets.
   const std::string what = key.type == Type::kFlag ? value.text : "this";
+  if (key.role != Role::kHonoured && !is_off(key, value)) ignored_[key.name] = value;
   if (!check(key, value)) {
     broken_.insert(key.name);
   } else if (key.role == Role::kHonoured) {
@@ -176,6 +177,8 @@ bool Settings::check(const Key& key, Value& value) {
       return check_choice(key, value);
     case Type::kText:
       return require(value.is_scalar() && value.text.find('\0') == std::string::npos, "a name or a path");
+    case Type::kSecret:
+      return require(value.is_scalar(), "a token");
     case Type::kProse:
       return require(value.is_scalar(), "text (put it in quotes)");
     case Type::kList:
@@ -297,6 +300,14 @@ void Settings::require(std::string_view key, std::string_view remedy) {
 void Settings::set_aside(std::string_view keys) {
   for (const std::string& key : split_list(keys, ' ')) {
     if (values_.erase(declared(key).name) != 0) without_effect_.push_back(key);
+  }
+}
+
+void Settings::refuse_ignored(std::string_view keys, std::string_view remedy) {
+  for (const std::string& key : split_list(keys, ' ')) {
+    if (const auto found = ignored_.find(key); found != ignored_.end()) {
+      problems_.add(found->second, fmt::format("this is not supported yet. {}", remedy));
+    }
   }
 }
 

@@ -52,6 +52,9 @@ class Settings {
   void refuse(std::string_view key, std::string_view message);
   void require(std::string_view key, std::string_view remedy);
 
+  // Refuses those of the space-separated `keys`, none of them honoured, that are switched on: in this job they matter.
+  void refuse_ignored(std::string_view keys, std::string_view remedy);
+
   // As errors, or as one warning.
   void report_unknown_keys(bool allowed);
   // Puts the list of keys without effect first among the notes.
@@ -72,6 +75,7 @@ class Settings {
   std::map<std::string_view, Value> values_;  // By the names in the key table.
   std::map<std::string_view, std::string> defaults_;
   std::set<std::string_view> broken_;
+  std::map<std::string_view, Value> ignored_;  // Switched on, but not acted on.
   std::vector<Value> unknown_;
   std::vector<std::string> without_effect_;
 };

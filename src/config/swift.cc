@@ -238,6 +238,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   read_swift_template(settings, data);
   if (pretraining && !data.use_chat_template) data.task = Task::kPretrain;
   if (settings.text("task_type") == "embedding") data.task = Task::kEmbedding;
+  if (data.task == Task::kEmbedding) data.prompt_name = settings.text("prompt_name");
   read_swift_datasets(settings, purpose, data, problems);
   read_evaluation(settings, job.predicts, data);
   if (data.task == Task::kEmbedding) {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/redaction.h"
 #include "config/dialects.h"
 
 namespace shardfit::config {
@@ -13,7 +14,7 @@ Json to_json(const Value& value) {
   if (value.is_scalar()) {
     if (is_one_of(value.text, "true false")) return value.text == "true";
     const std::optional<double> number = value.number();
-    if (!number) return value.text;
+    if (!number) return redacted(value.text);
     constexpr double kExactlyWhole = 9e15;
     return *number == std::floor(*number) && std::abs(*number) < kExactlyWhole ? Json(static_cast<int64_t>(*number))
                                                                                : Json(*number);
@@ -31,11 +32,12 @@ Json to_json(const Value& value) {
 
 Json to_json(const Settings& settings, const Key& key) {
   const Value value = settings.cite(key.name);
+  if (key.type == Type::kSecret) return nullptr;
   if (key.type == Type::kWords) return settings.list(key.name);
   if (value.is_empty()) return nullptr;
   if (key.type == Type::kFlag) return settings.flag(key.name);
   if (key.type == Type::kNumber || !value.is_scalar()) return to_json(value);
-  return value.text;
+  return key.type == Type::kProse ? value.text : redacted(value.text);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ bool adopt_variables(Settings& settings) {
       settings.adopt(key, *keyword);
       has_keyword = true;
     } else if (const std::optional<std::string> text = environment(variable.c_str())) {
-      settings.adopt(key, scalar(variable, "the environment", *text));
+      settings.adopt(key, scalar(variable, kEnvironment, *text));
     }
   }
   return has_keyword;
@@ -97,7 +97,7 @@ EmbeddingSettings read_embedding(Settings& settings, Task task) {
   if (is_embedding) {
     embedding.mrl_dims = read_prefixes(settings);
   } else {
-    settings.set_aside("mrl_dims");
+    settings.set_aside("mrl_dims prompt_name");
   }
   if (is_embedding && loss == "infonce") {
     read_infonce(settings, embedding);

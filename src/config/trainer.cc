@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/redaction.h"
 #include "base/text.h"
 #include "config/schedule_parameters.h"
 
@@ -197,7 +198,7 @@ OutputSettings read_output(Settings& settings, Problems& problems) {
   output.save = read_cadence(settings, "save_strategy", "save_steps");
   output.save_total_limit = std::max<int64_t>(0, settings.integer("save_total_limit"));
   output.save_only_model = settings.flag("save_only_model");
-  output.run_name = settings.text("run_name");
+  output.run_name = redacted(settings.text("run_name"));
   output.trace_file = settings.path("trace");
 
   std::vector<std::string> loggers = settings.list("report_to");

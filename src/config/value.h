@@ -10,6 +10,7 @@
 namespace shardfit::config {
 
 constexpr std::string_view kCommandLine = "the command line";
+constexpr std::string_view kEnvironment = "the environment";
 
 // Scalars stay text until a key gives them a type, so `no` can be a strategy's name and `1e-4` a number.
 struct Value {
@@ -25,6 +26,7 @@ struct Value {
   bool is_map() const { return kind == Kind::kMap; }
   bool is_auto() const { return text == "auto"; }
   bool is_empty() const { return text.empty() && items.empty(); }  // null, "", [] or {}.
+  bool is_comment() const { return name.starts_with('_') || name == "comment" || name == "comments"; }
 
   std::optional<double> number() const;  // Finite.
   std::optional<bool> flag() const;

@@ -143,7 +143,7 @@ def test_the_lora_and_embedding_benchmarks_plan():
     assert (embedding["fits"], embedding["stage"]) == (True, 2)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_files_saved_on_windows_plan_the_same(encoding, tmp_path):
     files = {"job.yaml": "llamafactory/r2egym-14b-verifier-lora.yaml", "ds.json": "deepspeed/alpaca_z3_offload.json"}
     plans = []

@@ -73,15 +73,16 @@ TEST_F(DeepSpeedTest, RanksAreNotCountedFromBrokenResources) {
   EXPECT_EQ(times_counted_, 0);
 }
 
-TEST_F(DeepSpeedTest, BlocksUseTheirOwnDefaultsAndSaySo) {
+TEST_F(DeepSpeedTest, WhatABlockLeavesOutIsTheJobsValueOrElseDeepSpeedsDefault) {
   const Job job = with(R"({"optimizer": {"type": "AdamW", "params": {"torch_adam": true}}})", "adam_beta2: 0.95");
   EXPECT_EQ(job.optimizer.learning_rate, 1e-3);
-  EXPECT_EQ(job.optimizer.beta2, 0.999);
+  EXPECT_EQ(job.optimizer.beta2, 0.95);
   EXPECT_EQ(job.optimizer.weight_decay, 0.01);
-  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("no lr"), HasSubstr("adam_beta2 is 0.95"), HasSubstr("0.01")));
+  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("no lr"), HasSubstr("0.01")));
+  EXPECT_THAT(job.notes, ElementsAre(HasSubstr("adam_beta2 is 0.95")));
 
-  const Job decay = with(R"({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}})",
-                         "learning_rate: 1e-5\nlr_scheduler_type: cosine");
+  const std::string schedule = R"({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}})";
+  const Job decay = with(schedule, "lr_scheduler_type: cosine");
   EXPECT_EQ(decay.schedule.type, "WarmupDecayLR");
   EXPECT_EQ(decay.schedule.warmup_steps, 1000);
   EXPECT_EQ(decay.schedule.numbers.at("total_num_steps"), 9);
@@ -89,6 +90,11 @@ TEST_F(DeepSpeedTest, BlocksUseTheirOwnDefaultsAndSaySo) {
   EXPECT_EQ(decay.batch.max_steps, 0);
   EXPECT_FALSE(decay.optimizer.decay_everything);
   EXPECT_THAT(decay.warnings, testing::SizeIs(3));
+
+  const Job given = with(schedule, "learning_rate: 1e-5\nwarmup_ratio: 0.1");
+  EXPECT_EQ(given.optimizer.learning_rate, 1e-5);
+  EXPECT_EQ(given.schedule.warmup_steps, 0);
+  EXPECT_EQ(given.schedule.warmup_ratio, 0.1);
 
   const Job peak = with(R"({"optimizer": {"type": "AdamW"}, "scheduler": {"type": "WarmupLR",
                             "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}})",
@@ -150,6 +156,39 @@ TEST_F(DeepSpeedTest, StrayKeysThatDeepSpeedIgnoresDoNotStopAJob) {
   EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("ds.json:1: description: DeepSpeed has no such key")));
   EXPECT_THAT(job.notes, ElementsAre(HasSubstr("overlap_comm")));
   EXPECT_THAT(refused_with(R"({"zero_optimization": {"description": 1}})"), HasSubstr("no such key"));
+  EXPECT_THAT(with(R"({"comment": "a", "zero_optimization": {"comment": "b"}})").warnings, IsEmpty());
+  EXPECT_THAT(with(R"({"commit": "a", "fp32": {"enabled": true}, "timer": 1})").warnings, testing::SizeIs(3));
+}
+
+// The keys that DeepSpeed 0.20 added, and those whose default is not simply off.
+TEST_F(DeepSpeedTest, KeysAtTheirDefaultsChangeNothing) {
+  const Job job = with(R"({
+    "gradient_allreduce_op": "mean", "managed_gradient_accumulation": true, "disable_python_gc": false,
+    "deterministic_mode": false, "log_level": "info", "vocabulary_size": null, "datastates_ckpt": false,
+    "optimizer": {"type": null, "legacy_fusion": false}, "scheduler": {"type": null, "params": null},
+    "pipeline": {"stages": "auto", "partition": "best", "pipe_partitioned": true},
+    "expert_parallel": {"enabled": false, "autoep_size": 1}, "quantization": {"matmul": {"enabled": false}},
+    "data_efficiency": {"enabled": false, "data_sampling": {"enabled": true}},
+    "data_types": {"param_dtype": null, "buffer_dtype": null, "keep_in_fp32_modules": "auto"},
+    "tensor_parallel": {"autotp_size": 0, "vocab_parallel_ce_backend": "torch", "keep_module_on_host": false},
+    "zero_optimization": {"stage": 3, "compute_grad_norm": true, "parameter_alignment": false, "reflow": null,
+      "retain_gpu_grad_partition_until_step": false, "stage3_allgather_sequential": false,
+      "save_muon_momentum_buffer_in_memory": false, "zero_hpz_partition_size": 1, "mics_shard_size": -1}})");
+  EXPECT_THAT(job.warnings, IsEmpty());
+  EXPECT_FALSE(job.optimizer.decay_everything);
+  EXPECT_EQ(job.schedule.type, "linear");
+  EXPECT_EQ(job.zero.shard_ranks, 0);
+}
+
+TEST_F(DeepSpeedTest, ShardGroupsAndTheGradientsTypeComeFromTheFileOrTheJob) {
+  EXPECT_EQ(with(R"({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8}})").zero.shard_ranks, 8);
+  EXPECT_EQ(with(R"({"zero_optimization": {"stage": 3, "mics_shard_size": 4}})").zero.shard_ranks, 4);
+  EXPECT_EQ(with(R"({"zero_optimization": {"stage": 2, "zero_hpz_partition_size": 8}})").zero.shard_ranks, 0);
+  const Job job = load("deepspeed: zero3\nzero_hpz_partition_size: 2\ngrad_accum_dtype: fp32");
+  EXPECT_EQ(job.zero.shard_ranks, 2);
+  EXPECT_EQ(job.zero.gradient_dtype, DType::kFloat32);
+  EXPECT_EQ(with(R"({"data_types": {"grad_accum_dtype": "bfloat16"}})", "bf16: true").zero.gradient_dtype,
+            DType::kBFloat16);
 }
 
 TEST_F(DeepSpeedTest, EachMistakeGivesOneMessage) {
@@ -162,6 +201,9 @@ TEST_F(DeepSpeedTest, EachMistakeGivesOneMessage) {
       {R"({"gradient_clipping": 1, "gradient_clipping": 1})", "already set"},
       {R"({"gradient_cliping": 1})", "Did you mean \"gradient_clipping\""},
       {R"({"offload_optimizer": {"device": "cpu"}})", "belongs in zero_optimization"},
+      {R"({"gradient_allreduce_op": "sum"})", "gradient_allreduce_op: \"sum\" is not supported"},
+      {R"({"pipeline": {"stages": 2}})", "pipeline: this is not supported"},
+      {R"({"quantization": {"matmul": {"enabled": true}}})", "quantization: this is not supported"},
       {R"({"train_batch_size": 0})", "a whole number"},
       {R"({"bf16": true})", "a block in braces"},
       {R"({"fp16": {"enabled": true, "loss_scale_window": 0}})", "loss_scale_window: expected a whole number"},

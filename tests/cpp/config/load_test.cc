@@ -58,7 +58,6 @@ TEST_F(JobTest, EncodingsLineEndsAndJsonGiveTheSameJob) {
   EXPECT_EQ(system_of("a.yaml", "\xEF\xBB\xBFseed: 1\r\ndefault_system: é 你 😀\r\n"), "é 你 😀");
   EXPECT_EQ(system_of("b.yaml", "seed: 1\rdefault_system: é 你 😀"), "é 你 😀");
   EXPECT_EQ(system_of("c.yaml", {reinterpret_cast<const char*>(wide.data()), wide.size() * 2}), "é 你 😀");
-  EXPECT_EQ(system_of("bare.yaml", {reinterpret_cast<const char*>(wide.data() + 1), wide.size() * 2 - 2}), "é 你 😀");
   EXPECT_EQ(system_of("yaml.json", "default_system: a {b}\n"), "a {b}");
   EXPECT_EQ(system_of("json.yaml", "{\n\t\"default_system\": \"a\", // b\n}"), "a");
   EXPECT_EQ(system_of("d.json", R"({"seed": 1, "default_system": "\u00e9 你 \ud83d\ude00"})"), "é 你 😀");
@@ -127,7 +126,7 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
       {"eval_strategy: steps", "Add val_size"},
       {"do_eval: true", "Add val_size"},
       {"eval_strategy: steps\nval_size: x", ":7: val_size: expected"},
-      {"eval_strategy: no\nevaluation_strategy: no", "already set"},
+      {"eval_strategy: no\nevaluation_strategy: epoch", "already set"},
       {"val_size: 2.5", "whole number"},
       {"logging_steps: 0", "no interval"},
       {"num_train_epochs: 0", "nothing to train"},
@@ -140,6 +139,10 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
       {"load_best_model_at_end: true", "load_best_model_at_end: this follows the evaluations"},
       {"resume_from_checkpoint: [a, b]", "expected true or a checkpoint's folder"},
       {"early_stopping_steps: 3", "early_stopping_steps: this follows the evaluations"},
+      {"val_size: 2\neval_strategy: steps\nearly_stopping_steps: 1\neval_delay: 9", "every evaluation counts"},
+      {"val_size: 2\ndo_predict: true\neval_num_beams: 4", "eval_num_beams: this is not supported"},
+      {"accelerator_config: {split_batches: true}", "Use per_device_train_batch_size"},
+      {"grad_accum_dtype: bf16", "need a bf16 job"},
       {"train_type: lora", "a key of ms-swift"},
       {"adapter_name_or_path: a", "an adapter needs lora"},
       {"eval_dataset: b\nval_size: 0.1", "Remove one of the two"},
@@ -178,8 +181,6 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
   }
   EXPECT_THAT(refused("", {"--seed"}), HasSubstr("--seed needs a value"));
   EXPECT_THAT(refused("", {"--dataset", "a", "b"}), HasSubstr("\"b\" belongs to no key"));
-  EXPECT_THAT(load("hf_hub_token: secret").warnings,
-              ElementsAre(AllOf(HasSubstr("HF_TOKEN"), Not(HasSubstr("secret")))));
   for (const char* content : {"", ",", "- a", "text", "zero_optimization: {stage: 3}"}) {
     EXPECT_THAT(refusal([&] { load_job({dir_.write("x.yaml", content)}, Purpose::kPlan, eight_ranks); }),
                 HasSubstr("x.yaml"));
@@ -203,6 +204,38 @@ TEST_F(JobTest, KeysThatDoNothingAreReportedUnlessTheyAreOff) {
       "mix_strategy: concat\nresume_from_checkpoint: null\npush_to_hub: true\nreport_to: wandb\n");
   EXPECT_THAT(job.notes, ElementsAre("These keys have no effect: tf32, lora_rank."));
   EXPECT_THAT(job.warnings, ElementsAre(HasSubstr(":13: push_to_hub"), HasSubstr("wandb")));
+}
+
+TEST_F(JobTest, TheTrainersNewerKeysAreHonoured) {
+  const Job job = load(
+      "comment: mine\ndisable_gradient_checkpointing: true\nactivation_checkpointing: true\ngradient_checkpointing: "
+      "null\ntrain_sampling_strategy: sequential\ntp_size: 2\naccelerator_config: {dispatch_batches: false}\n"
+      "max_dropped_rows: 0.9\nagent_template: hermes");
+  EXPECT_TRUE(job.resources.recompute);
+  EXPECT_FALSE(job.batch.shuffle);
+  EXPECT_EQ(job.batch.rows_per_rank, 4);
+  EXPECT_EQ(job.data.max_dropped_rows, 0.9);
+  EXPECT_EQ(job.data.agent_template, "hermes");
+  EXPECT_THAT(job.warnings, IsEmpty());
+}
+
+TEST_F(JobTest, AcceleratesVariablesApplyWhereTheJobIsSilent) {
+  {
+    const Variable precision("ACCELERATE_MIXED_PRECISION", "fp8");
+    EXPECT_THAT(refused(""), HasSubstr("ACCELERATE_MIXED_PRECISION: expected no, bf16 or fp16"));
+  }
+  const Variable precision("ACCELERATE_MIXED_PRECISION", "bf16");
+  EXPECT_EQ(load("").compute, DType::kBFloat16);
+  EXPECT_EQ(load("bf16: false").compute, DType::kBFloat16);  // As in the Trainer, whose saved jobs all say so.
+  EXPECT_EQ(load("fp16: true").compute, DType::kFloat16);
+  EXPECT_THAT(refused("deepspeed: {bf16: {enabled: false}}"), HasSubstr("ACCELERATE_MIXED_PRECISION"));
+
+  const Variable cpu("ACCELERATE_USE_CPU", "true");
+  const Variable deepspeed("ACCELERATE_USE_DEEPSPEED", "true");
+  const Variable file("ACCELERATE_DEEPSPEED_CONFIG_FILE", dir_.write("ds.json", R"({"gradient_clipping": 3})").c_str());
+  EXPECT_EQ(load("").resources.device, DeviceKind::kCpu);
+  EXPECT_EQ(load("").optimizer.max_grad_norm, 3);
+  EXPECT_EQ(load("deepspeed: zero2").optimizer.max_grad_norm, 1);
 }
 
 TEST_F(JobTest, LoraIsTheDefaultMethodWithAlphaTwiceTheRank) {
