@@ -1,12 +1,16 @@
 #include "comm/rendezvous.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 
+#include <cstdlib>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/log.h"
 #include "launch/failure.h"
+#include "launch/line.h"
 
 namespace shardfit {
 namespace {
@@ -15,10 +19,27 @@ using namespace std::chrono_literals;
 
 constexpr auto kOldStoreLingers = 30s;
 
+// NCCL's sockets for setting up would otherwise listen on the first other interface, or on the one that a cluster names
+// for all its jobs. No tensor goes through them within a machine.
+void keep_nccl_on_loopback() {
+  setenv("NCCL_SOCKET_IFNAME", "=lo", /*replace=*/1);
+  for (const char* address : {"NCCL_COMM_ID", "NCCL_RAS_ADDR", "NCCL_SOCKET_FAMILY"}) unsetenv(address);
+}
+
+// TCPStore by itself listens on all addresses. It takes the descriptor over.
+int listen_on_loopback(const World& world) {
+  if (world.local_size < world.size) {
+    log_note("the ranks meet on loopback, so all must be on this machine. For others, set MASTER_ADDR to its address.");
+  }
+  const Listener listener(/*loopback_only=*/true, world.port);
+  return fcntl(listener.socket.descriptor(), F_DUPFD_CLOEXEC, 0);
+}
+
 }  // namespace
 
 Rendezvous::Rendezvous(World world, std::chrono::seconds timeout) : world_(std::move(world)), timeout_(timeout) {
   if (world_.size == 1) return;
+  if (world_.one_machine) keep_nccl_on_loopback();
   // Each node restarts by itself, and may find the store of the last attempt still there, or going.
   const bool may_be_early = world_.attempt != "0" && world_.rank != 0 && !world_.listener;
   const auto deadline = std::chrono::steady_clock::now() + (may_be_early ? kOldStoreLingers : 0s);
@@ -43,8 +64,11 @@ void Rendezvous::connect() {
   options.isServer = world_.rank == 0 && !world_.launcher_serves_store;
   options.waitWorkers = false;
   options.timeout = timeout_;
-  if (options.isServer) options.masterListenFd = world_.listener;
-  store_ = c10::make_intrusive<c10d::TCPStore>(world_.address, options);
+  if (options.isServer && world_.one_machine) {
+    options.masterListenFd = world_.listener ? *world_.listener : listen_on_loopback(world_);
+  }
+  const std::string host = world_.launcher_serves_store ? world_.address : world_.host_of_rank_0();
+  store_ = c10::make_intrusive<c10d::TCPStore>(host, options);
   if (world_.launcher_serves_store) agree_on_session();
 }
 

@@ -108,7 +108,11 @@ bool cut_short(const Children::Ending& ending) {
 }  // namespace
 
 int launch_ranks(const Nodes& nodes, int ranks, const Body& body, const Supervision& supervision) {
-  World world{.rank = nodes.index * ranks, .size = nodes.count * ranks, .local_size = ranks, .node = nodes.index};
+  World world{.rank = nodes.index * ranks,
+              .size = nodes.count * ranks,
+              .local_size = ranks,
+              .node = nodes.index,
+              .one_machine = nodes.one_machine};
   if (nodes.count > 1) {
     world.address = nodes.address;
     world.port = nodes.port;

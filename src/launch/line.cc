@@ -27,22 +27,28 @@ template <class Address>
 bool listen_at(const File& socket, Address& address) {
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof(address);
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);  // The last run's connections linger for a minute.
   return bind(socket.descriptor(), generic, size) == 0 && listen(socket.descriptor(), SOMAXCONN) == 0 &&
          getsockname(socket.descriptor(), generic, &size) == 0;
 }
 
 }  // namespace
 
-Listener::Listener(bool loopback_only) : socket(stream_socket(AF_INET6)) {
+Listener::Listener(bool loopback_only, int wanted_port) : socket(stream_socket(AF_INET6)) {
   set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  if (sockaddr_in6 any{.sin6_family = AF_INET6}; !loopback_only && listen_at(socket, any)) {
+  if (sockaddr_in6 any{.sin6_family = AF_INET6, .sin6_port = htons(wanted_port)};
+      !loopback_only && listen_at(socket, any)) {
     port = ntohs(any.sin6_port);
     return;
   }
   socket = stream_socket(AF_INET);
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(loopback_only ? INADDR_LOOPBACK : INADDR_ANY)}};
+  sockaddr_in address{.sin_family = AF_INET,
+                      .sin_port = htons(wanted_port),
+                      .sin_addr = {htonl(loopback_only ? INADDR_LOOPBACK : INADDR_ANY)}};
   if (!listen_at(socket, address)) {
-    throw RunError(fmt::format("cannot listen for the other ranks: {}.", system_error_text()));
+    const std::string reason = system_error_text();
+    if (wanted_port == 0) throw RunError(fmt::format("cannot listen for the other ranks: {}.", reason));
+    throw RunError(fmt::format("cannot listen on port {}: {}. Set MASTER_PORT to a free one.", wanted_port, reason));
   }
   port = ntohs(address.sin_port);
 }

@@ -10,9 +10,9 @@
 
 namespace shardfit {
 
-// A socket that listens on a port of the system's choice: on loopback, or on all addresses. Throws RunError.
+// A socket that listens on loopback, or on all addresses. Throws RunError.
 struct Listener {
-  explicit Listener(bool loopback_only);
+  explicit Listener(bool loopback_only, int wanted_port = 0);  // 0: a port of the system's choice.
 
   File socket;
   int port = 0;

@@ -142,7 +142,7 @@ class Watch::Keeper {
     allow_many_connections();
     std::random_device random;
     token_ = std::uniform_int_distribution<std::uint64_t>()(random);
-    const Listener& listener = listener_.emplace(/*loopback_only=*/world.listener.has_value());
+    const Listener& listener = listener_.emplace(/*loopback_only=*/world.one_machine);
     broadcast(fmt::format("{} {} {}", listener.port, token_, self_.text()));
   }
 
@@ -150,7 +150,7 @@ class Watch::Keeper {
     int port = 0;
     Who judge;
     std::istringstream(broadcast("")) >> port >> token_ >> judge;
-    peers_.push_back({Line::connect(world.address, port), judge});
+    peers_.push_back({Line::connect(world.host_of_rank_0(), port), judge});
     tell_all(fmt::format("hello {} {}", token_, self_.text()));
     roster_.hear(judge.rank, {});
   }

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/utsname.h>
 
+#include <array>
 #include <map>
 
 #include "base/error.h"
@@ -31,7 +32,9 @@ struct Variables {
   int number(const char* name, int least, int most, std::optional<int> fallback = std::nullopt) const {
     if (fallback && !environment(name)) return *fallback;
     const std::string word = text(name);
-    const auto value = parse_integer(word);
+    // torchrun's range of nodes, MIN:MAX, is a number where the two are the same.
+    const std::string_view first = trim(word).substr(0, trim(word).find(':'));
+    const auto value = parse_integer(trim(word) == fmt::format("{0}:{0}", first) ? first : trim(word));
     if (!value || *value < least || *value > most) {
       throw UserError(fmt::format("the environment variable {} is {}. Set it to a whole number from {} to {}.", name,
                                   in_quotes(word), least, most));
@@ -50,47 +53,107 @@ int port_of_job(const std::string& job) {
   return 20'000 + port;
 }
 
+// Kubeflow describes the nodes to torchrun, which reads PET_NAME as the default of its option.
+const char* node_variable(const char* name, const char* for_torchrun) {
+  return !environment(name) && environment(for_torchrun) ? for_torchrun : name;
+}
+
 // A scheduler may start one process on each node only so that it starts the ranks there.
 bool stands_for_a_node(const char* size) {
-  return environment("NODE_RANK") && environment("NNODES") == environment(size) && !environment("LOCAL_RANK");
+  if (environment("LOCAL_RANK")) return false;
+  if (environment("NODE_RANK") && environment("NNODES") == environment(size)) return true;
+  // A PyTorchJob's RANK counts its pods, and its WORLD_SIZE the ranks that they are to start.
+  return std::string_view(size) == "WORLD_SIZE" && (environment("PET_NNODES") || environment("PET_NODE_RANK"));
+}
+
+// A host's own name will not do, although it often has a loopback address: the other hosts resolve it otherwise.
+bool names_loopback(std::string_view address) {
+  return address == kLoopback || address == "localhost" || address == "::1";
 }
 
 // torchrun and deepspeed.
 World from_torch_variables() {
-  const Variables variables{"RANK and WORLD_SIZE are set", "Start the ranks with torchrun --no-python, or unset both."};
+  const Variables variables{"RANK and WORLD_SIZE are set",
+                            "Start the ranks with torchrun --no-python. If they count nodes, give the same numbers as "
+                            "NODE_RANK and NNODES too."};
   World world;
   world.size = variables.number("WORLD_SIZE", 1, kMostRanks);
   world.rank = variables.number("RANK", 0, world.size - 1);
   if (world.size == 1) return world;
 
-  world.local_size = variables.number(either("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), 1, world.size, world.size);
+  const char* local_size = either("LOCAL_WORLD_SIZE", "LOCAL_SIZE");
+  world.local_size = variables.number(local_size, 1, world.size, world.size);
   world.local_rank = variables.number("LOCAL_RANK", 0, world.local_size - 1);
   const char* node = either("GROUP_RANK", "CROSS_RANK");
   world.node_known = environment(node) || world.local_size == world.size;
   world.node = variables.number(node, 0, world.size - world.local_size, 0);
   world.address = variables.text("MASTER_ADDR");
+  world.one_machine = (environment(local_size) && world.local_size == world.size) || names_loopback(world.address);
   world.port = variables.number("MASTER_PORT", 1, kLastPort);
   world.launcher_serves_store = environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
   world.attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0");
   return world;
 }
 
-std::optional<World> from_mpirun() {
-  const Variables variables{"OMPI_COMM_WORLD_RANK is set", "Start the ranks with Open MPI's mpirun, or unset it."};
+// How one family of MPI launchers tells a process its place.
+struct MpiVariables {
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+  const char* local_size;
+  const char* passing = "";  // The option that passes a variable to all ranks, if they do not all inherit it.
+
+  bool are_set() const { return environment(rank) && environment(local_rank); }
+};
+
+// Open MPI, MVAPICH, Hydra (MPICH and Intel MPI) and IBM's jsrun.
+constexpr std::array kMpiLaunchers = {
+    MpiVariables{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+                 "OMPI_COMM_WORLD_LOCAL_SIZE", "-x "},
+    MpiVariables{"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK",
+                 "MV2_COMM_WORLD_LOCAL_SIZE"},
+    MpiVariables{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
+    MpiVariables{"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"}};
+
+// Any other, such as Cray's. srun sets some of these too, and says more in its own.
+constexpr MpiVariables kPmi{"PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"};
+
+std::optional<World> from_mpi(const MpiVariables& names) {
+  const std::string reason = fmt::format("{} is set", names.rank);
+  const Variables variables{reason, "Start the ranks with mpirun or torchrun, or unset it to train alone."};
   World world;
-  world.size = variables.number("OMPI_COMM_WORLD_SIZE", 1, kMostRanks);
-  if (world.size == 1 || stands_for_a_node("OMPI_COMM_WORLD_SIZE")) return std::nullopt;
-  world.rank = variables.number("OMPI_COMM_WORLD_RANK", 0, world.size - 1);
-  world.local_size = variables.number("OMPI_COMM_WORLD_LOCAL_SIZE", 1, world.size);
-  world.local_rank = variables.number("OMPI_COMM_WORLD_LOCAL_RANK", 0, world.local_size - 1);
+  world.size = variables.number(names.size, 1, kMostRanks);
+  if (world.size == 1 || stands_for_a_node(names.size)) return std::nullopt;
+  world.rank = variables.number(names.rank, 0, world.size - 1);
+
+  const bool meets_on_loopback = names_loopback(environment("MASTER_ADDR").value_or(""));
+  if (meets_on_loopback && !environment(names.local_rank)) {
+    world.local_size = world.size;
+    world.local_rank = world.rank;
+  } else {
+    world.local_size = variables.number(names.local_size, 1, world.size);
+    world.local_rank = variables.number(names.local_rank, 0, world.local_size - 1);
+  }
   world.node_known = world.local_size == world.size;
-  if (!world.node_known || environment("MASTER_ADDR")) {
-    world.address =
-        Variables{"mpirun started ranks on several hosts", "Add -x MASTER_ADDR=HOST, with the host of rank 0."}.text(
-            "MASTER_ADDR");
+  world.one_machine = world.node_known || meets_on_loopback;
+  if (!world.one_machine) {
+    const std::string remedy =
+        fmt::format("Give the launcher {}MASTER_ADDR=HOST, with the host of rank 0.", names.passing);
+    world.address = Variables{reason + " for ranks on several hosts", remedy}.text("MASTER_ADDR");
   }
   world.port = variables.number("MASTER_PORT", 1, kLastPort, port_of_job(environment("PMIX_NAMESPACE").value_or("")));
   return world;
+}
+
+// These give a process its number, but not enough to find the others. Each would train alone, into the same folder.
+void refuse_other_launchers() {
+  for (const char* rank : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK"}) {
+    if (environment(rank).value_or("0") == "0" || environment("NODE_RANK")) continue;
+    throw UserError(
+        fmt::format("{} says that this process is one of several, but not where the others are. Start one on each "
+                    "node with NNODES, NODE_RANK and MASTER_ADDR, or unset it to train alone.",
+                    rank));
+  }
 }
 
 // An sbatch script and an interactive shell have SLURM_PROCID and SLURM_NTASKS too, but no other tasks to meet.
@@ -137,6 +200,7 @@ std::optional<World> from_srun() {
     }
     world.address = *first;
   }
+  world.one_machine = nodes == 1 || names_loopback(world.address);
   const std::string job = environment("SLURM_JOB_ID").value_or("") + environment("SLURM_STEP_ID").value_or("");
   world.port = variables.number("MASTER_PORT", 1, kLastPort, port_of_job(job));
   return world;
@@ -149,19 +213,31 @@ std::optional<World> world_from_environment() {
   if (environment("RANK") && environment("WORLD_SIZE")) {
     return stands_for_a_node("WORLD_SIZE") ? std::nullopt : std::optional(from_torch_variables());
   }
-  if (environment("OMPI_COMM_WORLD_RANK")) return from_mpirun();
-  return started_by_srun() ? from_srun() : std::nullopt;
+  for (const MpiVariables& names : kMpiLaunchers) {
+    if (names.are_set()) return from_mpi(names);
+  }
+  if (started_by_srun()) return from_srun();
+  if (environment("SLURM_PTY_PORT")) return std::nullopt;  // A shell, with the variables of srun's MPI plug-in.
+  if (environment(kPmi.rank)) return from_mpi(kPmi);
+  refuse_other_launchers();
+  return std::nullopt;
 }
 
 Nodes nodes_from_environment() {
+  const char* count = node_variable("NNODES", "PET_NNODES");
+  const std::string reason = fmt::format("{} asks for several nodes", count);
   const Variables variables{
-      "NNODES asks for several nodes",
-      "On each node set NODE_RANK to its number, from 0, and MASTER_ADDR to the address of node 0."};
-  Nodes nodes{.count = variables.number("NNODES", 1, kMostNodes, 1)};
+      reason, "On each node set NODE_RANK to its number, from 0, and MASTER_ADDR to the address of node 0."};
+  const char* index = node_variable("NODE_RANK", "PET_NODE_RANK");
+  if (!environment(count) && environment("PET_NODE_RANK")) {
+    throw UserError("PET_NODE_RANK is set, but PET_NNODES is not. Set it to the number of nodes.");
+  }
+  Nodes nodes{.count = variables.number(count, 1, kMostNodes, 1)};
   if (nodes.count == 1) return nodes;
-  nodes.index = variables.number("NODE_RANK", 0, nodes.count - 1);
-  nodes.address = variables.text("MASTER_ADDR");
-  nodes.port = variables.number("MASTER_PORT", 1, kLastPort, kUsualPort);
+  nodes.index = variables.number(index, 0, nodes.count - 1);
+  nodes.address = variables.text(node_variable("MASTER_ADDR", "PET_MASTER_ADDR"));
+  nodes.port = variables.number(node_variable("MASTER_PORT", "PET_MASTER_PORT"), 1, kLastPort, kUsualPort);
+  nodes.one_machine = names_loopback(nodes.address);
   return nodes;
 }
 
