@@ -23,6 +23,12 @@ class Backend {
   // Called once by the thread of each stream. With `device_queue`, its ATen calls get a queue of their own.
   virtual void attach_thread(bool device_queue) = 0;
 
+  // Lets the calling thread's device queue go ahead of the others. Called after attach_thread().
+  virtual void prioritize_queue() {}
+
+  // Sets memory aside for the temporaries of the calling thread's ops, so that they cannot pile up beyond it.
+  virtual void reserve_temporaries(Bytes /*size*/) {}
+
   // Marks what the calling thread has queued so far. Null if calls finish before they return, as on a CPU.
   virtual std::unique_ptr<DeviceMarker> mark(bool timed) = 0;
 

@@ -1,6 +1,7 @@
 #include "device/mover.h"
 
 #include "base/error.h"
+#include "device/pinned.h"
 #include "device/tier_check.h"
 
 namespace shardfit {
@@ -23,10 +24,8 @@ Event copy_within_tier(Stream& stream, const Tensor& to, const Tensor& from, con
                     });
 }
 
-// With one type and no strides this is a bare asynchronous copy. Anything else would make a hidden temporary on a GPU.
 Event copy_over_link(Stream& stream, const Tensor& to, const Tensor& from, const Event& after) {
-  SHARDFIT_ASSERT(to.scalar_type() == from.scalar_type() && to.is_contiguous() && from.is_contiguous());
-  return stream.run(after, [to, from] { to.copy_(from, /*non_blocking=*/true); });
+  return stream.run(after, [to, from] { copy_pinned(to, from); });
 }
 
 }  // namespace
@@ -111,7 +110,7 @@ Event Mover::fetch(const Tensor& device, const TieredArray& array, Range range, 
       if (array.type() != device.scalar_type()) {
         Loan cast = scratch(device.scalar_type(), chunk.size());
         cast.ready =
-            give_back(loan, copy_within_tier(streams_.host, cast.tensor, loan.tensor, loan.ready + cast.ready));
+            give_back(loan, copy_within_tier(streams_.cast, cast.tensor, loan.tensor, loan.ready + cast.ready));
         loan = cast;
       }
       done += give_back(loan, upload(slice(into, chunk.shifted(-part.begin)), loan.tensor, loan.ready));

@@ -15,9 +15,11 @@ namespace shardfit {
 namespace {
 
 constexpr Activity kCopy{Phase::kWaitingForCopies, "copy"};
+// On a CPU the casts and sums next to collectives are bound by memory, and share the cores with the matrix products.
+constexpr int kCoresPerExchangeThread = 4;
 
-Stream::Options options(const char* name, Tier tier, int threads, Activity activity) {
-  Stream::Options result{name, tier, threads, activity};
+Stream::Options options(const char* name, Tier tier, int threads, Activity activity, bool urgent = false) {
+  Stream::Options result{name, tier, threads, activity, std::nullopt, urgent};
   if (const auto seed = environment("SHARDFIT_STREAM_JITTER")) {
     result.jitter_seed = std::hash<std::string>()(*seed + name);
   }
@@ -137,9 +139,15 @@ void Stream::work(const Options& options) {
   pthread_setname_np(pthread_self(), options.name);
   const bool device_queue = options.tier == Tier::kDevice;
   set_thread_tier(options.tier);
-  at::internal::lazy_init_num_threads();  // Now, or it would later undo the next line.
+  // ATen sets a thread's count on first use, which would undo ours. It notes that in an inline function, of which this
+  // module has one copy and libtorch another.
+  at::internal::lazy_init_num_threads();
+  at::get_num_threads();
   omp_set_num_threads(options.threads);
-  unless_failed([&] { backend_.attach_thread(device_queue); });
+  unless_failed([&] {
+    backend_.attach_thread(device_queue);
+    if (options.urgent) backend_.prioritize_queue();
+  });
 
   Jitter jitter(options.jitter_seed.value_or(0));
   while (std::optional<Task> task = next_task()) {
@@ -155,10 +163,12 @@ Streams::Streams(Backend& backend, int threads)
     : timeline(backend),
       compute(backend, failure_, timeline, options("compute", Tier::kDevice, threads, {Phase::kForward, "forward"})),
       exchange(backend, failure_, timeline,
-               options("exchange", Tier::kDevice, 1, {Phase::kWaitingForRanks, "collective"})),
+               options("exchange", Tier::kDevice, std::max(threads / kCoresPerExchangeThread, 1),
+                       {Phase::kWaitingForRanks, "collective"}, /*urgent=*/true)),
       upload(backend, failure_, timeline, options("upload", Tier::kDevice, 1, kCopy)),
       download(backend, failure_, timeline, options("download", Tier::kDevice, 1, kCopy)),
       host(backend, failure_, timeline, options("host", Tier::kHost, threads, {Phase::kUpdate, "host arithmetic"})),
+      cast(backend, failure_, timeline, options("cast", Tier::kHost, threads, kCopy)),
       disk_read(backend, failure_, timeline, options("disk read", Tier::kHost, 1, kCopy)),
       disk_write(backend, failure_, timeline, options("disk write", Tier::kHost, 1, kCopy)) {}
 
@@ -169,8 +179,8 @@ void Streams::synchronize(const Event& event) const {
 }
 
 Event Streams::everything() const {
-  return compute.last() + exchange.last() + upload.last() + download.last() + host.last() + disk_read.last() +
-         disk_write.last();
+  return compute.last() + exchange.last() + upload.last() + download.last() + host.last() + cast.last() +
+         disk_read.last() + disk_write.last();
 }
 
 }  // namespace shardfit

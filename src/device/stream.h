@@ -73,6 +73,7 @@ class Stream {
     int threads = 1;
     Activity activity;                         // Of its tasks, until set_activity().
     std::optional<std::uint64_t> jitter_seed;  // Delays tasks at random, to expose a missing wait.
+    bool urgent = false;                       // Its device queue goes ahead of the others.
   };
 
   Stream(Backend& backend, Failure& failure, Timeline& timeline, const Options& options);
@@ -134,10 +135,13 @@ class Streams {
  public:
   mutable Timeline timeline;
   Stream compute;
-  Stream exchange;  // Collectives, which all ranks must issue in one order, and the casts and sums next to them.
-  Stream upload;    // Host to device.
+  // Collectives, which all ranks must issue in one order, and the casts and sums next to them. Other ranks wait for it,
+  // so it is urgent.
+  Stream exchange;
+  Stream upload;  // Host to device.
   Stream download;
   Stream host;  // Arithmetic on host memory.
+  Stream cast;  // Casts on the host for uploads, which would otherwise queue behind all of an update.
   Stream disk_read;
   Stream disk_write;
 };

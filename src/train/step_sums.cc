@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "device/pinned.h"
 #include "plan/buffers.h"
 
 namespace shardfit {
@@ -22,14 +23,14 @@ StepSums::Totals StepSums::collect(double host_loss, Bytes own_peak) {
       streams.exchange.run({Phase::kWaitingForRanks, "share sums"}, streams.everything(), [this, host_loss, own_peak] {
         loss().add_(host_loss);
         own_.narrow(0, kBusy, 1).fill_(busy_seconds_);
-        own_.narrow(0, kHostSquares, 1).copy_(host_squares_, /*non_blocking=*/true);
+        copy_pinned(own_.narrow(0, kHostSquares, 1), host_squares_);
         own_.narrow(0, kPeak, 1).fill_(static_cast<double>(own_peak.count));
         if (flag_source_) own_.narrow(0, kFlags, 1).fill_(static_cast<double>(flag_source_()));
         for (int i = 0; own_peak.count > 0 && i < kPhaseCount; ++i) {
           own_.narrow(0, kPhases + i, 1).fill_(context_.streams.timeline.phase_seconds()[i]);
         }
         context_.collectives.all_gather(device_);
-        host_.copy_(device_, /*non_blocking=*/true);
+        copy_pinned(host_, device_);
         own_.zero_();
       }));
   host_squares_.zero_();
@@ -45,7 +46,7 @@ StepSums::Totals StepSums::collect(double host_loss, Bytes own_peak) {
     totals.busy_seconds.push_back(sums[kBusy]);
     totals.peaks.push_back({static_cast<int64_t>(sums[kPeak])});
     std::copy_n(sums + kPhases, kPhaseCount, totals.phase_seconds.emplace_back().begin());
-    // In stage 0 every rank owns the whole gradient.
+    // The first shard group owns the whole gradient, and the others hold copies of it.
     if (rank < context_.sharding.placement().shards()) totals.squares += sums[kDeviceSquares] + sums[kHostSquares];
   }
   return totals;
@@ -63,9 +64,9 @@ std::vector<std::string> StepSums::share(const std::string& text) {
     std::memset(staged.data_ptr(), 0, kPiece);
     if (sent < text.size()) text.copy(static_cast<char*>(staged.data_ptr()), kPiece, sent);
     context_.streams.synchronize(context_.streams.exchange.run(context_.streams.everything(), [this, staged] {
-      own_.copy_(staged, /*non_blocking=*/true);
+      copy_pinned(own_, staged);
       context_.collectives.all_gather(device_);
-      host_.copy_(device_, /*non_blocking=*/true);
+      copy_pinned(host_, device_);
       own_.zero_();
     }));
     for (std::size_t rank = 0; rank < texts.size(); ++rank) {

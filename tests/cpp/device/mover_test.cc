@@ -1,8 +1,10 @@
 #include "device/mover.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
+#include <future>
 #include <numeric>
 #include <random>
 
@@ -74,6 +76,56 @@ TEST(Mover, AnySequenceOfCopiesActsLikeAPlainArrayHoweverTheStreamsAreDelayed) {
     EXPECT_TRUE(narrow.equal(model.to(at::kBFloat16))) << "seed " << seed;
   }
   unsetenv("SHARDFIT_STREAM_JITTER");
+}
+
+TEST(Mover, ACastForAnUploadDoesNotQueueBehindTheHostsArithmetic) {
+  Rig rig(1, 1, 0);
+  std::promise<void> uploaded;
+  std::future_status seen = std::future_status::timeout;
+  const Event update =
+      rig.streams.host.run({}, [&] { seen = uploaded.get_future().wait_for(std::chrono::minutes(1)); });
+  const Tensor narrow = rig.work.view(at::kBFloat16).narrow(0, 0, kBlock);
+  rig.streams.compute.run(rig.mover.fetch(narrow, rig.array, {kBlock, 2 * kBlock}, {}), [&] { uploaded.set_value(); });
+  rig.streams.synchronize(update + rig.streams.compute.last());
+  EXPECT_EQ(seen, std::future_status::ready);
+}
+
+TEST(Streams, EachKeepsItsOwnCountOfThreads) {
+  const int before = at::get_num_threads();
+  at::set_num_threads(5);
+  const auto backend = make_cpu_backend();
+  Streams streams(*backend, 3);
+  const auto threads_of = [&streams](Stream& stream) {
+    int threads = 0;
+    streams.synchronize(stream.run({}, [&threads] {
+      at::zeros({1 << 16}).add_(1);
+      threads = at::get_num_threads();
+    }));
+    return threads;
+  };
+  EXPECT_EQ(threads_of(streams.compute), 3);
+  EXPECT_EQ(threads_of(streams.exchange), 1);
+  EXPECT_EQ(threads_of(streams.upload), 1);
+  at::set_num_threads(before);
+}
+
+TEST(Streams, OnlyThatOfTheCollectivesIsGivenPriority) {
+  struct Recorder : Backend {
+    void attach_thread(bool /*device_queue*/) override {}
+    void prioritize_queue() override { urgent.set_value(std::this_thread::get_id()); }  // Throws the second time.
+    std::unique_ptr<DeviceMarker> mark(bool /*timed*/) override { return nullptr; }
+    Tensor allocate(Tier /*tier*/, Bytes /*size*/) override { return {}; }
+    Bytes measured_peak() override { return {}; }
+    std::promise<std::thread::id> urgent;
+  } backend;
+  std::thread::id exchange;
+  Streams streams(backend, 1);
+  for (Stream* other : {&streams.compute, &streams.upload, &streams.download}) other->run({}, [] {});
+  streams.exchange.run({}, [&exchange] { exchange = std::this_thread::get_id(); });
+  streams.synchronize(streams.everything());
+  auto urgent = backend.urgent.get_future();
+  ASSERT_EQ(urgent.wait_for(std::chrono::seconds(0)), std::future_status::ready);
+  EXPECT_EQ(urgent.get(), exchange);
 }
 
 TEST(Streams, NothingRunsAfterAFailureAndEveryWaitReportsIt) {
