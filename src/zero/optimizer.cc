@@ -20,9 +20,23 @@ Optimizer::Optimizer(const RankContext& context, Weights& weights, const Gradien
       settings_(settings),
       first_moments_(context.memory.array("first_moments", DType::kFloat32)),
       second_moments_(context.memory.array("second_moments", DType::kFloat32)) {
+  for (const Group& group : context.sharding.groups()) runs_.push_back(runs_of(group));
   const Tensor ring = context.memory.buffer("update_ring", at::kFloat);
   if (ring.numel() == 0) return;
   for (const Tensor& slot : ring.view({kUpdateSlots, kOperands, -1}).unbind()) ring_.push_back({slot, {}});
+}
+
+// The gaps between segments hold zeros in every operand, and an update leaves them so.
+std::vector<Optimizer::Run> Optimizer::runs_of(const Group& group) const {
+  std::vector<Run> runs;
+  for (const Segment& segment : group.segments) {
+    const bool decay = settings_.weight_decay != 0 && (segment.decay || settings_.decay_everything);
+    if (runs.empty() || runs.back().rate != segment.rate || runs.back().decay != decay) {
+      runs.push_back({{segment.offset, segment.offset}, segment.rate, decay});
+    }
+    runs.back().range.end = segment.offset + segment.elements;
+  }
+  return runs;
 }
 
 void Optimizer::update(double learning_rate, double gradient_norm, double loss_scale) {
@@ -128,12 +142,12 @@ void Optimizer::apply(int group, int64_t offset, const Operands& operands, const
                       const ops::AdamStep& step) const {
   const auto& [masters, first_moment, second_moment, gradient] = operands;
   const Range covered = Range{0, masters.numel()}.shifted(context_.sharding.owned(group).begin + offset);
-  for (const Segment& segment : context_.sharding.groups()[group].segments) {
-    const Range part = overlap(covered, {segment.offset, segment.offset + segment.elements}).shifted(-covered.begin);
+  for (const Run& run : runs_[group]) {
+    const Range part = overlap(covered, run.range).shifted(-covered.begin);
     if (part.size() == 0) continue;
     ops::AdamStep own = step;
-    own.learning_rate *= segment.rate;
-    if (!segment.decay && !settings_.decay_everything) own.weight_decay = 0;
+    own.learning_rate *= run.rate;
+    if (!run.decay) own.weight_decay = 0;
     if (rounded.defined()) {
       ops::adamw_and_cast(slice(rounded, part.shifted(offset)), slice(masters, part), slice(first_moment, part),
                           slice(second_moment, part), slice(gradient, part), own);

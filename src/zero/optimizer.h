@@ -6,6 +6,7 @@
 
 #include <array>
 #include <deque>
+#include <vector>
 
 #include "config/job.h"
 #include "ops/ops.h"
@@ -49,6 +50,14 @@ class Optimizer {
     int64_t rounded = 0;  // The leading elements whose 16-bit copy the update itself has written.
   };
 
+  // Neighbouring segments that are updated alike, and so in one call.
+  struct Run {
+    Range range;  // Within the group.
+    double rate;
+    bool decay;
+  };
+
+  std::vector<Run> runs_of(const Group& group) const;
   Updated update_group(int group, const ops::AdamStep& step);
   Event queue_on_device(int group, int64_t offset, const Operands& operands, const Event& after,
                         const ops::AdamStep& step);
@@ -61,6 +70,7 @@ class Optimizer {
   Weights& weights_;
   const Gradients& gradients_;
   OptimizerSettings settings_;
+  std::vector<std::vector<Run>> runs_;  // For each group.
   TieredArray first_moments_;
   TieredArray second_moments_;
   std::deque<Lease> ring_;  // fp32 slots of [kOperands, chunk], the next to be used first. May be empty.
