@@ -19,7 +19,7 @@ std::vector<StateArray> arrays_of(const Weights& weights, const Optimizer& optim
   std::vector<StateArray> arrays{{kFirstMoments, optimizer.first_moments(), false},
                                  {kSecondMoments, optimizer.second_moments(), false}};
   if (with_masters) {
-    arrays.push_back({kMasters, weights.masters(), weights.context().sharding.placement().whole_masters()});
+    arrays.push_back({kMasters, weights.masters(), weights.whole_masters()});
   }
   return arrays;
 }
@@ -29,10 +29,12 @@ Range place_in(const StateArray& array, const Sharding& sharding, int group, Ran
   return range.shifted(sharding.owned_in(array.whole_groups, group).begin - sharding.owned(group).begin);
 }
 
-// In stage 0 every rank owns everything, and still writes only its share.
+// Replicas own the same shard, and each writes its share of it. In stage 0 all ranks are replicas.
 Range written_by(const RankContext& context, int group) {
-  const int64_t size = context.sharding.groups()[group].elements / context.collectives.size();
-  return Range{0, size}.shifted(size * context.collectives.rank());
+  const Collectives& replicas = context.teams.replicas();
+  const Range owned = context.sharding.owned(group);
+  const int64_t size = owned.size() / replicas.size();
+  return Range{0, size}.shifted(owned.begin + size * replicas.rank());
 }
 
 // Calls action(segment, first element in its tensor, elements counted from the start of `range`).

@@ -5,12 +5,31 @@
 // and only its event says that it is done.
 #pragma once
 
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
 #include "device/tensor.h"
+#include "device/tiered_array.h"
 
 namespace shardfit {
 
+// Some of a job's ranks: `size` of them, `stride` apart.
+struct Team {
+  int first = 0;
+  int stride = 1;
+  int size = 1;
+
+  int member(int place) const { return first + place * stride; }
+  int place_of(int rank) const { return (rank - first) / stride; }
+};
+
 class Collectives {
  public:
+  // Takes the sum of some elements, counted within the rank's shard. The tensor is valid until it returns.
+  using TakeSum = std::function<void(Range, const Tensor&)>;
+
   Collectives(int rank, int size) : rank_(rank), size_(size) {}
   virtual ~Collectives() = default;
 
@@ -22,12 +41,39 @@ class Collectives {
     return whole.narrow(0, rank * elements, elements);
   }
 
-  // Fills the other ranks' shards with theirs.
+  // Fills the other ranks' shards with theirs. In memory that they share, that is to wait until all have called.
   virtual void all_gather(const Tensor& whole) = 0;
 
   // Makes this rank's shard the sum over all ranks, in fp32, and leaves the rest undefined.
   // `scratch` is the buffer "received_shard", where the plan has one.
   virtual void reduce_scatter(const Tensor& whole, const Tensor& scratch) = 0;
+
+  // The same collective, but the sum goes to `take` and all of `whole` is left undefined. On a CPU it comes in pieces,
+  // each while it is still in the cache.
+  virtual void reduce_scatter_to(const Tensor& whole, const Tensor& scratch, const TakeSum& take) {
+    reduce_scatter(whole, scratch);
+    const Tensor own = shard(whole, rank_);
+    take({0, own.numel()}, own);
+  }
+
+  // Makes `whole` the sum over all ranks, in fp32, with the same bits on each.
+  virtual void all_reduce(const Tensor& whole, const Tensor& scratch) {
+    reduce_scatter(whole, scratch);
+    all_gather(whole);
+  }
+
+  // The two that follow set a job up. All of its ranks call them together, on the main thread.
+
+  // Collectives among this rank's team, with ranks counted within it. The teams are disjoint and of one size, which is
+  // 2 or more. Only for the collectives of the whole job, which outlive the result.
+  virtual std::unique_ptr<Collectives> split(const Team& /*team*/) {
+    throw std::logic_error("these collectives cannot be split. This is a bug in shardfit.");
+  }
+
+  // Zeroed bytes of the device tier that are the same memory on all these ranks. Undefined, on every rank of the job,
+  // unless each team can have that. `own` are the bytes that count as this rank's; those of all ranks cover the whole.
+  // At most one call. Throws DoesNotFit.
+  virtual Tensor share_memory(Bytes /*size*/, const std::vector<Range>& /*own*/) { return {}; }
 
  private:
   int rank_;

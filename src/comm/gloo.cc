@@ -14,7 +14,7 @@ namespace {
 // Where the other ranks can reach this one. Gloo's own choice, the address of the host's name, is often loopback.
 std::string reachable_address(const Rendezvous& rendezvous) {
   const World& world = rendezvous.world();
-  if (world.listener) return "127.0.0.1";  // All ranks are on this machine, so nothing need listen beyond it.
+  if (world.one_machine) return "127.0.0.1";  // All ranks are on this machine, so nothing need listen beyond it.
   std::string own = local_address_toward(world.address);
   const auto addresses = rendezvous.store("addresses");
   addresses->set(std::to_string(world.rank), own);
@@ -32,7 +32,7 @@ GlooLinks::GlooLinks(const Rendezvous& rendezvous) {
   using Gloo = c10d::ProcessGroupGloo;
   const World& world = rendezvous.world();
   c10::intrusive_ptr<Gloo::Options> options;
-  if (environment("GLOO_SOCKET_IFNAME") && !world.listener) {
+  if (environment("GLOO_SOCKET_IFNAME") && !world.one_machine) {
     options = Gloo::Options::create_default(rendezvous.timeout());
   } else {
     options = Gloo::Options::create(rendezvous.timeout());

@@ -43,6 +43,8 @@ bool copy_from(pid_t pid, std::uintptr_t address, void* into, std::size_t size) 
   return true;
 }
 
+Path link_to(pid_t pid, int descriptor) { return fmt::format("/proc/{}/fd/{}", pid, descriptor); }
+
 std::string page_name(std::uint64_t token) { return fmt::format("shardfit-{:016x}", token); }
 
 }  // namespace
@@ -83,7 +85,7 @@ struct Neighbours::Peer {
 
   // The name is checked first, so that no other process's file is opened and no other's memory read.
   bool attach() {
-    const Path link = fmt::format("/proc/{}/fd/{}", pid, descriptor);
+    const Path link = link_to(pid, descriptor);
     std::error_code error;
     if (!std::filesystem::read_symlink(link, error).string().starts_with("/memfd:" + page_name(token))) return false;
     const int opened = open(link.c_str(), O_RDWR | O_CLOEXEC);
@@ -137,6 +139,14 @@ Neighbours::~Neighbours() {
   if (own_->page != nullptr) own_->page->left = true;
 }
 
+std::optional<File> Neighbours::open_file(int rank, int descriptor) const {
+  const Path link = link_to(peers_[rank]->pid, descriptor);
+  File file(open(link.c_str(), O_RDWR | O_CLOEXEC), link);
+  // If the rank has ended, its process id may be another's by now.
+  if (file.descriptor() < 0 || !peers_[rank]->alive()) return std::nullopt;
+  return file;
+}
+
 // Sleeps: with a core for each rank, a thread that spins takes its time from the matrix products.
 void Neighbours::await(const Futex& word, std::uint32_t value) const {
   std::chrono::seconds waited{0};  // Counted, so that time in which the whole job was suspended is left out.
@@ -165,11 +175,16 @@ void Neighbours::offer(const void* buffer, Bytes size) {
   wake(page.round);
 }
 
+std::uintptr_t Neighbours::offered(int rank) const {
+  const Page& page = *peers_[rank]->page;
+  await(page.round, round_);  // It cannot be further on: it waits for this rank to finish.
+  SHARDFIT_ASSERT(page.size == own_->page->size);
+  return page.buffer;
+}
+
 void Neighbours::read(int rank, Bytes offset, void* into, Bytes size) const {
-  const Peer& peer = *peers_[rank];
-  await(peer.page->round, round_);  // It cannot be further on: it waits for this rank to finish.
-  SHARDFIT_ASSERT(peer.page->size == own_->page->size && offset + size <= peer.page->size);
-  if (!copy_from(peer.pid, peer.page->buffer + offset.count, into, size.count)) {
+  SHARDFIT_ASSERT(offset + size <= own_->page->size);
+  if (!copy_from(peers_[rank]->pid, offered(rank) + offset.count, into, size.count)) {
     throw LostTouch(fmt::format("rank {} lost touch with rank {}: {}.", own_->rank, rank, system_error_text()));
   }
 }

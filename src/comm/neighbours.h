@@ -10,9 +10,11 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "base/files.h"
 #include "base/units.h"
 #include "launch/world.h"
 
@@ -28,10 +30,17 @@ class Neighbours {
   int count() const { return count_; }
   bool has(int rank) const { return peers_[rank] != nullptr; }
 
+  // Opens a file that a neighbour holds open. Empty if the system refuses.
+  std::optional<File> open_file(int rank, int descriptor) const;
+
   // Starts a round. What the others read of `buffer` must stay as it is until finish() returns.
   void offer(const void* buffer, Bytes size);
 
-  // Copies from the buffer that a neighbour offers in this round, once it does. Throws LostTouch.
+  // The address, in its own process, of the buffer that a neighbour offers in this round, once it does.
+  // Throws LostTouch.
+  std::uintptr_t offered(int rank) const;
+
+  // Copies from that buffer. Throws LostTouch.
   void read(int rank, Bytes offset, void* into, Bytes size) const;
 
   // Waits until all neighbours have done reading. Throws LostTouch.

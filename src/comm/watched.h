@@ -23,6 +23,27 @@ class WatchedCollectives : public Collectives {
     inner_->reduce_scatter(whole, scratch);
   }
 
+  void reduce_scatter_to(const Tensor& whole, const Tensor& scratch, const TakeSum& take) override {
+    watch_.count_exchange();
+    inner_->reduce_scatter_to(whole, scratch, take);
+  }
+
+  void all_reduce(const Tensor& whole, const Tensor& scratch) override {
+    watch_.count_exchange();
+    inner_->all_reduce(whole, scratch);
+  }
+
+  // All teams make the same calls, so the counts of any two ranks still compare.
+  std::unique_ptr<Collectives> split(const Team& team) override {
+    watch_.count_exchange();
+    return std::make_unique<WatchedCollectives>(inner_->split(team), watch_);
+  }
+
+  Tensor share_memory(Bytes size, const std::vector<Range>& own) override {
+    watch_.count_exchange();
+    return inner_->share_memory(size, own);
+  }
+
  private:
   std::unique_ptr<Collectives> inner_;
   Watch& watch_;

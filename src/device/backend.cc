@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "device/shared_pages.h"
 #include "device/tiered_array.h"
 
 namespace shardfit {
@@ -21,7 +22,8 @@ namespace {
 
 constexpr int64_t kPageBytes = 4096;
 
-// Anonymous and shared pages. Mapped files are left out, because the kernel can drop them.
+// Anonymous and shared pages. Mapped files are left out, because the kernel can drop them, and so are the shared
+// pages of other ranks.
 Bytes held_by_process() {
   std::map<std::string, int64_t> kib;
   std::ifstream status("/proc/self/status");
@@ -29,7 +31,8 @@ Bytes held_by_process() {
     if (name == "VmHWM:" || name.starts_with("Rss")) kib[name] = std::stoll(rest);
   }
   // The kernel keeps a high-water mark only for all pages together. It reveals peaks between two of these calls.
-  return Bytes{1024} * std::max(kib["RssAnon:"] + kib["RssShmem:"], kib["VmHWM:"] - kib["RssFile:"]);
+  return Bytes{1024} * std::max(kib["RssAnon:"] + kib["RssShmem:"], kib["VmHWM:"] - kib["RssFile:"]) -
+         SharedPages::visited();
 }
 
 // On all the rank's cores, since the kernel zeroes each page. Not through OpenMP, whose idle team would stay.

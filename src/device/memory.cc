@@ -7,9 +7,15 @@
 
 namespace shardfit {
 
-Memory::Memory(Backend& backend, const std::vector<BufferRequest>& requests, const Path& offload_folder) {
+Memory::Memory(Backend& backend, const std::vector<BufferRequest>& requests, const Path& offload_folder,
+               const std::vector<SharedBuffer>& shared) {
+  for (const auto& [name, bytes] : shared) {
+    shared_[name] = bytes;
+    checked_ranges_.emplace_back(Tier::kDevice, bytes.const_data_ptr(), Bytes{bytes.numel()});
+  }
   std::map<Tier, Bytes> used;
   for (const auto& [name, tier, size] : requests) {
+    if (tier == Tier::kDevice && is_shared(name)) continue;
     const bool is_new = extents_.insert({{name, tier}, {used[tier], size}}).second;
     SHARDFIT_ASSERT(is_new);
     used[tier] += size;
@@ -28,6 +34,7 @@ Memory::Extent Memory::extent(std::string_view name, Tier tier) const {
 }
 
 Tensor Memory::buffer(std::string_view name, at::ScalarType type, Tier tier) const {
+  if (tier == Tier::kDevice && is_shared(name)) return shared_.at(name).view(type);
   const auto [offset, size] = extent(name, tier);
   return arenas_.at(tier).view(type).narrow(0, offset.count / static_cast<int64_t>(at::elementSize(type)),
                                             size.count / static_cast<int64_t>(at::elementSize(type)));

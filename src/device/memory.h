@@ -20,10 +20,19 @@ struct BufferRequest {
   Bytes size;  // A multiple of 4096.
 };
 
+// Stands in for the device buffer of that name: bytes that other ranks map too. It may be longer than the request.
+struct SharedBuffer {
+  std::string_view name;  // A literal.
+  Tensor bytes;
+};
+
 class Memory {
  public:
   // All of it is zeroed and really there on return, so a shortage shows now and not hours into a run.
-  Memory(Backend& backend, const std::vector<BufferRequest>& requests, const Path& offload_folder);
+  Memory(Backend& backend, const std::vector<BufferRequest>& requests, const Path& offload_folder,
+         const std::vector<SharedBuffer>& shared = {});
+
+  bool is_shared(std::string_view name) const { return shared_.contains(name); }
 
   // A flat view of a device or host buffer. Empty if none of that name was asked for.
   Tensor buffer(std::string_view name, at::ScalarType type, Tier tier = Tier::kDevice) const;
@@ -40,6 +49,7 @@ class Memory {
 
   std::map<std::pair<std::string_view, Tier>, Extent> extents_;
   std::map<Tier, Tensor> arenas_;
+  std::map<std::string_view, Tensor> shared_;
   std::deque<TierRange> checked_ranges_;
   std::optional<File> file_;
 };

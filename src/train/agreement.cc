@@ -67,6 +67,7 @@ json settings_of(const PreparedJob& prepared) {
                    or_null(embedding.hard_negatives), embedding.mask_fake_negatives, embedding.fake_negative_margin,
                    embedding.include_qq, embedding.include_dd, embedding.mrl_dims});
   settings["the ZeRO stage"] = or_null(job.zero.stage);
+  settings["zero_hpz_partition_size or mics_shard_size"] = job.zero.shard_ranks;
   settings["offload_optimizer"] = json::array({name_of(job.zero.optimizer_tier), job.zero.optimizer_ratio});
   settings["offload_param"] = name_of(job.zero.parameter_tier);
   settings["grad_accum_dtype"] = job.zero.gradient_dtype ? json(name_of(*job.zero.gradient_dtype)) : json();

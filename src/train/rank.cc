@@ -6,8 +6,22 @@
 #include "checkpoint/state.h"
 #include "model/planned_memory.h"
 #include "train/embedding_objective.h"
+#include "zero/shared_buffers.h"
 
 namespace shardfit {
+namespace {
+
+// The reserve for what the compute stream's ops allocate. The other half of "op_temporaries" is for other streams.
+Bytes compute_temporaries(const RankPlan& rank) {
+  Bytes size;
+  for (const Buffer& buffer : rank.buffers) {
+    if (buffer.name == "attention_temporaries") size += buffer.size;
+    if (buffer.name == "op_temporaries") size += buffer.size / 2;
+  }
+  return size;
+}
+
+}  // namespace
 
 Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives)
     : prepared_(prepared),
@@ -16,10 +30,12 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       layout_(lay_out(prepared.spec, collectives.size(), prepared.tuning)),
       sharding_(layout_.trained.groups, plan.placement, rank_),
       frozen_sharding_(layout_.frozen.groups, frozen_placement(plan.placement), rank_),
-      memory_(backend, requests_for(plan.ranks[rank_].buffers), prepared.job.resources.offload_dir),
+      teams_(collectives, plan.placement.shards()),
+      memory_(backend, requests_for(plan.ranks[rank_].buffers), prepared.job.resources.offload_dir,
+              share_buffers(plan, sharding_, frozen_sharding_, teams_.shard_group())),
       streams_(backend, plan.hardware.ranks[rank_].threads),
       mover_(streams_, memory_.buffer("staging", at::kByte, Tier::kHost), kStagingSlots),
-      context_{sharding_, memory_, streams_, mover_, collectives},
+      context_{sharding_, memory_, streams_, mover_, collectives, teams_},
       model_{prepared.spec,
              layout_,
              plan.placement,
@@ -29,10 +45,12 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
              plan.hardware.ranks[rank_].compute_capability},
       sums_(context_),
       trained_(Weights::trained(context_)),
-      frozen_(Weights::frozen({frozen_sharding_, memory_, streams_, mover_, collectives})),
+      frozen_(Weights::frozen({frozen_sharding_, memory_, streams_, mover_, collectives, teams_})),
       gradients_(context_, sums_.device_squares(), sums_.host_squares(), prepared.job.seed),
       optimizer_(context_, trained_, gradients_, prepared.job.optimizer),
       sweeper_(context_, model_, {streams_.compute, trained_, frozen_, gradients_}, sums_.loss()) {
+  streams_.synchronize(streams_.compute.run(
+      {}, [&backend, size = compute_temporaries(plan.ranks[rank_])] { backend.reserve_temporaries(size); }));
   if (const Path& trace = prepared.job.output.trace_file; !trace.empty()) streams_.timeline.trace_to(trace, rank_);
   if (prepared.spec.has_output) {
     objective_ = std::make_unique<LanguageObjective>(parts());
@@ -48,7 +66,7 @@ void Rank::load(const WeightIndex& trained, const WeightIndex& frozen) {
 
 void Rank::load_trained(const WeightIndex& trained) {
   if (rank_ == 0) show_status("Loading the weights");
-  streams_.synchronize(streams_.everything());  // An update may still be at work on the masters.
+  sums_.collect();  // An update may still be at work on the masters, or another rank be reading them.
   load_weights(trained_, trained, prepared_.job.seed);
 }
 

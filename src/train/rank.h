@@ -12,7 +12,7 @@ namespace shardfit {
 
 class Rank {
  public:
-  // Allocates the plan's buffers. The arguments outlive the object.
+  // A collective, which allocates the plan's buffers. The arguments outlive the object.
   Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives);
 
   void load(const WeightIndex& trained, const WeightIndex& frozen);
@@ -42,6 +42,7 @@ class Rank {
   const ModelLayout layout_;
   const Sharding sharding_;
   const Sharding frozen_sharding_;
+  const Teams teams_;
   const Memory memory_;
   Streams streams_;
   Mover mover_;

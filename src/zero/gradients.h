@@ -1,5 +1,8 @@
 // The gradients of a step: summed over passes in fp32, over ranks, and into this rank's stored share.
 //
+// Each sweep's sum is reduced within the shard group, or in stages 0 and 1 only the last. The replicas then all-reduce
+// the step's sum of their shard in fp32. Only rounding to nearest follows that, so they store the same bits.
+//
 // All ranks make the same calls in the same order, because finishing a group may be a collective.
 #pragma once
 
@@ -41,15 +44,26 @@ class Gradients {
     Tensor source;
     bool replace;
     bool measure;
+
+    Deposit part(Range within) const { return {within, slice(source, within.shifted(-range.begin)), replace, measure}; }
   };
 
-  Event reduce(const Tensor& whole, const Event& after);
+  // These return the event after which the open group may be reused.
+  Event close_whole(int group, const Deposit& owned, const Event& added);
+  Event close_sharded(int group, const Deposit& owned, const Event& added);
+  Event reduce_and_deposit(int group, const Deposit& owned, const Event& after);
   Event deposit(int group, const Deposit& deposit, const Event& after);
+  Event deposit_on_host(int group, Deposit chunk, const Event& after, const Event& earlier, std::uint64_t seed);
+  Event deposit_narrowed(int group, const Deposit& chunk, const Event& after, const Event& earlier, std::uint64_t seed);
+
+  Event reduce_in_shard_group(const Event& after);
+  Event reduce_over_replicas(const Tensor& owned, const Event& after);
   static void combine(const Tensor& stored, const Deposit& part, const Tensor& squares, std::uint64_t seed);
 
   RankContext context_;
   TieredArray stored_;
   Ring ring_;
+  Ring chunks_;  // Offloaded bf16 gradients pass through it.
   Tensor received_;
   Tensor device_squares_;
   Tensor host_squares_;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "comm/collectives.h"
+#include "comm/teams.h"
 #include "device/memory.h"
 #include "device/mover.h"
 #include "plan/groups.h"
@@ -14,7 +14,7 @@ namespace shardfit {
 class Sharding {
  public:
   Sharding(std::vector<Group> groups, const Placement& placement, int rank)
-      : groups_(std::move(groups)), placement_(placement), shard_(placement.shards() == 1 ? 0 : rank) {
+      : groups_(std::move(groups)), placement_(placement), shard_(rank % placement.shards()) {
     int64_t start = 0;
     for (const Group& group : groups_) {
       starts_.push_back(start);
@@ -54,7 +54,8 @@ struct RankContext {
   const Memory& memory;
   Streams& streams;
   Mover& mover;
-  Collectives& collectives;
+  Collectives& collectives;  // Among all ranks of the job.
+  const Teams& teams;
 };
 
 }  // namespace shardfit

@@ -2,24 +2,21 @@
 
 namespace shardfit {
 
-Weights Weights::trained(const RankContext& context) {
-  return {context, context.memory.array("masters", DType::kFloat32), "weight_ring"};
-}
+Weights Weights::trained(const RankContext& context) { return {context, "masters", DType::kFloat32, "weight_ring"}; }
 
 Weights Weights::frozen(const RankContext& context) {
-  return {context, context.memory.array("frozen", context.sharding.placement().frozen), "frozen_ring"};
+  return {context, "frozen", context.sharding.placement().frozen, "frozen_ring"};
 }
 
-Weights::Weights(const RankContext& context, TieredArray masters, std::string_view ring)
+Weights::Weights(const RankContext& context, std::string_view masters, DType type, std::string_view ring)
     : context_(context),
-      masters_(std::move(masters)),
+      shared_(context.memory.is_shared(masters)),
+      masters_(context.memory.array(masters, type)),
       replica_(context.memory.array("replica", context.sharding.placement().compute)),
       ring_(context.memory.buffer(ring, replica_.type())),
       published_(context.sharding.group_count()) {}
 
-Range Weights::owned_masters(int group) const {
-  return context_.sharding.owned_in(context_.sharding.placement().whole_masters(), group);
-}
+Range Weights::owned_masters(int group) const { return context_.sharding.owned_in(whole_masters(), group); }
 
 Tensor Weights::rounded_share(int group) const {
   const Range range = context_.sharding.whole(group);
@@ -34,14 +31,14 @@ Event Weights::gather_from_masters(int group, const Tensor& whole, const Event& 
                                            rest.shifted(owned_masters(group).begin), after);
   if (context_.sharding.placement().shards() == 1) return own;
   return context_.streams.exchange.run({Phase::kWaitingForRanks, "all-gather"}, own,
-                                       [this, whole] { context_.collectives.all_gather(whole); });
+                                       [this, whole] { context_.teams.shard_group().all_gather(whole); });
 }
 
 void Weights::publish(int group, const Event& written, int64_t rounded) {
   SHARDFIT_ASSERT(gathered_.empty());
   const Placement& placement = context_.sharding.placement();
   const Range range = context_.sharding.whole(group);
-  if (placement.stage == 3 || (placement.shards() == 1 && !placement.has_replica())) {
+  if (!kept_whole() || (placement.shards() == 1 && !placement.has_replica())) {
     published_[group] = written;
   } else if (whole_copy().holds(Tier::kDevice, range)) {
     published_[group] = gather_from_masters(group, whole_copy().view(Tier::kDevice, range), written, rounded);
@@ -60,11 +57,10 @@ void Weights::expect(const std::vector<int>& groups) {
 
 void Weights::prefetch() {
   const Placement& placement = context_.sharding.placement();
-  const bool kept_whole = placement.stage < 3 || placement.shards() == 1;
   for (; !expected_.empty() && std::ssize(gathered_) < kRingSlots; expected_.pop_front()) {
     const int group = expected_.front();
     const Range range = context_.sharding.whole(group);
-    if (kept_whole && whole_copy().type() == scalar_type(placement.compute) &&
+    if (kept_whole() && whole_copy().type() == scalar_type(placement.compute) &&
         whole_copy().holds(Tier::kDevice, range)) {
       gathered_.push_back({group, {whole_copy().view(Tier::kDevice, range), published_[group]}, nullptr});
       continue;
@@ -72,8 +68,8 @@ void Weights::prefetch() {
     Lease& slot = ring_.next();
     const Tensor whole = slot.tensor.narrow(0, 0, range.size());
     const Event after = published_[group] + slot.ready;
-    const Event filled =
-        kept_whole ? context_.mover.fetch(whole, whole_copy(), range, after) : gather_from_masters(group, whole, after);
+    const Event filled = kept_whole() ? context_.mover.fetch(whole, whole_copy(), range, after)
+                                      : gather_from_masters(group, whole, after);
     gathered_.push_back({group, {whole, filled}, &slot});
   }
 }

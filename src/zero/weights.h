@@ -15,6 +15,7 @@ namespace shardfit {
 // Frozen groups are laid out as in stage 3, which has no replica; below that stage, as if there were one rank.
 inline Placement frozen_placement(Placement placement) {
   placement.ranks = placement.frozen_shards();
+  placement.replicas = 1;
   placement.stage = 3;
   return placement;
 }
@@ -27,10 +28,11 @@ class Weights {
   const RankContext& context() const { return context_; }
 
   const TieredArray& masters() const { return masters_; }
+  bool whole_masters() const { return shared_ || context_.sharding.placement().whole_masters(); }
   Range owned_masters(int group) const;
 
-  // Says that this rank's masters of the group have new values once `written` fires, and that nothing reads the old
-  // ones any more. In stages 0 to 2 this brings every rank's whole copy up to date.
+  // Says that this rank's masters of the group have new values once `written` fires, and that no rank reads the old
+  // ones any more. Where whole groups are kept, this brings every rank's up to date.
   // The first `rounded` elements of rounded_share() are up to date already.
   void publish(int group, const Event& written, int64_t rounded = 0);
 
@@ -52,13 +54,15 @@ class Weights {
     Lease* slot;  // Null if the group is used where it lies.
   };
 
-  Weights(const RankContext& context, TieredArray masters, std::string_view ring);
+  Weights(const RankContext& context, std::string_view masters, DType type, std::string_view ring);
 
+  bool kept_whole() const { return context_.sharding.placement().stage < 3 || whole_masters(); }
   const TieredArray& whole_copy() const { return context_.sharding.placement().has_replica() ? replica_ : masters_; }
   Event gather_from_masters(int group, const Tensor& whole, const Event& after, int64_t skipped = 0);
   void prefetch();
 
   RankContext context_;
+  bool shared_;  // The masters are whole groups in the shard group's memory. See shared_buffers.h.
   TieredArray masters_;
   TieredArray replica_;
   Ring ring_;

@@ -94,6 +94,17 @@ def test_offloaded_bf16_tracks_fp32(make_job, disk, stage, device, gradients):
     job.assert_tracks_oracle()
 
 
+def test_bf16_gradients_have_the_same_bits_in_every_tier(make_job, disk):
+    """The tied head adds to a sum that is already stored."""
+    keys = {"ranks": 2, "stage": 3, "bf16": True, "deepspeed": {"data_types": {"grad_accum_dtype": "bf16"}}}
+    results = set()
+    for seed, zero in enumerate([None, jobs.offload("cpu", ratio=0.5), jobs.offload("nvme", disk, weights=True)]):
+        job = make_job(zero=zero, **keys)
+        job.train(*EXACT, env={JITTER: seed})
+        results.add((job.output / "model.safetensors").read_bytes())
+    assert len(results) == 1
+
+
 def least_bytes(suffices, enough):
     """The least size up to `enough` that suffices, to within 64 KiB."""
     too_little = 0

@@ -333,6 +333,14 @@ def test_ranks_are_bound_only_if_each_can_have_a_core(make_job, ranks, bound):
     assert masks == ([[core] for core in cores] if bound else [cores] * ranks)
 
 
+def test_ranks_of_one_host_compute_from_one_copy_of_the_weights(make_job):
+    job = make_job(ranks=2, stage=3, **ENDLESS)
+    with start(job, "--nproc", 2) as process:
+        maps = [Path(f"/proc/{pid}/maps").read_text().splitlines() for pid in training(job, process)]
+    inodes = [{line.split()[4] for line in lines if "shardfit-state" in line} for lines in maps]
+    assert len(inodes[0]) == 1 and inodes[0] == inodes[1]
+
+
 def test_shared_memory_and_gloo_give_the_same_bits(make_job):
     pair = [make_job(ranks=3, stage=3) for _ in range(2)]
     for shared_memory, job in enumerate(pair):

@@ -5,8 +5,10 @@
 
 #include <cstdlib>
 #include <random>
+#include <span>
 
 #include "comm/rendezvous.h"
+#include "comm/teams.h"
 #include "launch/failure.h"
 #include "launch/launcher.h"
 
@@ -29,7 +31,8 @@ void require(bool condition, const char* promise) {
   if (!condition) throw RunError(promise);
 }
 
-void check_round(Collectives& ranks, int round, int64_t shard) {
+// `room` is this rank's part of the memory that the ranks share, if they do.
+void check_round(Collectives& ranks, int round, int64_t shard, const Tensor& room = {}) {
   const int64_t count = shard * ranks.size();
   std::vector<float> sums(count);
   std::vector<float> gathered(count);
@@ -49,7 +52,18 @@ void check_round(Collectives& ranks, int round, int64_t shard) {
   ranks.reduce_scatter(view(own), view(scratch));
   const int64_t start = ranks.rank() * shard;
   require(std::equal(&own[start], &own[start] + shard, &sums[start]), "reduce_scatter gives the sum");
-  std::ranges::fill(own, -1);
+
+  own = values_of(ranks.rank(), round, count);
+  ranks.all_reduce(view(own), view(scratch));
+  require(own == sums, "all_reduce gives every rank the sum");
+
+  own = values_of(ranks.rank(), round, count);
+  const Tensor whole = room.defined() ? room.narrow(0, 0, count).copy_(view(own)) : view(own);
+  std::vector<float> taken(shard);
+  ranks.reduce_scatter_to(whole, view(scratch),
+                          [&](Range piece, const Tensor& sum) { slice(view(taken), piece).add_(sum); });
+  require(std::ranges::equal(taken, std::span(&sums[start], shard)), "reduce_scatter_to gives each sum once");
+  whole.fill_(-1);
 }
 
 // Each rank's node. On node -1, sharing is switched off.
@@ -71,6 +85,38 @@ TEST_P(Layout, CollectivesGiveWhatOneProcessComputes) {
     }
   });
   EXPECT_EQ(status, kExitDone);
+}
+
+// Pairs of consecutive ranks share memory only if every pair can.
+TEST(Teams, ShardGroupsAndReplicasEachKeepToThemselves) {
+  constexpr int64_t kShard = 70001;
+  constexpr int64_t kPart = 2 * kShard * sizeof(float);
+  for (const std::vector<int>& nodes : {std::vector{0, 0, 1, 1, 1, 1}, std::vector{0, 0, 0, 1}}) {
+    const int status = launch_ranks({}, static_cast<int>(nodes.size()), [&](World world, const FailRank& /*fail*/) {
+      world.node = nodes[world.rank];
+      const Rendezvous rendezvous(world, 60s);
+      const std::unique_ptr<Collectives> all = connect_cpus(rendezvous);
+      const Teams teams(*all, 2);
+      Collectives& pair = teams.shard_group();
+      require(pair.rank() == world.rank % 2 && teams.replicas().rank() == world.rank / 2, "ranks count within a team");
+
+      const Range own = Range{0, kPart}.shifted(kPart * pair.rank());
+      const Tensor shared = pair.share_memory({2 * kPart}, {own});
+      require(shared.defined() == (world.size == 6), "all teams share memory, or none");
+      for (int round = 0; round < 3; ++round) {  // Each team has values of its own.
+        check_round(pair, 10 * round + world.rank / 2, kShard,
+                    shared.defined() ? slice(shared, own).view(at::kFloat) : shared);
+        check_round(teams.replicas(), 10 * round + 5 + world.rank % 2, 64);
+        check_round(*all, round, 7);
+      }
+      if (!shared.defined()) return;
+      slice(shared, own).fill_(world.rank);
+      pair.all_gather(shared);
+      require(pair.shard(shared, 1 - pair.rank()).eq(world.rank ^ 1).all().item<bool>(),
+              "each sees what the other wrote");
+    });
+    EXPECT_EQ(status, kExitDone);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Collectives, Layout,

@@ -1,0 +1,19 @@
+// What the CPU ranks of a shard group on one host keep in one memory, so that nothing is copied between them.
+//
+// In stage 3 their shards of the weights lie side by side as whole groups. Each rank writes its own and all compute
+// with them in place. Their gradient rings lie there too, and a sum reads its terms where they are. A rank takes no
+// more memory for this than the plan gives it.
+#pragma once
+
+#include <vector>
+
+#include "plan/plan.h"
+#include "zero/sharding.h"
+
+namespace shardfit {
+
+// Empty where the ranks cannot share memory. A collective of all ranks of the job.
+std::vector<SharedBuffer> share_buffers(const Plan& plan, const Sharding& trained, const Sharding& frozen,
+                                        Collectives& shard_group);
+
+}  // namespace shardfit
