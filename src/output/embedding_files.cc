@@ -45,7 +45,7 @@ struct Wrapping {
 // Ids alone will do unless the template's last character and the text's first make one token, as a space and a word do.
 std::optional<Wrapping> find_wrapping(const RowEncoder& encoder, const Tokenizer& tokenizer) {
   const auto encode = [&encoder](std::string_view text) {
-    return encoder.encode_for_embedding({.turns = {{std::string(text)}}, .ends_with_user = true}).ids;
+    return encoder.encode_for_embedding({.messages = {user_message(std::string(text))}}).ids;
   };
   const Ids first = encode(kProbes[0]);
   const Ids second = encode(kProbes[1]);
