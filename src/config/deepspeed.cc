@@ -360,7 +360,7 @@ DeepSpeedSettings read_deepspeed(Settings& settings, Problems& problems) {
         return read_preset(*setting, problems);
       }
       name = path.string();
-      root = parse_json_document(read_settings_text(path), {name}, problems);
+      root = parse_json_document(read_settings_text(settings.add_file(path)), {name}, problems);
     }
   } catch (const UserError& error) {
     problems.add(error.what());

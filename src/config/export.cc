@@ -148,6 +148,7 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
   problems.throw_if_any();
 
   settings.report_keys_without_effect();
+  job.files = settings.files();
   job.notes = std::move(problems.notes);
   job.warnings = std::move(problems.warnings);
   return job;

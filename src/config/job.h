@@ -90,6 +90,7 @@ struct DataSettings {
   std::vector<std::string> added_tokens;
   std::vector<std::string> added_special_tokens;
   bool overwrite_cache = false;
+  bool as_questions = false;  // For predictions: a row is the prompt as the model is asked in use, and then its answer.
 };
 
 enum class Method { kFull, kFreeze, kLora };
@@ -256,6 +257,7 @@ struct ResumeSettings {
   Path folder;
   bool only_model = false;  // ms-swift's resume_only_model.
   bool ignore_data_skip = false;
+  bool automatic = false;  // No key asked for this checkpoint, so it must be the same job's.
 };
 
 // What is not given comes from the dialect's defaults, or from the model's generation_config.json.
@@ -291,6 +293,7 @@ struct Job {
 
   std::map<std::string, std::string> origins;  // For each key that was given, where: "job.yaml:7", "the command line".
   std::map<std::string, std::string> given;    // For the same keys, the value as a message would quote it.
+  std::vector<Path> files;                     // That the settings were read from.
   std::vector<std::string> notes;              // Such as the keys that have no effect.
   std::vector<std::string> warnings;
 };

@@ -80,7 +80,9 @@ std::vector<Section> honoured_trainer_keys() {
       {"Output and evaluation",
        {
            text_key("output_dir", "", "Where the model and the logs go. Required to train."),
-           flag_key("overwrite_output_dir", "Train even if output_dir holds an earlier run."),
+           flag_key("overwrite_output_dir",
+                    "Train even if output_dir holds an earlier run, which is removed once this one has saved. Files "
+                    "that shardfit did not write move to set-aside/."),
            choice_key("logging_strategy", "steps", "When to log", "no steps epoch"),
            number_key("logging_steps", "500", kStepsOrShare, "Steps between log lines. Below 1, a share of all steps."),
            flag_key("logging_first_step", "Also log the first step."),
@@ -101,8 +103,8 @@ std::vector<Section> honoured_trainer_keys() {
       {"Resuming and stopping",
        {
            {"resume_from_checkpoint", Type::kFlagOrWord, "",
-            "A checkpoint's folder, or true for the newest in output_dir. If not given, a run resumes from that one "
-            "unless overwrite_output_dir is on."},
+            "A checkpoint's folder, or true for the newest in output_dir. If not given, a run resumes that one "
+            "if it is the same job's, unless overwrite_output_dir is on."},
            flag_key("ignore_data_skip", "A resumed run starts its epoch's rows again."),
            number_key("max_restarts", "0", whole_numbers(0, 1e6),
                       "How often the ranks are started again after a failure, from the newest checkpoint."),
@@ -120,7 +122,7 @@ std::vector<Section> honoured_trainer_keys() {
            number_key("top_p", "0.7", kShare, "Draw from the likeliest tokens that together have this probability."),
            number_key("top_k", "50", whole_numbers(-1), "If positive, draw from this many tokens at most."),
            number_key("repetition_penalty", "1", kPositive, "Above 1, tokens that have occurred become less likely."),
-           number_key("num_beams", "1", whole_numbers(1), "More than 1 gives a warning: there is no beam search."),
+           number_key("num_beams", "1", whole_numbers(1), "More than 1 is refused: there is no beam search."),
            flag_key("skip_special_tokens", "Leave special tokens out of the answers.", "true"),
        }},
       {"Hardware and memory",

@@ -61,15 +61,21 @@ void share_rows(const RankGroup& group, Purpose purpose, Job& job, Settings& set
 }
 
 // A fork's key, which its launcher turns into the accumulation for the ranks at hand.
-void read_global_batch(Settings& settings, int64_t ranks, Problems& problems) {
+void read_global_batch(Settings& settings, int64_t ranks, Purpose purpose, Problems& problems) {
   const int64_t wanted = settings.integer("global_batch_size");
   const int64_t micro_batch = settings.integer(kRowsKey) * ranks;
   settings.set_default(kAccumulationKey, std::to_string(std::max<int64_t>(1, wanted / micro_batch)));
-  if (const int64_t rows = micro_batch * settings.integer(kAccumulationKey); rows != wanted) {
-    problems.warn(settings.cite("global_batch_size"),
-                  fmt::format("this is {}, but a step has {}: {} {} x {} {} x {}.", wanted, counted(rows, "row"),
-                              kRowsKey, settings.integer(kRowsKey), kAccumulationKey,
-                              settings.integer(kAccumulationKey), counted(ranks, "rank")));
+  const int64_t rows = micro_batch * settings.integer(kAccumulationKey);
+  if (rows == wanted) return;
+  const std::string message =
+      fmt::format("this is {}, but a step has {}: {} {} x {} {} x {}. Make them agree, or remove this key.", wanted,
+                  counted(rows, "row"), kRowsKey, settings.integer(kRowsKey), kAccumulationKey,
+                  settings.integer(kAccumulationKey), counted(ranks, "rank"));
+  // Beside both factors, the key only records the step that the file was written for.
+  if (purpose == Purpose::kTrain && settings.given(kAccumulationKey) == nullptr) {
+    settings.refuse("global_batch_size", message);
+  } else {
+    problems.warn(settings.cite("global_batch_size"), message);
   }
 }
 
@@ -91,7 +97,7 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
   if (ranks > 0 && train_batch_size) {
     solve_batch_triangle(*train_batch_size, static_cast<int>(ranks / group.size), settings, problems);
   }
-  if (ranks > 0 && has_global_batch) read_global_batch(settings, ranks / group.size, problems);
+  if (ranks > 0 && has_global_batch) read_global_batch(settings, ranks / group.size, purpose, problems);
   if (ranks > 0 && fills_step) {
     constexpr int64_t kSwiftStep = 16;
     const int64_t micro_batch = settings.integer(kRowsKey) * ranks;
@@ -206,6 +212,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   }
   for (const Value& value : deepspeed.fixed) record(value.name, value);
   settings.report_keys_without_effect();
+  job.files = settings.files();
   job.notes = std::move(problems.notes);
   job.warnings = std::move(problems.warnings);
   return job;

@@ -133,7 +133,7 @@ Settings::Settings(const std::vector<std::string>& arguments, const KeyTable& ke
       }
     }
   };
-  if (!job_file_.empty()) gather(read_job_file(job_file_, problems_), /*later_wins=*/false);
+  if (!job_file_.empty()) gather(read_job_file(add_file(job_file_), problems_), /*later_wins=*/false);
   gather(line.settings, /*later_wins=*/true);
   for (auto& [key, value] : entries) account_for(*key, std::move(value));
 }
@@ -248,7 +248,7 @@ Value Settings::map(std::string_view key, std::string_view expected) {
     if (trim(value.text).starts_with('{')) {  // YAML, which also takes Python's quotes and bare keys.
       parsed = parse_yaml_document(value.text, {value.origin, /*has_lines=*/false}, problems_);
     } else if (value.text.ends_with(".json")) {
-      const Path file = locate(value.text);
+      const Path file = add_file(locate(value.text));
       parsed = parse_json_document(read_settings_text(file), {file.string()}, problems_);
     }
   } catch (const UserError& error) {

@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "config/job.h"
@@ -60,6 +61,10 @@ class Settings {
   // Puts the list of keys without effect first among the notes.
   void report_keys_without_effect();
 
+  // The job file, and those that its keys name as holding more settings.
+  const std::vector<Path>& files() const { return files_; }
+  Path add_file(Path path) { return files_.emplace_back(std::move(path)); }
+
   const std::map<std::string_view, Value>& all_given() const { return values_; }
 
  private:
@@ -72,6 +77,7 @@ class Settings {
   const KeyTable& keys_;
   Problems& problems_;
   Path job_file_;
+  std::vector<Path> files_;
   std::map<std::string_view, Value> values_;  // By the names in the key table.
   std::map<std::string_view, std::string> defaults_;
   std::set<std::string_view> broken_;

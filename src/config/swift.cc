@@ -28,7 +28,7 @@ constexpr std::pair<std::string_view, std::string_view> kTemplateOfType[] = {
 // Empty after reporting a file that cannot be read.
 std::string text_of_file(Settings& settings, std::string_view key, const std::string& name) {
   try {
-    return read_text_file(settings.locate(name));
+    return read_text_file(settings.add_file(settings.locate(name)));
   } catch (const UserError& error) {
     settings.refuse(key, error.what());
     return "";

@@ -32,6 +32,7 @@ TEST_F(DeepSpeedTest, AutoTakesTheJobsValueAndALiteralBeatsADefault) {
   EXPECT_TRUE(job.optimizer.decay_everything);
   EXPECT_EQ(job.compute, DType::kBFloat16);
   EXPECT_EQ(job.zero.stage, 3);
+  EXPECT_THAT(job.files, ElementsAre(dir_.path() / "job.yaml", dir_.path() / "ds.json"));
   EXPECT_EQ(job.origins.at("bf16"), (dir_.path() / "ds.json:3").string());
   EXPECT_THAT(job.notes, ElementsAre(HasSubstr("no effect: steps_per_print, overlap_comm.")));
   EXPECT_THAT(job.warnings, IsEmpty());

@@ -308,6 +308,7 @@ TEST_F(JobTest, AGlobalBatchSizeSetsTheAccumulationOrIsCheckedAgainstIt) {
   EXPECT_THAT(job.warnings, IsEmpty());
   EXPECT_THAT(load("global_batch_size: 96\ngradient_accumulation_steps: 3").warnings,
               ElementsAre(HasSubstr("a step has 48 rows")));
+  EXPECT_THAT(refused("global_batch_size: 40"), HasSubstr("a step has 32 rows"));
 }
 
 TEST_F(JobTest, ExtraKeysMayBeAllowedButAreStillNamed) {
