@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "cli/command_table.h"
 #include "cli/inputs.h"
+#include "config/hub_access.h"
 
 namespace shardfit {
 namespace {
@@ -31,6 +32,7 @@ bool take_help(Arguments& arguments) {
 }
 
 int run(Arguments arguments) {
+  config::hide_secrets_in(join(arguments, " "));  // Also for the commands that take no token.
   drop_local_rank(arguments);
   const bool wants_help = take_help(arguments);
   if (arguments.empty()) {

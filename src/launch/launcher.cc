@@ -102,7 +102,8 @@ std::vector<Children::Ending> attempt(World world, const Body& body, FirstError&
 }
 
 bool cut_short(const Children::Ending& ending) {
-  return WIFSIGNALED(ending.status) && (WTERMSIG(ending.status) == SIGINT || WTERMSIG(ending.status) == SIGTERM);
+  const int signal = WIFSIGNALED(ending.status) ? WTERMSIG(ending.status) : 0;
+  return signal == SIGINT || signal == SIGTERM || signal == SIGHUP;
 }
 
 }  // namespace

@@ -79,6 +79,7 @@ World from_torch_variables() {
   World world;
   world.size = variables.number("WORLD_SIZE", 1, kMostRanks);
   world.rank = variables.number("RANK", 0, world.size - 1);
+  world.attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0");
   if (world.size == 1) return world;
 
   const char* local_size = either("LOCAL_WORLD_SIZE", "LOCAL_SIZE");
@@ -91,7 +92,6 @@ World from_torch_variables() {
   world.one_machine = (environment(local_size) && world.local_size == world.size) || names_loopback(world.address);
   world.port = variables.number("MASTER_PORT", 1, kLastPort);
   world.launcher_serves_store = environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  world.attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0");
   return world;
 }
 
