@@ -63,6 +63,7 @@ Dataset tokenise(const DataJob& job, const Tokenizer& tokenizer, const ModelFact
   };
   Dataset dataset =
       job.first_rows ? map_temporary_tokens(write) : map_cached_tokens(key, settings.overwrite_cache, write);
+  if (!job.first_rows) check_losses(dataset.tally, settings, dataset.warnings);
   dataset.chat = encoder.format();
   prepend(dataset.notes, remarks.notes);
   prepend(dataset.notes, encoder.notes());

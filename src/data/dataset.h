@@ -8,6 +8,7 @@
 
 #include "config/job.h"
 #include "data/examples.h"
+#include "data/row_tally.h"
 #include "tokenizer/tokenizer.h"
 
 namespace shardfit {
@@ -67,12 +68,13 @@ struct Dataset {
   Examples train_examples;
   Examples evaluation_examples;
   ChatFormat chat;
+  RowTally tally;
   std::vector<std::string> notes;  // Rows kept and cut.
   std::vector<std::string> warnings;
 };
 
 // Maps the job's rows from the token cache, after reading, splitting and tokenising them on `threads` threads, all
-// joined on return, if they are not there yet. Throws UserError, also when no training row is left.
+// joined on return, if they are not there yet. Throws UserError, also when too many rows are lost.
 Dataset load_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
                      const ModelFacts& model, int threads);
 

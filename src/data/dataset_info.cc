@@ -76,12 +76,26 @@ void read_names(const DataSource& source, const Json& entry, const char* title, 
   for (const Name& name : names) {
     const std::string usual = std::exchange(*name.value, text_of(source, block, name.key));
     if (name.required && name.value->empty()) {
-      refuse_source(source,
-                    fmt::format("\"{0}\" lacks \"{1}\"; once \"{0}\" is present, none of its defaults apply. Add it, "
-                                "as in \"{1}\": \"{2}\", or check \"formatting\".",
-                                title, name.key, usual));
+      refuse_source(source, fmt::format("\"{0}\" lacks \"{1}\"; once \"{0}\" is present, that has no default. Add it, "
+                                        "as in \"{1}\": \"{2}\", or check \"formatting\".",
+                                        title, name.key, usual));
     }
   }
+}
+
+// LLaMA-Factory drops these parts of a row unless "columns" names them. Here it takes a null to do so.
+void restore_optional_columns(DataSource& source, const Json& given) {
+  Columns& columns = source.columns;
+  const Columns usual;
+  const auto restore = [&](const char* key, std::string Columns::*column) {
+    if (!given.contains(key) || is_blank(member(given, key))) source.unchecked_columns.insert(key);
+    const bool is_taken = std::find(given.begin(), given.end(), Json(usual.*column)) != given.end();
+    if (!given.contains(key) && !is_taken) columns.*column = usual.*column;
+  };
+  if (columns.prompt == usual.prompt) restore("query", &Columns::query);
+  restore("history", &Columns::history);
+  restore("system", &Columns::system);
+  restore("tools", &Columns::tools);
 }
 
 void read_layout(DataSource& source, const Json& entry, Task task, std::vector<std::string>& warnings) {
@@ -100,7 +114,6 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
   }
 
   Columns& columns = source.columns;
-  source.columns_named = !member(entry, "columns").is_null();
   read_names(source, entry, "columns",
              {{"prompt", &columns.prompt},
               {"query", &columns.query},
@@ -112,11 +125,12 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
              {{{"images", "videos", "audios"}, "Only text is trained on: remove the column, or use other data."},
               {{"chosen", "rejected", "kto_tag"}, "Preference data needs another loss: use rows with one answer."}},
              warnings);
+  restore_optional_columns(source, member(entry, "columns"));
   if (alpaca) {
     columns.messages.clear();
     if (task == Task::kPretrain) columns.response = columns.history = columns.system = columns.tools = "";
     if (columns.prompt.empty() && columns.query.empty()) {
-      refuse_source(source, R"("columns" lacks "prompt"; once "columns" is present, none of its defaults apply. )"
+      refuse_source(source, R"("columns" lacks "prompt"; once "columns" is present, that has no default. )"
                             R"(Add it, as in "prompt": "instruction".)");
     }
     return;

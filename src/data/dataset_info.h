@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,8 +40,8 @@ struct DataSource {
   std::string label;  // Opens a message: `data/dataset_info.json: data set "name"`.
   std::vector<Path> files;
   Formatting formatting = Formatting::kAlpaca;
-  Columns columns;             // Those that the formatting does not read are unset.
-  bool columns_named = false;  // By the entry. Otherwise a row need not have a system text, tools or a history.
+  Columns columns;                          // Those that the formatting does not read are unset.
+  std::set<std::string> unchecked_columns;  // Keys of "columns" that the entry leaves out, or sets to null.
   Tags tags;
   DataRules rules = DataRules::kLlamaFactory;
   std::optional<int64_t> samples;  // `num_samples`, or the N of path#N.

@@ -209,8 +209,7 @@ bool looks_like_list_of_texts(const Json& value) {
 }
 
 // One text or several, each a string or a list of messages. Strings share the anchor's system text.
-std::vector<Conversation> read_texts(const Json& row, std::string_view name, const Conversation& anchor,
-                                     std::vector<std::string>& remarks) {
+std::vector<Conversation> read_texts(const Json& row, std::string_view name, const Conversation& anchor) {
   const Json& value = field(row, name);
   if (is_blank(value)) return {};
   Json parsed;
@@ -220,8 +219,7 @@ std::vector<Conversation> read_texts(const Json& row, std::string_view name, con
       list = &required_list(row, name, parsed);
     } catch (const BadRow&) {
       if (looks_like_list_of_texts(value)) {  // Otherwise a text that happens to open with a bracket.
-        remarks.push_back(fmt::format("{} looks like a list, but is used as one text; write it as JSON, with commas",
-                                      in_quotes(name)));
+        throw BadRow(fmt::format("{} looks like a list, but is not JSON", in_quotes(name)));
       }
     }
   }
@@ -240,13 +238,13 @@ std::vector<Conversation> read_texts(const Json& row, std::string_view name, con
 }
 
 // The older form, in which the response is the positive.
-std::vector<Conversation> take_answer(const Json& row, Conversation& anchor, std::vector<std::string>& remarks) {
+std::vector<Conversation> take_answer(const Json& row, Conversation& anchor) {
   std::string answer = std::move(anchor.messages.back().text);
   anchor.messages.pop_back();
   if (std::ranges::all_of(anchor.messages, &Message::is_system)) anchor.messages.push_back(user_message(""));
   const std::string_view name = has_messages(row) ? "" : response_name(row);
   const Json& response = field(row, name);
-  if (is_several(response) || looks_like_list_of_texts(response)) return read_texts(row, name, anchor, remarks);
+  if (is_several(response) || looks_like_list_of_texts(response)) return read_texts(row, name, anchor);
   return {lone_prompt(std::move(answer), anchor)};
 }
 
@@ -313,15 +311,15 @@ EmbeddingTexts detect_embedding_texts(const Json& row) {
           ? read_row(row, DataRules::kSwift, positive.empty() ? Wanted::kPromptAndAnswer : Wanted::kPrompt, read)
           : lone_prompt(required_text(row, "anchor"), with_system_of(row, DataRules::kSwift));
   EmbeddingTexts example{.label = read_label(row), .remarks = std::move(anchor.remarks)};
-  std::vector<Conversation> positives = read_texts(row, positive, anchor, example.remarks);
-  if (positives.empty() && !anchor.ends_with_user()) positives = take_answer(row, anchor, example.remarks);
+  std::vector<Conversation> positives = read_texts(row, positive, anchor);
+  if (positives.empty() && !anchor.ends_with_user()) positives = take_answer(row, anchor);
   if (positives.empty()) throw UnusableRow("there is no positive");
   if (positives.size() > 1) example.remarks.emplace_back("only the first of several positives is used");
 
   example.texts.push_back(std::move(anchor));
   example.texts.push_back(std::move(positives.front()));
   const auto add_negatives = [&](std::string_view name) {
-    std::ranges::move(read_texts(row, name, example.texts.front(), example.remarks), std::back_inserter(example.texts));
+    std::ranges::move(read_texts(row, name, example.texts.front()), std::back_inserter(example.texts));
   };
   add_negatives(negative);
   for (const auto& [number, name] : numbered_negatives(row)) add_negatives(name);

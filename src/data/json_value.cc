@@ -6,7 +6,6 @@
 #include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
-#include <unordered_map>
 #include <vector>
 
 #include "base/text.h"
@@ -210,25 +209,6 @@ std::optional<double> number_of(const Json& value) {
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
-}
-
-Json object_of(JsonMembers members) {
-  constexpr std::size_t kFewMembers = 16;  // For these a search is quicker than an index.
-  Json object = Json::object();
-  auto& items = object.get_ref<Json::object_t&>();
-  items.reserve(members.size());  // So that the keys stay where they are, and no value is copied.
-  std::unordered_map<std::string_view, Json*> places;
-  for (auto& [key, value] : members) {
-    if (members.size() <= kFewMembers) {
-      items[key] = std::move(value);
-    } else if (const auto place = places.find(key); place != places.end()) {
-      *place->second = std::move(value);
-    } else {
-      auto& item = items.emplace_back(std::move(key), std::move(value));
-      places.emplace(item.first, &item.second);
-    }
-  }
-  return object;
 }
 
 Json without_nulls(const Json& value) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "base/json_object.h"
 
 namespace shardfit {
 
@@ -36,9 +37,7 @@ void forget_spellings(Json& value);
 // Of a number or a boolean, or a string that spells either.
 std::optional<double> number_of(const Json& value);
 
-// In linear time, unlike setting one key after another. A repeated key has its first place and its last value.
-using JsonMembers = std::vector<std::pair<std::string, Json>>;
-Json object_of(JsonMembers members);
+using JsonMembers = std::vector<std::pair<std::string, Json>>;  // For object_of().
 
 // Without the members that are null, at any depth.
 Json without_nulls(const Json& value);

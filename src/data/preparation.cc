@@ -21,7 +21,7 @@ struct Reading {
   std::vector<bool> kept;
   std::vector<std::string> files;
   Remarks remarks;
-  int64_t cut = 0;
+  RowTally tally;
   bool has_tools = false;
 };
 
@@ -50,11 +50,37 @@ class Progress {
   int64_t tokens_ = 0;  // Of the block that is being filled.
 };
 
+// Once the rows are arranged.
+void count_draws(Reading& reading) {
+  const Split& order = reading.order;
+  RowTally& tally = reading.tally;
+  std::vector<bool> drawn(reading.kept.size());
+  for (const RowList* rows : {&order.train, &order.evaluation, &order.copies}) {
+    for (const int64_t row : *rows) drawn[row] = true;
+  }
+  tally.copies_of_held_out = std::ranges::count_if(order.copies, [&](int64_t row) { return reading.kept[row]; });
+  tally.drawn_and_lost = tally.copies_of_held_out;
+  for (std::size_t row = 0; row < drawn.size(); ++row) {
+    tally.drawn += drawn[row] ? 1 : 0;
+    tally.drawn_and_lost += drawn[row] && !reading.kept[row] ? 1 : 0;
+  }
+  if (tally.copies_of_held_out > 0) {
+    reading.remarks.warnings.push_back(fmt::format("{} of the training data{}the evaluation data has the same.",
+                                                   counted(tally.copies_of_held_out, "row"), kLeftOutBecause));
+  }
+  if (order.evaluates_training_rows) {
+    reading.remarks.warnings.emplace_back(
+        "the evaluation data has every training row, so its loss does not tell how the model does on new text.");
+  }
+}
+
 // Without an encoding there is no store. If `needed` is not empty, only those rows are tokenised.
 Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, const std::vector<bool>& needed) {
   const DataSettings& settings = job.converter.settings;
   Workers workers(job.threads);
   Reading reading;
+  const bool evaluates = !job.first_rows && (!job.evaluation.empty() || settings.val_size > 0);
+  std::vector<std::uint64_t> identities;  // Of each row, if `evaluates`.
   Progress progress(job.converter.use, encoding == nullptr ? 1 : encoding->cutoff);
   const auto wants_more = [&] { return !job.first_rows || progress.shown() < *job.first_rows; };
   const auto read_sets = [&](const std::vector<DataSource>& sources) {
@@ -72,7 +98,10 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
         if (reading.files.empty() || reading.files.back() != file.native()) reading.files.push_back(file);
         if (row.well_formed || settings.rules == DataRules::kLlamaFactory) drawn.push_back(std::ssize(reading.kept));
         reading.kept.push_back(row.fault.empty());
-        reading.cut += std::ranges::any_of(row.pieces, &EncodedRow::cut) ? 1 : 0;
+        if (evaluates) identities.push_back(row.identity.value_or(kUnreadable));
+        ++reading.tally.read;
+        if (!row.fault.empty()) ++(row.identity ? reading.tally.unusable : reading.tally.unreadable);
+        reading.tally.cut += std::ranges::any_of(row.pieces, &EncodedRow::cut) ? 1 : 0;
         reading.has_tools |= row.has_tools;
         if (store != nullptr) store->add(row, std::ssize(reading.files) - 1, line);
         progress.add(row);
@@ -87,7 +116,9 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
     for (const DrawnSet& set : train)
       reading.order.train.insert(reading.order.train.end(), set.rows.begin(), set.rows.end());
   } else {
-    reading.order = arrange_rows(settings, std::move(train), read_sets(job.evaluation));
+    std::vector<DrawnSet> evaluation = read_sets(job.evaluation);
+    reading.order = arrange_rows(settings, std::move(train), std::move(evaluation), identities);
+    count_draws(reading);
   }
   return reading;
 }
@@ -118,10 +149,10 @@ void check_counts(const DataJob& job, const Reading& reading, RowCounts counts, 
                     part, counted(block_size, "token")));
   }
   if (splits) {
-    throw UserError(fmt::format("`{}` {} leaves no usable row for {}: the data has {}. {} it, or add rows.",
-                                settings.rules == DataRules::kSwift ? "split_dataset_ratio" : "val_size",
-                                settings.val_size, part, counted(std::ssize(reading.kept), "row"),
-                                counts.train == 0 ? "Lower" : "Raise"));
+    throw UserError(fmt::format(
+        "`{}` {} leaves no usable row for {}: the data has {}, and copies of a row count as one. {} it, or add rows.",
+        settings.rules == DataRules::kSwift ? "split_dataset_ratio" : "val_size", settings.val_size, part,
+        counted(std::ssize(reading.kept), "row"), counts.train == 0 ? "Lower" : "Raise"));
   }
   throw UserError(fmt::format("None of the rows drawn for {} can be used. Correct them, or draw more. {}", part,
                               join(reading.remarks.warnings, " ")));
@@ -168,13 +199,14 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
                        with_commas(targets));
   }
   if (const int64_t held_out = example_count(tables.evaluation); held_out > 0) {
-    text += fmt::format("; {} held out", with_commas(held_out));
+    text += fmt::format("; {} {}", with_commas(held_out),
+                        reading.order.evaluates_training_rows ? "to evaluate on" : "held out");
   }
-  if (reading.cut > 0) {
-    text +=
-        fmt::format("; {} cut to `{}` {}", with_commas(reading.cut), cutoff_key(job.converter.settings.rules), cutoff);
+  if (reading.tally.cut > 0) {
+    text += fmt::format("; {} cut to `{}` {}", with_commas(reading.tally.cut), cutoff_key(job.converter.settings.rules),
+                        cutoff);
   }
-  if (const int64_t left_out = std::ranges::count(reading.kept, false); left_out > 0) {
+  if (const int64_t left_out = reading.tally.left_out(); left_out > 0) {
     text += fmt::format("; {} left out", with_commas(left_out));
   }
   return text + ".";
@@ -197,13 +229,18 @@ void write_token_file(const DataJob& job, const Encoding& encoding, const Digest
   const Mapping source_places = source.places();
   const StoredRows stored{records.as<Record>(), source_places.as<RowPlace>()};
 
-  TokenTables tables{.origins = reading.files, .notes = reading.remarks.notes, .warnings = reading.remarks.warnings};
+  TokenTables tables{.origins = reading.files,
+                     .notes = reading.remarks.notes,
+                     .warnings = reading.remarks.warnings,
+                     .tally = reading.tally};
   if (reading.has_tools && encoding.encoder.prints_date_for_tools()) tables.day = today();
   if (in_blocks) {
-    int64_t left_over = 0;
+    int64_t& left_over = tables.tally.tokens_left_over;
     tables.train = block_table(stored, reading.order.train, texts, encoding.encoder, encoding.cutoff, rows, left_over);
     tables.evaluation =
         block_table(stored, reading.order.evaluation, texts, encoding.encoder, encoding.cutoff, rows, left_over);
+    tables.tally.tokens_in_blocks =
+        encoding.cutoff * (std::ssize(tables.train.rows) + std::ssize(tables.evaluation.rows));
     if (left_over > 0 && !job.first_rows) {
       tables.notes.push_back(
           fmt::format("The texts are joined a thousand at a time and cut into blocks of {}; what fills "
@@ -237,6 +274,7 @@ RowCounts count_without_tokens(const DataJob& job) {
   const RowCounts counts{std::ranges::count_if(reading.order.train, is_kept),
                          std::ranges::count_if(reading.order.evaluation, is_kept)};
   check_counts(job, reading, counts, /*block_size=*/0);
+  check_losses(reading.tally, job.converter.settings, reading.remarks.warnings);
   return counts;
 }
 

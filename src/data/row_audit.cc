@@ -27,22 +27,19 @@ RowAudit::RowAudit(const DataSource& source) : source_(source) {
               {columns.tools, "tools", true}};
   std::erase_if(watched_, [](const Watched& item) { return item.field.empty(); });
 
-  const auto watch_unmapped = [this](const char* field, const char* column) {
-    const auto covers = [&](const Watched& item) { return item.field == field || item.column == column; };
-    if (std::ranges::none_of(watched_, covers)) watched_.push_back({field, column, false});
-  };
-  watch_unmapped("system", "system");
-  watch_unmapped("tools", "tools");
   if (source.formatting == Formatting::kAlpaca) {
-    watch_unmapped("input", "query");
-    watch_unmapped("history", "history");
-    const auto is_context = [](const Watched& item) { return same_name(item.field, "context"); };
-    if (std::ranges::none_of(watched_, is_context)) watched_.push_back({"context", "query", false});
+    const bool input_is_unset = source.unchecked_columns.contains("query");
+    for (const char* field : {"input", "context"}) {
+      const auto reads_it = [&](const Watched& item) { return same_name(item.field, field); };
+      if (std::ranges::none_of(watched_, reads_it) && !(input_is_unset && same_name(field, "input"))) {
+        watched_.push_back({field, "query", false});
+      }
+    }
   }
   // Many Alpaca files have no "input" at all, and lose nothing by it.
   std::erase_if(watched_, [&](const Watched& item) {
-    const bool is_extra = item.column == "history" || item.column == "system" || item.column == "tools";
-    const bool optional = is_extra && (source.formatting == Formatting::kOpenAi || !source.columns_named);
+    const bool optional = source.unchecked_columns.contains(item.column) ||
+                          (source.formatting == Formatting::kOpenAi && item.column != "messages");
     return item.mapped && (optional || (item.column == "query" && item.field == "input"));
   });
 }
@@ -96,7 +93,7 @@ std::string RowAudit::remedy() const {
 void RowAudit::conclude(bool read_all, std::vector<std::string>& warnings) const {
   const std::string& label = source_.label;
   const auto left_out = [](const Tally& fault) {
-    return fmt::format("{} left out because {} {}", counted(fault.count, "row"), fault.cause, fault.where());
+    return fmt::format("{}{}{} {}", counted(fault.count, "row"), kLeftOutBecause, fault.cause, fault.where());
   };
   if (rows_ == 0) {
     const std::string file = source_.files.front().string();

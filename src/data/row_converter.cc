@@ -24,6 +24,29 @@ bool is_empty(const Conversation& text) {
                              [](const Message& message) { return message.is_system() || trim(message.text).empty(); });
 }
 
+// Gathers texts for a digest. White space around them makes no other row.
+class Identity {
+ public:
+  Identity& add(std::string_view text) {
+    text_.append(trim(text)) += '\0';
+    return *this;
+  }
+
+  Identity& add(const Conversation& conversation) {
+    for (const Message& message : conversation.messages) {
+      if (message.is_system() && message.text.empty()) continue;
+      add(message.role).add(text_with_thought(message));
+      for (const ToolCall& call : message.calls) add(call.name).add(call.arguments);
+    }
+    return add(conversation.tools);
+  }
+
+  std::uint64_t value() const { return digest_of(std::as_bytes(std::span(text_))).low; }
+
+ private:
+  std::string text_;
+};
+
 // Of a conversation LLaMA-Factory would take the first prompt only. Here it is all that is said, a message on each
 // line.
 std::string pretraining_text(const Json& row, const DataSource& source, ConvertedRow& result) {
@@ -50,6 +73,7 @@ void convert_text(const Json& row, const DataSource& source, RowUse use, const R
                   ConvertedRow& result) {
   const std::string text = pretraining_text(row, source, result);
   result.well_formed = true;
+  result.identity = Identity().add(text).value();
   if (encoder == nullptr) return;
   if (use == RowUse::kText) {
     result.pieces = encoder->encode_text(text);
@@ -74,6 +98,11 @@ void convert_conversation(const Json& row, const DataSource& source, const DataS
   const bool may_end_with_user =
       source.rules == DataRules::kSwift && (!is_chat || std::ranges::any_of(messages, &Message::is_answer));
   if (conversation.ends_with_user() && !may_end_with_user) throw BadRow("the last message has no answer");
+  result.identity = Identity().add(conversation).value();
+  const auto is_learned = [](const Message& message) { return message.is_answer() && message.loss != false; };
+  if (is_chat && !settings.train_on_prompt && std::ranges::none_of(messages, is_learned)) {
+    throw BadRow("each of its answers is marked as not to be learned");
+  }
   if (encoder != nullptr) result.pieces = encoder->encode(std::move(conversation));
 }
 
@@ -125,10 +154,10 @@ void convert_example(const Json& row, const EmbeddingSettings& settings, int64_t
     remark_if(texts.size() > kFirstNegative, "the negatives are not used, because the loss takes pairs");
     texts.resize(kFirstNegative);
   } else {
-    remark_if(example.label == 0.0F,
-              R"(the pair counts as alike although "label" is 0, which only the pair losses read)");
     remark_if(remove_negatives(texts, is_empty), "a negative is an empty text, and is not used");
   }
+  result.identity = Identity().add(texts[0]).add(texts[1]).value();
+  if (!pairs && example.label == 0.0F) throw BadRow(R"(its "label" is 0, and infonce takes only pairs that are alike)");
   if (encoder == nullptr) return;
 
   std::vector<EncodedRow>& pieces = result.pieces;
@@ -142,6 +171,7 @@ void convert_lone_text(const Json& row, const RowEncoder* encoder, ConvertedRow&
   Conversation text = detect_lone_text(row);
   if (is_empty(text)) throw BadRow("its text is empty");
   result.well_formed = true;
+  result.identity = Identity().add(text).value();
   if (encoder != nullptr) result.pieces.push_back(encoder->encode_keeping_suffix(std::move(text)));
 }
 
@@ -168,7 +198,7 @@ ConvertedRow RowConverter::convert(const Json& row, const DataSource& source, co
   } catch (const UnusableRow& bad) {
     return {.fault = bad.what(), .well_formed = true};
   } catch (const BadRow& bad) {
-    return {.fault = bad.what(), .well_formed = result.well_formed};
+    return {.fault = bad.what(), .well_formed = result.well_formed, .identity = result.identity};
   }
   return result;
 }

@@ -1,6 +1,7 @@
 // One row of a data file as the token sequences that the job's task makes of it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct ConvertedRow {
   std::string fault;                 // Why the row is left out, worded to follow "because".
   std::vector<std::string> remarks;  // On a row that is kept, worded to follow "in 3 rows".
   bool well_formed = false;          // If not, ms-swift leaves it out before its draws.
+  // Equal for rows that teach the same, whatever their format and other fields. Unset for a row that cannot be read.
+  std::optional<std::uint64_t> identity;
   bool has_tools = false;
 };
 

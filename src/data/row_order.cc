@@ -4,12 +4,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numeric>
+#include <unordered_set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "data/dataset_info.h"
+#include "data/examples.h"
 #include "data/shuffle.h"
 
 namespace shardfit {
@@ -176,11 +180,67 @@ Split arrange_as_swift(const DataSettings& settings, std::vector<DrawnSet> train
   return split;
 }
 
+// Some of the rows, each with all its copies.
+class RowSet {
+ public:
+  RowSet(std::span<const std::uint64_t> identities, const RowList& rows) : identities_(identities) {
+    for (const int64_t row : rows) add(row);
+  }
+
+  // Whether it is new.
+  bool add(int64_t row) { return identities_[row] != kUnreadable && members_.insert(identities_[row]).second; }
+  bool operator()(int64_t row) const { return members_.contains(identities_[row]); }
+  int64_t size() const { return std::ssize(members_); }
+
+ private:
+  std::span<const std::uint64_t> identities_;
+  std::unordered_set<std::uint64_t> members_;
+};
+
+// The peers' draws stand unless they put copies of a row on both sides. Then `val_size` applies to the distinct rows:
+// to hold out all that were drawn would leave few where each has many copies.
+void split_distinct_rows(Split& split, const DataSettings& settings, std::span<const std::uint64_t> identities) {
+  const RowSet drawn(identities, split.evaluation);
+  if (std::ranges::none_of(split.train, std::cref(drawn))) return;
+  RowList all = concatenate({std::exchange(split.evaluation, {}), std::move(split.train)});
+  std::vector<std::uint64_t> kinds(all.size());
+  std::ranges::transform(all, kinds.begin(), [&](int64_t row) { return identities[row]; });
+  std::erase(kinds, kUnreadable);
+  std::ranges::sort(kinds);
+  const auto distinct = static_cast<double>(std::unique(kinds.begin(), kinds.end()) - kinds.begin());
+  const double size = settings.val_size;
+  int64_t wanted = whole_rows(size < 1 ? std::ceil(size * distinct) : size);
+  if (settings.rules == DataRules::kSwift) wanted = std::min(wanted, drawn.size());
+
+  RowSet held_out(identities, {});
+  for (auto row = all.begin(); row != all.end() && held_out.size() < wanted; ++row) {
+    if (held_out.add(*row)) split.evaluation.push_back(*row);
+  }
+  std::erase_if(all, std::cref(held_out));
+  split.train = std::move(all);
+}
+
+// The evaluation data is the user's measure, so it is the training data that gives way.
+void remove_copies(Split& split, std::span<const std::uint64_t> identities) {
+  const RowSet held_out(identities, split.evaluation);
+  split.evaluates_training_rows =
+      std::ranges::all_of(split.train, [&](int64_t row) { return held_out(row) || identities[row] == kUnreadable; });
+  if (split.evaluates_training_rows) return;
+  std::ranges::copy_if(split.train, std::back_inserter(split.copies), std::cref(held_out));
+  split.copies = distinct_rows(std::move(split.copies));
+  std::erase_if(split.train, std::cref(held_out));
+}
+
 }  // namespace
 
-Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation) {
+Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation,
+                   std::span<const std::uint64_t> identities) {
+  const bool has_own_evaluation = !evaluation.empty();
   const auto arrange = settings.rules == DataRules::kSwift ? arrange_as_swift : arrange_as_llama_factory;
-  return arrange(settings, std::move(train), std::move(evaluation));
+  Split split = arrange(settings, std::move(train), std::move(evaluation));
+  if (split.evaluation.empty()) return split;
+  has_own_evaluation ? remove_copies(split, identities) : split_distinct_rows(split, settings, identities);
+  return split;
 }
 
 }  // namespace shardfit

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "config/job.h"
@@ -15,12 +16,17 @@ struct DrawnSet {
   std::optional<int64_t> samples;
 };
 
+constexpr std::uint64_t kUnreadable = 0;  // The identity of a row that has no content, and so no copies.
+
 struct Split {
   RowList train;
   RowList evaluation;
+  RowList copies;  // The rows that are not trained on because the job's evaluation data has them too, without repeats.
+  bool evaluates_training_rows = false;  // The evaluation data has every training row, so none is held out.
 };
 
-// Throws UserError.
-Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation);
+// Rows with equal `identities` are copies of each other, and never end up on both sides. Throws UserError.
+Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation,
+                   std::span<const std::uint64_t> identities);
 
 }  // namespace shardfit

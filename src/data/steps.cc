@@ -27,7 +27,7 @@ StepSchedule::StepSchedule(const BatchSettings& settings, int64_t rows, int rank
   ranks = ranks_;  // A resumed run has the steps of the ranks that it began with.
   SHARDFIT_ASSERT(ranks > 0 && settings.rows_per_rank > 0 && settings.accumulation > 0);
   if (settings.drop_uneven) rows_ = round_down(rows, ranks);
-  if (rows <= 0) throw UserError("There are no training rows. Check `dataset`, `max_samples` and `val_size`.");
+  if (rows <= 0) throw UserError("There are no training rows. Check `dataset`, and how many rows are held out.");
   if (rows_ == 0) {
     throw UserError(fmt::format("The data has {}, and each of the {} needs one. Add rows, or use fewer ranks.",
                                 counted(rows, "row"), counted(ranks, "rank")));

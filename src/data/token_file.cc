@@ -13,6 +13,7 @@ constexpr int64_t kAlignment = 8;
 struct Trailer {
   Bytes tables;  // Where they start.
   Digest key;
+  RowTally tally;
   std::array<char, 32> day{};
 };
 // After the trailer comes the digest of all that precedes it.
@@ -78,7 +79,7 @@ Trailer read_trailer(const File& file) {
 
 void write_tables(Spool& file, std::span<const RowPlace> places, const TokenTables& tables, const Digest& key) {
   align(file);
-  Trailer trailer{.tables = file.size(), .key = key};
+  Trailer trailer{.tables = file.size(), .key = key, .tally = tables.tally};
   tables.day.copy(trailer.day.data(), trailer.day.size() - 1);
   for (const auto* texts : {&tables.origins, &tables.notes, &tables.warnings}) write_texts(file, *texts);
   for (const RowTable* table : {&tables.train, &tables.evaluation}) {
@@ -106,8 +107,9 @@ bool is_sound_token_file(const File& file, const Digest& key) {
 Dataset map_token_file(const File& file) {
   const auto mapped = std::make_shared<TokenFile>();
   mapped->content = Mapping(file, file.size());
-  ListReader lists(mapped->content.as<char>().subspan(read_trailer(file).tables.count));
-  Dataset dataset;
+  const Trailer trailer = read_trailer(file);
+  ListReader lists(mapped->content.as<char>().subspan(trailer.tables.count));
+  Dataset dataset{.tally = trailer.tally};
   mapped->origins = lists.texts();
   dataset.notes = lists.texts();
   dataset.warnings = lists.texts();

@@ -12,7 +12,7 @@
 
 namespace shardfit {
 
-constexpr int kTokenFileVersion = 2;
+constexpr int kTokenFileVersion = 3;
 
 struct RowPlace {
   int64_t first_token = 0;
@@ -38,6 +38,7 @@ struct TokenTables {
   std::vector<std::string> origins;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
+  RowTally tally;
   std::string day;  // The only one on which the tokens are right, if the template printed the date.
 };
 

@@ -95,6 +95,17 @@ def test_a_file_that_cannot_be_read_gets_its_cause(shardfit, make_job, tmp_path,
     assert cause in program.only_error(result)
 
 
+def test_a_job_that_loses_many_rows_needs_leave_even_from_the_cache(shardfit, make_job, tmp_path):
+    (tmp_path / "rows").write_text(LINES + '{"instruction": "Why?", "reply": "So."}\n')
+    job = make_job(dataset=str(tmp_path / "rows"))
+    assert "3 rows to train on" in shardfit(*job.arguments("plan"), "--max_dropped_rows", "0.25").stderr
+    for command in ("plan", "train"):
+        result = shardfit(*job.arguments(command), check=False)
+        assert result.returncode == 2
+        assert "1 of the 4 rows cannot be read" in program.only_error(result)
+    assert len(preview(job)) == 3
+
+
 def test_processes_that_start_together_share_one_cache_entry(shardfit, make_job, tmp_path):
     (tmp_path / "rows").write_text(LINES * 5000 + "{}\n")
     arguments = make_job(dataset=str(tmp_path / "rows")).arguments("plan", "--json")

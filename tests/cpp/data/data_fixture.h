@@ -49,7 +49,10 @@ inline std::string numbered_rows(int first, int count) {
 
 class Data : public testing::Test {
  protected:
-  void SetUp() override { setenv("SHARDFIT_CACHE", (dir.path() / "cache").c_str(), 1); }
+  void SetUp() override {
+    setenv("SHARDFIT_CACHE", (dir.path() / "cache").c_str(), 1);
+    settings.max_dropped_rows = 1;  // In a file of three rows, one that is bad would be too many.
+  }
 
   Dataset reload(int threads = 3) const { return load_dataset(settings, embedding, tokenizer, model, threads); }
   Dataset load_path(const std::string& rows, const std::string& name = "rows.jsonl") {

@@ -102,11 +102,15 @@ TEST_F(Data, BadRowsAreCountedByCauseWithTheirLines) {
   EXPECT_THAT(refusal(unanswered, R"("formatting": "sharegpt")"), HasSubstr("no row can be used"));
 }
 
-TEST_F(Data, ColumnsOnceNamedUnsetTheRestAndThatIsReported) {
-  const std::string row = R"({"instruction": "q", "input": "unread", "output": "a"})";
-  const Dataset data = load(row, R"("columns": {"prompt": "instruction", "response": "output"})");
-  EXPECT_THAT(marked(data.train), HasSubstr("user\nq<|im_end|>"));
-  EXPECT_THAT(data.warnings, ElementsAre(HasSubstr(R"("input" has values but is not read)")));
+TEST_F(Data, ColumnsDropAPartOfARowOnlyIfTheySaySo) {
+  const std::string row = R"({"instruction": "q", "input": "more", "output": "a", "system": "S"})";
+  const std::string named = R"("columns": {"prompt": "instruction", "response": "output")";
+  EXPECT_THAT(marked(load(row, named + "}").train), HasSubstr("system\nS<|im_end|>\n<|im_start|>user\nq\nmore<"));
+  const Dataset data = load(row, named + R"(, "query": null, "system": null})");
+  EXPECT_THAT(marked(data.train), testing::StartsWith("<|im_start|>user\nq<|im_end|>"));
+  EXPECT_THAT(data.warnings, IsEmpty());
+  EXPECT_THAT(load(row, R"("columns": {"prompt": "system", "response": "output"})").warnings,
+              ElementsAre(HasSubstr(R"("input" has values but is not read)")));
   EXPECT_THAT(refusal(row, R"("columns": {"prompt": "instruction"})"), HasSubstr(R"(lacks "response")"));
   EXPECT_THAT(refusal(row, R"("columns": {"prompt": "typo", "response": "output"})"), HasSubstr(R"(field "typo")"));
   EXPECT_THAT(refusal(row, R"("formatting": "sharegpt", "tags": {"role_tag": "r"})"), HasSubstr("content_tag"));

@@ -92,6 +92,12 @@ TEST_F(EmbeddingData, ALabelOutsideTheRangeOfItsLossIsReportedByLine) {
   EXPECT_THAT(online.warnings, ElementsAre(AllOf(HasSubstr("not 0 or 1"), HasSubstr("csv:4, "))));
 }
 
+TEST_F(EmbeddingData, APairThatIsUnlikeIsNoPositive) {
+  const Dataset data = load_path("query,response,label\na,b,1\nc,d,0");
+  EXPECT_THAT(examples(data), ElementsAre("ab"));
+  EXPECT_THAT(data.warnings, ElementsAre(HasSubstr(R"(its "label" is 0)")));
+}
+
 TEST_F(EmbeddingData, AnAnswerBesideAPositiveStaysOutOfTheAnchor) {
   for (const std::string name : {"answer", "text", "content", "response"}) {
     const Dataset data = load_path(Json{{"query", "q"}, {"positive", "p"}, {name, "LEAK"}}.dump());
@@ -111,8 +117,9 @@ TEST_F(EmbeddingData, NumberedNegativesAreReadInTheirOrder) {
 
 TEST_F(EmbeddingData, ListsThatAreNotUsedWholeAreReported) {
   const Dataset cells = load_path("query,positive,negatives\na,b,['n one' 'n two']\na,b,[1] A note", "rows.csv");
+  EXPECT_THAT(texts(cells.train), ElementsAre("a", "b", "[1] A note"));
   EXPECT_THAT(cells.warnings,
-              ElementsAre(AllOf(HasSubstr(R"(1 row "negatives" looks like a list)"), HasSubstr("csv:2)"))));
+              ElementsAre(AllOf(HasSubstr(R"(because "negatives" looks like a list)"), HasSubstr("csv:2)"))));
   for (const char* row : {R"({"query": "a", "response": ["p1", "p2"]})", "query;response\na;['p1', 'p2']"}) {
     const Dataset data = load_path(row);
     EXPECT_THAT(texts(data.train), ElementsAre("a", "p1"));

@@ -177,10 +177,10 @@ TEST_F(Data, SetsAreSampledAndMixedAsInLlamaFactory) {
             R"({"a": {"file_name": "a", "num_samples": 4}, "b": {"file_name": "b", "num_samples": 7}})");
   settings.mixing = Mixing::kConcatenate;
   settings.datasets = {"a", "b"};
-  settings.evaluation_datasets = {b};
+  settings.evaluation_datasets = {dir.write("c", numbered_rows(30, 2))};
   const Dataset data = reload();
   EXPECT_THAT(numbers(data.train), ElementsAre(8, 1, 5, 0, 21, 20, 23, 22, 22, 23, 20));
-  EXPECT_THAT(numbers(data.evaluation), ElementsAre(20, 21, 22, 23));
+  EXPECT_THAT(numbers(data.evaluation), ElementsAre(30, 31));
   EXPECT_EQ(count_rows(settings).train, 11);
 }
 
