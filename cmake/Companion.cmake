@@ -19,4 +19,3 @@ constexpr const char* kBuildPython = R"text(@build_python@)text";
 constexpr std::pair<const char*, const char*> kCompanionModules[] = {
 @companion_modules@};
 ]])
-target_include_directories(shardfit_companion PRIVATE "${PROJECT_BINARY_DIR}/generated")

@@ -29,7 +29,8 @@ if(SHARDFIT_FUZZ)
                       -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
   add_library(fuzz_libraries INTERFACE)
-  target_include_directories(fuzz_libraries INTERFACE "${PROJECT_SOURCE_DIR}/src")
+  include("${PROJECT_SOURCE_DIR}/cmake/Companion.cmake")
+  target_include_directories(fuzz_libraries INTERFACE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_BINARY_DIR}/generated")
   target_link_libraries(fuzz_libraries INTERFACE fmt::fmt nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::onig
                                                  PkgConfig::utf8proc PkgConfig::sentencepiece PkgConfig::xxhash)
 else()
@@ -43,7 +44,4 @@ shardfit_fuzzer(safetensors hub ${base} ${safetensors})
 shardfit_fuzzer(manifest output ${base} ${safetensors} data/checksum data/digest output/manifest)
 shardfit_fuzzer(torch_file hub ${base} hub/pickle hub/tensor_entry hub/torch_file hub/zip)
 shardfit_fuzzer(tokenizer tokenizer ${base} tokenizer/*)
-shardfit_fuzzer(rows data ${base} tokenizer/* data/chat_template* data/checksum data/conversation data/detected_rows data/digest
-                data/encoding* data/file_layout data/jinja data/json_value data/messages data/row_audit
-                data/row_converter data/row_fields data/row_reader data/row_scan data/shuffle data/spool data/table_record
-                data/text_stream data/token_file data/token_rows data/tools)
+shardfit_fuzzer(rows data ${base} companion/* tokenizer/* data/*)

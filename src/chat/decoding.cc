@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "hub/config_file.h"
+#include "hub/stop_tokens.h"
 
 namespace shardfit {
 namespace {
@@ -38,14 +39,6 @@ Sampling read_sampling(const GenerationSettings& given, const ConfigFile& file) 
   sampling.top_k =
       given.top_k ? *given.top_k : std::max<int64_t>(file.integer("top_k", -1, kMostTokens, kDefaultTopK), 0);
   return sampling;
-}
-
-void add_end_tokens(const Json& settings, const ConfigFile& file, std::vector<int32_t>& stop_ids) {
-  constexpr const char* kKey = "eos_token_id";
-  for (const Json& id : settings.value(kKey, Json())) {  // One, or a list.
-    if (!id.is_number_integer()) file.reject(kKey, "must be the id of a token, or a list of them");
-    if (id >= 0 && id <= kMostTokens) stop_ids.push_back(id.get<int32_t>());
-  }
 }
 
 std::vector<std::string> settings_not_applied(const Json& settings) {
@@ -85,7 +78,7 @@ Decoding choose_decoding(const Job& job, const Path& model_folder, std::vector<i
       read_sampling(given, file),
       given.max_new_tokens ? *given.max_new_tokens : file.integer("max_new_tokens", 1, kMostTokens, kDefaultNewTokens),
       std::move(template_stops), given.skip_special_tokens};
-  add_end_tokens(settings, file, decoding.stop_ids);
+  for (const int32_t id : read_stop_ids(path.parent_path())) decoding.stop_ids.push_back(id);
   if (const std::vector<std::string> names = settings_not_applied(settings); !names.empty()) {
     warnings.push_back(
         file.about(fmt::format("shardfit does not apply {}, so its answers may differ from those of "

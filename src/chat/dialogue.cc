@@ -10,18 +10,31 @@
 #include "chat/prompts.h"
 
 namespace shardfit {
+namespace {
+
+DataSettings for_questions(DataSettings settings) {
+  settings.as_questions = true;
+  return settings;
+}
+
+}  // namespace
 
 // A template closes the prompt with an empty thought unless the answer has one.
 Dialogue::Dialogue(const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& facts,
-                   const ModelSpec& spec)
+                   const ModelSpec& spec, bool asks_for_thoughts)
     : tokenizer_(tokenizer),
       spec_(spec),
       stand_in_(settings.enable_thinking ? "<think>x" : "x"),
-      encoder_(settings, tokenizer, facts, std::numeric_limits<int32_t>::max()) {}
+      template_arguments_(asks_for_thoughts ? R"({"enable_thinking": true})" : ""),
+      encoder_(for_questions(settings), tokenizer, facts, std::numeric_limits<int32_t>::max()) {}
 
 std::vector<int32_t> Dialogue::encode(int64_t first_turn, const std::string& message) const {
-  Conversation conversation{.turns = {turns_.begin() + first_turn, turns_.end()}};
-  conversation.turns.push_back({.prompt = message, .answer = stand_in_});
+  Conversation conversation{.template_arguments = template_arguments_};
+  for (const Exchange& turn : std::span(turns_).subspan(first_turn)) {
+    conversation.messages.insert(conversation.messages.end(),
+                                 {user_message(turn.prompt), assistant_message(turn.answer)});
+  }
+  conversation.messages.insert(conversation.messages.end(), {user_message(message), assistant_message(stand_in_)});
   EncodedRow row;
   try {
     row = std::move(encoder_.encode(std::move(conversation)).front());

@@ -16,8 +16,10 @@ class Dialogue {
     int64_t forgotten = 0;  // The turns that had to go to make room.
   };
 
-  // The tokenizer and the spec outlive the object. Throws UserError.
-  Dialogue(const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& facts, const ModelSpec& spec);
+  // The tokenizer and the spec outlive the object. `asks_for_thoughts` switches on those of a model whose own
+  // template has them off by default. Throws UserError.
+  Dialogue(const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& facts, const ModelSpec& spec,
+           bool asks_for_thoughts = false);
 
   const RowEncoder& encoder() const { return encoder_; }
 
@@ -29,13 +31,19 @@ class Dialogue {
   void clear() { turns_.clear(); }
 
  private:
+  struct Exchange {
+    std::string prompt;
+    std::string answer;
+  };
+
   std::vector<int32_t> encode(int64_t first_turn, const std::string& message) const;
 
   const Tokenizer& tokenizer_;
   const ModelSpec& spec_;
   std::string stand_in_;  // For the answer that is still to come.
+  std::string template_arguments_;
   RowEncoder encoder_;
-  std::vector<Turn> turns_;
+  std::vector<Exchange> turns_;
 };
 
 }  // namespace shardfit

@@ -131,7 +131,7 @@ class Predictor {
 Dataset load_questions(const Job& job, const Tokenizer& tokenizer, const ModelFacts& model, int threads) {
   DataSettings data = job.data;
   data.train_on_prompt = data.packing = false;
-  data.mask_history = true;
+  data.mask_history = data.as_questions = true;
   const bool split_off = data.evaluation_datasets.empty();
   if (!split_off) {  // The training rows need not be read. These take their place, all of them and in order.
     data.datasets = std::exchange(data.evaluation_datasets, {});

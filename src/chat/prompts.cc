@@ -1,6 +1,6 @@
 #include "chat/prompts.h"
 
-#include "data/jinja.h"
+#include "data/chat_template_choice.h"
 #include "hub/config_file.h"
 
 namespace shardfit {
@@ -14,6 +14,15 @@ void adopt_swift_arguments(const Path& file, DataSettings& settings) {
   settings.rules = DataRules::kSwift;
   settings.template_name = name;
   if (!settings.default_system && arguments.has("system")) settings.default_system = arguments.text("system", "");
+}
+
+// A model that kept its own template was perhaps trained with settings that the template does not show.
+bool adopt_prompt_record(const Path& file, std::optional<bool> enable_thinking, DataSettings& settings) {
+  const std::optional<ConfigFile> record = is_there(file) ? ConfigFile(file).section(kPromptRecordKey) : std::nullopt;
+  if (!record) return false;
+  if (!settings.default_system && record->has("system")) settings.default_system = record->text("system", "");
+  settings.enable_thinking = enable_thinking.value_or(record->flag("enable_thinking", true));
+  return true;
 }
 
 bool is_same(const CustomTemplate& a, const CustomTemplate& b) {
@@ -31,10 +40,10 @@ SplitRow split_at_last_answer(std::span<const int32_t> ids, std::span<const int3
   return {ids.first(begin), ids.subspan(begin, end - begin)};
 }
 
-bool adopt_trained_template(const Tokenizer& tokenizer, const Path& folder, std::optional<bool> enable_thinking,
-                            DataSettings& settings) {
+bool adopt_trained_template(const Tokenizer& tokenizer, const ModelFacts& model, const Path& folder,
+                            std::optional<bool> enable_thinking, DataSettings& settings) {
   const bool chosen = !settings.template_name.empty() || settings.custom_template;
-  const std::optional<JinjaOrigin> origin = read_jinja_origin(tokenizer.chat_template());
+  const std::optional<JinjaOrigin> origin = trained_template(tokenizer, model);
   const bool as_trained =
       origin && (!chosen || settings.template_name == origin->name ||
                  (settings.custom_template && origin->custom && is_same(*settings.custom_template, *origin->custom)));
@@ -48,6 +57,8 @@ bool adopt_trained_template(const Tokenizer& tokenizer, const Path& folder, std:
     return true;
   }
   if (!chosen) {
+    if (adopt_prompt_record(folder / "tokenizer_config.json", enable_thinking, settings)) return true;
+    if (read_jinja_origin(tokenizer.chat_template())) return true;  // Edited, or of an earlier release. It is run.
     adopt_swift_arguments(folder / "args.json", settings);
     return !settings.template_name.empty();
   }

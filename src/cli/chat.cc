@@ -14,6 +14,7 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "cli/preparation.h"
+#include "data/own_template.h"
 #include "launch/language_model.h"
 #include "output/embedding_files.h"
 #include "output/output_folder.h"
@@ -40,12 +41,13 @@ std::vector<DType> types_to_try(const ChatJob& chat, const ModelSpec& spec, cons
   return {spec.stored_dtype};
 }
 
-// Gives up first a wider type, and then context, where the user has not chosen them. Throws DoesNotFit.
-InferencePlan plan_chat(const ChatJob& chat, const PreparedJob& prepared, const Hardware& hardware) {
+// Gives up first a wider type, and then context, where the user has not chosen them. `beside` is what else takes
+// host memory. Throws DoesNotFit.
+InferencePlan plan_chat(const ChatJob& chat, const PreparedJob& prepared, const Hardware& hardware, Bytes beside) {
   InferencePlan plan;
   for (int64_t context = wanted_context(chat, prepared.spec);; context = std::max(context / 2, kLeastDefaultContext)) {
     for (const DType type : types_to_try(chat, prepared.spec, hardware)) {
-      plan = plan_inference(prepared.spec, prepared.tuning, {type, context}, hardware);
+      plan = plan_inference(prepared.spec, prepared.tuning, {type, context}, hardware, beside);
       if (plan.fits) return plan;
     }
     if (chat.context || context <= kLeastDefaultContext) break;
@@ -95,9 +97,11 @@ Dialogue start_dialogue(const ChatJob& chat, const Preparation& inputs) {
     throw UserError(folder.string() + ": this is an embedding model, which gives no answers. Use `shardfit embed`.");
   }
   DataSettings settings = prepared.job.data;
-  const bool as_trained = adopt_trained_template(inputs.tokenizer(), folder, chat.enable_thinking, settings);
-  Dialogue dialogue(settings, inputs.tokenizer(), inputs.facts(), prepared.spec);
-  if (!as_trained && !dialogue.encoder().warnings().empty()) {
+  const bool as_trained =
+      adopt_trained_template(inputs.tokenizer(), inputs.facts(), folder, chat.enable_thinking, settings);
+  Dialogue dialogue(settings, inputs.tokenizer(), inputs.facts(), prepared.spec, chat.enable_thinking.value_or(false));
+  const bool only_continues = dialogue.encoder().format().template_name == "empty";
+  if (!as_trained && !only_continues && !dialogue.encoder().warnings().empty()) {
     log_warning(
         fmt::format("the template {} is not this model's own. Unless it was trained with it, expect poor answers.",
                     in_quotes(dialogue.encoder().format().template_name)));
@@ -127,16 +131,19 @@ int chat_command(Arguments arguments) {
 
   const Hardware hardware = probe_hardware(prepared.job, 1);
   check_engine_runs(hardware);
-  plan_chat(chat, prepared, hardware);  // A model that does not fit is not downloaded.
+  const bool runs_own = format.template_name.empty();
+  const Bytes beside = runs_own ? kTemplateProcessMemory : Bytes{};
+  plan_chat(chat, prepared, hardware, beside);  // A model that does not fit is not downloaded.
   inputs.find_weights();
-  const InferencePlan plan = plan_chat(chat, prepared, hardware);
+  const InferencePlan plan = plan_chat(chat, prepared, hardware, beside);
   remark_on_context(chat, prepared.spec, plan.shape.context);
 
   show_status("Loading the weights");
   const std::unique_ptr<LanguageModel> model = load_language_model(prepared, plan);
-  log_line(fmt::format("{}{} on the {} in {}: template {}, a context of {}, {}.", prepared.job.model.name_or_path,
+  log_line(fmt::format("{}{} on the {} in {}: {}, a context of {}, {}.", prepared.job.model.name_or_path,
                        prepared.tuning.adapters.empty() ? "" : " with " + trained_folder(prepared).string(),
-                       hardware.ranks.front().name, name_of(plan.shape.compute), format.template_name,
+                       hardware.ranks.front().name, name_of(plan.shape.compute),
+                       runs_own ? "its own template" : "template " + format.template_name,
                        counted(plan.shape.context, "token"), describe(decoding.sampling)));
   const std::uint64_t seed = chat.seed ? *chat.seed : std::random_device()();
   converse({inputs.tokenizer(), dialogue, decoding, *model, plan.shape.context, seed, json});

@@ -9,11 +9,17 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/inputs.h"
+#include "cli/row_checks.h"
+#include "data/chat_template.h"
+#include "data/row_scan.h"
+#include "hub/stop_tokens.h"
 #include "output/checkpoint_folders.h"
 #include "output/embedding_files.h"
 #include "output/output_folder.h"
 #include "output/resume.h"
 #include "output/side_files.h"
+#include "tuning/modules.h"
+#include "tuning/untrained_tokens.h"
 
 namespace shardfit {
 namespace {
@@ -36,6 +42,14 @@ void fit_to_weights_if_there(const Path& folder, ModelSpec& spec) {
   }
 }
 
+// A run goes on with the tensors that it began with.
+bool resumes_with_frozen(const Job& job, const std::string& module) {
+  const std::optional<EarlierRun> earlier = find_earlier_run(job);
+  if (!earlier) return job.resume.from == ResumeSettings::From::kFolder && is_there(job.resume.folder);
+  return std::ranges::none_of(earlier->manifest.fingerprint.trained,
+                              [&](const auto& tensor) { return last_part(module_of(tensor.first)) == module; });
+}
+
 }  // namespace
 
 Preparation::Preparation(Job job, Purpose purpose, const Options& options)
@@ -55,11 +69,9 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
     stored_.head.reset();
     stored_.has_output = false;
   }
-  if (tuning_inputs_.frozen) {
-    for (const Path& adapter : prepared_.job.tuning.adapters) apply_embedding_record(adapter, data);
-    apply_embedding_record(folder, data);
-  }
-  if (data.cutoff_len == 0) data.cutoff_len = stored_.max_positions;
+  if (data.task == Task::kEmbedding) adopt_embedding_model(folder, prepared_.job.tuning.adapters, prepared_.job);
+  settle_cutoff();
+  check_template();
   if (purpose == Purpose::kPlan) forget_absent_adapters();
   read_tokenizer();
   if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
@@ -82,6 +94,26 @@ void Preparation::check_output() const {
   }
   for (const Path& input : inputs) check_input_is_safe(output, input);
   check_output_folder(output, prepared_.model_folder);
+}
+
+// A job that writes a longer cutoff may mean to extend the context, and is warned if a row does.
+void Preparation::settle_cutoff() {
+  const Job& job = prepared_.job;
+  int64_t& cutoff = prepared_.job.data.cutoff_len;
+  const bool is_written = job.origins.contains(cutoff_key(job.data.rules));
+  if (cutoff == 0 || (!is_written && !tuning_inputs_.frozen && cutoff > stored_.max_positions)) {
+    cutoff = stored_.max_positions;
+  }
+}
+
+// The name has no bearing on whether a job fits, and a plan is often made for a job of another trainer.
+void Preparation::check_template() {
+  if (purpose_ != Purpose::kPlan) return;  // The others need the template itself, and refuse the job then.
+  try {
+    check_template_name(prepared_.job.data);
+  } catch (const UserError& error) {
+    prepared_.job.warnings.push_back(fmt::format("`train` would refuse this job. {}", error.what()));
+  }
 }
 
 void Preparation::forget_absent_adapters() {
@@ -134,7 +166,9 @@ void Preparation::tune() {
   if (job.compute_from_model) {
     job.compute = stored_.stored_dtype == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
   }
-  tuned_ = tune_model(stored_, job.tuning, tuning_inputs_);
+  TuningSettings settings = job.tuning;
+  if (!head_for_stopping_.empty()) settings.trained_whole.push_back(head_for_stopping_);
+  tuned_ = tune_model(stored_, settings, tuning_inputs_);
   prepared_.spec = tuned_.spec;
   prepared_.tuning = tuned_.tuning;
   prepared_.saved_frozen = tuned_.saved_frozen;
@@ -142,10 +176,56 @@ void Preparation::tune() {
 
 void Preparation::read_data(int threads) {
   prepared_.dataset = load_dataset(prepared_.job.data, prepared_.job.embedding, tokenizer(), facts(), threads);
+  check_positions(prepared_.dataset);
+  try {
+    see_to_stopping();
+  } catch (const UserError&) {
+    return;  // The weights may not have been downloaded yet. find_weights() tries again.
+  }
+}
+
+void Preparation::check_positions(Dataset& dataset) const {
+  if (auto warning = rows_pass_positions(dataset, prepared_.job.data.rules, stored_.max_positions)) {
+    dataset.warnings.push_back(*std::move(warning));
+  }
+}
+
+// A frozen head cannot learn to give a stop token that the model has never seen, so the head is then trained too.
+// Returns whether that is news.
+bool Preparation::see_to_stopping() {
+  Job& job = prepared_.job;
+  const TensorSpec head = tuned_.spec.head.value_or(tuned_.spec.embedding);
+  if (stopping_is_checked_ || tuning_inputs_.frozen || !stored_.has_output || prepared_.dataset.train.count() == 0 ||
+      !tuned_.tuning.frozen.contains(head.name) || tuned_.from_adapter.contains(head.name)) {
+    return false;
+  }
+  const std::vector<int32_t> untrained =
+      find_untrained_tokens(index_weights(prepared_.model_folder, tuned_).at(head.name), stored_.hidden, tokenizer(),
+                            learned_stop_ids(prepared_.dataset));
+  stopping_is_checked_ = true;
+  if (untrained.empty()) return false;
+
+  const bool lora = job.tuning.method == Method::kLora;
+  const std::string module = last_part(lora ? stored_.head_module : module_of(head.name));
+  const std::string cause = fmt::format("the model has never been taught to write {}, which ends the answers",
+                                        tokenizer().token_of(untrained.front()).value_or("its stop token"));
+  if (job.tuning.method == Method::kFull || !job.tuning.adapters.empty() || resumes_with_frozen(job, module)) {
+    job.warnings.push_back(fmt::format(
+        "{}, and cannot learn to while {} is frozen, so it will not stop. Start a new run that trains that module.",
+        cause, module));
+    return false;
+  }
+  job.notes.push_back(fmt::format(
+      "{}, so the job also trains {} whole. A `template` that ends answers with the model's eos would not need that.",
+      cause, module));
+  head_for_stopping_ = module;
+  tune();
+  return true;
 }
 
 void Preparation::read_texts(const Path& file, int threads) {
   prepared_.dataset = load_texts(file, prepared_.job.data, tokenizer(), facts(), threads);
+  check_positions(prepared_.dataset);
 }
 
 bool Preparation::find_weights() {
@@ -153,10 +233,11 @@ bool Preparation::find_weights() {
   const ModelSpec before = stored_;
   fit_to_weights(prepared_.model_folder, stored_);
   tune();
+  const bool trains_more = see_to_stopping();
   prepared_.weights = index_weights(prepared_.model_folder, tuned_);
   const auto names_differ =
       !std::ranges::equal(before.all_tensors(), stored_.all_tensors(), {}, &TensorSpec::name, &TensorSpec::name);
-  return names_differ || before.stored_dtype != stored_.stored_dtype;
+  return trains_more || names_differ || before.stored_dtype != stored_.stored_dtype;
 }
 
 void Preparation::make_side_files() {
@@ -174,17 +255,13 @@ const Tokenizer& Preparation::tokenizer() const {
   return *tokenizer_;
 }
 
-ModelFacts Preparation::facts() const { return facts_of(prepared_.job, prepared_.spec); }
-
-Workload Preparation::workload() const {
-  const Dataset& data = prepared_.dataset;
-  return {.train = data.train.sizes(),
-          .evaluation = data.evaluation.sizes(),
-          .data = data.train.memory() + data.evaluation.memory() + data.train_examples.memory() +
-                  data.evaluation_examples.memory(),
-          .train_examples = data.train_examples,
-          .evaluation_examples = data.evaluation_examples};
+ModelFacts Preparation::facts() const {
+  ModelFacts facts = facts_of(prepared_.job, prepared_.spec);
+  facts.stop_ids = read_stop_ids(prepared_.model_folder);
+  return facts;
 }
+
+Workload Preparation::workload() const { return workload_of(prepared_.dataset); }
 
 std::vector<std::string> Preparation::notes() const {
   return concatenated(prepared_.job.notes, tuned_.notes, prepared_.dataset.notes);

@@ -29,6 +29,8 @@ class Preparation {
   void read_data(int threads);
   void read_texts(const Path& file, int threads);
 
+  void check_positions(Dataset& dataset) const;  // Adds a warning if a row is longer than the model was made for.
+
   // Downloads them if need be. Returns whether they showed something that an earlier plan did not know.
   bool find_weights();
 
@@ -50,6 +52,9 @@ class Preparation {
   std::vector<std::string> warnings() const;
 
  private:
+  void settle_cutoff();
+  void check_template();
+  bool see_to_stopping();
   void read_tokenizer();
   void keep_tokens_of(const Path& adapter);
   void forget_absent_adapters();
@@ -61,6 +66,8 @@ class Preparation {
   ModelSpec stored_;  // Before any tuning.
   TuningInputs tuning_inputs_;
   TunedModel tuned_;
+  bool stopping_is_checked_ = false;
+  std::string head_for_stopping_;  // A module that is trained whole beside those that the job names, or empty.
   Path tokenizer_folder_;
   std::optional<Tokenizer> tokenizer_;
 };

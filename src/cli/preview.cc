@@ -70,7 +70,8 @@ int preview_command(Arguments arguments) {
   const Preparation inputs(load_job(arguments, Purpose::kPreview, local_rank_count, dialect), Purpose::kPreview);
   const Job& job = inputs.prepared().job;
   const Tokenizer& tokenizer = inputs.tokenizer();
-  const Dataset dataset = preview_dataset(job.data, job.embedding, tokenizer, inputs.facts(), count);
+  Dataset dataset = preview_dataset(job.data, job.embedding, tokenizer, inputs.facts(), count);
+  inputs.check_positions(dataset);
   log_remarks({}, dataset.warnings);
   if (job.data.task == Task::kEmbedding) {
     for (int64_t example = 0; example < dataset.train_examples.count(dataset.train.count()); ++example) {

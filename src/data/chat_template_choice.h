@@ -1,16 +1,22 @@
-// Which chat template a job uses: the one it names or describes, or else the model's own.
+// Which template a job trains with.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "data/chat_template.h"
+#include "data/jinja.h"
 
 namespace shardfit {
 
-// With the job's default system text. Adds a note on a template that the job did not name, and warnings on one that
-// does not suit the model. Throws UserError.
-ChatTemplate choose_template(const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& model,
-                             std::vector<std::string>& notes, std::vector<std::string>& warnings);
+// The one that the job names or describes, or that a model without Jinja needs, not yet fitted. Empty where the model's
+// own Jinja is to be run. Throws UserError.
+std::optional<ChatTemplate> choose_template(const DataSettings& settings, const Tokenizer& tokenizer,
+                                            const ModelFacts& model, std::vector<std::string>& notes,
+                                            std::vector<std::string>& warnings);
+
+// What the model's Jinja was made from, if make_jinja() wrote it and nobody has edited it since.
+std::optional<JinjaOrigin> trained_template(const Tokenizer& tokenizer, const ModelFacts& model);
 
 }  // namespace shardfit

@@ -3,17 +3,20 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 
 #include "base/error.h"
+#include "data/agent_template.h"
 #include "data/chat_template_choice.h"
+#include "data/encoding_own.h"
 #include "data/encoding_rules.h"
 #include "data/jinja.h"
 
 namespace shardfit {
 namespace {
 
-constexpr int kRulesVersion = 1;  // Raise it with any change to encoding*.cc or tools.cc that alters ids or labels.
+constexpr int kRulesVersion = 2;  // Raise it with any change to encoding*.cc or tools.cc that alters ids or labels.
 constexpr int64_t kNoCutoff = std::numeric_limits<int32_t>::max();
 
 EncodedRow slice(const EncodedRow& row, int64_t begin, int64_t size) {
@@ -40,12 +43,19 @@ void refuse_contradictions(const ChatTemplate& chat, const DataSettings& setting
   }
 }
 
+// A text's instruction goes before it, where the format has no other place for one.
+void put_system_first(ChatTemplate& chat) {
+  chat.system_place = SystemPlace::kFirstPrompt;
+  chat.system = {"{x} "};
+}
+
 }  // namespace
 
 struct RowEncoder::Parts {
   const Tokenizer& tokenizer;
   DataSettings settings;
   int64_t cutoff;
+  std::unique_ptr<OwnTemplate> own;  // If there is one, it makes the conversations' rows, and `chat` does not.
   ChatTemplate chat;
   ChatFormat format;
   Unstripping unstripping;
@@ -68,8 +78,18 @@ struct RowEncoder::Parts {
     return encode_one_prefix(rules, std::move(conversation), room);
   }
 
+  std::vector<int32_t> ids_to_embed(Conversation conversation) const {
+    std::vector<Message>& messages = conversation.messages;
+    const auto text = std::ranges::find(messages.rbegin(), messages.rend(), kUserRole, &Message::role);
+    if (text != messages.rend()) text->text.insert(0, settings.text_prompt);
+    if (!own) return assemble(std::move(conversation), /*may_cut=*/false).ids;
+    std::vector<int32_t> ids;
+    tokenizer.encode(own->text(conversation), ids);
+    return ids;
+  }
+
   // Applies the job's rule for long rows to a whole one.
-  std::vector<EncodedRow> limit(EncodedRow row, bool may_split) const {
+  std::vector<EncodedRow> limit(EncodedRow row, bool may_split, bool may_lose_start = true) const {
     const int64_t size = std::ssize(row.ids);
     std::vector<EncodedRow> rows;
     if (size <= cutoff) {
@@ -79,27 +99,75 @@ struct RowEncoder::Parts {
     } else if (settings.overlong == Overlong::kSplit && may_split) {
       for (int64_t begin = 0; begin < size; begin += cutoff) rows.push_back(slice(row, begin, cutoff));
     } else {
-      rows.push_back(slice(row, settings.overlong == Overlong::kKeepEnd ? size - cutoff : 0, cutoff));
+      const bool keeps_end = settings.overlong == Overlong::kKeepEnd && may_lose_start;
+      rows.push_back(slice(row, keeps_end ? size - cutoff : 0, cutoff));
     }
     return rows;
   }
 
   std::vector<EncodedRow> with_targets(std::vector<EncodedRow> rows) const {
-    const bool cut = rows.front().cut;
+    const bool cut = std::ranges::any_of(rows, &EncodedRow::cut);
     std::erase_if(rows, [](const EncodedRow& row) { return count_targets(row.labels) == 0; });
-    if (!rows.empty()) return rows;
-    throw BadRow(cut ? fmt::format("{} leaves no token of an answer", cutoff_key()) : "it has no token to learn");
+    if (rows.empty()) {
+      throw BadRow(cut ? fmt::format("{} leaves no token of an answer", cutoff_key()) : "it has no token to learn");
+    }
+    rows.back().cut |= cut;
+    return rows;
+  }
+
+  std::vector<EncodedRow> own_rows(Conversation conversation) const {
+    std::vector<EncodedRow> whole = encode_own({*own, tokenizer, settings, cutoff}, std::move(conversation));
+    std::vector<std::string> remarks = std::move(whole.front().remarks);
+    std::vector<EncodedRow> rows;
+    for (EncodedRow& row : whole) {
+      std::ranges::move(limit(std::move(row), /*may_split=*/true, /*may_lose_start=*/false), std::back_inserter(rows));
+    }
+    rows = with_targets(std::move(rows));
+    rows.front().remarks = std::move(remarks);
+    return rows;
+  }
+
+  // The saved model keeps its template and its eos, which that may print, and stops also where the answers end.
+  void set_up_own(const ModelFacts& model) {
+    check_agent_template(settings, tokenizer.chat_template());
+    chat = *find_template(DataRules::kLlamaFactory, "empty");
+    format = fit_template(chat, tokenizer, model);
+    format.template_name.clear();
+    own = std::make_unique<OwnTemplate>(settings, tokenizer, model, format.special_tokens);
+    for (const std::string& stop : own->stops()) {
+      const std::optional<int32_t> id = usable_token(tokenizer, model, stop);
+      if (id && std::ranges::count(format.stop_ids, *id) == 0) format.stop_ids.push_back(*id);
+    }
+  }
+
+  void set_up_named(ChatTemplate chosen, const ModelFacts& model) {
+    chat = std::move(chosen);
+    apply_agent_template(settings, chat);
+    std::string name = chat.name;
+    const bool is_swift_hybrid = chat.assembly == Assembly::kJoined && chat.thinking == Thinking::kHybrid;
+    learns_empty_thoughts = settings.learn_empty_thoughts && !is_swift_hybrid;
+    if (!settings.use_chat_template) chat = without_chat(chat);
+    if (settings.task == Task::kEmbedding && settings.template_name.empty() && name == "dummy") {
+      put_system_first(chat);
+      name.clear();  // The name would stand for ms-swift's, which has no system text.
+    }
+    refuse_contradictions(chat, settings);
+
+    format = fit_template(chat, tokenizer, model);
+    format.template_name = std::move(name);
+    if (!settings.template_name.empty() && chat.assembly == Assembly::kTurns) {
+      unstripping = Unstripping(tokenizer, chat);
+    }
+    // A model that sees no conversations keeps its own chat template.
+    if (settings.task == Task::kChat || (settings.task == Task::kEmbedding && settings.use_chat_template)) {
+      format.jinja = make_jinja(chat, settings, format.special_tokens.eos);
+    }
   }
 
   void set_up_pretraining(const ModelFacts& model) {
     text_end = format.stop_ids.front();
     if (chat.name == "llama3") text_end = usable_token(tokenizer, model, "<|end_of_text|>").value_or(text_end);
     if (tokenizer.framing().add_bos_token) text_start = usable_token(tokenizer, model, format.special_tokens.bos);
-    if (settings.task == Task::kPretrain && settings.rules == DataRules::kLlamaFactory && text_end == format.pad_id) {
-      notes.push_back(
-          fmt::format("{} ends each text but is also the padding, so, as in LLaMA-Factory, it is not learned.",
-                      format.special_tokens.pad));
-    }
   }
 
   std::string describe() const {
@@ -108,6 +176,9 @@ struct RowEncoder::Parts {
         static_cast<int>(settings.rules), static_cast<int>(settings.overlong), cutoff, settings.use_chat_template,
         settings.enable_thinking, settings.train_on_prompt, settings.mask_history, learns_empty_thoughts,
         format.stop_ids.front(), format.pad_id, text_end, text_start.value_or(-1), settings.template_name.empty());
+    text += fmt::format("{} {} {}\n", settings.as_questions, jinja_literal(settings.text_prompt),
+                        jinja_literal(settings.agent_template));
+    if (own) return text + own->fingerprint();
     bool prints_date = false;
     for (const Slots* slots : {&chat.prefix, &chat.system, &chat.user, &chat.observation, &chat.assistant, &chat.call,
                                &chat.separator, &chat.suffix, &chat.closing}) {
@@ -125,23 +196,10 @@ RowEncoder::RowEncoder(const DataSettings& settings, const Tokenizer& tokenizer,
                        int64_t cutoff) {
   SHARDFIT_ASSERT(cutoff > 0);
   auto parts = std::make_unique<Parts>(Parts{tokenizer, settings, cutoff});
-  ChatTemplate& chat = parts->chat;
-  chat = choose_template(settings, tokenizer, model, parts->notes, parts->warnings);
-  const std::string name = chat.name;
-  const bool is_swift_hybrid = chat.assembly == Assembly::kJoined && chat.thinking == Thinking::kHybrid;
-  parts->learns_empty_thoughts = settings.learn_empty_thoughts && !is_swift_hybrid;
-  if (!settings.use_chat_template) chat = without_chat(chat);
-  refuse_contradictions(chat, settings);
-
-  ChatFormat& format = parts->format;
-  format = fit_template(chat, tokenizer, model);
-  format.template_name = name;
-  if (!settings.template_name.empty() && chat.assembly == Assembly::kTurns) {
-    parts->unstripping = Unstripping(tokenizer, chat);
-  }
-  // A model that sees no conversations keeps its own chat template.
-  if (settings.task == Task::kChat || (settings.task == Task::kEmbedding && settings.use_chat_template)) {
-    format.jinja = make_jinja(chat, settings, format.special_tokens.eos);
+  if (std::optional<ChatTemplate> chat = choose_template(settings, tokenizer, model, parts->notes, parts->warnings)) {
+    parts->set_up_named(*std::move(chat), model);
+  } else {
+    parts->set_up_own(model);
   }
   parts->set_up_pretraining(model);
   parts->fingerprint = parts->describe();
@@ -158,12 +216,13 @@ const std::string& RowEncoder::fingerprint() const { return parts_->fingerprint;
 bool RowEncoder::prints_date_for_tools() const { return parts_->chat.tool_style == ToolStyle::kLlama3; }
 
 std::vector<EncodedRow> RowEncoder::encode(Conversation conversation) const {
+  if (parts_->own) return parts_->own_rows(std::move(conversation));
   EncodedRow row = parts_->assemble(std::move(conversation), /*may_cut=*/true);
   return parts_->with_targets(parts_->limit(std::move(row), /*may_split=*/true));
 }
 
 std::vector<EncodedRow> RowEncoder::encode_text(std::string_view text) const {
-  if (parts_->settings.rules == DataRules::kSwift) return encode({.turns = {{.answer = std::string(text)}}});
+  if (parts_->settings.rules == DataRules::kSwift) return encode({.messages = {assistant_message(std::string(text))}});
   // The bos is encoded with the text, which decides whether SentencePiece puts a space after it.
   std::vector<int32_t> ids;
   append_text(parts_->text_start ? parts_->format.special_tokens.bos + std::string(text) : text, ids);
@@ -183,14 +242,16 @@ void RowEncoder::append_text(std::string_view text, std::vector<int32_t>& ids) c
 EncodedRow RowEncoder::label_block(std::vector<int32_t> ids) const {
   if (parts_->text_start && !ids.empty()) ids.front() = *parts_->text_start;
   EncodedRow row{.labels = ids};
-  std::ranges::replace(row.labels, parts_->format.pad_id, kNoLabel);
+  // LLaMA-Factory hides every pad, and so the end of each text too where one token is both.
+  if (parts_->format.pad_id != parts_->text_end) std::ranges::replace(row.labels, parts_->format.pad_id, kNoLabel);
   row.ids = std::move(ids);
   return row;
 }
 
 EncodedRow RowEncoder::encode_for_embedding(Conversation conversation) const {
-  EncodedRow whole = parts_->assemble(std::move(conversation), /*may_cut=*/false);
+  EncodedRow whole{.ids = parts_->ids_to_embed(std::move(conversation))};
   if (whole.ids.empty()) throw BadRow("a text is empty");
+  whole.labels = whole.ids;
   EncodedRow row = std::move(parts_->limit(std::move(whole), /*may_split=*/false).front());
   row.labels.clear();
   return row;
@@ -198,15 +259,18 @@ EncodedRow RowEncoder::encode_for_embedding(Conversation conversation) const {
 
 EncodedRow RowEncoder::encode_keeping_suffix(Conversation conversation) const {
   if (parts_->settings.overlong != Overlong::kKeepStart) return encode_for_embedding(std::move(conversation));
-  std::vector<int32_t> ids = parts_->assemble(conversation, /*may_cut=*/false).ids;
+  std::vector<int32_t> ids = parts_->ids_to_embed(conversation);
   if (ids.empty()) throw BadRow("a text is empty");
   const int64_t cutoff = parts_->cutoff;
   if (std::ssize(ids) <= cutoff) return {.ids = std::move(ids)};
 
   // The template's part is what two unlike texts have in common.
   const auto wrapped = [&](const char* text) {
-    conversation.turns = {{.prompt = text, .answer = text}};
-    return parts_->assemble(conversation, /*may_cut=*/false).ids;
+    const bool is_answered = !conversation.ends_with_user();
+    std::erase_if(conversation.messages, [](const Message& message) { return !message.is_system(); });
+    conversation.messages.push_back(user_message(text));
+    if (is_answered) conversation.messages.push_back(assistant_message(text));
+    return parts_->ids_to_embed(conversation);
   };
   const std::vector<int32_t> one = wrapped("word");
   const std::vector<int32_t> other = wrapped("No 1");

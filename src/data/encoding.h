@@ -15,9 +15,11 @@ struct EncodedRow {
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;  // As many as ids; kNoLabel where nothing is learned. Empty for an embedding text.
   bool cut = false;
+  std::vector<std::string> remarks;  // On the conversation, worded to follow "in 3 rows". Only its first row has any.
 };
 
-// Immutable once built: any number of threads may use it at once. The tokenizer must outlive it.
+// Any number of threads may use it at once. The tokenizer must outlive it. Where the model's own template is run, it
+// has Python processes, so it must be gone before ranks are forked.
 //
 // The functions that encode throw BadRow, or the tokenizer's UserError. Whether the model has an embedding for each
 // id is for the caller to check.
@@ -37,8 +39,9 @@ class RowEncoder {
   const std::string& fingerprint() const;
   bool prints_date_for_tools() const;  // Rows with tools, and only those, then differ from day to day.
 
-  // One row, or several with Overlong::kSplit. Each has at most `cutoff` tokens and at least one target.
-  // Under ms-swift's rules this is also how a pretraining text is encoded: as a lone assistant message.
+  // One row, or several with Overlong::kSplit or a template that rewrites earlier turns. Each has at most `cutoff`
+  // tokens and at least one target. Under ms-swift's rules this is also how a pretraining text is encoded: as a lone
+  // assistant message.
   std::vector<EncodedRow> encode(Conversation conversation) const;
 
   // A pretraining text as rows of its own, by the rules of either dialect. As for encode().

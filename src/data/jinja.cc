@@ -17,6 +17,10 @@ constexpr std::array kCustomParts = {&CustomTemplate::system, &CustomTemplate::u
 
 constexpr const char* kIsResult = " in ['tool', 'tool_response', 'observation', 'ipython']";
 
+constexpr const char* kThoughtIntoContent =
+    R"({% set thought = message.reasoning_content or message.thinking or message.reasoning %}{% if thought %})"
+    R"({% set content = '<think>\n' ~ thought.strip('\n') ~ '\n</think>\n\n' ~ content %}{% endif %})";
+
 // LLaMA-Factory's removal of every thought from a text.
 constexpr const char* kWithoutThoughts =
     R"({% macro without_thoughts(text) %}{% for piece in text.split('\n</think>\n\n') %})"
@@ -150,15 +154,17 @@ class JinjaWriter {
   }
 
   std::string assistant() const {
-    std::string jinja = short_header();
+    std::string jinja = short_header() + kThoughtIntoContent;
     if (chat_.trims_answer_header) {
       jinja += when("(content or not message.tool_calls) and '<|observation|>' not in content", jinja_print("\n"));
     }
     if (chat_.trims_answers) jinja += R"({% set content = content.strip('\n') %})";
     jinja += thoughts();
     jinja += "{% set calls %}" + when("message.tool_calls", spell_calls_jinja(chat_.tool_style)) + "{% endset %}";
-    jinja += "{% if calls %}" + jinja_pattern(flat(chat_.call), "{{ content }}{{ calls }}");
-    jinja += "{% else %}" + jinja_pattern(flat(chat_.assistant), "{{ content }}") + "{% endif %}";
+    jinja += "{% if calls and not content.split('</think>')[-1] | trim %}";
+    jinja += jinja_pattern(flat(chat_.call), "{{ content }}{{ calls }}");
+    const std::string beside = when("calls", jinja_print(chat_.before_calls) + "{{ calls }}");
+    jinja += "{% else %}" + jinja_pattern(flat(chat_.assistant), "{{ content }}" + beside) + "{% endif %}";
     jinja += "{% set state.round = state.round + 1 %}";
     if (chat_.efficient_eos) jinja += when("loop.last", jinja_print(eos_));
     if (!joined_ || !chat_.closing.empty()) return jinja;
@@ -189,7 +195,10 @@ class JinjaWriter {
   std::string one_prefix() const {
     const std::string markers = jinja_print(flat(chat_.assistant));
     const std::string text = "{{ message.content or '' }}";
-    const std::string answer = text + when("message.tool_calls", spell_calls_jinja(chat_.tool_style));
+    const std::string answer =
+        "{% set content = message.content or '' %}" + std::string(kThoughtIntoContent) + "{{ content }}" +
+        when("message.tool_calls",
+             when("message.content", jinja_print(chat_.before_calls)) + spell_calls_jinja(chat_.tool_style));
     std::string jinja = "{% for message in turns %}{% if message.role != 'assistant' %}";
     jinja +=
         "{% if turns | length > 2 %}" + jinja_pattern(flat(chat_.user), text) + "{% else %}" + text + "{% endif %}";

@@ -23,6 +23,10 @@ struct JinjaOrigin {
 };
 std::optional<JinjaOrigin> read_jinja_origin(std::string_view jinja);
 
+// A model that keeps its own template has this key in tokenizer_config.json instead, with the "system" and the
+// "enable_thinking" that it was trained with.
+constexpr const char* kPromptRecordKey = "shardfit_prompt";
+
 // A string literal whose value is exactly `text`.
 std::string jinja_literal(std::string_view text);
 

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "data/jinja.h"
 #include "output/embedding_files.h"
 
 namespace shardfit {
@@ -64,7 +65,7 @@ void write_config(const SideFileSources& sources, const Path& into) {
     config[spec.vocabulary_key] = spec.vocabulary;
     if (config.contains("vocab_size")) config["vocab_size"] = spec.vocabulary;
   }
-  if (sources.model.untied) config["tie_word_embeddings"] = false;
+  if (spec.head) config["tie_word_embeddings"] = false;
   write_json(into / "config.json", config);
 }
 
@@ -98,23 +99,43 @@ void keep_space_after_stops(const Tokenizer& tokenizer, const ChatFormat& chat, 
     token["rstrip"] = false;
     return true;
   };
-  bool changed = false;
   if (settings.contains("added_tokens_decoder")) {
-    for (Json& token : settings["added_tokens_decoder"]) changed |= keep(token);
+    for (Json& token : settings["added_tokens_decoder"]) keep(token);
   }
   const Path file = into / "tokenizer.json";
-  if (!changed || !fs::exists(file)) return;
+  if (!fs::exists(file)) return;
   nlohmann::json whole = nlohmann::json::parse(read_file(file));  // The tokenizer has read it, so it is well formed.
+  bool changed = false;
   for (nlohmann::json& token : whole["added_tokens"]) {
-    if (Json copy = token; keep(copy)) token["rstrip"] = false;
+    if (Json copy = token; !keep(copy)) continue;
+    token["rstrip"] = false;
+    changed = true;
   }
-  write_file(file, whole.dump());
+  if (changed) write_file(file, whole.dump());
+}
+
+// Those that tokenizer_config.json holds go with that file.
+void keep_own_templates(const Path& from, const Path& into) {
+  constexpr const char* kMore = "additional_chat_templates";
+  copy_if_there(from / "chat_template.jinja", into);
+  if (!fs::is_directory(from / kMore)) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(from / kMore)) {
+    if (entry.path().extension() == ".jinja") copy_if_there(entry.path(), into / kMore);
+  }
+}
+
+// For `shardfit chat`. Pretraining leaves the record of the last chats as it is.
+void record_prompt_settings(const DataSettings& data, const ChatFormat& chat, Json& settings) {
+  if (!chat.jinja.empty()) settings.erase(kPromptRecordKey);
+  if (!chat.template_name.empty() || data.task != Task::kChat) return;
+  Json& record = settings[kPromptRecordKey] = {{"enable_thinking", data.enable_thinking}};
+  if (data.default_system) record["system"] = *data.default_system;
 }
 
 void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer, const Path& into) {
   const Path& from = sources.tokenizer_folder;
   tokenizer.save(into);
-  copy_if_there(from / "chat_template.jinja", into);
+  if (sources.chat == nullptr || sources.chat->jinja.empty()) keep_own_templates(from, into);
   Json settings = object_or_empty(from / "tokenizer_config.json");
   Json roles = object_or_empty(from / "special_tokens_map.json");
 
@@ -138,6 +159,7 @@ void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer,
     if (data.rules == DataRules::kLlamaFactory && !data.template_name.empty()) {
       keep_space_after_stops(tokenizer, *chat, settings, into);
     }
+    record_prompt_settings(data, *chat, settings);
     if (!chat->jinja.empty()) {  // Older readers look for it in the first of these files, newer ones in the second.
       settings["chat_template"] = chat->jinja;
       write_file(into / "chat_template.jinja", chat->jinja);

@@ -1,4 +1,4 @@
-"""Training rows read as transformers renders the saved chat template, and as it renders a model's own."""
+"""The rows of a named template read as transformers renders the chat template that is saved with the model."""
 
 import json
 import subprocess
@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from program import ROOT, SHARED, needs_shared
+from program import ROOT
 
 CHAT_FORMAT = ROOT / "build/tests/cpp/chat_format"
 
@@ -27,7 +27,7 @@ def chat(*texts, system=None):
     return {"messages": ([] if system is None else [{"role": "system", "content": system}]) + messages}
 
 
-def with_calls(count):
+def with_calls(count, text=""):
     parameters = {
         "type": "object",
         "properties": {"city": {"type": "string", "description": "Où"}},
@@ -38,7 +38,7 @@ def with_calls(count):
     return {
         "messages": [
             {"role": "user", "content": "Will it rain?"},
-            {"role": "assistant", "content": "", "tool_calls": calls},
+            {"role": "assistant", "content": text, "tool_calls": calls},
             *[{"role": "tool", "content": "dry"}] * count,
             {"role": "assistant", "content": "No."},
         ],
@@ -51,6 +51,9 @@ def with_calls(count):
 PLAIN = [chat("Hi", "Hello."), chat("One {x}", "1\n", "Two '2'", "{{ 2 }}", "三", "3")]
 WITH_SYSTEM = [chat("Hi", "Hello.", system="Be brief."), chat("a", "b", "c", "d", system="Be\nkind.")]
 THOUGHTS = [chat("Sum?", "<think>\nAdd.\n</think>\n\n7", "Sure?", "Yes.", "Why?", "<think>\nSee.\n</think>\n\nSo.")]
+THOUGHTS += [
+    {"messages": [{"role": "user", "content": "Sum?"}, {"role": "assistant", "content": "7", "thinking": "Add."}]}
+]
 
 
 class Model:
@@ -118,14 +121,14 @@ def check_saved_template(shardfit, model, dialect, rows, **keys):
 @pytest.mark.parametrize("template", LLAMA_FACTORY.split())
 def test_the_saved_template_renders_llama_factorys_rows(shardfit, model, template):
     one_call_only = template in ("chatglm3", "chatglm6b", "glm4")
-    rows = [*PLAIN, *WITH_SYSTEM, *THOUGHTS, with_calls(1), with_calls(1 if one_call_only else 2)]
+    rows = [*PLAIN, *WITH_SYSTEM, *THOUGHTS, with_calls(1, "I will look."), with_calls(1 if one_call_only else 2)]
     check_saved_template(shardfit, model, "train", rows, template=template)
 
 
 @pytest.mark.parametrize("template", SWIFT.split())
 def test_the_saved_template_renders_swifts_rows(shardfit, model, template):
     rows = PLAIN + THOUGHTS + WITH_SYSTEM * (template != "dummy")
-    rows += [with_calls(1), with_calls(2)] * (template in SWIFT_WITH_TOOLS)
+    rows += [with_calls(1, "I will look."), with_calls(2)] * (template in SWIFT_WITH_TOOLS)
     check_saved_template(shardfit, model, "sft", rows, template=template)
 
 
@@ -152,48 +155,14 @@ def test_every_template_is_tested_here(shardfit, model):
         assert f"one of: {', '.join(names.split())}." in result.stderr
 
 
-def corpus_template(name):
-    return json.loads((SHARED / "corpus/tokenizers" / name).read_text())["chat_template"]
-
-
-@pytest.mark.parametrize(("dialect", "expected"), [("train", "smollm2"), ("sft", "chatml")])
-def test_smollm2s_own_template_is_recognised(shardfit, tmp_path, dialect, expected):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        file = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer_config.json")
-    except OSError as error:
-        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
-    model = Model(tmp_path, PreTrainedTokenizerFast.from_pretrained(file.rpartition("/")[0]).chat_template)
-    assert model.format(dialect)["notes"] == [f'Template: "{expected}", the model\'s own (by its chat template).']
-    assert model.training_texts(shardfit, dialect, PLAIN + WITH_SYSTEM) == model.render(PLAIN + WITH_SYSTEM)
-
-
-@needs_shared
-@pytest.mark.parametrize(("dialect", "expected"), [("train", "qwen"), ("sft", "qwen2_5")])
-def test_qwens_own_template_is_recognised(shardfit, tmp_path, dialect, expected):
-    model = Model(tmp_path, corpus_template("qwen/qwen2.5.tokenizer_config.json"), "qwen2")
-    calls = with_calls(2)
-    calls["tools"] = [{"type": "function", "function": tool} for tool in calls["tools"]]
-    rows = [*PLAIN, *WITH_SYSTEM, calls]
-    assert model.format(dialect)["name"] == expected
-    assert model.training_texts(shardfit, dialect, rows) == model.render(rows)
-
-
-@needs_shared
-@pytest.mark.parametrize(("dialect", "expected", "unlearned"), [("train", "phi", "</s>"), ("sft", "phi3", "\n</s>")])
-def test_phis_own_template_is_recognised(shardfit, tmp_path, dialect, expected, unlearned):
-    """Phi-3's own rendering goes on after the token at which the model stops."""
-    model = Model(tmp_path, corpus_template("phi-3-mini/tokenizer_config.json"))
-    assert model.format(dialect)["name"] == expected
-    texts = model.training_texts(shardfit, dialect, PLAIN + WITH_SYSTEM)
-    assert [text + unlearned for text in texts] == model.render(PLAIN + WITH_SYSTEM)
-    assert model.format(dialect, template=expected)["warnings"] == []
-    assert f'Its own is "{expected}"' in model.format(dialect, template="llama3")["warnings"][0]
-
-
 @pytest.mark.parametrize("template", ["alpaca", "qwen3", "gemma2"])
 def test_a_saved_model_is_trained_again_with_the_template_it_was_saved_with(shardfit, model, tmp_path, template):
     keys = {"template": template, "default_system": "Don't \\ stop."}
     saved = Model(tmp_path, model.format("train", **keys)["jinja"])
     assert saved.training_texts(shardfit, "train", PLAIN) == model.training_texts(shardfit, "train", PLAIN, **keys)
+
+
+def test_a_saved_template_that_was_edited_is_run(shardfit, model, tmp_path):
+    saved = Model(tmp_path, model.format("train", template="chatml")["jinja"].replace("assistant\\n", "robot\\n"))
+    assert saved.training_texts(shardfit, "train", PLAIN) == saved.render(PLAIN)
+    assert "robot" in saved.render(PLAIN)[0]
