@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
@@ -200,6 +201,7 @@ ConvertedRow RowConverter::convert(const Json& row, const DataSource& source, co
   } catch (const BadRow& bad) {
     return {.fault = bad.what(), .well_formed = result.well_formed, .identity = result.identity};
   }
+  for (EncodedRow& piece : result.pieces) std::ranges::move(piece.remarks, std::back_inserter(result.remarks));
   return result;
 }
 

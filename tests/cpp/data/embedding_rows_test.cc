@@ -127,14 +127,12 @@ TEST_F(EmbeddingData, ListsThatAreNotUsedWholeAreReported) {
   }
 }
 
-TEST_F(EmbeddingData, TheChatTemplatesOwnSystemTextIsLeftOut) {
+TEST_F(EmbeddingData, TheModelsOwnTemplateIsRun) {
   settings.use_chat_template = true;
   settings.template_name = "";
-  tokenizer = byte_tokenizer(dir, "{{ '<|im_start|>system\nOwn<|im_end|>\n' }}<|im_start|>assistant");
-  const std::string row = R"({"query": "a", "response": "b"})";
-  EXPECT_THAT(texts(load_path(row).train)[0], testing::StartsWith("<|im_start|>user\na"));
-  settings.task = Task::kChat;
-  EXPECT_THAT(texts(load_path(row).train)[0], testing::StartsWith("<|im_start|>system\nOwn"));
+  tokenizer =
+      byte_tokenizer(dir, "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ '?' if add_generation_prompt }}");
+  EXPECT_THAT(texts(load_path(R"({"query": "a", "response": "b"})").train), ElementsAre("[a]?", "[b]?"));
 }
 
 class TextsToEmbed : public EmbeddingData {

@@ -135,16 +135,15 @@ TEST_F(Encoding, LongRowsFollowTheJobsRule) {
   EXPECT_EQ(marked(rows[1]), "e«fgh»");
 }
 
-TEST_F(Encoding, PretrainingNeverLearnsThePadding) {
+TEST_F(Encoding, PretrainingLearnsAnEosThatAlsoPads) {
   tokenizer = make_tokenizer(dir, {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"add_bos_token", true}});
   settings.task = Task::kPretrain;
   const RowEncoder pretraining = encoder();
-  EXPECT_EQ(marked(pretraining.encode_text("ab").at(0)), "«<s>ab»</s>");
+  EXPECT_EQ(marked(pretraining.encode_text("ab").at(0)), "«<s>ab</s>»");
   std::vector<int32_t> ids;
   pretraining.append_text("ab", ids);
   pretraining.append_text("c", ids);
-  EXPECT_EQ(marked(pretraining.label_block(ids)), "«<s>b»</s>«c»</s>");
-  EXPECT_THAT(pretraining.notes(), ElementsAre(HasSubstr("is not learned")));
+  EXPECT_EQ(marked(pretraining.label_block(ids)), "«<s>b</s>c</s>»");
   EXPECT_THAT(pretraining.format().jinja, IsEmpty());
 }
 
@@ -168,20 +167,31 @@ TEST_F(Encoding, ADescribedTemplateAlwaysEndsItsAnswers) {
   EXPECT_EQ(encoder().format().stop_ids.back(), tokenizer.id_of("<|im_end|>"));
 }
 
-TEST_F(Encoding, AnUnsuitedTemplateIsAWarningThatNamesTheModelsOwn) {
+TEST_F(Encoding, AnUnsuitedTemplateIsAWarning) {
   tokenizer = make_tokenizer(dir, {{"eos_token", "</s>"}, {"chat_template", "{{'<｜Assistant｜>'}} </think>"}});
   settings.template_name = "llama3";
-  EXPECT_THAT(encoder().warnings(), ElementsAre(AllOf(HasSubstr("\"llama3\" is not this model's own"),
-                                                      HasSubstr("no token for <|eot_id|>"), HasSubstr("deepseekr1"))));
+  EXPECT_THAT(encoder().warnings(),
+              ElementsAre(AllOf(HasSubstr("\"llama3\" is not this model's own"), HasSubstr("no token for <|eot_id|>"),
+                                HasSubstr("Leave `template` out"))));
   EXPECT_EQ(encoder().format().special_tokens.eos, "</s>");
   settings.template_name = "qwen25";
   EXPECT_THAT(test::refusal([&] { encoder(); }), AllOf(HasSubstr("\"qwen25\" is not known"), HasSubstr("smollm2")));
 }
 
-TEST_F(Encoding, AnUnknownOwnTemplateIsNeverGuessed) {
-  EXPECT_THAT(encoder().notes(), ElementsAre(HasSubstr("\"empty\", as the model has no chat template")));
-  tokenizer = make_tokenizer(dir, {{"eos_token", "</s>"}, {"chat_template", "{{ 'Speaker: ' ~ messages[0] }}"}});
-  EXPECT_THAT(test::refusal([&] { encoder(); }), HasSubstr("template_user: "));
+TEST_F(Encoding, AnEmptyThoughtForAModelThatNeverThinksIsAWarning) {
+  settings.template_name = "qwen3";
+  tokenizer = make_tokenizer(dir, {{"eos_token", "</s>"}, {"chat_template", "<|im_start|>"}});
+  EXPECT_THAT(encoder().warnings(), ElementsAre(HasSubstr("empty thought")));
+  tokenizer = make_tokenizer(dir, {{"eos_token", "</s>"}, {"chat_template", "<|im_start|>{{ enable_thinking }}"}});
+  EXPECT_THAT(encoder().warnings(), IsEmpty());
+}
+
+TEST_F(Encoding, WithoutATemplateAnInstructionGoesBeforeTheTextToEmbed) {
+  use_swift("");
+  settings.task = Task::kEmbedding;
+  settings.use_chat_template = false;
+  settings.text_prompt = "query: ";
+  EXPECT_EQ(tokenizer.decode(encoder().encode_for_embedding(chat_of({"t"}, "S")).ids), "S query: t");
 }
 
 TEST_F(Encoding, TheFingerprintChangesWithWhatChangesRows) {
@@ -267,7 +277,7 @@ TEST_F(Encoding, PhisEndTokenKeepsItsNewlineOnlyIfTheTemplateIsNamed) {
   tokenizer = Tokenizer(test::shared_dir() / "corpus/tokenizers/phi-3-mini");
   model = {.vocabulary = 32064, .model_type = "phi3"};
   const Conversation hello = chat_of({"Hello", "Hi"});
-  EXPECT_THAT(encoder().encode(hello).at(0).ids, ElementsAre(32010, 15043, 32007, 32001, 6324, 32007));
+  EXPECT_THAT(encoder().encode(hello).at(0).ids, ElementsAre(32010, 15043, 32007, 32001, 6324, 32007, 32000));
   settings.template_name = "phi";
   EXPECT_THAT(encoder().encode(hello).at(0).ids,
               ElementsAre(32010, 15043, 32007, 29871, 13, 32001, 6324, 32007, 29871, 13));
