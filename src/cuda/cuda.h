@@ -6,11 +6,12 @@
 
 #include "comm/rendezvous.h"
 #include "device/backend.h"
+#include "plan/hardware.h"
 
 namespace shardfit {
 
-// Also makes `device` the calling thread's current one, and installs the fused kernels.
-std::unique_ptr<Backend> make_cuda_backend(int device, Bytes taken_by_others);
+// On the card of the local rank. Also makes that the calling thread's current one, and installs the fused kernels.
+std::unique_ptr<Backend> make_cuda_backend(const World& world, const RankHardware& card);
 
 // Gives back what ATen keeps for reuse: freed temporaries and cuBLAS's workspaces. No op may be running.
 void release_library_memory();

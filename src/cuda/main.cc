@@ -3,21 +3,29 @@
 #include <c10/cuda/CUDAFunctions.h>
 
 #include "comm/platform.h"
+#include "cuda/card.h"
 #include "cuda/cuda.h"
 #include "cuda/gpu.h"
 #include "cuda/start_check.h"
+#include "cuda/waits.h"
 #include "train/run.h"
 
 const shardfit::Platform& shardfit::module_platform() {
   static const Platform platform{
-      .backend = [](const World& world,
-                    const RankHardware& card) { return make_cuda_backend(world.local_rank, card.taken_by_others); },
+      .backend =
+          [](const World& world, const RankHardware& card) {
+            // This state is a static of an inline function. The linker hides those of the folders' archives, so only
+            // this file shares libtorch's.
+            if (reports_waits()) c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN);
+            return make_cuda_backend(world, card);
+          },
       .connect = connect_nccl,
       .check_ops =
-          [](const RankHardware& card, DType compute) {
-            check_ops_at_start({at::kCUDA, c10::cuda::current_device()}, compute, card.compute_capability);
+          [](const RankHardware& card, const OpUse& job) {
+            check_ops_at_start({at::kCUDA, c10::cuda::current_device()}, job, card.compute_capability);
             release_library_memory();  // It is the default stream's, which no op runs on from here.
-          }};
+          },
+      .free_memory = [](const World& world) { return free_memory_of(world.local_rank); }};
   return platform;
 }
 

@@ -20,13 +20,13 @@ std::string reason_of(const OpCheck& check) {
 
 }  // namespace
 
-void check_ops_at_start(c10::Device device, DType compute, int compute_capability) {
+void check_ops_at_start(c10::Device device, const OpUse& job, int compute_capability) {
   if (environment("SHARDFIT_OP_CHECK") == "0") return;
   std::vector<std::string> switched_off;
   std::string first_reason;
   // One op's check may rest on another op, so a failure is final only once no kernel is left to blame.
   while (true) {
-    std::vector<OpCheck> failed = check_ops(device, compute, compute_capability, Extent::kShort);
+    std::vector<OpCheck> failed = check_ops_of(job, device, compute_capability);
     std::erase_if(failed, [](const OpCheck& check) { return check.passed(); });
     if (failed.empty()) break;
     const std::size_t before = switched_off.size();

@@ -42,16 +42,8 @@ namespace {
 using ops::Form;
 using ops::Into;
 
-constexpr std::array kNormKinds = {NormKind::kRms, NormKind::kRmsPlusOne, NormKind::kLayer};
-constexpr std::array kActivations = {Activation::kSilu, Activation::kGeluTanh};
 constexpr std::array kIntos = {Into::kReplace, Into::kAdd};
 constexpr int32_t kAnyKey = std::numeric_limits<int32_t>::max();
-
-// A gradient is stored in bf16 only in a bf16 job.
-std::vector<at::ScalarType> gradient_types(const Trial& trial) {
-  if (trial.setup().compute == at::kBFloat16) return {at::kFloat, at::kBFloat16};
-  return {at::kFloat};
-}
 
 // The three products of a linear layer, and of an adapter.
 void matmul(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
@@ -63,7 +55,7 @@ void matmul(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
     const Tensor d_weight = trial.values({outputs, width}, at::kFloat);
     const double scale = outputs == 8 ? 0.5 : 1;
     form.matmul(d_x, y, weight, Into::kAdd, scale);
-    form.matmul(d_weight, y.t(), x, Into::kAdd, scale);
+    if (trial.variants().backward) form.matmul(d_weight, y.t(), x, Into::kAdd, scale);
     form.matmul(y, x, weight.t(), Into::kReplace, scale);
     for (const Tensor& result : {y, d_x, d_weight}) trial.expect(result);
   }
@@ -86,7 +78,7 @@ ops::Norm some_norm(Trial& trial, NormKind kind, int64_t width) {
 }
 
 void norm(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const NormKind kind : kNormKinds) {
+  for (const NormKind kind : trial.variants().norms) {
     const Tensor x = trial.values({tokens, width});
     const Tensor y = trial.values({tokens, width});
     form.norm(y, x, some_norm(trial, kind, width));
@@ -95,7 +87,7 @@ void norm(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
 }
 
 void norm_and_copy(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const NormKind kind : kNormKinds) {
+  for (const NormKind kind : trial.variants().norms) {
     const Tensor x = trial.values({tokens, width});
     const Tensor y = trial.values({tokens, width});
     const Tensor copy = trial.values({tokens, width});
@@ -112,7 +104,7 @@ void norm_and_copy(Trial& trial, const Form& form, int64_t tokens, int64_t width
 }
 
 void norm_backward(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const NormKind kind : kNormKinds) {
+  for (const NormKind kind : trial.variants().norms) {
     const Tensor x = trial.values({tokens, width});
     const Tensor d_y = trial.values({tokens, width});
     const Tensor d_x = trial.values({tokens, width});
@@ -131,7 +123,7 @@ void norm_backward(Trial& trial, const Form& form, int64_t tokens, int64_t width
 void rotary(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
   constexpr int32_t kPositions = 50;
   const int64_t head_dim = width % 2 == 0 ? 64 : 20;
-  for (const bool pairs : {false, true}) {
+  for (const bool pairs : trial.variants().rotary_pairs) {
     const int64_t first = pairs ? head_dim / 2 : 0;
     const Tensor table = trial.values({kPositions, head_dim - first}, at::kFloat).mul(0.5);
     const Tensor positions = trial.indices(tokens, kPositions);
@@ -148,7 +140,8 @@ template <bool kBackward>
 void norm_and_rotate(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
   constexpr int32_t kPositions = 50;
   const int64_t head_dim = width % 2 == 0 ? 128 : 20;
-  for (const NormKind kind : {NormKind::kRms, NormKind::kRmsPlusOne}) {
+  for (const NormKind kind : trial.variants().norms) {
+    if (kind == NormKind::kLayer) continue;
     const ops::HeadNorms norms{2, 1, some_norm(trial, kind, head_dim), some_norm(trial, kind, head_dim)};
     const Tensor table = trial.values({kPositions, head_dim}, at::kFloat).mul(0.5);
     const Tensor positions = trial.indices(tokens, kPositions);
@@ -168,9 +161,9 @@ void norm_and_rotate(Trial& trial, const Form& form, int64_t tokens, int64_t wid
 
 template <bool kBackward>
 void activate(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const Activation f : kActivations) {
-    for (const int64_t inputs : {width, 2 * width}) {
-      const Tensor x = trial.values({tokens, inputs});
+  for (const Activation f : trial.variants().activations) {
+    for (const bool gated : trial.variants().gates) {
+      const Tensor x = trial.values({tokens, gated ? 2 * width : width});
       const Tensor y = trial.values({tokens, width});
       kBackward ? form.activate_backward(x, y, f) : form.activate(y, x, f);
       trial.expect(x);
@@ -188,23 +181,23 @@ void dropout(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
   }
 }
 
-// Plain, with a window, and with all that only the portable kernel does on a GPU.
 template <bool kBackward>
 void attention(Trial& trial, const Form& form, int64_t longest_row, int64_t width) {
   ops::PackedRows rows;
   rows.bounds = {0, 1, 1 + static_cast<int32_t>(longest_row), 20 + static_cast<int32_t>(longest_row)};
   rows.device_bounds = trial.indices(rows.bounds);
   const int64_t tokens = rows.bounds.back();
-  const int64_t head_dim = width % 2 == 1 ? 20 : width <= 320 ? 64 : 128;
-  for (int variant = 0; variant < 3; ++variant) {
-    ops::AttentionShape shape{
-        .heads = 4, .kv_heads = 2, .head_dim = head_dim, .compute_capability = trial.setup().compute_capability};
-    if (variant == 1) shape.window = 16;
-    if (variant == 2) {
-      shape.score_cap = 3;
-      shape.dropout = {0.25, trial.indices(tokens, kAnyKey), 5};
-      rows.prefixes = {1, 9, 4};
-    }
+  const Variants& variants = trial.variants();
+  const int64_t head_dim = variants.head_dim.value_or(width % 2 == 1 ? 20 : width <= 320 ? 64 : 128);
+  for (const AttentionVariant& variant : variants.attentions) {
+    ops::AttentionShape shape{.heads = 4,
+                              .kv_heads = variants.grouped_queries ? 2 : 4,
+                              .head_dim = head_dim,
+                              .compute_capability = trial.setup().compute_capability,
+                              .window = variant.window ? 16 : 0,
+                              .score_cap = variant.score_cap ? 3.0 : 0.0};
+    if (variant.dropout) shape.dropout = {0.25, trial.indices(tokens, kAnyKey), 5};
+    rows.prefixes = variant.prefix ? std::vector<int32_t>{1, 9, 4} : std::vector<int32_t>();
     const Tensor qkv = trial.values({tokens, (shape.heads + 2 * shape.kv_heads) * head_dim});
     const Tensor out = trial.values({tokens, shape.heads * head_dim});
     const Tensor log_sums = trial.values({shape.heads, tokens}, at::kFloat);
@@ -260,7 +253,7 @@ void cross_entropy_tile(Trial& trial, const Form& form, int64_t tokens, int64_t 
 
 // The log sums are drawn, so that a fault in the forward is not blamed on this op too.
 void cross_entropy_backward(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const double cap : {0.0, 3.0}) {
+  for (const double cap : trial.variants().logit_caps) {
     const Tensor logits = trial.values({tokens, width});
     const Tensor log_sums = trial.values({tokens}, at::kFloat).mul(0.25).add(3);
     form.cross_entropy_backward(logits, log_sums, trial.indices(tokens, static_cast<int32_t>(2 * width)), width, 0.5,
@@ -293,7 +286,7 @@ void convert(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
 
 // All forms round by the same random bits.
 void accumulate(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const at::ScalarType type : gradient_types(trial)) {
+  for (const at::ScalarType type : trial.variants().gradients) {
     const Tensor sum = trial.values({tokens * width}, type);
     form.accumulate(sum, trial.values({tokens * width}, at::kFloat), 7, 4096);
     trial.expect(sum, Accuracy::kExact);
@@ -301,7 +294,7 @@ void accumulate(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
 }
 
 void add_squares(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const at::ScalarType type : gradient_types(trial)) {
+  for (const at::ScalarType type : trial.variants().gradients) {
     const Tensor total = trial.values({1}, at::kDouble);
     form.add_squares(total, trial.values({tokens * width}, type));
     trial.expect(total, Accuracy::kFloat32);
@@ -318,7 +311,7 @@ void adamw(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
                            .gradient_scale = 0.5,
                            .step = 3};
   const int64_t elements = tokens * width;
-  for (const at::ScalarType type : gradient_types(trial)) {
+  for (const at::ScalarType type : trial.variants().gradients) {
     const Tensor weights = trial.values({elements}, at::kFloat);
     const Tensor first = trial.values({elements}, at::kFloat);
     const Tensor second = trial.values({elements}, at::kFloat).add(2.5);
@@ -335,31 +328,32 @@ void adamw(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
   }
 }
 
-constexpr auto kCases = std::to_array<OpCase>({{"matmul", matmul},
-                                               {"add_bias", add_bias},
-                                               {"bias_backward", bias_backward},
-                                               {"norm", norm},
-                                               {"norm_and_copy", norm_and_copy},
-                                               {"norm_backward", norm_backward},
-                                               {"rotary", rotary},
-                                               {"norm_and_rotate", norm_and_rotate<false>},
-                                               {"norm_and_rotate_backward", norm_and_rotate<true>},
-                                               {"activate", activate<false>},
-                                               {"activate_backward", activate<true>},
-                                               {"dropout", dropout},
-                                               {"attention", attention<false>},
-                                               {"attention_backward", attention<true>},
-                                               {"copy_rows", copy_rows},
-                                               {"add_rows", add_rows},
-                                               {"cross_entropy_tile", cross_entropy_tile},
-                                               {"add_loss", add_loss},
-                                               {"cross_entropy_backward", cross_entropy_backward},
-                                               {"soft_cap", soft_cap},
-                                               {"convert", convert},
-                                               {"accumulate", accumulate},
-                                               {"add_squares", add_squares},
-                                               {"adamw", adamw<false>},
-                                               {"adamw_and_cast", adamw<true>}});
+constexpr auto kCases =
+    std::to_array<OpCase>({{"matmul", matmul},
+                           {"add_bias", add_bias, &Variants::bias},
+                           {"bias_backward", bias_backward, &Variants::bias_backward},
+                           {"norm", norm},
+                           {"norm_and_copy", norm_and_copy},
+                           {"norm_backward", norm_backward, &Variants::backward},
+                           {"rotary", rotary, &Variants::rotary},
+                           {"norm_and_rotate", norm_and_rotate<false>, &Variants::head_norms},
+                           {"norm_and_rotate_backward", norm_and_rotate<true>, &Variants::head_norms_backward},
+                           {"activate", activate<false>},
+                           {"activate_backward", activate<true>, &Variants::backward},
+                           {"dropout", dropout, &Variants::dropout},
+                           {"attention", attention<false>},
+                           {"attention_backward", attention<true>, &Variants::backward},
+                           {"copy_rows", copy_rows},
+                           {"add_rows", add_rows, &Variants::backward},
+                           {"cross_entropy_tile", cross_entropy_tile, &Variants::loss},
+                           {"add_loss", add_loss, &Variants::loss},
+                           {"cross_entropy_backward", cross_entropy_backward, &Variants::loss},
+                           {"soft_cap", soft_cap, &Variants::soft_cap},
+                           {"convert", convert},
+                           {"accumulate", accumulate, &Variants::backward},
+                           {"add_squares", add_squares, &Variants::backward},
+                           {"adamw", adamw<false>, &Variants::backward},
+                           {"adamw_and_cast", adamw<true>, &Variants::cast_update}});
 static_assert(kCases.size() == sizeof(Form) / sizeof(Form::matmul), "Every op needs a case.");
 
 }  // namespace

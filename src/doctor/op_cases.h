@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "doctor/variants.h"
 #include "ops/form.h"
 
 namespace shardfit {
@@ -20,6 +21,7 @@ enum class Accuracy {
 class Trial {
  public:
   struct Setup {
+    const Variants& variants;
     at::Device device;
     at::ScalarType compute;
     int compute_capability;
@@ -33,6 +35,7 @@ class Trial {
   explicit Trial(const Setup& setup) : setup_(setup) {}
 
   const Setup& setup() const { return setup_; }
+  const Variants& variants() const { return setup_.variants; }
   const std::vector<Result>& results() const { return results_; }
 
   // From -2 to 2.
@@ -53,6 +56,7 @@ class Trial {
 struct OpCase {
   const char* op;
   void (*run)(Trial& trial, const ops::Form& form, int64_t tokens, int64_t width);
+  bool Variants::*needed = nullptr;  // Null: every job runs this op.
 };
 
 std::span<const OpCase> op_cases();

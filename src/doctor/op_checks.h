@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/platform.h"
 #include "ops/form.h"
 
 namespace shardfit {
@@ -30,5 +31,9 @@ const ops::Form& dispatching_form();
 // One result for each op. Runs on the calling thread, and waits for the device.
 std::vector<OpCheck> check_ops(at::Device device, DType compute, int compute_capability, Extent extent,
                                const ops::Form& form = dispatching_form());
+
+// The short check, of only those ops and variants that the job uses, and with its own shape of attention.
+std::vector<OpCheck> check_ops_of(const OpUse& job, at::Device device, int compute_capability,
+                                  const ops::Form& form = dispatching_form());
 
 }  // namespace shardfit

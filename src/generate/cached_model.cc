@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "checkpoint/load.h"
+#include "device/pinned.h"
 #include "generate/key_value_cache.h"
 #include "model/decoder.h"
 #include "model/embedding.h"
@@ -65,13 +66,18 @@ class CachedModel : public LanguageModel {
     }
     run_pass();
     const Tensor on_host = slice(memory_.buffer("next_logits", at::kFloat, Tier::kHost), {0, logits.numel()});
-    on_host.copy_(logits.view({-1}));  // Waits for the device.
+    copy_and_wait(on_host, logits);
     return {on_host.data_ptr<float>(), static_cast<std::size_t>(on_host.numel())};
   }
 
   int64_t computed_tokens() const override { return computed_tokens_; }
 
  private:
+  void copy_and_wait(const Tensor& to, const Tensor& from) const {
+    copy_pinned(to, from);
+    if (const auto copied = backend_->mark(/*timed=*/false)) copied->block_host();
+  }
+
   // Returns a view of each group. They lie in the buffer from `offset` on.
   std::vector<Tensor> load(const GroupSet& set, int64_t offset, const WeightIndex& index) const {
     const Tensor weights = context_.activations("weights");
@@ -82,7 +88,7 @@ class CachedModel : public LanguageModel {
       for (const Range chunk : chunks_of({0, group.elements}, staging.size(1))) {
         const Tensor values = staging[0].view(weights.scalar_type()).narrow(0, 0, chunk.size());
         load_elements(group, chunk, index, /*seed=*/0, values, staging[1], placement_.compute);
-        slice(whole, chunk).copy_(values);
+        copy_and_wait(slice(whole, chunk), values);
       }
       offset += group.elements;
     }
@@ -97,7 +103,7 @@ class CachedModel : public LanguageModel {
     const Tensor host = memory_.buffer("indices", at::kInt, Tier::kHost);
     const Tensor device = memory_.buffer("indices", at::kInt);
     batch_ = pack_continuations(context_, pass_rows_, host, device);
-    slice(device, {0, batch_.indices}).copy_(slice(host, {0, batch_.indices}));
+    copy_and_wait(slice(device, {0, batch_.indices}), slice(host, {0, batch_.indices}));
   }
 
   // Computes the pass and empties it. Returns how many sequences end in it; theirs are the first rows of `logits`.

@@ -8,6 +8,6 @@ shardfit::LanguageModel* shardfit_load_model(const shardfit::PreparedJob& prepar
   const Platform& platform = module_platform();
   const RankHardware& device = plan.hardware.ranks.front();
   std::unique_ptr<Backend> backend = platform.backend(World{}, device);
-  if (platform.check_ops) platform.check_ops(device, plan.shape.compute);
+  if (platform.check_ops) platform.check_ops(device, {prepared.spec, prepared.tuning, plan.shape.compute, {}});
   return make_cached_model(prepared, plan, std::move(backend)).release();
 }

@@ -11,6 +11,7 @@
 #include "launch/failure.h"
 #include "launch/signals.h"
 #include "train/agreement.h"
+#include "train/replanning.h"
 #include "train/trainer.h"
 
 namespace shardfit {
@@ -59,11 +60,30 @@ class RankRun {
 
   // Binding comes first: threads inherit it, and memory lies where it is first touched.
   void take_hardware() {
-    const RankHardware& own = plan_.hardware.ranks[world_.rank];
-    if (plan_.hardware.kind == DeviceKind::kCpu) bind_to_cores(world_, own.threads, share_);
+    RankHardware own = plan_.hardware.ranks[world_.rank];
+    const bool on_gpu = plan_.hardware.kind == DeviceKind::kCuda;
+    if (!on_gpu) bind_to_cores(world_, own.threads, share_);
     at::set_num_threads(own.threads);  // Whatever OMP_NUM_THREADS torchrun has set.
+    // Downloading and tokenising can have taken an hour since the plan looked.
+    if (const auto free = on_gpu ? platform_.free_memory(world_) : std::nullopt) own = with_free_memory(own, *free);
     backend_ = platform_.backend(world_, own);
-    if (platform_.check_ops) platform_.check_ops(own, plan_.placement.compute);
+    if (on_gpu) check_ops(own);
+    connect();
+    if (!on_gpu) return;
+
+    own.taken_at_start = backend_->measured_peak();
+    const DType checked_gradient = plan_.placement.gradient;
+    plan_ = confirm_plan(plan_, prepared_, own, world_.rank, share_);
+    if (plan_.placement.gradient != checked_gradient) check_ops(own);
+  }
+
+  void check_ops(const RankHardware& own) const {
+    const Placement& placement = plan_.placement;
+    const auto gradient = prepared_.vectors_file.empty() ? std::optional(placement.gradient) : std::nullopt;
+    platform_.check_ops(own, {prepared_.spec, prepared_.tuning, placement.compute, gradient});
+  }
+
+  void connect() {
     if (watch_) {
       watch_->count_exchange();
       collectives_ = std::make_unique<WatchedCollectives>(platform_.connect(*ranks_), *watch_);

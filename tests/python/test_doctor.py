@@ -129,7 +129,7 @@ def test_the_trace_has_every_stream_of_every_rank_and_agrees_with_the_phases(mak
     for rank in range(2):
         own = [task for task in tasks if task.pid == rank]
         streams = {task.stream for task in own}
-        assert streams == {"compute", "exchange", "upload", "download", "host", "disk read", "disk write"}
+        assert streams == {"compute", "exchange", "upload", "download", "host", "cast", "disk read", "disk write"}
         assert {task.args["step"] for task in own} >= {1, 2, 3, 4, 5}
         for stream in streams:
             in_turn = [task for task in own if task.stream == stream]

@@ -8,6 +8,7 @@
 
 #include "cuda/compiler.h"
 #include "cuda/start_check.h"
+#include "doctor/op_checks.h"
 #include "ops/fused.h"
 #include "support/emulated_gpu.h"
 
@@ -37,21 +38,30 @@ class Kernels : public testing::Test, public ops::fused::EmulatedGpu {
     if (should_run(launch)) EmulatedGpu::launch(launch);
   }
 
+  static OpUse job_in(DType compute) {
+    static const ModelSpec spec{.heads = 4, .kv_heads = 2, .head_dim = 16};
+    static const Tuning tuning;
+    return {spec, tuning, compute, DType::kFloat32};
+  }
+
   // Returns what it told the user.
   std::string start(DType compute) {
     ops::fused::install(this);
     testing::internal::CaptureStderr();
-    EXPECT_NO_THROW(check_ops_at_start(c10::kCPU, compute, 0));
+    EXPECT_NO_THROW(check_ops_at_start(c10::kCPU, job_in(compute), 0));
     return testing::internal::GetCapturedStderr();
   }
 
   std::function<bool(const Launch&)> should_run;
 };
 
-TEST_F(Kernels, TheStartUpCheckLaunchesThemAllAndEachCompilesInEveryType) {
+TEST_F(Kernels, TheChecksOfTheOpsLaunchThemAllAndEachCompilesInEveryType) {
   std::map<std::pair<std::string, DType>, Launch> launches;
   should_run = [&](const Launch& launch) { return launches[{launch.kernel, launch.type}] = launch, true; };
-  for (const DType compute : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) EXPECT_EQ(start(compute), "");
+  ops::fused::install(this);
+  for (const DType compute : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    for (const OpCheck& check : check_ops(c10::kCPU, compute, 0, Extent::kShort)) EXPECT_EQ(check.failure, "");
+  }
 
   std::set<std::string> compiled;
   for (const auto& [key, launch] : launches) {
@@ -74,12 +84,20 @@ TEST_F(Kernels, ArgumentsOfAnotherSizeAreRefused) {
               testing::ThrowsMessage<RunError>(HasSubstr("lay the arguments out")));
 }
 
+TEST_F(Kernels, AJobStartsInSilenceAndCompilesNoKernelThatItDoesNotUse) {
+  std::set<std::string> launched;
+  should_run = [&](const Launch& launch) { return launched.insert(launch.kernel), true; };
+  EXPECT_EQ(start(DType::kBFloat16), "");
+  EXPECT_THAT(launched, testing::IsSupersetOf({"NormRows", "Activate", "FoldLogSums", "AdamW"}));
+  for (const char* unused : {"SoftCap", "Drop", "AddStochastically"}) EXPECT_EQ(launched.count(unused), 0) << unused;
+}
+
 TEST_F(Kernels, IfAllDoNothingAllAreSwitchedOff) {
   int launches = 0;
   should_run = [&](const Launch& /*launch*/) { return ++launches, false; };
   EXPECT_THAT(start(DType::kBFloat16), HasSubstr("are switched off"));
   launches = 0;
-  check_ops_at_start(c10::kCPU, DType::kBFloat16, 0);
+  check_ops_at_start(c10::kCPU, job_in(DType::kBFloat16), 0);
   EXPECT_EQ(launches, 0);
 }
 

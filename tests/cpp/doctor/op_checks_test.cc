@@ -3,7 +3,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <functional>
 #include <limits>
+#include <optional>
 #include <stdexcept>
 
 namespace shardfit {
@@ -65,6 +67,44 @@ TEST_P(OpChecks, EachFaultIsLaidAtItsOwnOp) {
   EXPECT_THAT(failures(form), ElementsAre(StartsWith("add_bias: result 1 at 37 x 131 is off by"), StartsWith("rotary:"),
                                           StartsWith("attention:"), StartsWith("attention_backward:"),
                                           "add_rows: no kernel", HasSubstr("is not finite"), StartsWith("adamw:")));
+}
+
+TEST(OpChecksOfAJob, AFaultCountsOnlyInAVariantThatTheJobUses) {
+  ops::Form form = dispatching_form();
+  form.attention = [](const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const ops::PackedRows& rows,
+                      const ops::AttentionShape& shape) {
+    if (shape.window > 0 || shape.score_cap > 0 || shape.dropout.active() || !rows.prefixes.empty() ||
+        shape.head_dim != 32) {
+      throw std::runtime_error("no kernel");
+    }
+    ops::attention(out, log_sums, qkv, rows, shape);
+  };
+  form.activate = [](const Tensor& y, const Tensor& x, Activation /*f*/) { ops::activate(y, x, Activation::kSilu); };
+  form.soft_cap = [](const Tensor& /*x*/, double /*cap*/) {};
+  form.dropout = [](const Tensor&, const Tensor&, const ops::Dropout&, ops::Into) {};
+  const auto failing = [&](const std::function<void(ModelSpec&, Tuning&)>& change, bool trains = true) {
+    ModelSpec spec{.heads = 4, .kv_heads = 4, .head_dim = 32};
+    Tuning tuning;
+    change(spec, tuning);
+    const auto gradient = trains ? std::optional(DType::kFloat32) : std::nullopt;
+    std::vector<std::string> failed;
+    for (const OpCheck& check : check_ops_of({spec, tuning, DType::kFloat32, gradient}, at::kCPU, 0, form)) {
+      if (!check.passed()) failed.push_back(check.op);
+    }
+    return failed;
+  };
+  const auto both_attentions = ElementsAre("attention", "attention_backward");
+  EXPECT_THAT(failing([](ModelSpec&, Tuning&) {}), IsEmpty());
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.windows = {0, 4096}; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.score_cap = 50; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.prefix_end_id = 7; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.attention_dropout = 0.1; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.attention_dropout = 0.1; }, false), IsEmpty());
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.head_dim = 64; }, false), ElementsAre("attention"));
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.activation = Activation::kGeluTanh; }),
+              ElementsAre("activate"));
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.logit_cap = 30; }), ElementsAre("soft_cap"));
+  EXPECT_THAT(failing([](ModelSpec&, Tuning& tuning) { tuning.dropout = 0.1; }), ElementsAre("dropout"));
 }
 
 INSTANTIATE_TEST_SUITE_P(, OpChecks, testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16),
