@@ -13,10 +13,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-FOLDER = Path(os.environ.get("STAND_IN_BUILD", Path(__file__).resolve().parents[2] / "build/tests/stand_in"))
+FOLDER = Path(__file__).resolve().parents[2] / "build/tests/stand_in"
 LIBRARY = FOLDER / "libstand_in.so"
 PLANTED_WAIT = FOLDER / "libplanted_wait.so"
 FAULT_STATUS = 86
+# CI insists on the CUDA module, and the stand-in is built wherever that is.
+NOT_BUILT = {"condition": not LIBRARY.exists(), "reason": "the stand-in is not built; it needs a CUDA build of torch"}
 GROUPS = ("calls", "copies", "bytes", "other")
 # These threads compute on the host, and so have to wait for their operands. They queue nothing on the card.
 HOST_THREADS = ("host", "cast", "disk")
@@ -71,8 +73,9 @@ class Card:
 
 def cards(folder):
     """One for each process that used a card, in the cards' order."""
-    ledgers = ([json.loads(line) for line in file.read_text().splitlines()] for file in Path(folder).glob("*.jsonl"))
-    return sorted(map(Card, ledgers), key=lambda card: card.index)
+    texts = (file.read_text() for file in Path(folder).glob("*.jsonl"))
+    ledgers = ([json.loads(line) for line in text.split("\n")[:-1]] for text in texts)  # A line may be under way.
+    return sorted(map(Card, filter(None, ledgers)), key=lambda card: card.index)
 
 
 def describe(card):

@@ -73,6 +73,7 @@ Settings::Settings()
       card_bytes(number("STAND_IN_CARD_BYTES", 81'080 * kMib)),
       context_bytes(number("STAND_IN_CONTEXT_BYTES", 600 * kMib)),
       communicator_bytes(number("STAND_IN_COMMUNICATOR_BYTES", 300 * kMib)),
+      neighbour_bytes(number("STAND_IN_NEIGHBOUR_BYTES", 0)),
       registration_bytes(number("STAND_IN_REGISTRATION_BYTES", 512 * 1024 * kMib)) {
   if (folder.empty()) fail("STAND_IN_FOLDER is not set");
 }
@@ -100,7 +101,7 @@ int attribute(int which) {
 void use_card(int card) {
   int earlier = -1;
   if (used_card.compare_exchange_strong(earlier, card)) {
-    if (!take_bytes(settings().context_bytes)) fail("the card has no room for a context");
+    if (!take_bytes(settings().neighbour_bytes + settings().context_bytes)) fail("the card has no room for a context");
   } else if (earlier != card) {
     fail("the process of card " + std::to_string(earlier) + " makes a context on card " + std::to_string(card));
   }

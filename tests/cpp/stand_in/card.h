@@ -29,6 +29,7 @@ struct Settings {
   int64_t card_bytes;
   int64_t context_bytes;       // What a context takes of them.
   int64_t communicator_bytes;  // What each of NCCL's takes.
+  int64_t neighbour_bytes;     // What another program takes of them, after NVML has first been asked.
   int64_t registration_bytes;  // A registration of this size or more is refused.
 };
 

@@ -1,5 +1,6 @@
-// libnvidia-ml, whose header no wheel has. 0 is success. No other process uses the cards.
+// libnvidia-ml, whose header no wheel has. 0 is success.
 #include <cstdint>
+#include <filesystem>
 
 #include "stand_in/card.h"
 
@@ -24,7 +25,9 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char*, const void** handle) {
 int nvmlDeviceGetMemoryInfo(const void*, NvmlMemory* memory) {
   constexpr std::uint64_t kKept = std::uint64_t{479} << 20;
   const std::uint64_t offered = settings().card_bytes;
-  *memory = {offered + kKept, offered, kKept};
+  const bool first_time = std::filesystem::create_directory(settings().folder / "asked");
+  const std::uint64_t taken = first_time ? 0 : settings().neighbour_bytes;
+  *memory = {offered + kKept, offered - taken, kKept + taken};
   return 0;
 }
 
