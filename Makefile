@@ -62,7 +62,7 @@ tsan: setup-dev
 	TSAN_OPTIONS=halt_on_error=1 RC_PARAMS=seed=1 build/tsan/tests/cpp/device_test --gtest_brief=1 --gtest_repeat=3
 
 gpu-check: configure-dev
-	cmake --build build -j $(JOBS) --target shardfit ops_test
+	cmake --build build -j $(JOBS) --target shardfit ops_test op_times
 	$(VENV)/python bench/gpu_check/pack.py build build/gpu-check
 
 setup:

@@ -1,4 +1,4 @@
-"""Runs the programs of the check within one deadline, and keeps the verdicts and the logs."""
+"""Runs the programs of the check within each part's deadline, and keeps the verdicts and the logs."""
 
 import contextlib
 import json
@@ -6,8 +6,9 @@ import os
 import re
 import signal
 import subprocess
-import sys
+import tarfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -20,34 +21,89 @@ class Skipped(Exception):
     """The machine lacks something that this check needs."""
 
 
+class Missed(Exception):
+    """All is right, but slower or less exact than its target."""
+
+
 class Session:
-    def __init__(self, out: Path, seconds: float, environment: dict[str, str]) -> None:
-        self.out = out
+    """The archive is written anew after each check, so it is there however the run ends."""
+
+    def __init__(self, folder: Path, archive: Path, environment: dict[str, str]) -> None:
+        folder.mkdir()
+        self.folder = folder
+        self.archive = archive
         self.environment = {**os.environ, **environment}
-        self.start = time.monotonic()
-        self.deadline = self.start + seconds
+        self.start = self.deadline = time.monotonic()
         self.results: list[dict[str, object]] = []
-        self.log = out / "start.log"
+        self.part = ""
+        self.log = folder / "machine.log"
+
+    def __enter__(self) -> "Session":
+        self.deadline += 60
+        for command in (["nvidia-smi"], ["nvidia-smi", "topo", "-m"], ["lscpu"], ["free", "-h"]):
+            with contextlib.suppress(OSError, Failed):
+                self.run(command, 15)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        verdicts = [result["verdict"] for result in self.results]
+        counts = ", ".join(f"{verdicts.count(word)} {word.lower()}" for word in ("ok", "FAILED", "missed", "skipped"))
+        self.say(f"\n{counts}, in {time.monotonic() - self.start:.0f} s. The logs are in {self.archive}")
+        self.save()
+
+    def status(self) -> int:
+        verdicts = [result["verdict"] for result in self.results]
+        return 1 if "FAILED" in verdicts else 3 if "missed" in verdicts else 0
+
+    def say(self, text: str) -> None:
+        print(text, flush=True)
+        with (self.folder / "summary.txt").open("a") as summary:
+            print(text, file=summary)
+
+    def start_part(self, name: str, seconds: float) -> None:
+        self.part = name
+        self.deadline = time.monotonic() + seconds
 
     @contextlib.contextmanager
-    def check(self, name: str) -> Iterator[dict[str, object]]:
-        """The body puts its figures into what this yields, and a line about them under "summary"."""
-        self.log = self.out / (re.sub(r"[^\w.]+", "-", name) + ".log")
-        self.log.unlink(missing_ok=True)
-        result: dict[str, object] = {"check": name, "verdict": "ok", "summary": ""}
+    def check(self, name: str, quiet: bool = False) -> Iterator[dict[str, object]]:
+        """The body puts its figures into what this yields, a line about them under "summary", and any further lines
+        under "details". Whatever it raises is its verdict, and the run goes on. A `quiet` one is listed only then."""
+        log = self.log = self.folder / (re.sub(r"[^\w.]+", "-", f"{self.part} {name}") + ".log")
+        result: dict[str, object] = {"part": self.part, "check": name, "verdict": "ok", "summary": ""}
         start = time.monotonic()
         try:
             yield result
         except Skipped as reason:
             result |= {"verdict": "skipped", "summary": str(reason)}
-        except (Failed, OSError, LookupError, ValueError) as error:
-            reason_text = str(error) if isinstance(error, Failed) else repr(error)
-            summary = "; ".join(filter(None, [reason_text, str(result["summary"])]))
-            result |= {"verdict": "FAILED", "summary": f"{summary} (see {self.log.name})"}
+        except Missed as reason:
+            result |= {"verdict": "missed", "summary": f"{reason}; {result['summary']}"}
+        except Exception as error:
+            with log.open("a") as file:
+                traceback.print_exc(file=file)
+            cause = str(error) if isinstance(error, Failed) else repr(error)
+            summary = "; ".join(filter(None, [cause, str(result["summary"])]))
+            result |= {"verdict": "FAILED", "summary": f"{summary} (see {log.name})"}
+        if quiet and result["verdict"] == "ok":
+            return
         result["seconds"] = round(time.monotonic() - start, 1)
+        details = str(result.pop("details", ""))
         self.results.append(result)
-        print(f"{result['verdict']:8}{name:36}{result['seconds']:6} s  {result['summary']}", flush=True)
-        (self.out / "results.json").write_text(json.dumps(self.results, indent=1))
+        self.say(f"{result['verdict']:8}{name:36}{result['seconds']:6} s  {result['summary']}")
+        for line in details.splitlines():
+            self.say(f"{'':10}{line}")
+        self.save()
+
+    def save(self) -> None:
+        (self.folder / "results.json").write_text(json.dumps(self.results, indent=1))
+        partial = self.archive.with_suffix(".partial")
+        with tarfile.open(partial, "w:gz", compresslevel=1) as archive:
+            archive.add(self.folder, self.archive.name.removesuffix(".tar.gz"))
+        partial.replace(self.archive)
+
+    def keep(self, file: Path) -> None:
+        """Puts a file that a program has written into this check's log."""
+        with self.log.open("a") as log:
+            print(f"--- {file.name}\n{file.read_text()}", file=log)
 
     def require_time(self) -> None:
         if time.monotonic() >= self.deadline:
@@ -94,9 +150,3 @@ class Session:
             cause = next((line for line in lines if line.startswith("error")), lines[-1])
             raise Failed(f"exit status {process.returncode}: {cause}")
         return output
-
-    def finish(self) -> int:
-        verdicts = [result["verdict"] for result in self.results]
-        counts = ", ".join(f"{verdicts.count(verdict)} {verdict.lower()}" for verdict in ("ok", "FAILED", "skipped"))
-        print(f"{counts}, in {time.monotonic() - self.start:.0f} s. Logs are in {self.out}", file=sys.stderr)
-        return 1 if "FAILED" in verdicts else 0

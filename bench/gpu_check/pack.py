@@ -1,4 +1,4 @@
-"""Makes the folder of `make gpu-check`: the installed program, the op tests and check.py."""
+"""Makes the folder of `make gpu-check`: the installed program, the op tests and timer, and check.py."""
 
 import argparse
 import re
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-MOST_BYTES = 60_000_000
+MOST_BYTES = 64 * 2**20
 # What every Linux has, and what comes with torch.
 PROVIDED = re.compile(r"/lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s)\.so|/ld-linux|/(torch|nvidia/\w+)/lib/")
 
@@ -30,11 +30,12 @@ def main() -> int:
 
     install = ["cmake", "--install", options.build, "--prefix", folder, "--component", "program", "--strip"]
     subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
-    tests = options.build / "tests/cpp/ops_test"
-    subprocess.run(["strip", "-o", folder / "bin/ops_test", tests], check=True)
-    for library in needed_libraries(tests):
-        if not (folder / "lib/shardfit" / library.name).exists():
-            shutil.copy(library, folder / "lib/shardfit")
+    for name in ("ops_test", "op_times"):
+        program = options.build / "tests/cpp" / name
+        subprocess.run(["strip", "-o", folder / "bin" / name, program], check=True)
+        for library in needed_libraries(program):
+            if not (folder / "lib/shardfit" / library.name).exists():
+                shutil.copy(library, folder / "lib/shardfit")
     for script in HERE.glob("*.py"):
         if script.name != Path(__file__).name:
             shutil.copy(script, folder)
@@ -42,9 +43,9 @@ def main() -> int:
     if not (folder / "lib/shardfit/libshardfit_cuda.so").exists():
         print("warning: this build has no CUDA, so the folder runs only with --device cpu", file=sys.stderr)
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
-    print(f"{folder} has {size / 1e6:.0f} MB. Copy it to a machine with a GPU and torch 2.11, and run its check.py.")
+    print(f"{folder} has {size / 2**20:.0f} MiB. Copy it to a machine with a GPU and torch 2.11, and run its check.py.")
     if size >= MOST_BYTES:
-        print(f"error: that is not under {MOST_BYTES / 1e6:.0f} MB", file=sys.stderr)
+        print(f"error: that is not under {MOST_BYTES / 2**20:.0f} MiB", file=sys.stderr)
     return int(size >= MOST_BYTES)
 
 

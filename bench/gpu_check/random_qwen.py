@@ -1,10 +1,10 @@
 """Random models of Qwen2.5's shapes, and rows to train them on. It needs torch and nothing else."""
 
 import ctypes
+import itertools
 import json
 import math
 import random
-import string
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -102,12 +102,16 @@ def write_weights(shape: Shape, path: Path) -> None:
             file.write((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
 
 
+def letters_of(shape: Shape) -> list[str]:
+    """A character for each id but the last, which ends a text."""
+    return [chr(0x20000 + index) for index in range(shape.vocabulary - 1)]
+
+
 def write_model(shape: Shape, folder: Path) -> None:
-    """Its tokenizer has a token for each letter."""
     folder.mkdir(parents=True)
-    end = {"id": len(string.ascii_letters), "content": "<|endoftext|>", "special": True}
+    end = {"id": shape.vocabulary - 1, "content": "<|endoftext|>", "special": True}
     end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    vocabulary = {letter: index for index, letter in enumerate(string.ascii_letters)}
+    vocabulary = {letter: index for index, letter in enumerate(letters_of(shape))}
     files = {
         "config.json": config_of(shape),
         "tokenizer.json": {"added_tokens": [end], "model": {"type": "BPE", "vocab": vocabulary, "merges": []}},
@@ -118,11 +122,12 @@ def write_model(shape: Shape, folder: Path) -> None:
     write_weights(shape, folder / "model.safetensors")
 
 
-def write_rows(lengths: list[int], folder: Path) -> None:
-    """Each row has that many tokens, all but the first few scored."""
+def write_rows(shape: Shape, lengths: list[int], folder: Path) -> None:
+    """Each row has that many tokens, all but the first few scored. They follow Zipf's law, as words do."""
     folder.mkdir(parents=True)
-    letters = random.Random(2)
-    texts = ["".join(letters.choices(string.ascii_letters, k=length)) for length in lengths]
+    letters, draws = letters_of(shape), random.Random(2)
+    shares = list(itertools.accumulate(1 / rank for rank in range(1, len(letters) + 1)))
+    texts = ["".join(draws.choices(letters, cum_weights=shares, k=length)) for length in lengths]
     (folder / "rows.json").write_text(json.dumps([{"instruction": text[:4], "output": text[4:]} for text in texts]))
     columns = {"prompt": "instruction", "response": "output"}
     (folder / "dataset_info.json").write_text(json.dumps({DATASET: {"file_name": "rows.json", "columns": columns}}))

@@ -33,6 +33,10 @@ target_link_libraries(chat_format PRIVATE shardfit_data)
 add_executable(adamw_rate tools/adamw_rate.cc)
 target_link_libraries(adamw_rate PRIVATE shardfit_ops)
 
+# bench/gpu_check runs this one.
+add_executable(op_times tools/op_times.cc)
+target_link_libraries(op_times PRIVATE shardfit_ops ${CMAKE_DL_LIBS})
+
 # The Python tests run the CUDA module over this library. It is preloaded, and found under the names of the three
 # libraries that are opened by name. It takes CUDA's headers, and none of its libraries.
 if(TARGET torch::cuda)
