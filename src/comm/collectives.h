@@ -5,7 +5,6 @@
 // and only its event says that it is done.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -27,9 +26,6 @@ struct Team {
 
 class Collectives {
  public:
-  // Takes the sum of some elements, counted within the rank's shard. The tensor is valid until it returns.
-  using TakeSum = std::function<void(Range, const Tensor&)>;
-
   Collectives(int rank, int size) : rank_(rank), size_(size) {}
   virtual ~Collectives() = default;
 
@@ -41,20 +37,13 @@ class Collectives {
     return whole.narrow(0, rank * elements, elements);
   }
 
-  // Fills the other ranks' shards with theirs. In memory that they share, that is to wait until all have called.
+  // Fills the other ranks' shards with theirs. Of memory from share_memory() all give the same bytes, so the call only
+  // waits for all to make it.
   virtual void all_gather(const Tensor& whole) = 0;
 
   // Makes this rank's shard the sum over all ranks, in fp32, and leaves the rest undefined.
   // `scratch` is the buffer "received_shard", where the plan has one.
   virtual void reduce_scatter(const Tensor& whole, const Tensor& scratch) = 0;
-
-  // The same collective, but the sum goes to `take` and all of `whole` is left undefined. On a CPU it comes in pieces,
-  // each while it is still in the cache.
-  virtual void reduce_scatter_to(const Tensor& whole, const Tensor& scratch, const TakeSum& take) {
-    reduce_scatter(whole, scratch);
-    const Tensor own = shard(whole, rank_);
-    take({0, own.numel()}, own);
-  }
 
   // Makes `whole` the sum over all ranks, in fp32, with the same bits on each.
   virtual void all_reduce(const Tensor& whole, const Tensor& scratch) {

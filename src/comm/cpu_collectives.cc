@@ -2,9 +2,6 @@
 //
 // A sum starts from the rank's own part, and adds those of its neighbours and then those of the others, each from the
 // rank just behind it backwards. So it does not depend on who arrives first.
-#include <ATen/Parallel.h>
-#include <ATen/ops/add.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -21,10 +18,6 @@ namespace {
 constexpr int64_t kPieceElements = int64_t{32} * 1024;
 
 Bytes bytes_of(const Tensor& tensor) { return {static_cast<int64_t>(tensor.nbytes())}; }
-
-std::vector<Range> pieces_of(const Tensor& shard) {
-  return chunks_of({0, shard.numel()}, kPieceElements * at::get_num_threads());
-}
 
 // Shares a text among all ranks of the job, and gives "none" for those outside the team.
 ShareText within(const Team& team, const Rendezvous& rendezvous) {
@@ -52,11 +45,9 @@ class CpuCollectives : public Collectives {
   void all_gather(const Tensor& whole) override {
     check_operands("all_gather", {&whole});
     offer(whole);
-    for (int distance = 1; distance < size(); ++distance) {
-      const int other = behind(distance);
-      if (!is_neighbour(other) || (is_shared(whole) && offered_by(other, whole).is_set_to(whole))) continue;
-      const Tensor theirs = shard(whole, other);
-      read(other, whole, theirs, theirs);
+    for (int distance = 1; !is_shared(whole) && distance < size(); ++distance) {
+      const Tensor theirs = shard(whole, behind(distance));
+      if (is_neighbour(behind(distance))) read(behind(distance), whole, theirs, theirs);
     }
     for (int distance = 1; gloo_ && distance < size(); ++distance) {
       swap(shard(whole, rank()), shard(whole, behind(distance)), distance);
@@ -65,10 +56,12 @@ class CpuCollectives : public Collectives {
   }
 
   void reduce_scatter(const Tensor& whole, const Tensor& scratch) override {
-    start_sum(whole, scratch);
+    check_operands("reduce_scatter", {&whole, &scratch});
+    SHARDFIT_ASSERT(whole.scalar_type() == scratch.scalar_type());
+    offer(whole);
     const Tensor own = shard(whole, rank());
-    for (const Range range : neighbours_.count() > 0 ? pieces_of(own) : std::vector<Range>()) {
-      const Tensor piece = slice(own, range);
+    for (int64_t start = 0; neighbours_.count() > 0 && start < own.numel(); start += kPieceElements) {
+      const Tensor piece = own.narrow(0, start, std::min(kPieceElements, own.numel() - start));
       const Tensor received = scratch.narrow(0, 0, piece.numel());
       for (int distance = 1; distance < size(); ++distance) {
         if (!is_neighbour(behind(distance))) continue;
@@ -80,28 +73,6 @@ class CpuCollectives : public Collectives {
       const Tensor received = scratch.narrow(0, 0, own.numel());
       swap(shard(whole, ahead(distance)), received, distance);
       if (!is_neighbour(behind(distance))) own.add_(received);
-    }
-    neighbours_.finish();
-  }
-
-  // In shared memory each term is read once, where it lies, and nothing is written but the cached sum.
-  void reduce_scatter_to(const Tensor& whole, const Tensor& scratch, const TakeSum& take) override {
-    const Tensor own = shard(whole, rank());
-    if (!is_shared(whole)) {
-      reduce_scatter(whole, scratch);
-      for (const Range piece : pieces_of(own)) take(piece, slice(own, piece));
-      return;
-    }
-    start_sum(whole, scratch);
-    std::vector<Tensor> terms;
-    for (int distance = 1; distance < size(); ++distance) {
-      terms.push_back(shard(offered_by(behind(distance), whole), rank()));
-    }
-    for (const Range piece : pieces_of(own)) {
-      Tensor sum = scratch.narrow(0, 0, piece.size());
-      at::add_out(sum, slice(own, piece), slice(terms[0], piece));
-      for (std::size_t term = 1; term < terms.size(); ++term) sum.add_(slice(terms[term], piece));
-      take(piece, sum);
     }
     neighbours_.finish();
   }
@@ -123,9 +94,7 @@ class CpuCollectives : public Collectives {
 
     shared_ = std::move(pages);
     shared_->take(own);
-    const auto start = reinterpret_cast<std::uintptr_t>(shared_->bytes().const_data_ptr());
-    const std::vector<std::string> starts = rendezvous_.share(std::to_string(start));  // So all have taken theirs.
-    for (int place = 0; place < team_.size; ++place) shared_starts_.push_back(std::stoull(starts[team_.member(place)]));
+    rendezvous_.share("taken");
     shared_->visit();
     return shared_->bytes();
   }
@@ -144,19 +113,6 @@ class CpuCollectives : public Collectives {
   void offer(const Tensor& whole) {
     SHARDFIT_ASSERT(whole.is_contiguous());
     neighbours_.offer(whole.const_data_ptr(), bytes_of(whole));
-  }
-
-  void start_sum(const Tensor& whole, const Tensor& scratch) {
-    check_operands("reduce_scatter", {&whole, &scratch});
-    SHARDFIT_ASSERT(whole.scalar_type() == scratch.scalar_type());
-    offer(whole);
-  }
-
-  // What another rank offers in this round. Like `whole`, it lies in the shared memory.
-  Tensor offered_by(int other, const Tensor& whole) const {
-    const auto offset = static_cast<int64_t>(neighbours_.offered(team_.member(other)) - shared_starts_[other]);
-    SHARDFIT_ASSERT(offset >= 0);
-    return shared_->bytes().narrow(0, offset, bytes_of(whole).count).view(whole.scalar_type());
   }
 
   // Copies what a neighbour has where this rank has `part` of `whole`.
@@ -179,7 +135,6 @@ class CpuCollectives : public Collectives {
   const bool all_are_neighbours_;    // Within each team of the job.
   std::shared_ptr<GlooLinks> gloo_;  // Unless they are.
   std::unique_ptr<SharedPages> shared_;
-  std::vector<std::uintptr_t> shared_starts_;  // Where each rank has mapped it.
 };
 
 }  // namespace

@@ -175,16 +175,11 @@ void Neighbours::offer(const void* buffer, Bytes size) {
   wake(page.round);
 }
 
-std::uintptr_t Neighbours::offered(int rank) const {
-  const Page& page = *peers_[rank]->page;
-  await(page.round, round_);  // It cannot be further on: it waits for this rank to finish.
-  SHARDFIT_ASSERT(page.size == own_->page->size);
-  return page.buffer;
-}
-
 void Neighbours::read(int rank, Bytes offset, void* into, Bytes size) const {
-  SHARDFIT_ASSERT(offset + size <= own_->page->size);
-  if (!copy_from(peers_[rank]->pid, offered(rank) + offset.count, into, size.count)) {
+  const Peer& peer = *peers_[rank];
+  await(peer.page->round, round_);  // It cannot be further on: it waits for this rank to finish.
+  SHARDFIT_ASSERT(peer.page->size == own_->page->size && offset + size <= peer.page->size);
+  if (!copy_from(peer.pid, peer.page->buffer + offset.count, into, size.count)) {
     throw LostTouch(fmt::format("rank {} lost touch with rank {}: {}.", own_->rank, rank, system_error_text()));
   }
 }

@@ -36,11 +36,7 @@ class Neighbours {
   // Starts a round. What the others read of `buffer` must stay as it is until finish() returns.
   void offer(const void* buffer, Bytes size);
 
-  // The address, in its own process, of the buffer that a neighbour offers in this round, once it does.
-  // Throws LostTouch.
-  std::uintptr_t offered(int rank) const;
-
-  // Copies from that buffer. Throws LostTouch.
+  // Copies from the buffer that a neighbour offers in this round, once it does. Throws LostTouch.
   void read(int rank, Bytes offset, void* into, Bytes size) const;
 
   // Waits until all neighbours have done reading. Throws LostTouch.

@@ -23,11 +23,6 @@ class WatchedCollectives : public Collectives {
     inner_->reduce_scatter(whole, scratch);
   }
 
-  void reduce_scatter_to(const Tensor& whole, const Tensor& scratch, const TakeSum& take) override {
-    watch_.count_exchange();
-    inner_->reduce_scatter_to(whole, scratch, take);
-  }
-
   void all_reduce(const Tensor& whole, const Tensor& scratch) override {
     watch_.count_exchange();
     inner_->all_reduce(whole, scratch);

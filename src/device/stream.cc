@@ -1,6 +1,7 @@
 #include "device/stream.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <omp.h>
 #include <pthread.h>
 
@@ -139,6 +140,7 @@ void Stream::work(const Options& options) {
   pthread_setname_np(pthread_self(), options.name);
   const bool device_queue = options.tier == Tier::kDevice;
   set_thread_tier(options.tier);
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;  // Its bookkeeping would add to every view and every launch.
   // ATen sets a thread's count on first use, which would undo ours. It notes that in an inline function, of which this
   // module has one copy and libtorch another.
   at::internal::lazy_init_num_threads();

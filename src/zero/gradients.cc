@@ -21,7 +21,10 @@ Gradients::Gradients(const RankContext& context, Tensor device_squares, Tensor h
       host_squares_(std::move(host_squares)),
       rounding_key_(random_bits(random_key(static_cast<int64_t>(seed), "rounding"), context.collectives.rank())),
       started_(context.sharding.group_count()),
-      settled_(context.sharding.group_count()) {}
+      settled_(context.sharding.group_count()) {
+  if (SharedSums::possible(context.memory))
+    shared_.emplace(context.memory, stored_.type(), context.teams.shard_group());
+}
 
 Range Gradients::owned_range(int group) const {
   return context_.sharding.owned_in(context_.sharding.placement().whole_gradients(), group);
@@ -105,16 +108,12 @@ Event Gradients::reduce_over_replicas(const Tensor& owned, const Event& after) {
                                        [this, &ranks, owned] { ranks.all_reduce(owned, received_); });
 }
 
-// In one pass over the shard, if the device stores all of it.
 Event Gradients::reduce_and_deposit(int group, const Deposit& owned, const Event& after) {
-  if (!stored_.holds(Tier::kDevice, owned.range)) return deposit(group, owned, reduce_in_shard_group(after));
-  const auto take = [this, owned, seed = ++rounding_seed_](Range piece, const Tensor& sum) {
-    const Deposit part{piece.shifted(owned.range.begin), sum, owned.replace, owned.measure};
-    combine(stored_.view(Tier::kDevice, part.range), part, device_squares_, seed);
-  };
-  return settled_[group] = context_.streams.exchange.run(
-             kReducing, after + settled_[group],
-             [this, whole = open_, take] { context_.teams.shard_group().reduce_scatter_to(whole, received_, take); });
+  if (!shared_) return deposit(group, owned, reduce_in_shard_group(after));
+  const SharedSums::Request request{open_, owned.range, owned.replace, ++rounding_seed_,
+                                    owned.measure ? device_squares_ : Tensor()};
+  return settled_[group] = context_.streams.exchange.run(kReducing, after + settled_[group],
+                                                         [&sums = *shared_, request] { sums.reduce(request); });
 }
 
 Event Gradients::deposit(int group, const Deposit& deposit, const Event& after) {

@@ -7,10 +7,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "zero/ring.h"
 #include "zero/sharding.h"
+#include "zero/shared_sums.h"
 
 namespace shardfit {
 
@@ -65,6 +67,7 @@ class Gradients {
   Ring ring_;
   Ring chunks_;  // Offloaded bf16 gradients pass through it.
   Tensor received_;
+  std::optional<SharedSums> shared_;
   Tensor device_squares_;
   Tensor host_squares_;
   std::uint64_t rounding_key_;

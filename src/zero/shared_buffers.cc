@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+#include "zero/shared_sums.h"
+
 namespace shardfit {
 
 std::vector<SharedBuffer> share_buffers(const Plan& plan, const Sharding& trained, const Sharding& frozen,
@@ -13,12 +16,15 @@ std::vector<SharedBuffer> share_buffers(const Plan& plan, const Sharding& traine
   std::vector<Range> own;
   int64_t size = 0;
 
+  const auto offloaded = [&plan](Spread RankPlacement::*part) {
+    return std::ranges::any_of(plan.ranks, [part](const RankPlan& rank) { return (rank.placement.*part).offloaded(); });
+  };
+
   // Wider weights than the compute type are better gathered: each rank then casts only its own shard.
   const auto add_weights = [&](std::string_view name, const Sharding& sharding, DType type,
                                Spread RankPlacement::*part) {
-    const auto offloads = [part](const RankPlan& rank) { return (rank.placement.*part).offloaded(); };
     if (placement.stage < 3 || sharding.group_count() == 0 || size_of(type) > size_of(placement.compute) ||
-        std::ranges::any_of(plan.ranks, offloads)) {
+        offloaded(part)) {
       return;
     }
     const auto in_bytes = [&](Range elements) {
@@ -32,12 +38,23 @@ std::vector<SharedBuffer> share_buffers(const Plan& plan, const Sharding& traine
   add_weights("masters", trained, DType::kFloat32, &RankPlacement::masters);
   add_weights("frozen", frozen, placement.frozen, &RankPlacement::frozen);
 
-  const std::vector<Buffer>& buffers = plan.ranks[0].buffers;  // Every rank's ring has one size.
-  if (const auto ring = std::ranges::find(buffers, "gradient_ring", &Buffer::name); ring != buffers.end()) {
-    own.push_back(Range{0, ring->size.count}.shifted(size + ring->size.count * shard_group.rank()));
-    places.emplace_back(ring->name, own.back());
-    size += ring->size.count * shard_group.size();
+  // Each rank has a buffer of one size. `all` names them together.
+  const auto add_each = [&](std::string_view name, std::string_view all, int64_t each) {
+    own.push_back(Range{0, each}.shifted(size + each * shard_group.rank()));
+    places.emplace_back(name, own.back());
+    size = places.emplace_back(all, Range{0, each * shard_group.size()}.shifted(size)).second.end;
+  };
+  if (trained.group_count() > 0 && !offloaded(&RankPlacement::gradients)) {
+    const auto planned = [&buffers = plan.ranks[0].buffers](std::string_view name) {
+      const auto found = std::ranges::find(buffers, name, &Buffer::name);
+      SHARDFIT_ASSERT(found != buffers.end());
+      return found->size.count;
+    };
+    add_each("gradients", "all_gradients", planned("gradients"));
+    add_each("gradient_ring", "all_gradient_rings", planned("gradient_ring"));
+    add_each("gradient_note", "gradient_notes", sizeof(SharedSums::Note));
   }
+  if (size == 0) return {};
 
   const Tensor bytes = shard_group.share_memory({size}, own);
   if (!bytes.defined()) return {};

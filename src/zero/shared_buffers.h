@@ -1,8 +1,8 @@
 // What the CPU ranks of a shard group on one host keep in one memory, so that nothing is copied between them.
 //
 // In stage 3 their shards of the weights lie side by side as whole groups. Each rank writes its own and all compute
-// with them in place. Their gradient rings lie there too, and a sum reads its terms where they are. A rank takes no
-// more memory for this than the plan gives it.
+// with them in place. From stage 2 on their gradients lie there too (shared_sums.h). An array is shared only if no rank
+// offloads any of it. A rank takes no more memory for this than the plan gives it.
 #pragma once
 
 #include <vector>

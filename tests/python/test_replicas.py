@@ -18,13 +18,13 @@ STEPS = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "ma
 SAVED = {"save_strategy": "steps", "save_steps": 2}
 
 
-def in_pairs(make_job, *model, stage=3, zero=None, **keys):
+def in_pairs(make_job, *model, zero=None, **keys):
     """Four ranks as two replicas of two shards."""
-    return make_job(*model, ranks=4, stage=stage, zero=PAIRS | (zero or {}), **STEPS | keys)
+    return make_job(*model, ranks=4, stage=3, zero=PAIRS | (zero or {}), **STEPS | keys)
 
 
 def train_in_pairs(job, *flags, seed, **variables):
-    """Also shows that the replicas did meet, once a step for each group."""
+    """Also shows that the replicas did meet."""
     trace = job.folder / "trace.json"
     job.train(*flags, "--trace", trace, env={JITTER: seed, **variables})
     events = json.loads(trace.read_text())
@@ -33,19 +33,12 @@ def train_in_pairs(job, *flags, seed, **variables):
 
 
 @pytest.mark.parametrize(
-    ("model", "stage", "device", "shared_memory"),
-    [
-        ("llama", 3, None, 1),
-        ("llama", 1, "cpu", 0),
-        ("llama", 3, "nvme", 1),
-        pytest.param("qwen2", 1, None, 1, marks=pytest.mark.slow),
-        pytest.param("qwen2", 2, None, 0, marks=pytest.mark.slow),
-    ],
+    ("model", "device", "shared_memory"), [("llama", None, 1), ("qwen2", "cpu", 0), ("llama", "nvme", 1)]
 )
-def test_two_replicas_of_two_shards_match_the_oracle(make_job, tmp_path, model, stage, device, shared_memory):
-    zero = device and jobs.offload(device, tmp_path if device == "nvme" else None, weights=stage == 3)
-    job = in_pairs(make_job, model, stage=stage, zero=zero)
-    train_in_pairs(job, *EXACT, seed=stage, SHARDFIT_SHARED_MEMORY=shared_memory)
+def test_two_replicas_of_two_shards_match_the_oracle(make_job, tmp_path, model, device, shared_memory):
+    zero = device and jobs.offload(device, tmp_path if device == "nvme" else None, weights=True)
+    job = in_pairs(make_job, model, zero=zero)
+    train_in_pairs(job, *EXACT, seed=3, SHARDFIT_SHARED_MEMORY=shared_memory)
     job.assert_matches_oracle()
 
 

@@ -5,7 +5,6 @@
 
 #include <cstdlib>
 #include <random>
-#include <span>
 
 #include "comm/rendezvous.h"
 #include "comm/teams.h"
@@ -31,8 +30,7 @@ void require(bool condition, const char* promise) {
   if (!condition) throw RunError(promise);
 }
 
-// `room` is this rank's part of the memory that the ranks share, if they do.
-void check_round(Collectives& ranks, int round, int64_t shard, const Tensor& room = {}) {
+void check_round(Collectives& ranks, int round, int64_t shard) {
   const int64_t count = shard * ranks.size();
   std::vector<float> sums(count);
   std::vector<float> gathered(count);
@@ -56,14 +54,7 @@ void check_round(Collectives& ranks, int round, int64_t shard, const Tensor& roo
   own = values_of(ranks.rank(), round, count);
   ranks.all_reduce(view(own), view(scratch));
   require(own == sums, "all_reduce gives every rank the sum");
-
-  own = values_of(ranks.rank(), round, count);
-  const Tensor whole = room.defined() ? room.narrow(0, 0, count).copy_(view(own)) : view(own);
-  std::vector<float> taken(shard);
-  ranks.reduce_scatter_to(whole, view(scratch),
-                          [&](Range piece, const Tensor& sum) { slice(view(taken), piece).add_(sum); });
-  require(std::ranges::equal(taken, std::span(&sums[start], shard)), "reduce_scatter_to gives each sum once");
-  whole.fill_(-1);
+  std::ranges::fill(own, -1);
 }
 
 // Each rank's node. On node -1, sharing is switched off.
@@ -104,8 +95,7 @@ TEST(Teams, ShardGroupsAndReplicasEachKeepToThemselves) {
       const Tensor shared = pair.share_memory({2 * kPart}, {own});
       require(shared.defined() == (world.size == 6), "all teams share memory, or none");
       for (int round = 0; round < 3; ++round) {  // Each team has values of its own.
-        check_round(pair, 10 * round + world.rank / 2, kShard,
-                    shared.defined() ? slice(shared, own).view(at::kFloat) : shared);
+        check_round(pair, 10 * round + world.rank / 2, kShard);
         check_round(teams.replicas(), 10 * round + 5 + world.rank % 2, 64);
         check_round(*all, round, 7);
       }
