@@ -106,6 +106,7 @@ class CudaBackend : public Backend {
     if (environment("SHARDFIT_FUSED_KERNELS") != "0" && environment("SHARDFIT_PORTABLE_OPS") != "1") {
       ops::fused::install(cuda_gpu());
     }
+    report_waits_if_asked();
   }
 
   void attach_thread(bool device_queue) override {

@@ -7,18 +7,11 @@
 #include "cuda/cuda.h"
 #include "cuda/gpu.h"
 #include "cuda/start_check.h"
-#include "cuda/waits.h"
 #include "train/run.h"
 
 const shardfit::Platform& shardfit::module_platform() {
   static const Platform platform{
-      .backend =
-          [](const World& world, const RankHardware& card) {
-            // This state is a static of an inline function. The linker hides those of the folders' archives, so only
-            // this file shares libtorch's.
-            if (reports_waits()) c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN);
-            return make_cuda_backend(world, card);
-          },
+      .backend = make_cuda_backend,
       .connect = connect_nccl,
       .check_ops =
           [](const RankHardware& card, const OpUse& job) {

@@ -8,7 +8,7 @@
 
 namespace shardfit {
 
-bool reports_waits();
+void report_waits_if_asked();  // Before any other thread runs.
 
 // What the calling thread does for the card. One that computes on the host must wait for its operands, and holds up
 // no queue by that. A thread that is not told either is the one that submits tasks.

@@ -107,6 +107,18 @@ def test_a_planted_wait_fails_that_test(on_cards, assets, tmp_path):
         assert_sound(cards, tmp_path / "output", steps=2)
 
 
+def test_reported_waits_are_those_that_the_stand_in_counts(on_cards, make_job):
+    """From the build folder. gpu-check's tests have the installed module, which is loaded in another way."""
+    counts = []
+    for steps in (1, 3):
+        job = make_job(max_steps=steps)
+        result = on_cards(1, "train", job.file, env={"SHARDFIT_REPORT_WAITS": 1}, preload=[stand_in.PLANTED_WAIT])
+        waits = [stretch.wait for stretch in result.cards[0].stretches]
+        assert result.stderr.count("called a synchronizing") == waits.count("cudaStreamSynchronize in compute") > steps
+        counts.append((result.stderr.count("The host waits for the GPU"), waits.count(THE_ONE_WAIT)))
+    assert [after - before for before, after in zip(*counts, strict=True)] == [2, 2]
+
+
 # Ranks, stage, tier, and the job's keys. Each stage meets each tier that it allows, and each type.
 PLACEMENTS = {
     "1 rank, stage 0, fp32": (1, 0, None, {}),
