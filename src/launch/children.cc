@@ -21,7 +21,8 @@ constexpr auto kGrace = 1s;
 SignalQueue::SignalQueue() {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, as a parent may leave it, exit statuses would be lost.
   sigemptyset(&held_);
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGCHLD}) sigaddset(&held_, signal);
+  for (const int signal : stop_signals()) sigaddset(&held_, signal);
+  for (const int signal : {SIGUSR1, SIGCHLD}) sigaddset(&held_, signal);
   pthread_sigmask(SIG_BLOCK, &held_, &before_);
 }
 
@@ -31,7 +32,7 @@ int SignalQueue::wait(std::chrono::milliseconds time) {
   const timespec limit{.tv_sec = time / 1s, .tv_nsec = time % 1s / 1ns};
   siginfo_t info{};
   const int signal = sigtimedwait(&held_, &info, &limit);
-  if (signal == SIGINT || signal == SIGTERM) {
+  if (signal > 0 && signal != SIGUSR1 && signal != SIGCHLD) {
     stop_signal_ = signal;
     if (stops_.is_second(info)) stop_repeated_ = true;
   }
@@ -39,8 +40,8 @@ int SignalQueue::wait(std::chrono::milliseconds time) {
 }
 
 bool stopped_on_request(int status) {
-  return WIFEXITED(status) &&
-         (WEXITSTATUS(status) == status_after(SIGINT) || WEXITSTATUS(status) == status_after(SIGTERM));
+  const auto gives_it = [status](int signal) { return WEXITSTATUS(status) == status_after(signal); };
+  return WIFEXITED(status) && std::ranges::any_of(stop_signals(), gives_it);
 }
 
 Children::~Children() {

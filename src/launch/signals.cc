@@ -49,16 +49,23 @@ void on_stop(int signal, siginfo_t* info, void* /*context*/) {
 
 }  // namespace
 
+std::vector<int> stop_signals() {
+  struct sigaction hangup {};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler == SIG_IGN) return {SIGINT, SIGTERM};
+  return {SIGINT, SIGTERM, SIGHUP};
+}
+
 void exit_on_signals() {
   // A handler, because the first process of a container is deaf to signals that have none.
-  for (const int signal : {SIGINT, SIGTERM}) handle(signal, [](int number, siginfo_t*, void*) { die_of(number); });
+  for (const int signal : stop_signals()) handle(signal, [](int number, siginfo_t*, void*) { die_of(number); });
   std::signal(SIGUSR1, SIG_IGN);
   // Not under any parent: a shell may well leave before the ranks that were started from it.
   if (environment("TORCHELASTIC_RUN_ID")) prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
 void defer_signals() {
-  for (const int signal : {SIGINT, SIGTERM}) handle(signal, on_stop);
+  for (const int signal : stop_signals()) handle(signal, on_stop);
   handle(SIGUSR1, [](int, siginfo_t*, void*) { save_requested = true; });
 }
 
@@ -66,7 +73,7 @@ Requests take_requests() { return {.stop = stop_signal != 0, .save = save_reques
 
 void acknowledge_signals() { acknowledges = true; }
 
-int status_after_stop() { return status_after(stop_signal == SIGINT ? SIGINT : SIGTERM); }
+int status_after_stop() { return status_after(stop_signal != 0 ? stop_signal.load() : SIGTERM); }
 
 void forward_signal(pid_t rank, int signal) { sigqueue(rank, signal, {.sival_int = kForwarded}); }
 
@@ -80,6 +87,7 @@ bool StopCounter::is_second(pid_t sender, std::int64_t milliseconds) {
 }
 
 bool StopCounter::is_second(const siginfo_t& signal) {
+  if (signal.si_signo == SIGHUP) return false;
   timespec now{};
   clock_gettime(CLOCK_MONOTONIC, &now);
   return is_second(signal.si_code == SI_KERNEL ? 0 : signal.si_pid, now.tv_sec * 1000 + now.tv_nsec / 1'000'000);

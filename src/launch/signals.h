@@ -1,4 +1,4 @@
-// What signals ask of a run. SIGINT and SIGTERM: finish the step, save and exit. SIGUSR1: save and go on.
+// What signals ask of a run. SIGINT, SIGTERM and SIGHUP: finish the step, save and exit. SIGUSR1: save and go on.
 #pragma once
 
 #include <sys/types.h>
@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace shardfit {
 
@@ -14,7 +15,10 @@ struct Requests {
   bool save = false;
 };
 
-// For the start of a job, when there is nothing to save: SIGINT and SIGTERM end the process, and SIGUSR1 does nothing.
+// Without SIGHUP if the process was started to ignore it, as by nohup.
+std::vector<int> stop_signals();
+
+// For the start of a job, when there is nothing to save: the stop signals end the process, and SIGUSR1 does nothing.
 // Under torchrun, the process also ends when torchrun does.
 void exit_on_signals();
 
@@ -40,6 +44,7 @@ class StopCounter {
  public:
   // `sender` is 0 for a terminal. Returns whether this one asks a second time.
   bool is_second(pid_t sender, std::int64_t milliseconds);
+  // SIGHUP is not counted: a closing terminal sends several, and nobody is there to insist.
   bool is_second(const siginfo_t& signal);
 
  private:
