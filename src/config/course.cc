@@ -45,7 +45,7 @@ GenerationSettings read_generation(const Settings& settings) {
   return generation;
 }
 
-void read_prediction(Settings& settings, Job& job, Problems& problems) {
+void read_prediction(Settings& settings, Job& job, Problems& /*problems*/) {
   job.predicts = settings.flag("do_predict") || settings.flag("predict_with_generate");
   job.trains = !job.predicts || settings.keys().is_swift || settings.flag("do_train");
   if (!job.predicts) {
@@ -55,7 +55,7 @@ void read_prediction(Settings& settings, Job& job, Problems& problems) {
   }
   job.generation = read_generation(settings);
   if (settings.integer("num_beams") > 1) {
-    problems.warn(settings.cite("num_beams"), "there is no beam search: each answer is drawn token by token.");
+    settings.refuse("num_beams", "there is no beam search. Remove it: each answer is drawn token by token.");
   }
 }
 
