@@ -9,9 +9,12 @@
 #include "cli/commands.h"
 #include "cli/inputs.h"
 #include "data/encoding.h"
+#include "output/disk_room.h"
 #include "output/embedding_files.h"
 #include "output/merge.h"
 #include "output/output_folder.h"
+#include "output/output_lock.h"
+#include "output/result_files.h"
 
 namespace shardfit {
 namespace {
@@ -20,8 +23,10 @@ constexpr int kMostThreads = 16;  // More only wait for the disk.
 
 Job job_of(const ExportJob& request) {
   Job job{.model = request.model, .data = request.data, .output = {.dir = request.dir, .overwrite = request.overwrite}};
+  job.files = request.files;
   for (const Path& adapter : request.adapters) {
     const LoraConfig config = read_lora_config(adapter);
+    warn_if_superseded(adapter);
     if (job.model.name_or_path.empty()) job.model = base_of_adapter(adapter, job.model);
     if (config.for_vectors || holds_embedding_model(adapter)) job.data.task = Task::kEmbedding;
     if (std::error_code absent; std::filesystem::equivalent(adapter, request.dir, absent)) {
@@ -63,13 +68,14 @@ Path tokenizer_folder(const ExportJob& request, const Path& model_folder) {
 std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& merged) {
   Job& job = merged.job;
   const Path& folder = merged.model_folder = locate(job.model, ModelFiles::kWeights);
+  warn_if_superseded(folder);
   check_output_folder(job.output, folder, "export_dir", "exist_ok");
   TunedModel model{read_model_spec(folder / "config.json")};
   if (job.data.task == Task::kEmbedding || holds_embedding_model(folder)) {
     job.data.task = Task::kEmbedding;
     job.data.rules = DataRules::kSwift;
     job.data.cutoff_len = 0;
-    apply_embedding_record(request.adapters.empty() ? folder : request.adapters.back(), job.data);
+    adopt_embedding_model(folder, request.adapters, job);
     model.spec.head.reset();
     model.spec.has_output = false;
   }
@@ -92,6 +98,9 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
   check_vocabularies(adapters, model.spec);
   merged.spec = model.spec;
   merged.weights = index_base_weights(folder, model.spec, model.untied);
+  for (const auto& [name, stored] : merged.weights) {  // They may be links.
+    check_input_is_safe(job.output, std::filesystem::weakly_canonical(stored.file).parent_path(), "export_dir");
+  }
   merged.side_files =
       make_side_files({job, model, folder, source, tokenizer ? &*tokenizer : nullptr, chat ? &*chat : nullptr});
   return adapters;
@@ -105,6 +114,10 @@ int export_command(const Arguments& arguments) {
   log_remarks(request.notes, request.warnings);
   PreparedJob merged{job_of(request)};
   const std::vector<SavedAdapter> adapters = prepare_merge(request, merged);
+  const OutputLock lock(request.dir, "export_dir");
+  check_way_is_clear(merged, {}, request.overwrite, "export_dir", "exist_ok");
+  recover_result(request.dir);
+  check_room(request.dir, result_size(merged), "the model", "or choose another export_dir");
 
   show_status("Merging");
   ModelWriter writer(merged, request.dir, request.shard_size);

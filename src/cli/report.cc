@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/inputs.h"
+#include "output/own_files.h"
 #include "report/report_page.h"
 
 namespace shardfit {
@@ -25,7 +26,11 @@ int report_command(Arguments arguments) {
   const Path file = output ? Path(*output) : runs.front().folder / "report.html";
   const std::string page = report_page(runs);
   try {
-    write_file(file, page);
+    if (output) {
+      write_file(file, page);
+    } else {
+      OwnFiles(runs.front().folder).write(file.filename(), page, OwnFiles::Part::kResults);
+    }
   } catch (const RunError& error) {
     throw RunError(fmt::format("{} Name another place with --output.", error.what()));
   }

@@ -21,8 +21,10 @@
 #include "output/output_folder.h"
 #include "output/output_lock.h"
 #include "output/resume.h"
+#include "output/same_job.h"
 #include "report/plan_report.h"
 #include "report/run_info.h"
+#include "report/run_log.h"
 
 namespace shardfit {
 namespace {
@@ -40,8 +42,7 @@ bool may_be_a_restart(const World& world) {
 Preparation prepare(Job job, const EmbedFiles& embed, Preparation::Options options) {
   options.vectors_file = embed.vectors;
   // In a restart, the checkpoint that the job names may have been pruned. That is settled once the ranks have met.
-  const bool later = !options.checks_output && job.resume.from == ResumeSettings::From::kFolder;
-  if (embed.vectors.empty() && !later) settle_resume(job);
+  if (embed.vectors.empty() && options.checks_output) settle_resume(job);
   Preparation inputs(std::move(job), Purpose::kTrain, options);
   if (trains(inputs)) {
     inputs.read_data(usable_cores());
@@ -58,7 +59,7 @@ std::optional<Placement> look_back(Preparation& inputs, int ranks) {
   PreparedJob& prepared = inputs.prepared();
   Job& job = prepared.job;
   const std::optional<EarlierRun> earlier = find_earlier_run(job);
-  if (earlier && keeps_data_position(job.resume)) keep_batch(job, earlier->manifest.batch, ranks);
+  if (earlier && keeps_data_position(job.resume)) keep_batch(job, *earlier, ranks);
   if (const auto problem = lacks_negatives(job, prepared.dataset.train_examples, ranks)) throw UserError(*problem);
   if (const auto warning = schedule_ends_early(job, inputs.workload(), ranks)) job.warnings.push_back(*warning);
   return earlier ? std::optional(earlier->manifest.placement) : std::nullopt;
@@ -111,10 +112,10 @@ std::unique_ptr<OutputLock> start(Preparation& inputs, const Plan& plan) {
   if (versioned) output.dir = make_version_folder(output.dir);
   auto lock = std::make_unique<OutputLock>(output.dir);
   inputs.check_output();  // Another run may have ended there while this one waited for the lock.
+  check_way_is_clear(inputs.prepared(), run_file_names(output), output.overwrite || continues_in_place(job));
 
   announce(inputs, plan);
   if (versioned) log_note(fmt::format("this run's files go to {}.", output.dir.string()));
-  write_file(output.dir / "plan.json", plan_json(plan));
   write_run_info(job, plan, inputs.workload());
   return lock;
 }
@@ -197,6 +198,10 @@ void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& wo
   }
   if (job.resources.max_restarts > 0) {
     job.warnings.emplace_back("--max-restarts has no effect under another launcher. Give it to torchrun.");
+  }
+  // At once, since this attempt may fail before its ranks meet. One of several nodes cannot tell that it is the first.
+  if (embed.vectors.empty() && world.rank == 0 && world.attempt == "0" && world.local_size == world.size) {
+    forget_earlier_launch(job.output);
   }
   // One rank of a node fills the token cache while the others wait for it, so it may take all the cores.
   Preparation inputs =

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <nlohmann/json.hpp>
 #include <thread>
 #include <utility>
 
@@ -11,10 +12,12 @@
 #include "base/text.h"
 #include "data/checksum.h"
 #include "launch/failure.h"
-#include "output/checkpoint_folders.h"
+#include "output/disk_room.h"
 #include "output/fingerprint.h"
+#include "output/job_settings.h"
 #include "output/output_folder.h"
-#include "output/resume.h"
+#include "output/result_files.h"
+#include "output/same_job.h"
 #include "output/saved_weights.h"
 #include "output/state_file.h"
 
@@ -83,7 +86,10 @@ CheckpointStore::CheckpointStore(const PreparedJob& prepared, const Plan& plan, 
       share_(std::move(share)),
       saves_state_(!output_.save_only_model) {
   if (ranks_ > 1) check_folder_is_shared();
-  if (rank_ == 0) fingerprint_ = fingerprint_of(prepared_);
+  provenance_.stretches.front().settings = facts_in(job_settings(prepared_.job, ranks_));
+  if (rank_ != 0) return;
+  fingerprint_ = fingerprint_of(prepared_);
+  fingerprint_.inputs = input_checksums(prepared_);
 }
 
 void CheckpointStore::check_folder_is_shared() {
@@ -158,6 +164,9 @@ ResumePoint CheckpointStore::open(const Path& folder) {
 
 void CheckpointStore::accept(ResumePoint& point) {
   latest_ = point.folder;
+  if (!point.manifest || takes_weights_only(prepared_.job.resume)) {
+    provenance_.start = public_name(point.folder.string());
+  }
   if (!point.manifest) return;
   Manifest& manifest = *point.manifest;
   if (!share_(stands_for_base(prepared_.model_folder, manifest.fingerprint) ? "yes" : "").front().empty()) {
@@ -167,7 +176,10 @@ void CheckpointStore::accept(ResumePoint& point) {
   }
   read_base();
   agree([&] {
-    if (rank_ == 0) check_resumable(prepared_, fingerprint_, {point.folder, manifest});
+    if (rank_ != 0) return;
+    for (const std::string& warning : check_resumable(prepared_, fingerprint_, {point.folder, manifest})) {
+      log_warning(warning);
+    }
   });
   if (keeps_data_position(prepared_.job.resume) && !same_batch(manifest.batch, prepared_.job.batch, ranks_)) {
     throw UserError(
@@ -176,7 +188,18 @@ void CheckpointStore::accept(ResumePoint& point) {
                     point.folder.string()));
   }
   point.weights = index_own_weights(prepared_, point.folder, manifest);
+  if (takes_weights_only(prepared_.job.resume)) return;
 
+  const Facts settings = provenance_.stretches.back().settings;
+  provenance_ = manifest.provenance;
+  if (provenance_.stretches.back().settings != settings)
+    provenance_.stretches.push_back({manifest.state.step, settings});
+  continues_run_ = continues_in_place(prepared_.job);
+  latest_step_ = manifest.state.step;
+
+  // Other tokens have another loss.
+  const bool other_rows = rank_ == 0 && changed_rows(manifest.fingerprint.train, fingerprint_.train);
+  if (!share_(other_rows ? "yes" : "").front().empty()) manifest.state.trend = {};
   const std::string change =
       share_(rank_ == 0 ? changed_rows(manifest.fingerprint.evaluation, fingerprint_.evaluation).value_or("") : "")[0];
   if (change.empty()) return;
@@ -226,21 +249,45 @@ void CheckpointStore::read_base() {
   fingerprint_.base = base_checksums(prepared_, rank_, ranks_, share_);
 }
 
-void CheckpointStore::make_room(bool will_save) {
-  if (will_save) read_base();  // Now, while the files are still in memory, and are those that were loaded.
+void CheckpointStore::make_room(int64_t saves) {
+  if (saves > 0) read_base();  // Now, so that the files are those that are loaded.
   if (rank_ != 0) return;
+  const Job& job = prepared_.job;
   remove_leftovers(output_.dir);
-  const bool replaces = output_.overwrite && !continues_in_place(prepared_.job);
-  std::error_code unknown;
-  const Bytes free = Bytes{static_cast<int64_t>(fs::space(output_.dir, unknown).available)} +
-                     (replaces ? size_of_earlier_run(output_.dir) : Bytes{});
-  if (will_save && !unknown && free < plan_.checkpoint_disk) {
-    throw DoesNotFit(fmt::format(
-        "{}: a checkpoint takes {}, and this disk has {} free. Free some space, or choose another output_dir{}.",
-        output_.dir.string(), format_bytes(plan_.checkpoint_disk), format_bytes(free),
-        saves_state_ ? ", or set save_only_model: true" : ""));
+  recover_result(output_.dir);
+  if (!continues_run_) provenance_.run = new_run_in(output_.dir);
+  // An automatic resume under overwrite_output_dir is a restart, whose launch may not have removed them all yet.
+  const bool replaces = output_.overwrite && (!continues_in_place(job) || job.resume.automatic);
+  earlier_ =
+      EarlierCheckpoints::in(output_.dir, continues_run_ ? std::optional(provenance_.run) : std::nullopt, replaces);
+
+  if (replaces && !earlier_.folders.empty()) {
+    log_note(fmt::format("overwrite_output_dir removes {} of an earlier run from {}, once this run has saved.",
+                         counted(std::ssize(earlier_.folders), "checkpoint"), output_.dir.string()));
   }
-  if (replaces) remove_earlier_run(output_.dir);
+
+  const Bytes result = result_size(prepared_);
+  const DiskDemand demand{
+      .checkpoint = saves_state_ ? plan_.checkpoint_disk + side_files_size(prepared_) : result,
+      .result = output_.result_in_checkpoint ? Bytes{} : result,
+      .saves = saves,
+      .limit = output_.save_total_limit,
+      .held = continues_run_ ? std::ssize(prunable_checkpoints(output_.dir, provenance_.run, latest_step_)) : 0,
+      .earlier_run = earlier_.removable_size()};
+  if (saves == 0) return check_room(output_.dir, demand.peak(), "the result", "or choose another output_dir");
+  check_room(output_.dir, demand.peak(),
+             fmt::format("the run's output, with {} of {} to save,", counted(saves, "checkpoint"),
+                         format_bytes(demand.checkpoint)),
+             fmt::format("choose another output_dir, or keep less: {}{}",
+                         saves > 2 && demand.limit != 1 ? "set a lower save_total_limit, raise save_steps"
+                                                        : "set save_strategy: \"no\"",
+                         saves_state_ ? ", or set save_only_model: true" : ""));
+}
+
+Provenance CheckpointStore::provenance(int64_t step) const {
+  Provenance done = provenance_;
+  if (done.stretches.size() > 1 && done.stretches.back().after_step >= step) done.stretches.pop_back();
+  return done;
 }
 
 // Leaves the checkpoint whole in its staging folder, as far as rank 0 is concerned.
@@ -262,6 +309,7 @@ void CheckpointStore::write(const LoopState& state, const Contents& contents) {
   if (rank_ != 0) return;
 
   Manifest manifest{prepared_.launch, state, prepared_.job.batch, plan_.placement, fingerprint_};
+  manifest.provenance = provenance(state.step);
   manifest.batch.ranks = manifest.batch.batch_ranks(ranks_);
   for (int rank = 0; rank < std::ssize(reports); ++rank) manifest.files.push_back(part_in(reports[rank], rank));
   for (const fs::directory_entry& entry : fs::directory_iterator(staged)) {
@@ -272,15 +320,22 @@ void CheckpointStore::write(const LoopState& state, const Contents& contents) {
   manifest.files.push_back(checked(staged, kLogFile, CheckedFile::Role::kLog));
   std::ranges::sort(manifest.files, {}, &CheckedFile::name);
   write_file(staged / kManifestFile, manifest_text(manifest));
+
+  std::map<std::string, std::string> checksums;
+  for (const CheckedFile& file : manifest.files) checksums[file.name] = file.checksum;
+  FileNames names = files_below(staged);
+  std::erase(names, kOwnFilesRecord);
+  OwnFiles(staged).record(names, OwnFiles::Part::kModel, checksums);
 }
 
-Path CheckpointStore::save(const LoopState& state, const Contents& contents) {
+Path CheckpointStore::save(const LoopState& state, const Contents& contents, bool cut_short) {
   const Path folder = checkpoint_folder(output_.dir, state.step);
   read_base();
   if (rank_ == 0) show_status("Saving " + folder.string());
   try {
     write(state, contents);
-    if (rank_ == 0) commit_checkpoint(output_.dir, state.step);
+    if (cut_short) earlier_.may_remove = false;  // The user may have just seen which folder this is.
+    if (rank_ == 0) commit_checkpoint(output_.dir, state.step, earlier_);
   } catch (const RunError& error) {
     if (rank_ != 0 || dynamic_cast<const LostTouch*>(&error) || dynamic_cast<const SharedFailure*>(&error)) throw;
     remove_leftovers(output_.dir);
@@ -288,6 +343,7 @@ Path CheckpointStore::save(const LoopState& state, const Contents& contents) {
                                latest_.empty() ? "The run has no earlier checkpoint."
                                                : latest_.string() + " is whole, and the run can go on from it."));
   }
+  latest_step_ = state.step;
   prune(state);
   share_("");  // No rank goes on, or ends, before the checkpoint is safe.
   return latest_ = folder;
@@ -295,8 +351,15 @@ Path CheckpointStore::save(const LoopState& state, const Contents& contents) {
 
 void CheckpointStore::prune(const LoopState& state) const {
   if (rank_ != 0 || state.failures > 0) return;  // After a step that was not finite, these weights may be at fault.
-  const std::optional<Scored>& best = state.standings.best_checkpoint;
-  prune_checkpoints(output_.dir, output_.save_total_limit, state.step, best ? std::optional(best->step) : std::nullopt);
+  const Scored best = state.standings.best_checkpoint.value_or(Scored{});
+  prune_checkpoints(output_.dir, provenance_.run, output_.save_total_limit, latest_step_,
+                    {best.step, state.sound_step});
+}
+
+void CheckpointStore::result_is_saved() {
+  if (rank_ != 0) return;
+  if (output_.result_in_checkpoint) remove_result(output_.dir);
+  earlier_.clear();
 }
 
 WeightIndex CheckpointStore::verified_weights(const Path& folder) {

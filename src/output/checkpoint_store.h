@@ -1,5 +1,5 @@
 // How the ranks save and choose checkpoints together. It knows files, and nothing of tensors in memory.
-// Every method is a collective. Rank 0 speaks, and alone makes, renames and removes folders.
+// A method is a collective unless it says otherwise. Rank 0 speaks, and alone makes, renames and removes folders.
 #pragma once
 
 #include <functional>
@@ -7,6 +7,7 @@
 #include <string>
 
 #include "launch/engine.h"
+#include "output/checkpoint_folders.h"
 #include "output/manifest.h"
 
 namespace shardfit {
@@ -31,15 +32,21 @@ class CheckpointStore {
   CheckpointStore(const PreparedJob& prepared, const Plan& plan, int rank, ShareText share);
 
   // The job's checkpoint, or the latest whole one before it. Empty if the job resumes none.
-  // Throws UserError if all are damaged, or if the data or the model has changed.
+  // Throws UserError if all are damaged, or if it is not this job's to go on from.
   std::optional<ResumePoint> find_resume_point();
 
-  // The last thing before the first step. Throws DoesNotFit, with nothing removed, if `will_save` and there is no room.
-  void make_room(bool will_save);
+  // Once, after that. The run will save at least `saves` checkpoints. Throws DoesNotFit if they and the result cannot
+  // fit the disk.
+  void make_room(int64_t saves);
 
   // Returns the folder, once it is safe and the oldest are pruned. Throws RunError, and then leaves nothing of it.
-  Path save(const LoopState& state, const Contents& contents);
+  // The first one takes the place of an earlier run's, unless it is only there because the run is `cut_short`.
+  Path save(const LoopState& state, const Contents& contents, bool cut_short = false);
+
+  // These three are no collectives.
   void prune(const LoopState& state) const;
+  void result_is_saved();                     // Nothing of an earlier run is needed any more.
+  Provenance provenance(int64_t step) const;  // Of the weights after that step. Whole on rank 0 only.
 
   // The trained tensors of one of this run's checkpoints. Throws UserError if they are damaged.
   WeightIndex verified_weights(const Path& folder);
@@ -63,6 +70,10 @@ class CheckpointStore {
   Fingerprint fingerprint_;  // Whole on rank 0 only.
   bool base_read_ = false;
   Path latest_;  // The checkpoint that the run could be resumed from.
+  int64_t latest_step_ = 0;
+  Provenance provenance_;
+  bool continues_run_ = false;  // That of the checkpoints in the output folder.
+  EarlierCheckpoints earlier_;  // Rank 0's.
 };
 
 }  // namespace shardfit

@@ -28,12 +28,25 @@ void add_list(Checksum& checksum, const Items& items) {
   checksum.add(std::as_bytes(std::span(items)));
 }
 
+std::string file_of_row(const TokenRows& rows, int64_t row) {
+  const std::string origin = rows.origin(row);
+  return origin.substr(0, origin.rfind(':'));
+}
+
+bool describes_tokens(const std::string& name) {
+  return name.starts_with("tokenizer") || name.starts_with("chat_template") || name == "vocab.json" ||
+         name == "merges.txt" || name == "added_tokens.json" || name == "special_tokens_map.json";
+}
+
+std::string setting_text(const std::string& value) {
+  return value == "null" ? "not set" : value.size() > kLongestValue ? in_quotes(value, kLongestValue) : value;
+}
+
 RowsFingerprint fingerprint_of(const TokenRows& rows, const Examples& examples) {
   Checksum all;
   std::map<std::string, Checksum> by_file;
   for (int64_t row = 0; row < rows.count(); ++row) {
-    const std::string origin = rows.origin(row);
-    for (Checksum* checksum : {&all, &by_file[Path(origin.substr(0, origin.rfind(':'))).filename()]}) {
+    for (Checksum* checksum : {&all, &by_file[Path(file_of_row(rows, row)).filename()]}) {
       add_list(*checksum, rows.ids(row));
       add_list(*checksum, rows.labels(row));
     }
@@ -107,6 +120,43 @@ Fingerprint fingerprint_of(const PreparedJob& prepared) {
           .evaluation = fingerprint_of(dataset.evaluation, dataset.evaluation_examples),
           .config = config_of(prepared.model_folder),
           .trained = tuning_of(prepared)};
+}
+
+std::set<Path> input_files(const PreparedJob& prepared) {
+  std::set<std::string> data;
+  for (const TokenRows* rows : {&prepared.dataset.train, &prepared.dataset.evaluation}) {
+    for (int64_t row = 0; row < rows->count(); ++row) data.insert(file_of_row(*rows, row));
+  }
+  std::set<Path> files(data.begin(), data.end());
+  files.insert(prepared.job.data.dir / "dataset_info.json");
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(prepared.model_folder, absent)) {
+    if (describes_tokens(entry.path().filename())) files.insert(entry.path());
+  }
+  std::erase_if(files, [](const Path& file) { return !is_file(file); });
+  return files;
+}
+
+Facts input_checksums(const PreparedJob& prepared) {
+  Facts facts;
+  for (const Path& file : input_files(prepared)) facts[file.filename()] += checksum_of(File::open_for_reading(file));
+  return facts;
+}
+
+Facts facts_in(const Json& object) {
+  Facts facts;
+  for (const auto& [key, value] : object.items())
+    facts[key] = value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return facts;
+}
+
+std::vector<std::string> changed_settings(const Facts& saved, const Facts& now) {
+  std::vector<std::string> changes;
+  for (const std::string& key : differing_keys(saved, now)) {
+    if (!saved.contains(key) || !now.contains(key)) continue;
+    changes.push_back(fmt::format("{} was {} and is {}", key, setting_text(saved.at(key)), setting_text(now.at(key))));
+  }
+  return changes;
 }
 
 Facts base_checksums(const PreparedJob& prepared, int rank, int ranks, const ShareText& share) {

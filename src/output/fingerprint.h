@@ -2,18 +2,31 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
+#include "base/json.h"
 #include "launch/engine.h"
 #include "output/manifest.h"
 
 namespace shardfit {
 
-// All but `base`. Reads every token. Throws UserError.
+// All but `base` and `inputs`. Reads every token. Throws UserError.
 Fingerprint fingerprint_of(const PreparedJob& prepared);
 
 // A collective, in which the ranks read the model's weights once between them. For LoRA, only the frozen ones.
 Facts base_checksums(const PreparedJob& prepared, int rank, int ranks, const ShareText& share);
+
+// The files that the job's rows are made from: its data, the registry of data sets, and the model's tokenizer.
+std::set<Path> input_files(const PreparedJob& prepared);
+Facts input_checksums(const PreparedJob& prepared);  // By the last part of the path. Reads them whole.
+
+// The members of an object, each as JSON text.
+Facts facts_in(const Json& object);
+
+// "key was 1 and is 2" for each key that both have, with different values.
+std::vector<std::string> changed_settings(const Facts& saved, const Facts& now);
 
 // The trained tensors, adapters included.
 std::vector<TensorSpec> trained_tensors(const PreparedJob& prepared);

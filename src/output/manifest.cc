@@ -43,6 +43,7 @@ class Field {
     return {*found, source_, place};
   }
 
+  bool has(const std::string& key) const { return value_.contains(key); }
   bool is_null() const { return value_.is_null(); }
 
   int64_t integer(int64_t least = 0, int64_t most = kMostSteps) const {
@@ -118,6 +119,26 @@ std::optional<Scored> read_scored(const Field& field) {
   return Scored{field["step"].integer(), field["value"].number()};
 }
 
+json json_of(const LossTrend& trend) {
+  const LossTrend::Low& low = trend.low;
+  return {{"steps", trend.steps},
+          {"last", trend.last},
+          {"mean", trend.mean},
+          {"jitter", trend.jitter},
+          {"low", {{"step", low.step}, {"mean", low.mean}, {"noise", low.noise}, {"margin", low.margin}}},
+          {"diverged_step", trend.diverged_step}};
+}
+
+LossTrend read_trend(const Field& field) {
+  const Field low = field["low"];
+  return {.steps = field["steps"].integer(),
+          .last = field["last"].number(),
+          .mean = field["mean"].number(),
+          .jitter = field["jitter"].number(),
+          .low = {low["step"].integer(), low["mean"].number(), low["noise"].number(), low["margin"].number()},
+          .diverged_step = field["diverged_step"].integer()};
+}
+
 json json_of(const LoopState& state) {
   const Standings& standings = state.standings;
   return {{"step", state.step},
@@ -133,7 +154,9 @@ json json_of(const LoopState& state) {
           {"best", json_of(standings.best)},
           {"evaluations_since_best", standings.evaluations_since_best},
           {"best_checkpoint", json_of(standings.best_checkpoint)},
-          {"best_folder", standings.best_folder}};
+          {"best_folder", standings.best_folder},
+          {"trend", json_of(state.trend)},
+          {"sound_step", state.sound_step}};
 }
 
 LoopState read_state(const Field& field) {
@@ -154,6 +177,8 @@ LoopState read_state(const Field& field) {
   for (const Field& loss : field["plateau_losses"].items()) {
     state.plateau_losses.push_back(loss.is_null() ? std::nan("") : loss.number());
   }
+  if (field.has("trend")) state.trend = read_trend(field["trend"]);
+  if (field.has("sound_step")) state.sound_step = field["sound_step"].integer();
   return state;
 }
 
@@ -179,6 +204,7 @@ BatchSettings read_batch(const Field& field) {
 json json_of(const Placement& placement) {
   return {{"ranks", placement.ranks},
           {"stage", placement.stage},
+          {"replicas", placement.replicas},
           {"compute_dtype", name_of(placement.compute)},
           {"gradient_dtype", name_of(placement.gradient)},
           {"sweep_tokens", placement.limits.tokens},
@@ -196,7 +222,8 @@ Placement read_placement(const Field& field) {
           .limits = {.tokens = tokens,
                      .targets = field["sweep_targets"].integer(1, kMostTokens),
                      .rows = field["sweep_rows"].integer(1, kMostTokens),
-                     .pass_tokens = field["pass_tokens"].integer(1, tokens)}};
+                     .pass_tokens = field["pass_tokens"].integer(1, tokens)},
+          .replicas = field.has("replicas") ? static_cast<int>(field["replicas"].integer(1, kMostRanks)) : 1};
 }
 
 json json_of(const RowsFingerprint& rows) {
@@ -212,12 +239,31 @@ json json_of(const Fingerprint& fingerprint) {
           {"evaluation", json_of(fingerprint.evaluation)},
           {"config", fingerprint.config},
           {"trained", fingerprint.trained},
-          {"base", fingerprint.base}};
+          {"base", fingerprint.base},
+          {"inputs", fingerprint.inputs}};
 }
 
 Fingerprint read_fingerprint(const Field& field) {
-  return {read_rows(field["train"]), read_rows(field["evaluation"]), field["config"].facts(), field["trained"].facts(),
-          field["base"].facts()};
+  return {read_rows(field["train"]), read_rows(field["evaluation"]),
+          field["config"].facts(),   field["trained"].facts(),
+          field["base"].facts(),     field.has("inputs") ? field["inputs"].facts() : Facts()};
+}
+
+json json_of(const Provenance& provenance) {
+  json stretches = json::array();
+  for (const Provenance::Stretch& stretch : provenance.stretches) {
+    stretches.push_back({{"after_step", stretch.after_step}, {"settings", stretch.settings}});
+  }
+  return {{"run", provenance.run}, {"start", provenance.start}, {"stretches", stretches}};
+}
+
+Provenance read_provenance(const Field& field) {
+  Provenance provenance{.run = field["run"].integer(), .start = field["start"].text(), .stretches = {}};
+  for (const Field& item : field["stretches"].items()) {
+    provenance.stretches.push_back({item["after_step"].integer(), item["settings"].facts()});
+  }
+  if (provenance.stretches.empty()) field["stretches"].expected("a list of one or more");
+  return provenance;
 }
 
 json json_of(const std::vector<CheckedFile>& files) {
@@ -257,6 +303,7 @@ std::string manifest_text(const Manifest& manifest) {
                          {"batch", json_of(manifest.batch)},
                          {"plan", json_of(manifest.placement)},
                          {"fingerprint", json_of(manifest.fingerprint)},
+                         {"provenance", json_of(manifest.provenance)},
                          {"files", json_of(manifest.files)}};
   // Without its first line, "{". A path need not be UTF-8.
   const std::string checked = document.dump(2, ' ', false, json::error_handler_t::replace).substr(2) + "\n";
@@ -285,7 +332,8 @@ Manifest parse_manifest(std::string_view text, const std::string& source) {
           .batch = read_batch(root["batch"]),
           .placement = read_placement(root["plan"]),
           .fingerprint = read_fingerprint(root["fingerprint"]),
-          .files = read_files(root["files"])};
+          .files = read_files(root["files"]),
+          .provenance = root.has("provenance") ? read_provenance(root["provenance"]) : Provenance()};
 }
 
 Manifest read_manifest(const Path& checkpoint) {

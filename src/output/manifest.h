@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "config/job.h"
+#include "output/loss_trend.h"
 #include "plan/placement.h"
 
 namespace shardfit {
@@ -48,6 +49,20 @@ struct Fingerprint {
   Facts config;   // The model's config.json.
   Facts trained;  // Each trained tensor's shape, and an adapter's scale.
   Facts base;     // The checksum of each tensor that the run started from.
+  Facts inputs;   // The checksums of the files that the rows are made from. May be empty.
+};
+
+// How the weights came about.
+struct Provenance {
+  // Steps that were trained with the same settings.
+  struct Stretch {
+    int64_t after_step = 0;
+    Facts settings;  // job_settings(), each as JSON text. Empty if they are not known.
+  };
+
+  int64_t run = 0;                            // See output/checkpoint_folders.h.
+  std::string start;                          // The checkpoint whose weights step 1 began with, if not the model's.
+  std::vector<Stretch> stretches{Stretch{}};  // In order. Never empty.
 };
 
 struct Scored {
@@ -78,6 +93,8 @@ struct LoopState {
 
   std::vector<double> plateau_losses;  // What reduce_lr_on_plateau has been shown; its state follows from them.
   Standings standings;
+  LossTrend trend;
+  int64_t sound_step = 0;  // The last checkpoint after which the loss was steady, if any.
 };
 
 struct Manifest {
@@ -87,6 +104,7 @@ struct Manifest {
   Placement placement;
   Fingerprint fingerprint;
   std::vector<CheckedFile> files;  // All that resuming reads.
+  Provenance provenance;
 
   bool holds_optimizer() const;
 };

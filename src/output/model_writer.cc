@@ -8,8 +8,7 @@
 #include "base/json.h"
 #include "hub/elements.h"
 #include "hub/safetensors.h"
-#include "output/embedding_files.h"
-#include "output/output_folder.h"
+#include "output/result_files.h"
 #include "tuning/lora_config.h"
 
 namespace shardfit {
@@ -18,22 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kCopyElements = 1 << 16;  // Small, because no plan counts it.
-
-// What one result has beside its weights, and the next may lack.
-constexpr const char* kOptionalSideFiles[] = {"generation_config.json",
-                                              "chat_template.jinja",
-                                              "added_tokens.json",
-                                              "tokenizer.json",
-                                              "tokenizer.model",
-                                              "vocab.json",
-                                              "merges.txt",
-                                              "qwen.tiktoken",
-                                              "ice_text.model",
-                                              "modules.json",
-                                              "sentence_bert_config.json",
-                                              "config_sentence_transformers.json",
-                                              "1_Pooling",
-                                              "plain_tokenizer"};
 
 void copy_side_file(const SideFile& file, const Path& folder) {
   fs::create_directories((folder / file.name).parent_path());
@@ -57,11 +40,11 @@ void copy_side_file(const SideFile& file, const Path& folder) {
 
 ModelWriter::ModelWriter(const PreparedJob& prepared, Path folder, Bytes shard_size)
     : folder_(std::move(folder)),
-      partial_(folder_ / ".partial-model"),
+      partial_(folder_ / kPartialResult),
       dtype_(prepared.job.compute),
       wants_frozen_(prepared.tuning.adapters.empty()) {
   try {
-    fs::remove_all(partial_);
+    recover_result(folder_);
     fs::create_directories(partial_);
     for (const SideFile& file : prepared.side_files) copy_side_file(file, partial_);
     if (wants_frozen_) {
@@ -152,50 +135,14 @@ void ModelWriter::write(const std::string& tensor, int64_t first_element, const 
   files_[place.file].write_at(place.offset + size_of(dtype_) * first_element, values, size_of(dtype_) * elements);
 }
 
-// What an earlier result left under other names would hide the new one, or be mixed with it.
-void ModelWriter::remove_replaced_files() const {
-  // A file with a common name is an earlier result's only if its weights are there too.
-  std::vector<Path> old = weight_files_in(folder_);
-  if (!old.empty()) old.push_back(folder_ / "config.json");
-  if (!old.empty() || fs::exists(folder_ / kAdapterConfigFile)) {
-    for (const char* name : kOptionalSideFiles) old.push_back(folder_ / name);
-  }
-  for (const char* name : {kAdapterConfigFile, kAdapterWeightsFile, "adapter_model.bin", kEmbeddingRecordFile}) {
-    old.push_back(folder_ / name);
-  }
-  for (const Path& file : old) {
-    if (!fs::exists(partial_ / file.filename())) fs::remove_all(file);
-  }
-}
-
 void ModelWriter::commit() {
   for (const File& file : files_) file.sync();  // A failed write is reported to the descriptor that made it.
-  try {
-    sync_tree(partial_);
-    remove_replaced_files();
-    // The index goes first and comes last, so that a kill cannot leave old and new shards that load as one model.
-    fs::remove(folder_ / kShardIndexFile);
-    std::vector<fs::directory_entry> made(fs::recursive_directory_iterator(partial_), {});
-    std::ranges::stable_partition(made, [](const auto& entry) { return entry.path().filename() != kShardIndexFile; });
-    for (const fs::directory_entry& entry : made) {
-      const Path target = folder_ / entry.path().lexically_relative(partial_);
-      if (entry.is_directory()) {
-        fs::create_directories(target);
-      } else {
-        fs::rename(entry.path(), target);
-      }
-    }
-    fs::remove_all(partial_);
-    sync_path(folder_);
-  } catch (const fs::filesystem_error& error) {
-    partial_.clear();  // What has not been moved yet is the only copy: discard() must leave it.
-    cannot_save(folder_, error);
-  }
+  install_result(folder_);
 }
 
 void ModelWriter::discard() noexcept {
   std::error_code ignored;
-  if (!partial_.empty()) fs::remove_all(partial_, ignored);
+  fs::remove_all(partial_, ignored);
 }
 
 }  // namespace shardfit

@@ -36,7 +36,6 @@ class ModelWriter {
   };
 
   void copy_frozen(const PreparedJob& prepared, const TensorSpec& tensor) const;
-  void remove_replaced_files() const;
   void start_adapter(const PreparedJob& prepared);
   void start_model(const ModelSpec& spec, Bytes shard_size);
   void start_file(const std::string& name, const std::vector<SavedTensor>& tensors);

@@ -6,10 +6,13 @@
 
 #include <algorithm>
 #include <ctime>
+#include <iterator>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "hub/safetensors.h"
+#include "output/fingerprint.h"
+#include "output/result_files.h"
 
 namespace shardfit {
 namespace {
@@ -35,7 +38,8 @@ bool holds_weights(const std::string& name) {
 bool is_a_checkpoint(const std::string& name) { return step_of_checkpoint(name).has_value(); }
 
 bool is_a_result(const std::string& name) {
-  return holds_weights(name) || name.starts_with("pytorch_model") || name.starts_with("adapter_model");
+  return holds_weights(name) || name.starts_with("pytorch_model") || name.starts_with("adapter_model") ||
+         name == kWholeResult;
 }
 
 void check_writable(const Path& folder, const std::string& subject) {
@@ -87,12 +91,50 @@ void check_output_folder(const OutputSettings& output, const Path& model_folder,
   if (output.add_version) return;  // The run gets a new folder.
 
   check_input_is_safe(output, model_folder, key);
+  if (is_file(output.dir / kManifestFile)) {
+    throw UserError(subject + " is a checkpoint, which a result would ruin. Choose another folder.");
+  }
   std::vector<Path> results = entries_of(output.dir, is_a_result);
   if (results.empty()) results = checkpoints_in(output.dir);
   if (!results.empty() && !output.overwrite) {
     throw UserError(fmt::format("{} already holds a result ({}). Choose another folder, or set {}: true.", subject,
                                 results.front().filename().string(), overwrite_key));
   }
+}
+
+void check_way_is_clear(const PreparedJob& prepared, const FileNames& logs, bool may_move, std::string_view key,
+                        std::string_view overwrite_key) {
+  const Job& job = prepared.job;
+  const Path& dir = job.output.dir;
+  const OwnFiles own(dir);
+  FileNames result;
+  for (const SideFile& file : prepared.side_files) result.push_back(file.name);
+  if (job.output.result_in_checkpoint) result.clear();
+  FileNames foreign = displaced_by_result(own, result);
+  std::ranges::copy(own.in_the_way_of(logs), std::back_inserter(foreign));
+
+  std::set<Path> inputs = input_files(prepared);
+  inputs.insert(job.files.begin(), job.files.end());
+  for (const FileNames& names : {foreign, logs}) {
+    for (const std::string& name : names) {
+      // The name itself, and not a file of the model that a link by that name leads to.
+      std::error_code absent;
+      const auto is_it = [&](const Path& input) {
+        return fs::equivalent(input, dir / name, absent) &&
+               (!fs::is_symlink(dir / name, absent) || fs::equivalent(fs::absolute(input).parent_path(), dir, absent));
+      };
+      if (std::ranges::none_of(inputs, is_it)) continue;
+      throw UserError(
+          fmt::format("{}: the job reads this file, and would put one of its own in its place. Move it, or "
+                      "choose another {}.",
+                      (dir / name).string(), key));
+    }
+  }
+  if (foreign.empty() || may_move) return;
+  throw UserError(fmt::format(
+      "{}: {} holds {}, which shardfit would replace but has no record of writing. Choose another folder, or "
+      "set {}: true, which moves such files to {}/.",
+      dir.string(), key, first_few(foreign, 5), overwrite_key, kSetAsideFolder));
 }
 
 bool holds_result(const Path& folder) { return !entries_of(folder, is_a_result).empty(); }

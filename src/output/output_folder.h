@@ -6,9 +6,12 @@
 #include <string_view>
 #include <vector>
 
-#include "config/job.h"
+#include "launch/engine.h"
+#include "output/own_files.h"
 
 namespace shardfit {
+
+constexpr const char* kRunInfoFile = "run_info.json";  // Written as a run begins. Its "settings" are job_settings().
 
 // Throws UserError if the folder is the input model's, holds an earlier result that may not be overwritten, or cannot
 // be written to. Changes nothing. The keys are what the user calls the folder, and the leave to overwrite it.
@@ -17,6 +20,12 @@ void check_output_folder(const OutputSettings& output, const Path& model_folder,
 
 // The first of those checks alone, for a further folder that the run starts from.
 void check_input_is_safe(const OutputSettings& output, const Path& input, std::string_view key = "output_dir");
+
+// For a job whose side files are made, and which writes `logs` and, unless that is a checkpoint, its result into the
+// folder. Throws UserError if a file that is not shardfit's is in the way, and either the job reads it or there is no
+// leave to move it aside. Changes nothing.
+void check_way_is_clear(const PreparedJob& prepared, const FileNames& logs, bool may_move,
+                        std::string_view key = "output_dir", std::string_view overwrite_key = "overwrite_output_dir");
 
 // Whether a model or an adapter is saved in the folder itself.
 bool holds_result(const Path& folder);

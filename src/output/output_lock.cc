@@ -37,7 +37,7 @@ bool sign(const File& file) {
 
 }  // namespace
 
-OutputLock::OutputLock(const Path& dir) {
+OutputLock::OutputLock(const Path& dir, std::string_view key) {
   std::error_code ignored;  // Opening the file reports whatever is wrong with its folder.
   std::filesystem::create_directories(dir, ignored);
   const Path path = dir / kLockFile;
@@ -46,7 +46,7 @@ OutputLock::OutputLock(const Path& dir) {
     const int descriptor = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (descriptor < 0) {
       throw UserError(
-          fmt::format("{}: output_dir cannot be written: {}. Choose another.", dir.string(), system_error_text()));
+          fmt::format("{}: {} cannot be written: {}. Choose another.", dir.string(), key, system_error_text()));
     }
     File file(descriptor, path);
     if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
@@ -58,8 +58,8 @@ OutputLock::OutputLock(const Path& dir) {
     } else if (std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(kPause);
     } else {
-      throw UserError(fmt::format("{}: another run{} is using this output_dir. Wait for it, or choose another folder.",
-                                  dir.string(), holder_of(file)));
+      throw UserError(fmt::format("{}: another run{} is using this {}. Wait for it, or choose another folder.",
+                                  dir.string(), holder_of(file), key));
     }
   }
   sign(*file_);

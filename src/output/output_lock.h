@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "base/files.h"
 
@@ -12,7 +13,7 @@ namespace shardfit {
 class OutputLock {
  public:
   // Makes the folder. Throws UserError if another run holds the lock, or if the folder cannot be written.
-  explicit OutputLock(const Path& dir);
+  explicit OutputLock(const Path& dir, std::string_view key = "output_dir");
   OutputLock(const OutputLock&) = delete;
   OutputLock& operator=(const OutputLock&) = delete;
   ~OutputLock();

@@ -14,8 +14,7 @@ namespace shardfit {
 void settle_resume(Job& job);
 
 // A launch is one start of a job, with all its restarts. Where no process outlives a restart, a file in the run's
-// folder holds its id until the run is done. The id does not depend on the job staying the same, but for finding that
-// folder among those of add_version.
+// folder holds its id until the run is done. The id begins with a checksum of the launcher's name for the launch.
 std::string new_launch(const Job& job);
 void record_launch(const Path& dir, const std::string& launch);
 void forget_launch(const Path& dir);
@@ -33,7 +32,7 @@ bool stands_for_base(const Path& model_folder, const Fingerprint& saved);
 // Whether the job resumes a checkpoint of its own output folder. What is there is then this run's.
 bool continues_in_place(const Job& job);
 
-// `folder`, then the earlier checkpoints beside it.
+// `folder`, then the earlier checkpoints of the same run beside it.
 std::vector<Path> resume_candidates(const Path& folder);
 
 // Whether the run takes the checkpoint's place in the data, and so needs its data and its batch.
@@ -47,12 +46,5 @@ struct EarlierRun {
   Manifest manifest;
 };
 std::optional<EarlierRun> find_earlier_run(const Job& job);
-
-// Gives the job the checkpoint's global batch and order of rows, and says so if it would have had others.
-void keep_batch(Job& job, const BatchSettings& saved, int ranks);
-bool same_batch(const BatchSettings& saved, const BatchSettings& now, int ranks);
-
-// Throws UserError that names what has changed. The base's tensors are compared only if `now` has them.
-void check_resumable(const PreparedJob& prepared, const Fingerprint& now, const EarlierRun& earlier);
 
 }  // namespace shardfit

@@ -110,9 +110,7 @@ void EventFile::write_event(int64_t step, std::string_view payload) {
   const std::string event =
       (key(kWallTime, kFixed64) + little_endian(now()) + key(kStep, kVarint) + varint(step)).append(payload);
   const std::string length = little_endian<uint64_t>(event.size());
-  const std::string bytes = length + masked_crc(length) + event + masked_crc(event);
-  file_.write_at(size_, bytes.data(), {std::ssize(bytes)});
-  size_ += {std::ssize(bytes)};
+  file_.append(length + masked_crc(length) + event + masked_crc(event));
 }
 
 }  // namespace shardfit

@@ -4,14 +4,14 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string_view>
 
-#include "base/files.h"
+#include "report/growing_file.h"
 
 namespace shardfit {
 
-// Each event is written whole and at once, so TensorBoard follows a run. All methods throw RunError.
+// Each event is written whole and at once, so TensorBoard follows a run.
 class EventFile {
  public:
-  // A new file in `folder`, which TensorBoard reads after those that are there.
+  // A new file in `folder`, which TensorBoard reads after those that are there. Throws RunError.
   explicit EventFile(const Path& folder);
 
   bool follows_others() const { return follows_others_; }
@@ -26,8 +26,7 @@ class EventFile {
   void write_event(int64_t step, std::string_view payload);
 
   bool follows_others_;
-  File file_;
-  Bytes size_;
+  GrowingFile file_;
 };
 
 }  // namespace shardfit

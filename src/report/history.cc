@@ -116,6 +116,8 @@ class Reader {
       }
       ++history_.skipped_steps;
     }
+    if (record.contains("diverged")) divergence_ = text_at(record, "diverged");
+    if (record.contains("recovered")) divergence_.clear();
     if (record.contains("train_runtime") || record.contains("skipped_steps")) {
       history_.ended = true;
       history_.stopped_early = text_at(record, "stopped_early");
@@ -150,6 +152,7 @@ class Reader {
   }
 
   History finish() {
+    if (!divergence_.empty()) history_.warnings.push_back(fmt::format("The run has diverged: {}.", divergence_));
     if (hidden_losses_ > 0) {
       history_.warnings.push_back(fmt::format(
           "The loss is 0 and the gradient norm is not finite in {}. That is how the Hugging Face Trainer logs a loss "
@@ -164,6 +167,7 @@ class Reader {
   int64_t place_ = 0;
   History history_;
   int64_t hidden_losses_ = 0;
+  std::string divergence_;
   bool went_back_ = false;
 };
 

@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "base/json.h"
 #include "config/job.h"
@@ -16,14 +15,12 @@ std::optional<std::string> hub_id(const ModelSettings& model);
 
 // The Hub's id, or the last part of the path.
 std::string base_name(const ModelSettings& model);
-std::vector<std::string> public_names(const std::vector<std::string>& paths);
 
 // The folder's last part; for a checkpoint or one of ms-swift's versions, also the parts that say whose it is.
 std::string folder_name(const Path& folder);
 std::string run_name(const OutputSettings& output);
 
-// The values that the run acted on, defaults included, under LLaMA-Factory's names where it has one. They come from
-// the Job's fields and never from the keys as given, so no token can be among them.
+// The job_settings() that apply, between the model and the layout.
 Json resolved_settings(const Job& job, const Plan& plan);
 
 }  // namespace shardfit

@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "output/own_files.h"
 #include "report/python_json.h"
 
 namespace shardfit {
@@ -21,7 +22,8 @@ std::ifstream open_earlier(const Path& path, const Path& checkpoint) {
 }
 
 File create(const Path& path) {
-  write_file(path, "");  // Makes the folder, and leaves an earlier file to whoever has it open.
+  OwnFiles(path.parent_path()).claim({path.filename()}, OwnFiles::Part::kLogs);
+  write_file(path, "");  // Leaves an earlier file to whoever has it open.
   return File::create(path);
 }
 
@@ -38,8 +40,7 @@ LineFile::LineFile(const Path& path, const Path& checkpoint)
 
 void LineFile::append(std::string line) {
   line += '\n';
-  file_.write_at(size_, line.data(), {std::ssize(line)});
-  size_ += {std::ssize(line)};
+  file_.append(line);
 }
 
 void LineFile::restore(const json& record, std::string rebuilt) {

@@ -5,17 +5,18 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
-#include "base/files.h"
+#include "report/growing_file.h"
 
 namespace shardfit {
 
-// It has one line for each record of the Trainer's log_history. All methods throw RunError.
+// It has one line for each record of the Trainer's log_history.
 class LineFile {
  public:
   // Starts it empty. If the run goes on from `checkpoint`, restore() draws on the log that this one continues.
+  // Throws RunError.
   explicit LineFile(const Path& path, const Path& checkpoint = {});
 
-  const Path& path() const { return file_.path(); }
+  const GrowingFile& file() const { return file_; }
 
   void append(std::string line);
 
@@ -24,8 +25,7 @@ class LineFile {
 
  private:
   std::ifstream earlier_;  // Opened before file_ takes its name.
-  File file_;
-  Bytes size_;
+  GrowingFile file_;
 };
 
 }  // namespace shardfit

@@ -7,6 +7,9 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "output/fingerprint.h"
+#include "output/job_settings.h"
+#include "output/own_files.h"
 #include "report/job_summary.h"
 #include "report/run_summary.h"
 
@@ -69,8 +72,37 @@ std::string use_section(const Job& job) {
                      job.data.task == Task::kEmbedding ? "embed . --input texts.txt --output vectors.npy" : "chat .");
 }
 
-std::string data_section(const DataSettings& data) {
-  std::string text = "## Data\n\n- Training: " + escaped(join(public_names(data.datasets))) + "\n";
+// The job's, with the values that the last steps were trained with.
+Json trained_settings(const Job& job, const Plan& plan, const Facts& trained) {
+  Json settings = resolved_settings(job, plan);
+  for (const auto& [key, text] : trained) {
+    const Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (value.is_null() || value.is_discarded()) {
+      settings.erase(key);
+    } else {
+      settings[key] = value;
+    }
+  }
+  return settings;
+}
+
+std::string row_counts(const RowTally& tally) {
+  std::vector<std::string> parts{with_commas(tally.read) + " read"};
+  for (const auto& [count, fate] :
+       {std::pair{tally.unreadable, "dropped as unreadable"},
+        {tally.unusable, "dropped as too long, with nothing to learn, or beyond the template"},
+        {tally.copies_of_held_out, "dropped from training as copies of held-out rows"},
+        {tally.cut, "cut short"}}) {
+    if (count > 0) parts.push_back(fmt::format("{} {}", with_commas(count), fate));
+  }
+  return parts.size() > 1 ? join(parts, "; ") : parts.front() + ", none dropped or cut";
+}
+
+std::string data_section(const DataSettings& data, const RowTally& tally, const Json& settings) {
+  std::vector<std::string> names;
+  for (const Json& name : settings.value("dataset", Json()))
+    names.push_back(name.is_string() ? name.get<std::string>() : "");
+  std::string text = "## Data\n\n- Training: " + escaped(join(names)) + "\n";
   if (!data.evaluation_datasets.empty()) {
     text += "- Evaluation: " + escaped(join(public_names(data.evaluation_datasets))) + "\n";
   } else if (data.val_size > 0) {
@@ -78,7 +110,7 @@ std::string data_section(const DataSettings& data) {
         fmt::format("- Evaluation: {} of those rows, held out\n",
                     data.val_size < 1 ? fmt::format("{:g}%", 100 * data.val_size) : fmt::format("{}", data.val_size));
   }
-  return text + "\n";
+  return text + "- Rows: " + row_counts(tally) + "\n\n";
 }
 
 std::string results_section(const Plan& plan, const RunOutcome& outcome) {
@@ -89,6 +121,8 @@ std::string results_section(const Plan& plan, const RunOutcome& outcome) {
   row("Steps", fmt::format("{} ({:.4g} epochs)", with_commas(outcome.steps), outcome.epochs));
   if (!outcome.stopped_early.empty()) row("Stopped early", escaped(outcome.stopped_early));
   if (outcome.skipped_steps > 0) row("Steps skipped as not finite", with_commas(outcome.skipped_steps));
+  if (outcome.result_step != outcome.steps) row("Weights", "those of step " + with_commas(outcome.result_step));
+  if (!outcome.diverged.empty()) row("Diverged", escaped(outcome.diverged));
   row("Tokens", with_commas(outcome.tokens));
   row("Trained parameters", with_commas(plan.trainable_parameters) + " of " + with_commas(plan.parameters));
   row(outcome.skipped_steps > 0 ? "Mean training loss, without the skipped steps" : "Mean training loss",
@@ -107,9 +141,8 @@ std::string results_section(const Plan& plan, const RunOutcome& outcome) {
 }
 
 // Each line starts with our key and has no line break, so no value can end the block.
-std::string settings_section(const Job& job, const Plan& plan) {
-  std::string text = "## Settings\n\n```yaml\n";
-  const Json settings = resolved_settings(job, plan);
+std::string settings_block(const Json& settings) {
+  std::string text = "```yaml\n";
   for (const auto& [key, value] : settings.items()) {
     std::string written = one_line(value);
     if (value.is_number_float() && written.find('.') == std::string::npos && written.find('e') != std::string::npos) {
@@ -120,11 +153,41 @@ std::string settings_section(const Job& job, const Plan& plan) {
   return text + "```\n\n";
 }
 
+std::string settings_section(const Json& settings, const Provenance& provenance, int64_t steps) {
+  const std::vector<Provenance::Stretch>& stretches = provenance.stretches;
+  std::string text = "## Settings\n\n";
+  if (!provenance.start.empty()) {
+    text +=
+        fmt::format("Step 1 began with the weights of an earlier run's {}, whose training is not described here.\n\n",
+                    escaped(provenance.start));
+  }
+  const Facts& last = stretches.back().settings;
+  for (std::size_t i = 0; i < stretches.size(); ++i) {
+    const bool is_last = i + 1 == stretches.size();
+    const std::string range = fmt::format("Steps {} to {}", with_commas(stretches[i].after_step + 1),
+                                          with_commas(is_last ? steps : stretches[i + 1].after_step));
+    if (stretches[i].settings.empty()) {
+      text += range + " come from a checkpoint that does not record its settings.\n\n";
+    } else if (is_last) {
+      text += (i == 0 ? "" : range + " had these:\n\n") + settings_block(settings);
+    } else {
+      const std::string changes = join(changed_settings(stretches[i].settings, last));
+      text += fmt::format("{} had {}.\n\n", range,
+                          changes.empty() ? "the settings below" : "other settings: " + escaped(changes));
+    }
+  }
+  return text;
+}
+
 }  // namespace
 
-std::string model_card(const Job& job, const Plan& plan, const RunOutcome& outcome) {
-  const std::string text = front_matter(job) + introduction(job) + use_section(job) + data_section(job.data) +
-                           results_section(plan, outcome) + settings_section(job, plan);
+std::string model_card(const PreparedJob& prepared, const Plan& plan, const RunOutcome& outcome,
+                       const Provenance& provenance) {
+  const Job& job = prepared.job;
+  const Json settings = trained_settings(job, plan, provenance.stretches.back().settings);
+  const std::string text = front_matter(job) + introduction(job) + use_section(job) +
+                           data_section(job.data, prepared.dataset.tally, settings) + results_section(plan, outcome) +
+                           settings_section(settings, provenance, outcome.steps);
   return text + seal_of(text);
 }
 
@@ -140,19 +203,23 @@ bool is_untouched_model_card(const Path& file) {
 
 void write_model_card(const Path& folder, const std::string& card) {
   const auto is_free = [&folder](const char* name) {
-    std::error_code ignored;
-    return !exists(symlink_status(folder / name, ignored)) || is_untouched_model_card(folder / name);
+    return !is_taken(folder / name) || is_untouched_model_card(folder / name);
   };
-  if (is_free("README.md")) {
-    write_file(folder / "README.md", card);
-  } else if (is_free("MODEL_CARD.md")) {
-    write_file(folder / "MODEL_CARD.md", card);
-    log_note(fmt::format("{} is yours, so it stays. This run's model card is MODEL_CARD.md beside it.",
-                         (folder / "README.md").string()));
-  } else {
-    log_note(fmt::format("README.md and MODEL_CARD.md in {} are yours, so they stay, and this run has no model card.",
-                         folder.string()));
+  const bool as_readme = is_free("README.md");
+  if (!as_readme && !is_free("MODEL_CARD.md")) {
+    return log_note(fmt::format(
+        "README.md and MODEL_CARD.md in {} are yours, so they stay, and this run has no model card.", folder.string()));
   }
+  const std::string name = as_readme ? "README.md" : "MODEL_CARD.md";
+  try {
+    write_file(folder / name, card);
+    OwnFiles(folder).record({name}, OwnFiles::Part::kCard);
+  } catch (const RunError& error) {
+    return log_warning(fmt::format("the model card could not be written: {}", error.what()));
+  }
+  if (as_readme) return;
+  log_note(fmt::format("{} is yours, so it stays. This run's model card is MODEL_CARD.md beside it.",
+                       (folder / "README.md").string()));
 }
 
 }  // namespace shardfit

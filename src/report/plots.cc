@@ -189,26 +189,21 @@ std::string title_of(const std::string& key) {
 }
 
 // LLaMA-Factory draws the two losses, and ms-swift every curve. Empty for a curve that is not drawn.
-Path file_of(const std::string& key, const OutputSettings& output) {
-  if (!output.result_in_checkpoint) {
-    return key == "loss" || key == "eval_loss" ? output.dir / ("training_" + key + ".png") : Path();
-  }
+std::string file_of(const std::string& key, const OutputSettings& output) {
+  if (!output.result_in_checkpoint) return key == "loss" || key == "eval_loss" ? "training_" + key + ".png" : "";
   std::string name = key.starts_with("eval_") ? key : "train_" + key;
   for (const char separator : {'/', '.'}) std::ranges::replace(name, separator, '_');
-  return output.dir / "images" / (name + ".png");
+  return "images/" + name + ".png";
 }
 
 }  // namespace
 
-void write_plots(const OutputSettings& output) {
+void write_plots(const OutputSettings& output, OwnFiles& own) {
   const History history = read_history(output.dir / StateFile::kName);
-  for (const char* key : {"loss", "eval_loss"}) {
-    std::error_code ignored;  // An earlier run's would pass for this one's.
-    if (!history.curves.contains(key)) std::filesystem::remove(file_of(key, output), ignored);
-  }
   for (const auto& [key, curve] : history.curves) {
-    const Path file = file_of(key, output);
-    if (!file.empty()) write_file(file, Plot(curve.points(), history.step).draw(title_of(key), key == "loss"));
+    const std::string name = file_of(key, output);
+    if (name.empty()) continue;
+    own.write(name, Plot(curve.points(), history.step).draw(title_of(key), key == "loss"), OwnFiles::Part::kResults);
   }
 }
 

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "config/job.h"
+#include "output/own_files.h"
 
 namespace shardfit {
 
 // Draws the output folder's trainer_state.json under the file names of the job's dialect. Throws RunError.
-void write_plots(const OutputSettings& output);
+void write_plots(const OutputSettings& output, OwnFiles& own);
 
 }  // namespace shardfit

@@ -58,9 +58,10 @@ struct RunTotals {
   std::vector<Bytes> measured_peaks;
   std::optional<EvaluationRecord> final_evaluation;
   std::vector<PhaseSeconds> phases;     // Empty if they were not measured.
-  std::optional<double> share_of_peak;  // The steps' FLOP per second over the devices' GEMM rate.
+  std::optional<double> share_of_peak;  // The steps' FLOP per second over the devices' peak.
   bool peak_is_assumed = false;         // The share may then exceed 1.
   std::string stopped_early;            // Why, as a clause: "it got SIGTERM". Empty if the last step was reached.
+  std::string diverged;                 // How, as a clause. Empty if it has not, or has recovered.
 };
 
 // What a finished run came to, resumed parts included.
@@ -73,6 +74,8 @@ struct RunOutcome {
   std::optional<EvaluationRecord> evaluation;
   std::optional<BestCheckpoint> best;
   std::string stopped_early;
+  std::string diverged;
+  int64_t result_step = 0;  // Whose weights the result has.
 };
 
 }  // namespace shardfit

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "output/own_files.h"
 #include "report/job_summary.h"
+#include "report/plan_report.h"
 
 namespace shardfit {
 namespace {
@@ -41,12 +43,16 @@ Json lengths_of(const std::vector<RowSize>& rows, int64_t width) {
 void write_run_info(const Job& job, const Plan& plan, const Workload& workload) {
   int64_t width = 1;
   while (width * kMostBins < plan.longest_row) width *= 2;
-  write_json(job.output.dir / kRunInfoFile, {{"name", run_name(job.output)},
-                                             {"settings", resolved_settings(job, plan)},
-                                             {"lengths",
-                                              {{"bin_tokens", width},
-                                               {"train", lengths_of(workload.train, width)},
-                                               {"evaluation", lengths_of(workload.evaluation, width)}}}});
+  const Json info = {{"name", run_name(job.output)},
+                     {"settings", resolved_settings(job, plan)},
+                     {"lengths",
+                      {{"bin_tokens", width},
+                       {"train", lengths_of(workload.train, width)},
+                       {"evaluation", lengths_of(workload.evaluation, width)}}}};
+  OwnFiles own(job.output.dir);
+  set_foreign_files_aside(own.folder(), own.in_the_way_of({kPlanFile, kRunInfoFile}));
+  own.write(kPlanFile, plan_json(plan), OwnFiles::Part::kLogs);
+  own.write(kRunInfoFile, info.dump(2, ' ', false, Json::error_handler_t::replace) + "\n", OwnFiles::Part::kLogs);
 }
 
 }  // namespace shardfit

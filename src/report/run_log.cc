@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <utility>
 
 #include "base/error.h"
 #include "base/events.h"
@@ -15,6 +17,7 @@
 #include "report/plots.h"
 #include "report/progress.h"
 #include "report/python_json.h"
+#include "report/run_info.h"
 #include "report/run_summary.h"
 #include "report/state_file.h"
 #include "report/swift_log.h"
@@ -107,7 +110,23 @@ std::string reason_to_skip(const StepRecord& record) {
   return std::isfinite(record.loss) ? "the gradient is not finite" : "the loss is not finite";
 }
 
+void warn_unless_written(std::string_view what, const std::function<void()>& write) {
+  try {
+    write();
+  } catch (const std::runtime_error& error) {
+    log_warning(fmt::format("{} could not be written: {}", what, error.what()));
+  }
+}
+
 }  // namespace
+
+FileNames run_file_names(const OutputSettings& output) {
+  FileNames names{kPlanFile,           kRunInfoFile,      TrainerLog::kName, StateFile::kName, "train_results.json",
+                  "eval_results.json", "all_results.json"};
+  if (!output.evaluate_at_end) std::erase(names, "eval_results.json");
+  if (output.result_in_checkpoint) names.insert(names.end(), {SwiftLog::kName, SwiftLog::kArgumentsFile});
+  return names;
+}
 
 int64_t period_of(const Cadence& cadence, int64_t total_steps, int64_t steps_per_epoch) {
   if (cadence.unit == Cadence::Unit::kEpoch) return steps_per_epoch;
@@ -129,7 +148,11 @@ struct RunLog::State {
         trainer_log(output.dir, total, checkpoint),
         progress(total) {
     publish_event(EventKind::kOutputDir, absolute(output.dir).string());
-    if (output.result_in_checkpoint) swift_log.emplace(output, total, checkpoint);
+    if (output.result_in_checkpoint) {
+      swift_log.emplace(output, total, checkpoint);
+    } else {
+      OwnFiles(output.dir).remove({SwiftLog::kName, SwiftLog::kArgumentsFile});  // They would describe this run.
+    }
     if (output.tensorboard) events.emplace(output.logging_dir.empty() ? output.dir / "runs" : output.logging_dir);
     // Event files that are there already have the steps up to the checkpoint, and their true times.
     const bool events_go_on = events && events->follows_others() && !checkpoint.empty();
@@ -200,14 +223,21 @@ struct RunLog::State {
     return fields;
   }
 
-  void close(json last_record) {
-    record(tally.step, tally.epoch, std::move(last_record));
-    state_file.write(output.dir, state_fields());
-    try {
-      if (output.plot_loss) write_plots(output);
-    } catch (const std::runtime_error& error) {  // A picture is not worth a run.
-      log_warning(fmt::format("the plots were not written: {}", error.what()));
-    }
+  void remove_earlier_results() { OwnFiles(output.dir).remove(std::exchange(earlier_results, {})); }
+
+  // After the last line of the logs.
+  void close(const std::function<void(OwnFiles&)>& write_more) {
+    warn_unless_written("the results", [&] {
+      remove_earlier_results();
+      OwnFiles own(output.dir);
+      own.claim({StateFile::kName}, OwnFiles::Part::kResults);
+      state_file.write(output.dir, state_fields());
+      own.record({StateFile::kName}, OwnFiles::Part::kResults);
+      write_more(own);
+      own.record(swift_log ? FileNames{TrainerLog::kName, SwiftLog::kName} : FileNames{TrainerLog::kName},
+                 OwnFiles::Part::kLogs);
+      if (output.plot_loss) warn_unless_written("the plots", [&] { write_plots(output, own); });
+    });
   }
 
   const OutputSettings output;
@@ -223,6 +253,8 @@ struct RunLog::State {
   std::optional<EventFile> events;
   Progress progress;
 
+  // Another run's, or this one's from before it was resumed.
+  FileNames earlier_results = OwnFiles(output.dir).names(OwnFiles::Part::kResults);
   Path last_checkpoint;
   int64_t rows = 0;  // Since first_step.
   Bytes memory;
@@ -277,16 +309,27 @@ void RunLog::add_evaluation(const EvaluationRecord& record) {
       fmt::format("eval loss {} on {}{}", loss_text(record.loss), counted(record.rows, "row"), metrics_text(record)));
 }
 
+void RunLog::add_divergence(const std::string& how, std::string_view advice) {
+  state_->record(state_->tally.step, state_->tally.epoch, {{"diverged", how}});
+  log_warning(fmt::format("by step {} the run has diverged: {}. {}", with_commas(state_->tally.step), how, advice));
+}
+
+void RunLog::add_recovery() {
+  state_->record(state_->tally.step, state_->tally.epoch, {{"recovered", true}});
+  log_note(fmt::format("by step {} the loss has come down again.", with_commas(state_->tally.step)));
+}
+
 void RunLog::set_best(const BestCheckpoint& best) { state_->tally.best = best; }
 
 void RunLog::write_state(const Path& folder) const {
   state_->state_file.write(folder, state_->state_fields());
-  if (folder == state_->output.dir) return;
   if (state_->swift_log) state_->swift_log->copy_to(folder);
-  state_->last_checkpoint = absolute(folder);
 }
 
-void RunLog::set_last_checkpoint(const Path& folder) { state_->last_checkpoint = absolute(folder); }
+void RunLog::set_last_checkpoint(const Path& folder) {
+  state_->last_checkpoint = absolute(folder);
+  warn_unless_written(kOwnFilesRecord, [this] { state_->remove_earlier_results(); });
+}
 
 RunOutcome RunLog::finish(const RunTotals& totals) {
   State& state = *state_;
@@ -303,7 +346,9 @@ RunOutcome RunLog::finish(const RunTotals& totals) {
                      .train_loss = tally.run.steps > 0 ? std::optional(tally.run.value()) : std::nullopt,
                      .evaluation = evaluation,
                      .best = tally.best,
-                     .stopped_early = totals.stopped_early};
+                     .stopped_early = totals.stopped_early,
+                     .diverged = totals.diverged,
+                     .result_step = tally.step};
   json results = {{"epoch", tally.epoch},
                   {"skipped_steps", tally.skipped_steps},
                   {"total_flos", tally.flops},
@@ -312,10 +357,11 @@ RunOutcome RunLog::finish(const RunTotals& totals) {
                   {"train_steps_per_second", per_second(tally.step - state.first_step, totals.seconds)}};
   if (outcome.train_loss) results["train_loss"] = *outcome.train_loss;
   if (!totals.stopped_early.empty()) results["stopped_early"] = totals.stopped_early;
-  state.close(results);
+  if (!totals.diverged.empty()) results["diverged"] = totals.diverged;
+  state.record(tally.step, tally.epoch, results);
   if (state.swift_log) state.swift_log->finish(tally.step, state.memory, state.last_checkpoint, tally.best);
   if (state.first_step > 0) results["resumed_from_step"] = state.first_step;
-  write_results(state.output.dir, std::move(results), totals, state.pretraining);
+  state.close([&](OwnFiles& own) { write_results(own, results, totals, state.pretraining); });
 
   print_outcome(outcome, totals, state.first_step, tally.last_good);
   if (state.swift_log && !state.last_checkpoint.empty()) log_line("The result is in " + state.last_checkpoint.string());
@@ -325,7 +371,9 @@ RunOutcome RunLog::finish(const RunTotals& totals) {
 
 void RunLog::fail(std::string_view reason) {
   state_->progress.stop();
-  state_->close({{"failed", reason}, {"skipped_steps", state_->tally.skipped_steps}});
+  const Tally& tally = state_->tally;
+  state_->record(tally.step, tally.epoch, {{"failed", reason}, {"skipped_steps", tally.skipped_steps}});
+  state_->close([](OwnFiles& /*own*/) {});
 }
 
 }  // namespace shardfit

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "config/job.h"
+#include "output/own_files.h"
 #include "report/records.h"
 
 namespace shardfit {
@@ -13,6 +15,10 @@ namespace shardfit {
 // The period of a cadence in steps, or 0 for never.
 int64_t period_of(const Cadence& cadence, int64_t total_steps, int64_t steps_per_epoch);
 
+// The logs and results that a run writes into its folder, but for pictures and events.
+FileNames run_file_names(const OutputSettings& output);
+
+// Once it is made, nothing but write_state() throws: no log is worth a run.
 class RunLog {
  public:
   // Starts the clock and the logs in the output folder. With a `checkpoint`, a folder that write_state() wrote to, it
@@ -23,13 +29,15 @@ class RunLog {
 
   void add_step(const StepRecord& record);  // Every step; it knows which of them are logged.
   void add_evaluation(const EvaluationRecord& record);
+  // At the last step that was added. `how` is a clause.
+  void add_divergence(const std::string& how, std::string_view advice);
+  void add_recovery();
   void set_best(const BestCheckpoint& best);  // Call it before write_state() for that checkpoint.
 
   // trainer_state.json, as it stands. A checkpoint in ms-swift's layout also gets args.json and logging.jsonl.
   void write_state(const Path& folder) const;
 
-  // Names the checkpoint that is the result in ms-swift's layout. Without this, it is the last one that write_state()
-  // was given, which is wrong if that folder was then renamed.
+  // Once a checkpoint has its name. It is the result in ms-swift's layout, and it outdates any results in the folder.
   void set_last_checkpoint(const Path& folder);
 
   // Writes the state, the result files and the plots, and prints a summary that ends with planned beside measured

@@ -101,9 +101,9 @@ json results_of(const EvaluationRecord& record) {
   return results;
 }
 
-void write_results(const Path& folder, json results, const RunTotals& totals, bool with_perplexity) {
-  const auto write = [&folder](const char* name, const json& value) {
-    write_file(folder / name, json_text(value, 2) + "\n");
+void write_results(OwnFiles& own, json results, const RunTotals& totals, bool with_perplexity) {
+  const auto write = [&own](const char* name, const json& value) {
+    own.write(name, json_text(value, 2) + "\n", OwnFiles::Part::kResults);
   };
   results["train_tokens"] = tokens_of(totals);
   results["rank_tokens"] = totals.rank_tokens;
@@ -118,9 +118,6 @@ void write_results(const Path& folder, json results, const RunTotals& totals, bo
     if (with_perplexity) evaluated["eval_perplexity"] = std::exp(evaluation->loss);
     write("eval_results.json", evaluated);
     results.update(evaluated);
-  } else {
-    std::error_code ignored;  // An earlier run's would pass for this one's.
-    std::filesystem::remove(folder / "eval_results.json", ignored);
   }
   write("all_results.json", results);
 }
@@ -145,6 +142,7 @@ void print_outcome(const RunOutcome& outcome, const RunTotals& totals, int64_t f
   if (outcome.best) {
     log_line(fmt::format("Best checkpoint: {} ({})", outcome.best->folder.string(), loss_text(outcome.best->metric)));
   }
+  if (!outcome.diverged.empty()) log_warning(fmt::format("the run has diverged: {}.", outcome.diverged));
   if (outcome.skipped_steps > 0) {
     log_warning(fmt::format("{} of {} had a loss or gradient that was not finite, and did not change the weights.{}",
                             with_commas(outcome.skipped_steps), counted(outcome.steps, "step"),
@@ -155,7 +153,7 @@ void print_outcome(const RunOutcome& outcome, const RunTotals& totals, int64_t f
 void print_resources(const RunTotals& totals) {
   print_phases(totals);
   if (totals.share_of_peak) {
-    log_line(fmt::format("Arithmetic: {:.1f}% of the peak rate of matrix products{}", 100 * *totals.share_of_peak,
+    log_line(fmt::format("MFU: {:.1f}% of the peak rate of arithmetic{}", 100 * *totals.share_of_peak,
                          totals.peak_is_assumed ? ", as assumed: `shardfit doctor` measures it" : ""));
   }
   print_work(totals.rank_tokens, totals.rank_busy_seconds, totals.seconds);

@@ -5,6 +5,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
+#include "output/own_files.h"
 #include "report/records.h"
 
 namespace shardfit {
@@ -32,7 +33,7 @@ std::string metrics_text(const EvaluationRecord& record);
 nlohmann::json results_of(const EvaluationRecord& record);
 
 // train_results.json, all_results.json and, after an evaluation, eval_results.json. `results` has the Trainer's keys.
-void write_results(const Path& folder, nlohmann::json results, const RunTotals& totals, bool with_perplexity);
+void write_results(OwnFiles& own, nlohmann::json results, const RunTotals& totals, bool with_perplexity);
 
 // `first_step` is the checkpoint's step after a resume, otherwise 0. `last_good` is the last step that was not skipped.
 void print_outcome(const RunOutcome& outcome, const RunTotals& totals, int64_t first_step, const StepRecord& last_good);

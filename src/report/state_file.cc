@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -11,8 +10,6 @@
 
 namespace shardfit {
 namespace {
-
-constexpr Bytes kChunk{1 << 16};
 
 Path partial_name(const Path& folder) {
   std::error_code ignored;  // Creating the file reports whatever is wrong with its folder.
@@ -27,9 +24,7 @@ StateFile::StateFile(const Path& scratch_folder) : history_(File::create(partial
 }
 
 void StateFile::add(const nlohmann::json& record) {
-  const std::string text = fmt::format("{}\n    {}", size_.count == 0 ? "" : ",", json_text(record));
-  history_.write_at(size_, text.data(), {std::ssize(text)});
-  size_ += {std::ssize(text)};
+  history_.append(fmt::format("{}\n    {}", history_.size().count == 0 ? "" : ",", json_text(record)));
 }
 
 void StateFile::write(const Path& folder, const nlohmann::json& fields) const {
@@ -43,11 +38,8 @@ void StateFile::write(const Path& folder, const nlohmann::json& fields) const {
     std::string text = "{\n";
     for (const auto& [key, value] : fields.items()) text += fmt::format("  \"{}\": {},\n", key, json_text(value));
     put(text + "  \"log_history\": [");
-    for (Bytes done; done < size_; done += kChunk) {
-      text.resize(std::min(kChunk, size_ - done).count);
-      history_.read_at(done, text.data(), {std::ssize(text)});
-      put(text);
-    }
+    history_.copy_to(file, written);
+    written += history_.size();
     put("\n  ]\n}\n");
     if (::rename(file.path().c_str(), (folder / kName).c_str()) != 0) {
       throw RunError(fmt::format("{}: cannot replace it: {}.", (folder / kName).string(), system_error_text()));

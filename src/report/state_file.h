@@ -4,11 +4,11 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "base/files.h"
+#include "report/growing_file.h"
 
 namespace shardfit {
 
-// All methods throw RunError.
+// All methods but add() throw RunError.
 class StateFile {
  public:
   static constexpr const char* kName = "trainer_state.json";
@@ -21,8 +21,7 @@ class StateFile {
   void write(const Path& folder, const nlohmann::json& fields) const;
 
  private:
-  File history_;
-  Bytes size_;
+  GrowingFile history_;
 };
 
 }  // namespace shardfit

@@ -5,15 +5,13 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
+#include "output/own_files.h"
 #include "report/python_json.h"
 
 namespace shardfit {
 namespace {
 
 using nlohmann::json;
-
-constexpr const char* kArgumentsFile = "args.json";
 
 // "5s", "1h 0m 5s".
 std::string duration_text(double seconds) {
@@ -38,7 +36,8 @@ SwiftLog::SwiftLog(const OutputSettings& output, int64_t total_steps, const Path
     : dir_(std::filesystem::absolute(output.dir)), total_steps_(total_steps), lines_(dir_ / kName, checkpoint) {
   json arguments = output.arguments_json.empty() ? json::object() : json::parse(output.arguments_json);
   arguments["output_dir"] = dir_.string();
-  write_file(dir_ / kArgumentsFile, json_text(arguments, 2) + "\n");
+  arguments_ = json_text(arguments, 2) + "\n";
+  OwnFiles(dir_).write(kArgumentsFile, arguments_, OwnFiles::Part::kLogs);
 }
 
 void SwiftLog::add(const json& record, const Progress& progress, Bytes memory) {
@@ -53,14 +52,8 @@ void SwiftLog::add(const json& record, const Progress& progress, Bytes memory) {
 void SwiftLog::restore(const json& record) { lines_.restore(record, json_text(swift_line_of(record, total_steps_))); }
 
 void SwiftLog::copy_to(const Path& checkpoint) const {
-  for (const Path& file : {dir_ / kArgumentsFile, lines_.path()}) {
-    std::error_code error;
-    copy_file(file, checkpoint / file.filename(), std::filesystem::copy_options::overwrite_existing, error);
-    if (error) {
-      throw RunError(fmt::format("{}: cannot be copied to {}: {}. Check the folder's free space and permissions.",
-                                 file.string(), checkpoint.string(), error.message()));
-    }
-  }
+  write_file(checkpoint / kArgumentsFile, arguments_);
+  lines_.file().copy_to(File::create(checkpoint / kName), {});
 }
 
 void SwiftLog::finish(int64_t step, Bytes memory, const Path& last_checkpoint,

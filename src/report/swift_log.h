@@ -13,6 +13,7 @@ namespace shardfit {
 class SwiftLog {
  public:
   static constexpr const char* kName = "logging.jsonl";
+  static constexpr const char* kArgumentsFile = "args.json";
 
   SwiftLog(const OutputSettings& output, int64_t total_steps, const Path& checkpoint);
 
@@ -29,6 +30,7 @@ class SwiftLog {
   Path dir_;
   int64_t total_steps_;
   LineFile lines_;
+  std::string arguments_;
 };
 
 }  // namespace shardfit

@@ -14,7 +14,7 @@ Json line_of(const nlohmann::json& record, int64_t total_steps) {
   const int64_t step = record.at("step");
   Json line = {{"current_steps", step}, {"total_steps", total_steps}};
   for (const std::string key : {"loss", "grad_norm", "learning_rate", "loss_scale", "skipped", "skip_reason",
-                                "eval_loss", "skipped_steps", "stopped_early", "failed"}) {
+                                "eval_loss", "skipped_steps", "stopped_early", "diverged", "recovered", "failed"}) {
     if (record.contains(key)) line[key == "learning_rate" ? "lr" : key] = record[key];
   }
   for (const auto& [key, value] : record.items()) {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "base/log.h"
 #include "base/text.h"
@@ -33,6 +34,13 @@ std::uint32_t requested_flags() {
 // What the measured peak is a figure of: a GPU's memory, or on a CPU the whole process.
 Bytes planned_peak(const Plan& plan, const RankPlan& rank) {
   return plan.hardware.kind == DeviceKind::kCpu ? rank.device + rank.host : rank.device;
+}
+
+// The least climb of the loss that counts as a divergence: one nat, or a tenth for the losses that square a distance.
+double least_rise(const Job& job) {
+  const EmbeddingLoss loss = job.embedding.loss;
+  const bool squares = loss == EmbeddingLoss::kCosineSimilarity || loss == EmbeddingLoss::kContrastive;
+  return job.data.task == Task::kEmbedding && squares ? 0.1 : 1;
 }
 
 // Beside the checkpoint that names it, unless an earlier resume went on in another folder.
@@ -81,22 +89,26 @@ bool Trainer::run() {
   }
   save_result();
   if (output_.evaluate_at_end && can_evaluate()) totals_.final_evaluation = evaluation_ ? *evaluation_ : evaluate();
-  const RunOutcome outcome = finish_log();
-  if (leader_) write_model_card(result_, model_card(prepared_.job, plan_, outcome));
+  RunOutcome outcome = finish_log();
+  outcome.result_step = result_step_;
+  if (leader_) write_model_card(result_, model_card(prepared_, plan_, outcome, checkpoints_.provenance(state_.step)));
   return true;
 }
 
-// Nothing in the output folder is removed until the weights have loaded.
 void Trainer::start() {
-  Path earlier_log;
-  if (const std::optional<ResumePoint> point = checkpoints_.find_resume_point()) {
-    earlier_log = resume(*point);
+  const std::optional<ResumePoint> point = checkpoints_.find_resume_point();
+  const bool goes_on = point && take_course(*point);
+  checkpoints_.make_room(certain_saves());
+  if (goes_on && point->manifest && point->manifest->holds_optimizer()) {
+    rank_.load_state(point->folder, *point->manifest, point->weights);
+  } else if (point) {
+    rank_.load(point->weights, point->manifest ? prepared_.weights : point->weights);
   } else {
     rank_.load(prepared_.weights, prepared_.weights);
   }
   rank_.wait_for_all();
-  checkpoints_.make_room((saves_last_step() || output_.load_best_at_end) && !finished());
-  if (leader_) log_.emplace(prepared_.job, steps_.total_steps(), steps_.steps_per_epoch(), earlier_log);
+  if (leader_)
+    log_.emplace(prepared_.job, steps_.total_steps(), steps_.steps_per_epoch(), goes_on ? point->folder : Path());
   report_best();
 
   defer_signals();
@@ -104,8 +116,8 @@ void Trainer::start() {
   share_("");  // Once a step can be seen, every rank defers its signals.
 }
 
-// Returns the folder whose log the run continues, if it does.
-Path Trainer::resume(const ResumePoint& point) {
+// Returns whether the run goes on from the checkpoint's step, and does not only take its weights.
+bool Trainer::take_course(const ResumePoint& point) {
   const std::string folder = point.folder;
   const auto say = [this](void (*log)(std::string_view), const std::string& text) {
     if (leader_) log(text);
@@ -114,13 +126,11 @@ Path Trainer::resume(const ResumePoint& point) {
     say(log_warning, fmt::format("{} is another trainer's checkpoint, so only its weights are taken. The run starts at "
                                  "step 1, with a new optimizer, schedule and pass over the data.",
                                  folder));
-    rank_.load(point.weights, point.weights);
-    return {};
+    return false;
   }
   if (takes_weights_only(prepared_.job.resume)) {
     say(log_note, fmt::format("only the weights of {} are taken, and the run starts at step 1.", folder));
-    rank_.load(point.weights, prepared_.weights);
-    return {};
+    return false;
   }
 
   const Manifest& manifest = *point.manifest;
@@ -133,21 +143,19 @@ Path Trainer::resume(const ResumePoint& point) {
   restore(manifest, point.folder);
   say(log_line, fmt::format("Resuming from {}, after step {} of {}.{}", folder, with_commas(state_.step),
                             with_commas(steps_.total_steps()), finished() ? " No step is left to train." : ""));
-  if (manifest.holds_optimizer()) {
-    rank_.load_state(point.folder, manifest, point.weights);
-  } else {
+  if (!manifest.holds_optimizer()) {
     say(log_warning, fmt::format("{}, so Adam's moments start again from zero. The step, the schedule and the place in "
                                  "the data go on.",
                                  prepared_.job.resume.only_model ? "resume_only_model is set"
                                                                  : "it was saved without the optimizer's state"));
-    rank_.load(point.weights, prepared_.weights);
   }
-  return point.folder;
+  return true;
 }
 
 void Trainer::restore(const Manifest& manifest, const Path& folder) {
   state_ = manifest.state;
   checkpoint_ = folder;
+  unproven_step_ = state_.step;
   // As the Trainer does: the epoch starts again.
   if (!keeps_data_position(prepared_.job.resume)) state_.data_step = round_down(state_.step, steps_.steps_per_epoch());
   if (manifest.placement.compute == prepared_.job.compute) {
@@ -174,7 +182,7 @@ bool Trainer::train() {
     const bool asked = stops || (flags & kSaveFlag) != 0;
     if (asked || due(output_.save) || (finished() && saves_last_step()) ||
         (output_.load_best_at_end && is_best_checkpoint())) {
-      save_checkpoint();
+      save_checkpoint(/*cut_short=*/stops && !due(output_.save));
     }
     if (asked && leader_) log_line(fmt::format("Saved {}.", checkpoint_.string()));
     if (stops) return false;
@@ -215,12 +223,38 @@ void Trainer::train_step() {
     record.tokens += measured.rank_tokens[rank];
   }
   if (log_) log_->add_step(record);
+  if (!record.skipped) watch_loss(record.loss);
   if (guard_.gives_up() || (step == steps_.total_steps() && state_.updates == 0)) {
     const std::string cause = guard_.diagnose(rows, step, state_.updates);
     if (log_) log_->fail(cause);
     rank_.wait_for_all();  // The first rank to fail ends the others, so the log must be complete by then.
     throw FinalError(cause);
   }
+}
+
+// A checkpoint is known to be sound only by the next loss, since the last update before it may have ruined the weights.
+void Trainer::watch_loss(double loss) {
+  LossTrend& trend = state_.trend;
+  const bool had_diverged = trend.has_diverged();
+  trend.add(state_.step, loss, least_rise(prepared_.job));
+  if (const int64_t saved = std::exchange(unproven_step_, 0); saved > 0 && trend.is_steady()) {
+    state_.sound_step = saved;
+    checkpoints_.prune(state_);
+  }
+  if (!log_ || trend.has_diverged() == had_diverged) return;
+  if (had_diverged) {
+    log_->add_recovery();
+  } else {
+    log_->add_divergence(trend.describe(), divergence_advice());
+  }
+}
+
+std::string Trainer::divergence_advice() const {
+  const Path sound = checkpoint_folder(output_.dir, state_.sound_step);
+  if (!is_own_checkpoint(sound)) return "Unless it recovers, start again with a lower learning_rate.";
+  return fmt::format(
+      "{} is from before that, and is kept. Unless the run recovers, resume it with a lower learning_rate.",
+      sound.string());
 }
 
 EvaluationRecord Trainer::evaluate() {
@@ -251,7 +285,7 @@ void Trainer::observe(const EvaluationRecord& evaluation) {
   add_score(state_.standings, score_.emplace(Scored{state_.step, value}), output_);
 }
 
-void Trainer::save_checkpoint() {
+void Trainer::save_checkpoint(bool cut_short) {
   if (is_best_checkpoint()) {
     state_.standings.best_checkpoint = score_;
     state_.standings.best_folder = std::filesystem::absolute(checkpoint_folder(output_.dir, state_.step));
@@ -264,9 +298,12 @@ void Trainer::save_checkpoint() {
   state_.good_steps = guard.scaler.good_steps;
   state_.failures = guard.failures;
 
-  checkpoint_ = checkpoints_.save(state_, {.model = [this](const Path& folder) { rank_.save_model(folder); },
-                                           .state = [this](const Path& folder) { return rank_.save_state(folder); },
-                                           .log = [this](const Path& folder) { log_.value().write_state(folder); }});
+  checkpoint_ = checkpoints_.save(state_,
+                                  {.model = [this](const Path& folder) { rank_.save_model(folder); },
+                                   .state = [this](const Path& folder) { return rank_.save_state(folder); },
+                                   .log = [this](const Path& folder) { log_.value().write_state(folder); }},
+                                  cut_short);
+  unproven_step_ = state_.step;
   if (log_) log_->set_last_checkpoint(checkpoint_);
 }
 
@@ -276,15 +313,20 @@ void Trainer::save_result() {
       !continues_in_place(prepared_.job)) {
     save_checkpoint();
   }
-  if (!checkpoint_.empty()) checkpoints_.prune(state_);  // A run may have been killed before it had pruned.
+  if (!checkpoint_.empty()) {
+    if (!state_.trend.has_diverged()) state_.sound_step = 0;  // No further loss will show more.
+    checkpoints_.prune(state_);
+  }
   const Path best = output_.load_best_at_end ? load_best() : Path();
+  result_step_ = best.empty() ? state_.step : state_.standings.best_checkpoint.value_or(Scored{}).step;
   if (output_.result_in_checkpoint) {
     result_ = best.empty() ? checkpoint_ : best;
-    return;
+  } else {
+    result_ = output_.dir;
+    if (leader_) show_status("Saving " + result_.string());
+    rank_.save_model(result_);
   }
-  result_ = output_.dir;
-  if (leader_) show_status("Saving " + result_.string());
-  rank_.save_model(result_);
+  checkpoints_.result_is_saved();
 }
 
 // Returns the best checkpoint, or nothing if it cannot be had.
@@ -321,6 +363,7 @@ RunOutcome Trainer::finish_log() {
     totals_.phases.push_back({forward, backward, update, for_ranks, for_copies});
   }
   if (totals_.seconds > 0) totals_.share_of_peak = flops_ / (totals_.seconds * peak_flops(plan_));
+  if (state_.trend.has_diverged()) totals_.diverged = state_.trend.describe();
   totals_.peak_is_assumed = !peak_is_known(plan_);
   return log_ ? log_->finish(totals_) : RunOutcome();
 }
@@ -336,6 +379,14 @@ bool Trainer::finished() const {
 
 bool Trainer::saves_last_step() const {
   return output_.save.unit != Cadence::Unit::kNever || output_.result_in_checkpoint;
+}
+
+// The checkpoints that the run will save, whatever its evaluations show.
+int64_t Trainer::certain_saves() const {
+  if (finished() || !(saves_last_step() || output_.load_best_at_end)) return 0;
+  const int64_t period = period_of(output_.save, steps_.total_steps(), steps_.steps_per_epoch());
+  if (period == 0 || output_.early_stopping_patience > 0) return 1;
+  return ceil_div(steps_.total_steps(), period) - state_.step / period;
 }
 
 bool Trainer::is_best_checkpoint() const {

@@ -25,13 +25,14 @@ class Trainer {
 
  private:
   void start();
-  Path resume(const ResumePoint& point);
+  bool take_course(const ResumePoint& point);
   void restore(const Manifest& manifest, const Path& folder);
   bool train();
   void train_step();
+  void watch_loss(double loss);
   void observe(const EvaluationRecord& evaluation);
   EvaluationRecord evaluate();
-  void save_checkpoint();
+  void save_checkpoint(bool cut_short = false);
   void save_result();
   Path load_best();
   RunOutcome finish_log();
@@ -39,6 +40,8 @@ class Trainer {
   bool due(const Cadence& cadence) const;
   bool finished() const;
   bool saves_last_step() const;
+  int64_t certain_saves() const;
+  std::string divergence_advice() const;
   bool is_best_checkpoint() const;
   bool can_evaluate() const { return prepared_.dataset.evaluation.count() > 0; }
   void report_best();
@@ -59,7 +62,9 @@ class Trainer {
   std::optional<EvaluationRecord> evaluation_;  // Of the weights as they are now.
   std::optional<Scored> score_;                 // That evaluation's, if the job ranks them.
   Path checkpoint_;                             // Of this step, if there is one.
+  int64_t unproven_step_ = 0;                   // Of a checkpoint whose weights have given no loss yet.
   Path result_;
+  int64_t result_step_ = 0;
   RunTotals totals_;
   double flops_ = 0;  // Since the start or the resume, like the totals.
 };

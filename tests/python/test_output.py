@@ -3,10 +3,11 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 import jobs
 import oracle
+import tiny
 from program import only_error
 
 
@@ -31,7 +32,7 @@ def test_the_saved_model_is_prompted_and_stops_as_it_was_trained(assets, make_jo
     job = make_job(model, dataset="chats", max_steps=1)
     job.train()
 
-    tokenizer = AutoTokenizer.from_pretrained(job.output)
+    tokenizer = tiny.load_tokenizer(job.output)
     for (system, turns), (ids, labels) in zip(assets.conversations["chats"], job.rows(), strict=True):
         messages = [{"role": "system", "content": system}] if system else []
         for question, answer in turns:

@@ -218,10 +218,11 @@ def test_another_trainers_checkpoint_is_a_start_from_its_weights(stopped, make_j
     shutil.rmtree(checkpoint / "shardfit")
     torch.save({}, checkpoint / "optimizer.pt")
     start = shutil.copytree(checkpoint, job.folder / "start")
+    named = f"resume_from_checkpoint={checkpoint}"
     finished = shutil.copy(next(checkpoint.glob("*.safetensors")), job.output)
-    assert "already holds a result" in only_error(job.train(check=False))
+    assert "already holds a result" in only_error(job.train(named, check=False))
     Path(finished).unlink()
-    assert "another trainer's checkpoint, so only its weights" in job.train().stderr
+    assert "another trainer's checkpoint, so only its weights" in job.train(named).stderr
     assert (job.output / f"set-aside/checkpoint-{STOP}/optimizer.pt").exists()
 
     source = {"adapter_name_or_path" if keys else "model_name_or_path": str(start)}

@@ -101,21 +101,27 @@ def size_of(folder):
 
 @pytest.mark.parametrize("room", [1.15, 1.7], ids=["in-the-weights", "in-the-moments"])
 def test_a_full_disk_leaves_the_previous_checkpoint(whole, make_job, room):
-    job = make_job(ranks=2, stage=3, save_total_limit=1, **KEYS)
+    job = make_job(ranks=2, stage=3, save_total_limit=1, **ENDLESS)
     size = size_of(whole.output / "checkpoint-2")
-    with small_disk(job.output, int(room * size)) as resize:
-        failed = job.train(check=False)
+    with small_disk(job.output, 4 * size) as resize:
+        with running(job) as process:
+            wait_until(lambda: steps_logged(job) > 0, process)
+            process.send_signal(signal.SIGUSR1)
+            wait_until(lambda: any(job.output.glob("checkpoint-*")), process)
+            resize(int(room * size))
+            process.send_signal(signal.SIGUSR1)
+            failed = program.finished(process)
+        (step,) = steps_saved(job.output)
         assert failed.returncode == 1
-        for words in ("checkpoint-4 could not be saved", "No space left on device", "checkpoint-2 is whole"):
+        for words in ("could not be saved", "No space left on device", f"checkpoint-{step} is whole"):
             assert words in only_error(failed)
-        assert steps_saved(job.output) == [2]
 
-        refused = job.train(check=False)
+        keys = (f"max_steps={step + 1}", "save_strategy=steps")
+        refused = job.train(*keys, check=False)
         assert refused.returncode == 3
         assert "Free some space" in refused.stderr
         resize(4 * size)
-        assert "after step 2" in job.train().stderr
-        jobs.assert_same_weights(weights_in(job.output), weights_in(whole.output))
+        assert f"after step {step}" in job.train(*keys).stderr
 
 
 def test_a_write_that_fails_leaves_the_previous_checkpoint(whole, make_job):
@@ -212,6 +218,7 @@ def test_overwriting_removes_only_what_a_trainer_wrote(whole, make_job, tmp_path
         "checkpoint-best",
         "checkpoint-2024",
     }
+    assert (job.output / "set-aside/checkpoint-9").is_symlink()
     assert snapshot(elsewhere) == snapshot(whole.output / "checkpoint-2")
 
 

@@ -23,6 +23,8 @@ Manifest sample() {
   manifest.batch.shuffle_seed = -1;
   manifest.placement.limits = {8, 7, 2, 4};
   manifest.files = {{"model.safetensors", CheckedFile::Role::kWeights, {12}, "ab"}};
+  manifest.state.trend.add(7, 1.0 / 3, 1);
+  manifest.provenance.stretches.push_back({4, {{"seed", "1"}}});
   return manifest;
 }
 
@@ -89,21 +91,25 @@ TEST(StateFiles, AnyRangeIsReadAcrossTheRanksThatWroteIt) {
   EXPECT_THAT([&] { with_gap.read(kMasters, "a/b@c", 0, values); }, ThrowsMessage<UserError>(HasSubstr("element 3")));
 }
 
-TEST(Pruning, KeepsTheNewestTheBestAndWhatIsNotOurs) {
-  const auto left = [](int64_t limit, std::optional<int64_t> best) {
+TEST(Pruning, KeepsTheNewestTheSparedAndWhatIsNotThisRuns) {
+  const auto left = [](int64_t limit, const std::set<int64_t>& spared) {
     const test::TempDir folder;
     write_file(folder.path() / "checkpoint-1/trainer_state.json", "");
-    for (const int step : {2, 9, 10, 11, 50}) write_file(checkpoint_folder(folder.path(), step) / kManifestFile, "");
-    prune_checkpoints(folder.path(), limit, 11, best);
+    for (const int step : {2, 3, 9, 10, 11, 50}) {
+      Manifest manifest = sample();
+      manifest.provenance.run = step == 3 ? 6 : 7;
+      write_file(checkpoint_folder(folder.path(), step) / kManifestFile, manifest_text(manifest));
+    }
+    prune_checkpoints(folder.path(), 7, limit, 11, spared);
     std::vector<int64_t> steps;
     for (const Path& path : checkpoints_in(folder.path())) steps.push_back(step_of_checkpoint(path).value_or(0));
     return steps;
   };
-  EXPECT_THAT(left(0, {}), ElementsAre(50, 11, 10, 9, 2, 1));
-  EXPECT_THAT(left(2, {}), ElementsAre(50, 11, 10, 1));
-  EXPECT_THAT(left(1, 2), ElementsAre(50, 11, 2, 1));
-  EXPECT_THAT(left(3, 2), ElementsAre(50, 11, 10, 2, 1));
-  EXPECT_THAT(left(2, 5), ElementsAre(50, 11, 10, 1));  // The best is in another folder.
+  EXPECT_THAT(left(0, {}), ElementsAre(50, 11, 10, 9, 3, 2, 1));
+  EXPECT_THAT(left(2, {}), ElementsAre(50, 11, 10, 3, 1));
+  EXPECT_THAT(left(1, {2, 9}), ElementsAre(50, 11, 9, 3, 2, 1));
+  EXPECT_THAT(left(3, {2}), ElementsAre(50, 11, 10, 3, 2, 1));
+  EXPECT_THAT(left(2, {5}), ElementsAre(50, 11, 10, 3, 1));  // The best is in another folder.
 }
 
 }  // namespace
