@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <fmt/core.h>
 
+#include <cstdlib>
+
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
@@ -40,7 +42,15 @@ void load_torch(bool cuda, const Path& modules) {
   load(torch / "lib" / (cuda ? "libtorch_cuda.so" : "libtorch_cpu.so"));
 }
 
+// At the end of a parallel region an OpenMP thread spins, by default for milliseconds, and then sleeps. On busy cores
+// it keeps the very thread that it waits for from running. This spin is about as long as waking a thread takes: it
+// bridges the gap between two ops, and wastes little where it fails. libgomp reads the variable as it is loaded.
+void bound_spinning() {
+  if (!environment("OMP_WAIT_POLICY")) setenv("GOMP_SPINCOUNT", "1000", /*replace=*/0);
+}
+
 void* load_module(DeviceKind kind) {
+  bound_spinning();
   const bool cuda = kind == DeviceKind::kCuda;
   if (cuda && SHARDFIT_CUDA_MAJOR == 0) {
     throw UserError(
