@@ -1,8 +1,13 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cstring>
+#include <span>
+
 #include "base/error.h"
 #include "base/events.h"
 #include "base/log.h"
+#include "base/redaction.h"
 #include "base/text.h"
 #include "cli/command_table.h"
 #include "cli/inputs.h"
@@ -10,6 +15,16 @@
 
 namespace shardfit {
 namespace {
+
+// Copies the words, and blots out the originals that hold a token: `ps` shows those to every user of the machine.
+Arguments take_arguments(std::span<char*> words) {
+  Arguments arguments(words.begin(), words.end());
+  config::hide_secrets_in(join(arguments, " "));
+  for (char* word : words) {
+    if (redacted(word) != word) std::fill_n(word, std::strlen(word), '*');
+  }
+  return arguments;
+}
 
 // deepspeed and torch.distributed.launch put this before the command. The environment says the same.
 void drop_local_rank(Arguments& arguments) {
@@ -32,7 +47,6 @@ bool take_help(Arguments& arguments) {
 }
 
 int run(Arguments arguments) {
-  config::hide_secrets_in(join(arguments, " "));  // Also for the commands that take no token.
   drop_local_rank(arguments);
   const bool wants_help = take_help(arguments);
   if (arguments.empty()) {
@@ -59,7 +73,7 @@ int run(Arguments arguments) {
 int main(int argc, char** argv) {
   try {
     shardfit::end_with_listener();
-    return shardfit::run({argv + 1, argv + argc});
+    return shardfit::run(shardfit::take_arguments({argv + 1, argv + argc}));
   } catch (const std::exception& error) {
     shardfit::log_error(error.what());
     return shardfit::exit_status(error);
