@@ -1,10 +1,13 @@
 """However its ranks are started, a job gives the result of plain training."""
 
 import contextlib
+import ipaddress
 import os
 import shutil
 import socket
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +83,72 @@ def nodes(count, ranks_each, addresses):
 def test_two_nodes_of_two_ranks_meet_on_loopback(make_job):
     job = make_job(ranks=4, stage=3, per_device_train_batch_size=2)
     train_together(job, nodes(2, 2, ["127.0.0.1"] * 2))
+
+
+def kubeflow_pods():
+    """As a PyTorchJob describes them: RANK counts the pods."""
+    shared = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": "auto", "PET_MASTER_ADDR": "localhost", "WORLD_SIZE": 2}
+    shared["PET_MASTER_PORT"] = free_port()
+    return [shared | {"PET_NODE_RANK": pod, "RANK": pod} for pod in range(2)]
+
+
+def mpich_ranks():
+    shared = {"PMI_SIZE": 2, "MPI_LOCALNRANKS": 2, "MASTER_PORT": free_port()}
+    return [shared | {"PMI_RANK": rank, "MPI_LOCALRANKID": rank} for rank in range(2)]
+
+
+def deepspeed_ranks():
+    """Where the host's name is given as the address, it is never looked up."""
+    shared = {"WORLD_SIZE": 2, "LOCAL_SIZE": 2, "MASTER_ADDR": "this-host.invalid", "MASTER_PORT": free_port()}
+    return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
+
+
+@pytest.mark.parametrize("environments", [kubeflow_pods, mpich_ranks])
+def test_processes_that_were_started_as_one_job_train_together(make_job, environments):
+    train_together(make_job(ranks=2, stage=3), environments())
+
+
+def listening_addresses(pid):
+    sockets = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sockets.add(str(descriptor.readlink()))
+    for table in Path(f"/proc/{pid}/net").glob("tcp*"):
+        for fields in map(str.split, table.read_text().splitlines()[1:]):
+            if fields[3] == "0A" and f"socket:[{fields[9]}]" in sockets:
+                raw = bytes.fromhex(fields[1].split(":")[0])
+                yield ipaddress.ip_address(b"".join(raw[at : at + 4][::-1] for at in range(0, len(raw), 4)))
+
+
+@pytest.mark.parametrize("environments", [kubeflow_pods, deepspeed_ranks])
+def test_ranks_on_one_machine_listen_on_loopback_only(make_job, environments):
+    job = make_job(ranks=2, stage=3, max_steps=10**6)
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(program.started("train", job.file, "--device", "cpu", env=ENVIRONMENT | variables))
+            for variables in environments()
+        ]
+        addresses = set()  # Sampled from the start: the watch listens only until all have joined.
+        log = job.output / "trainer_log.jsonl"
+        while not (log.exists() and log.stat().st_size):
+            assert all(rank.poll() is None for rank in ranks), [program.finished(rank).stderr for rank in ranks]
+            addresses.update(address for rank in ranks for address in listening_addresses(rank.pid))
+            time.sleep(0.005)
+        addresses.update(address for rank in ranks for address in listening_addresses(rank.pid))
+    assert addresses == {ipaddress.ip_address("127.0.0.1")}
+
+
+def test_a_port_that_is_taken_is_named(make_job):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        variables = deepspeed_ranks()[0] | {"MASTER_PORT": other.getsockname()[1]}
+        result = program.run("train", make_job(ranks=2).file, env=ENVIRONMENT | variables, check=False)
+    assert "Set MASTER_PORT" in program.only_error(result)
+
+
+@pytest.mark.parametrize(("policy", "spins"), [(None, 1000), ("passive", 0)])
+def test_waiting_threads_spin_briefly_unless_the_user_has_chosen(make_job, policy, spins):
+    variables = {"OMP_DISPLAY_ENV": "verbose", "OMP_WAIT_POLICY": policy, "GOMP_SPINCOUNT": None}
+    assert f"GOMP_SPINCOUNT = '{spins}'" in make_job(max_steps=1).train(env=variables).stderr  # libgomp's own report.
 
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Exist only inside the namespaces, which have no route out.
