@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cmath>
+#include <fstream>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -22,10 +23,23 @@ constexpr Bytes kClosingSize{kClosing.size()};
 constexpr std::array<const char*, kPhaseCount + 1> kCategories = {"forward", "backward", "update",
                                                                   "ranks",   "copies",   "other"};
 
+constexpr std::string_view kOpening = "[\n{\"ph\":\"M\"";
+
+// Another rank may empty an earlier trace at any moment.
+bool holds_other_data(const Path& path) {
+  std::string start(kOpening.size(), '\0');
+  std::ifstream file(path, std::ios::binary);
+  return file.read(start.data(), std::ssize(start)).gcount() > 0 && start != kOpening;
+}
+
 File create(const Path& path) {
   std::error_code ignored;  // Opening the file reports whatever is wrong with its folder.
   std::filesystem::create_directories(path.parent_path(), ignored);
   const bool unusual = std::filesystem::exists(path, ignored) && !std::filesystem::is_regular_file(path, ignored);
+  if (!unusual && holds_other_data(path)) {
+    throw UserError(fmt::format(
+        "--trace {}: this file is no earlier trace, and would be lost. Name another, or remove it.", path.string()));
+  }
   const int descriptor = unusual ? -1 : ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor < 0) {
     throw UserError(fmt::format("--trace {}: cannot be written: {}. Name a file in a folder that you may write to.",

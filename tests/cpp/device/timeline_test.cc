@@ -95,7 +95,12 @@ TEST_F(Timelines, RanksThatWriteAtOnceLeaveOneWholeTrace) {
   constexpr int kRanks = 4;
   constexpr int kSteps = 50;
   const test::TempDir dir;
-  const Path file = dir.write("trace.json", "an earlier run's");
+  const Path file = dir.path() / "trace.json";
+  timeline_.trace_to(file, 0);  // An earlier run's.
+  timeline_.begin_step(1);
+  add(timeline_, Phase::kForward, 1, 9);
+  timeline_.settle();
+  ASSERT_THAT(read_file(file), HasSubstr("forward"));
   std::deque<Timeline> ranks;
   for (int rank = 0; rank < kRanks; ++rank) {
     ranks.emplace_back(*cpu_).add_lane("compute");
@@ -141,6 +146,13 @@ TEST_F(Timelines, AFullDiskEndsTheTraceAndLeavesItWhole) {
   EXPECT_GT(nlohmann::json::parse(read_file(dir.path() / "trace.json")).size(), 10);
   EXPECT_THAT(timeline_.phase_seconds(), is({100, 0, 0, 0, 0}));
   EXPECT_THAT(test::refusal([&] { timeline_.trace_to(dir.path(), 0); }), HasSubstr("not a regular file"));
+}
+
+TEST_F(Timelines, ATraceReplacesNoOtherFile) {
+  const test::TempDir dir;
+  const Path rows = dir.write("rows.json", R"([{"text": "the user's"}])");
+  EXPECT_THAT(test::refusal([&] { timeline_.trace_to(rows, 0); }), HasSubstr("would be lost"));
+  EXPECT_THAT(read_file(rows), HasSubstr("the user's"));
 }
 
 }  // namespace
