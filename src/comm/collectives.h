@@ -6,7 +6,6 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
 #include <vector>
 
 #include "device/tensor.h"
@@ -55,9 +54,7 @@ class Collectives {
 
   // Collectives among this rank's team, with ranks counted within it. The teams are disjoint and of one size, which is
   // 2 or more. Only for the collectives of the whole job, which outlive the result.
-  virtual std::unique_ptr<Collectives> split(const Team& /*team*/) {
-    throw std::logic_error("these collectives cannot be split. This is a bug in shardfit.");
-  }
+  virtual std::unique_ptr<Collectives> split(const Team& team) = 0;
 
   // Zeroed bytes of the device tier that are the same memory on all these ranks. Undefined, on every rank of the job,
   // unless each team can have that. `own` are the bytes that count as this rank's; those of all ranks cover the whole.
@@ -75,6 +72,7 @@ class NoCollectives : public Collectives {
   NoCollectives() : Collectives(0, 1) {}
   void all_gather(const Tensor& /*whole*/) override {}
   void reduce_scatter(const Tensor& /*whole*/, const Tensor& /*scratch*/) override {}
+  std::unique_ptr<Collectives> split(const Team& /*team*/) override { return std::make_unique<NoCollectives>(); }
 };
 
 }  // namespace shardfit

@@ -11,6 +11,7 @@ import pytest
 
 import jobs
 import program
+import stand_in
 from program import only_error
 
 EXACT = ("--placement", "exact")
@@ -103,6 +104,15 @@ def test_bf16_gradients_have_the_same_bits_in_every_tier(make_job, disk):
         job.train(*EXACT, env={JITTER: seed})
         results.add((job.output / "model.safetensors").read_bytes())
     assert len(results) == 1
+
+
+@pytest.mark.skipif(**stand_in.NOT_BUILT)
+def test_bf16_gradients_leave_a_card_as_two_bytes_each(make_job, tmp_path):
+    zero, narrow = jobs.offload("cpu", weights=True), {"data_types": {"grad_accum_dtype": "bf16"}}
+    job = make_job("qwen2", stage=3, zero=zero, deepspeed=narrow, bf16=True, max_steps=3)
+    program.run("train", job.file, *EXACT, env=jobs.ENVIRONMENT | stand_in.environment(tmp_path / "ledgers"))
+    sent = stand_in.cards(tmp_path / "ledgers")[0].steps()[-1].bytes["to host"]
+    assert 2 <= sent / job.read("plan.json")["trainable_parameters"] < 2.5  # Groups are padded.
 
 
 def least_bytes(suffices, enough):
