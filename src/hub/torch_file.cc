@@ -16,7 +16,6 @@ namespace {
 using Kind = PickleValue::Kind;
 
 constexpr std::string_view kTensorCall = "torch._utils._rebuild_tensor_v2";
-constexpr std::string_view kParameterCall = "torch._utils._rebuild_parameter";
 constexpr std::string_view kOldFormatMark = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";  // A pickled number.
 constexpr std::size_t kMaxDimensions = 16;
 
@@ -42,8 +41,13 @@ const StorageType* storage_type(std::string_view name) {
   return type == kStorageTypes.end() ? nullptr : type;
 }
 
+// The second also carries a parameter's attributes, such as those that transformers sets on loading.
+bool wraps_a_tensor(std::string_view global) {
+  return global == "torch._utils._rebuild_parameter" || global == "torch._utils._rebuild_parameter_with_state";
+}
+
 bool is_allowed(std::string_view global) {
-  return global == kTensorCall || global == kParameterCall || storage_type(global) != nullptr;
+  return global == kTensorCall || wraps_a_tensor(global) || storage_type(global) != nullptr;
 }
 
 class Archive {
@@ -89,7 +93,7 @@ class TensorReader {
 
   TensorEntry read(const PickleValue& value) const {
     const PickleValue& call =
-        value.text == kParameterCall ? item(item(value, 0, Kind::kSequence), 0, Kind::kCall) : value;
+        wraps_a_tensor(value.text) ? item(item(value, 0, Kind::kSequence), 0, Kind::kCall) : value;
     require(call.text == kTensorCall);
     const PickleValue& arguments = item(call, 0, Kind::kSequence);
     const PickleValue& storage = item(item(arguments, 0, Kind::kPersistent), 0, Kind::kSequence);
