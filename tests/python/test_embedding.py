@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import numpy as np
@@ -274,13 +275,15 @@ def embed(shardfit, model, texts, folder, *flags):
     return np.load(folder / "vectors.npy")
 
 
-TEXTS = [text for row in retrieval_rows(6, seed=10) for text in row.texts]  # Some repeat.
+# Some repeat. They have no digits, which transformers cuts as Qwen does in any `qwen2`, whatever tokenizer.json says.
+TEXTS = [re.sub(r"\d", "ba", text) for row in retrieval_rows(6, seed=10) for text in row.texts]
 
 
 def sentence_transformers_vectors(folder):
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(str(folder), device="cpu", local_files_only=True).encode(TEXTS)
+    options = {"device": "cpu", "local_files_only": True, "model_kwargs": {"dtype": torch.float32}}
+    return SentenceTransformer(str(folder), **options).encode(TEXTS)
 
 
 def test_embed_and_sentence_transformers_give_the_vectors_that_were_trained(shardfit, make_job, assets, tmp_path):

@@ -10,10 +10,13 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 from tokenizers.processors import TemplateProcessing
 
-import embedding_jobs
 import jobs
 import program
 import tiny
+
+pytest.register_assert_rewrite("embedding_jobs")
+
+import embedding_jobs  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("shardfit")
 
@@ -157,7 +160,7 @@ def test_a_tuned_model_keeps_its_prompts_and_the_form_of_its_vectors(assets, mod
 
 def test_prompts_stand_inside_a_template_that_the_job_names(assets, model, tmp_path):
     result = tune(
-        assets, model, tmp_path, template="llama", max_length=200
+        assets, model, tmp_path, template="llama", max_length=1000
     )  # This one ends in a space before the text.
     for name in ("query", "document"):
         vectors = embed(result, "--prompt_name", name)
