@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/text_decoder.h"
 
 namespace shardfit {
 namespace {
@@ -32,7 +33,7 @@ ConfigFile::ConfigFile(Path path, std::string prefix, std::shared_ptr<const Json
     : path_(std::move(path)), prefix_(std::move(prefix)), object_(std::move(object)) {}
 
 std::vector<ConfigFile> ConfigFile::read_list(const Path& path) {
-  const auto list = std::make_shared<const Json>(parse_json(read_file(path, mib(16)), path.string()));
+  const auto list = std::make_shared<const Json>(parse_json(read_decoded(path, mib(16)), path.string()));
   if (!list->is_array() || !std::ranges::all_of(*list, &Json::is_object)) {
     throw UserError(path.string() + ": it must hold a list of objects. Correct it, or download the model again.");
   }

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "base/text_decoder.h"
 #include "tokenizer/vocabulary.h"
 
 namespace shardfit {
@@ -235,7 +236,7 @@ TokenizerSettings read_tokenizer_settings(const Path& model_folder) {
   if (config.flag("do_lower_case").value_or(false)) settings.lossy_option = "do_lower_case";
   if (config.flag("remove_space").value_or(false)) settings.lossy_option = "remove_space";
   for (const auto& [name, file] : template_files(model_folder)) {
-    settings.chat_templates[name] = read_file(model_folder / file, mib(16));
+    settings.chat_templates[name] = read_decoded(model_folder / file, mib(16));
   }
   if (settings.chat_templates.empty()) settings.chat_templates = config.chat_templates();
 

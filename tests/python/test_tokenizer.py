@@ -531,6 +531,12 @@ def test_every_chat_template_is_found_by_its_name(tmp_path, llama_like, in_files
     assert about(tmp_path)["chat_templates"] == AutoTokenizer.from_pretrained(tmp_path).chat_template
 
 
+def test_a_byte_order_mark_is_no_part_of_a_template(tmp_path, llama_like):
+    llama_like.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("{{ x }}", encoding="utf-8-sig")
+    assert about(tmp_path)["chat_templates"] == {"default": "{{ x }}"}
+
+
 @pytest.mark.parametrize("key", ["split_special_tokens", "sanitize_control_tokens"])
 def test_a_setting_that_makes_text_of_special_tokens_is_refused(tmp_path, llama_like, key):
     llama_like.save(str(tmp_path / "tokenizer.json"))
