@@ -21,6 +21,24 @@ Bytes compute_temporaries(const RankPlan& rank) {
   return size;
 }
 
+Memory allocate(const Plan& plan, int rank, Backend& backend, const Path& offload_folder, const Sharding& trained,
+                const Sharding& frozen, Collectives& shard_group) {
+  std::vector<RankPlacement> placements;
+  placements.reserve(plan.ranks.size());
+  for (const RankPlan& each : plan.ranks) placements.push_back(each.placement);
+  const std::vector<BufferRequest> requests = requests_for(plan.ranks[rank].buffers);
+  return {backend, requests, offload_folder, share_buffers(placements, requests, trained, frozen, shard_group)};
+}
+
+Optimizer::Settings adam_settings(const OptimizerSettings& job) {
+  return {.beta1 = job.beta1,
+          .beta2 = job.beta2,
+          .epsilon = job.epsilon,
+          .weight_decay = job.weight_decay,
+          .decay_everything = job.decay_everything,
+          .max_grad_norm = job.max_grad_norm};
+}
+
 }  // namespace
 
 Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives)
@@ -31,8 +49,8 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       sharding_(layout_.trained.groups, plan.placement, rank_),
       frozen_sharding_(layout_.frozen.groups, frozen_placement(plan.placement), rank_),
       teams_(collectives, plan.placement.shards()),
-      memory_(backend, requests_for(plan.ranks[rank_].buffers), prepared.job.resources.offload_dir,
-              share_buffers(plan, sharding_, frozen_sharding_, teams_.shard_group())),
+      memory_(allocate(plan, rank_, backend, prepared.job.resources.offload_dir, sharding_, frozen_sharding_,
+                       teams_.shard_group())),
       streams_(backend, plan.hardware.ranks[rank_].threads),
       mover_(streams_, memory_.buffer("staging", at::kByte, Tier::kHost), kStagingSlots),
       context_{sharding_, memory_, streams_, mover_, collectives, teams_},
@@ -47,7 +65,7 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       trained_(Weights::trained(context_)),
       frozen_(Weights::frozen({frozen_sharding_, memory_, streams_, mover_, collectives, teams_})),
       gradients_(context_, sums_.device_squares(), sums_.host_squares(), prepared.job.seed),
-      optimizer_(context_, trained_, gradients_, prepared.job.optimizer),
+      optimizer_(context_, trained_, gradients_, adam_settings(prepared.job.optimizer)),
       sweeper_(context_, model_, {streams_.compute, trained_, frozen_, gradients_}, sums_.loss()) {
   streams_.synchronize(streams_.compute.run(
       {}, [&backend, size = compute_temporaries(plan.ranks[rank_])] { backend.reserve_temporaries(size); }));

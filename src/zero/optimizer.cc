@@ -12,8 +12,7 @@ constexpr Activity kUpdate{Phase::kUpdate, "AdamW"};
 
 }  // namespace
 
-Optimizer::Optimizer(const RankContext& context, Weights& weights, const Gradients& gradients,
-                     const OptimizerSettings& settings)
+Optimizer::Optimizer(const RankContext& context, Weights& weights, const Gradients& gradients, const Settings& settings)
     : context_(context),
       weights_(weights),
       gradients_(gradients),

@@ -8,7 +8,6 @@
 #include <deque>
 #include <vector>
 
-#include "config/job.h"
 #include "ops/ops.h"
 #include "zero/gradients.h"
 #include "zero/weights.h"
@@ -17,8 +16,16 @@ namespace shardfit {
 
 class Optimizer {
  public:
-  Optimizer(const RankContext& context, Weights& weights, const Gradients& gradients,
-            const OptimizerSettings& settings);
+  struct Settings {
+    double beta1 = 0;
+    double beta2 = 0;
+    double epsilon = 0;
+    double weight_decay = 0;
+    bool decay_everything = false;  // Also the segments that ask for no decay.
+    double max_grad_norm = 0;       // 0: no clipping.
+  };
+
+  Optimizer(const RankContext& context, Weights& weights, const Gradients& gradients, const Settings& settings);
 
   int64_t updates() const { return updates_; }
 
@@ -69,7 +76,7 @@ class Optimizer {
   RankContext context_;
   Weights& weights_;
   const Gradients& gradients_;
-  OptimizerSettings settings_;
+  Settings settings_;
   std::vector<std::vector<Run>> runs_;  // For each group.
   TieredArray first_moments_;
   TieredArray second_moments_;

@@ -7,17 +7,18 @@
 
 namespace shardfit {
 
-std::vector<SharedBuffer> share_buffers(const Plan& plan, const Sharding& trained, const Sharding& frozen,
-                                        Collectives& shard_group) {
-  const Placement& placement = plan.placement;
+std::vector<SharedBuffer> share_buffers(const std::vector<RankPlacement>& ranks,
+                                        const std::vector<BufferRequest>& requests, const Sharding& trained,
+                                        const Sharding& frozen, Collectives& shard_group) {
+  const Placement& placement = trained.placement();
   if (placement.whole_gradients()) return {};
 
   std::vector<std::pair<std::string_view, Range>> places;  // All ranges are of bytes.
   std::vector<Range> own;
   int64_t size = 0;
 
-  const auto offloaded = [&plan](Spread RankPlacement::*part) {
-    return std::ranges::any_of(plan.ranks, [part](const RankPlan& rank) { return (rank.placement.*part).offloaded(); });
+  const auto offloaded = [&ranks](Spread RankPlacement::*part) {
+    return std::ranges::any_of(ranks, [part](const RankPlacement& rank) { return (rank.*part).offloaded(); });
   };
 
   // Wider weights than the compute type are better gathered: each rank then casts only its own shard.
@@ -45,9 +46,9 @@ std::vector<SharedBuffer> share_buffers(const Plan& plan, const Sharding& traine
     size = places.emplace_back(all, Range{0, each * shard_group.size()}.shifted(size)).second.end;
   };
   if (trained.group_count() > 0 && !offloaded(&RankPlacement::gradients)) {
-    const auto planned = [&buffers = plan.ranks[0].buffers](std::string_view name) {
-      const auto found = std::ranges::find(buffers, name, &Buffer::name);
-      SHARDFIT_ASSERT(found != buffers.end());
+    const auto planned = [&requests](std::string_view name) {
+      const auto found = std::ranges::find(requests, name, &BufferRequest::name);
+      SHARDFIT_ASSERT(found != requests.end());
       return found->size.count;
     };
     add_each("gradients", "all_gradients", planned("gradients"));

@@ -7,13 +7,14 @@
 
 #include <vector>
 
-#include "plan/plan.h"
 #include "zero/sharding.h"
 
 namespace shardfit {
 
 // Empty where the ranks cannot share memory. A collective of all ranks of the job.
-std::vector<SharedBuffer> share_buffers(const Plan& plan, const Sharding& trained, const Sharding& frozen,
-                                        Collectives& shard_group);
+// `ranks` are the placements of all of them, and `requests` this one's buffers.
+std::vector<SharedBuffer> share_buffers(const std::vector<RankPlacement>& ranks,
+                                        const std::vector<BufferRequest>& requests, const Sharding& trained,
+                                        const Sharding& frozen, Collectives& shard_group);
 
 }  // namespace shardfit
