@@ -239,6 +239,18 @@ def test_the_start_up_check_ends_a_job_on_a_card_that_computes_nothing(on_cards,
     assert not job.has_model()
 
 
+@pytest.mark.parametrize(("ranks", "capability", "fused"), [(1, 75, 0), (2, 90, 1)])
+def test_aten_accepts_every_call_that_doctor_makes(on_cards, ranks, capability, fused):
+    """Its results are all wrong here. But no op, in any variant or type, may be refused."""
+    env = {"SHARDFIT_FUSED_KERNELS": fused}
+    result = on_cards(ranks, "doctor", "--json", capability=capability, env=env, check=False)
+    checks = json.loads(result.stdout)["ranks"][0]["checks"]
+    failures = [check["detail"] for check in checks if check["verdict"] == "failed" and check["area"].endswith(" ops")]
+    assert result.returncode == 1
+    assert len(failures) > 40
+    assert [text for text in failures if not text.startswith("result ")] == []
+
+
 # ---- Memory
 
 
