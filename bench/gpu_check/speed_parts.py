@@ -74,8 +74,9 @@ def placement_text(run: Run) -> str:
 
 def time_job(bench: Bench, job: Timed) -> float | None:
     """Returns its tokens per second, if it ran."""
-    calibrate(bench)
-    name, job, speed = f"{job.shape}, {job.rows} x {job.row_tokens:,} tokens", sized(bench, job), None
+    name = f"{job.shape}, {job.rows} x {job.row_tokens:,} tokens"
+    job = sized(bench, job)
+    speed: float | None = None
     with bench.session.check(name + " (tiny)" * bench.tiny) as result:
         run = train(bench, job)
         seconds = (run.step_ends[-1] - run.step_ends[WARM_STEPS - 1]) / (job.steps - WARM_STEPS)
@@ -99,21 +100,25 @@ def time_job(bench: Bench, job: Timed) -> float | None:
 
 def llmq(bench: Bench) -> None:
     """llmq's setting: rows of 1,024 tokens, and 524,288 tokens a step."""
+    calibrate(bench)
     time_job(bench, Timed("0.5B", 512, 1024, steps=6, target=135_000))
     time_job(bench, Timed("1.5B", 512, 1024, steps=5, target=54_000))
 
 
 def llmq_7b(bench: Bench) -> None:
+    calibrate(bench)
     time_job(bench, Timed("7B", 512, 1024, steps=4, target=12_800, offload="cpu"))
 
 
 def lora(bench: Bench) -> None:
     keys: dict[str, object] = {"finetuning_type": "lora", "lora_target": "all", "lora_rank": 8}
+    calibrate(bench)
     time_job(bench, Timed("7B", 32, 4096, steps=5, target=14_200, keys=keys))
 
 
 def small_steps(bench: Bench) -> None:
     """Here a step's fixed costs count: its launches, its update and its one wait."""
+    calibrate(bench)
     job = Timed("0.5B", 4, 256, steps=102)
     speed = time_job(bench, job)
     job = sized(bench, job)

@@ -80,7 +80,7 @@ def assert_sound(cards, output, steps=STEPS):
     """`steps` is None for a job that has other reasons to wait."""
     plan = json.loads((output / "plan.json").read_text())
     assert len(cards) == len(plan["ranks"])
-    for card, rank in zip(cards, sorted(plan["ranks"], key=lambda rank: rank["device_bytes"]), strict=True):
+    for card, rank in zip(cards, plan["ranks"], strict=True):
         assert card.peak <= rank["device_bytes"]
         assert card.total.other["refused allocations"] == card.total.other["products that may round early"] == 0
         assert steps is None or [step.wait for step in card.steps()] == [THE_ONE_WAIT] * steps

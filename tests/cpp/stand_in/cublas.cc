@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "stand_in/card.h"
 #include "stand_in/ledger.h"
