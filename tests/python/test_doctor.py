@@ -121,7 +121,7 @@ def tasks_in(trace):
 
 
 def test_the_trace_has_every_stream_of_every_rank_and_agrees_with_the_phases(make_job, tmp_path):
-    job = make_job(ranks=2, stage=3, zero=jobs.offload("nvme", tmp_path / "disk", weights=True))
+    job = make_job(ranks=2, stage=3, zero=jobs.offload("nvme", tmp_path / "disk", weights=True), bf16=True)
     job.train("--placement", "exact", "--trace", tmp_path / "new" / "trace.json")
     tasks = tasks_in(tmp_path / "new" / "trace.json")
     results = job.read("train_results.json")
