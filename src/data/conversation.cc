@@ -13,6 +13,7 @@ namespace shardfit {
 namespace {
 
 void read_alpaca(const Json& row, const Columns& columns, std::vector<Message>& messages) {
+  if (field(row, columns.prompt).is_null() && field(row, columns.query).is_null()) throw BadRow("it has no prompt");
   read_history(row, columns.history, messages);
   messages.push_back(user_message(joined_prompt(row, columns.prompt, columns.query)));
   messages.push_back(answer_of(row, required_text(row, columns.response)));
@@ -37,7 +38,9 @@ Conversation read_conversation(const Json& row, const DataSource& source) {
   const Json tools = read_tools(field(row, columns.tools));
   Conversation conversation{.tools = tools.empty() ? "" : python_json(tools),
                             .template_arguments = template_arguments_of(row),
-                            .thinking_switch = source.formatting == Formatting::kOpenAi};
+                            .thinking_switch = source.formatting == Formatting::kOpenAi,
+                            .lists_no_tools = tools.empty() && !is_blank(field(row, columns.tools)) &&
+                                              !source.unchecked_columns.contains("tools")};
   std::vector<Message>& messages = conversation.messages;
   if (std::string system = optional_text(row, columns.system); !system.empty()) {
     messages.push_back(system_message(std::move(system)));

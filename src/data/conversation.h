@@ -49,19 +49,15 @@ inline Message system_message(std::string text) { return {.role = kSystemRole, .
 inline Message user_message(std::string text) { return {.role = kUserRole, .text = std::move(text)}; }
 inline Message assistant_message(std::string text) { return {.role = kAssistantRole, .text = std::move(text)}; }
 
-// A prompt and its answer, for callers that have no messages.
-struct Turn {
-  std::string prompt;
-  std::string answer;
-};
-
 struct Conversation {
   std::vector<Message> messages;   // In any order of roles. At least one is not the system's.
   std::string tools;               // A JSON list of objects that is not empty, or "".
   std::string template_arguments;  // A JSON object of more variables for a Jinja template, or "".
-  bool thinking_switch = false;    // A named template adds to the system text, as LLaMA-Factory's `openai` does.
 
-  std::vector<Turn> turns;           // If any, a named template takes these for all but the system's messages.
+  // For named templates, as in LLaMA-Factory.
+  bool thinking_switch = false;  // The system text gets the words of the `openai` formatting.
+  bool lists_no_tools = false;   // The column for tools holds "[]", which opens a system turn even without text.
+
   std::vector<std::string> remarks;  // On what the row has and this leaves out, worded to follow "in 3 rows".
 
   bool ends_with_user() const { return !messages.empty() && !messages.back().is_answer(); }

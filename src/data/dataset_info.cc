@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
@@ -99,7 +100,7 @@ void restore_optional_columns(DataSource& source, const Json& given) {
 }
 
 void read_layout(DataSource& source, const Json& entry, Task task, std::vector<std::string>& warnings) {
-  const std::string formatting = text_of(source, entry, "formatting");
+  const std::string formatting = lower(trim(text_of(source, entry, "formatting")));
   const bool alpaca = formatting.empty() || formatting == "alpaca";
   if (!alpaca && formatting != "sharegpt" && formatting != "openai") {
     refuse_source(source, fmt::format(R"(the formatting {} is unknown. Use "alpaca", "sharegpt" or "openai".)",
@@ -193,8 +194,9 @@ DataSource read_entry(const Json& entry, std::string label, const DataSettings& 
     refuse_source(source, "a local file has no \"split\" but \"train\". Remove the key.");
   }
   if (const Json& samples = member(entry, "num_samples"); !samples.is_null()) {
-    const std::string digits = samples.is_string() ? samples.get<std::string>() : samples.dump();
-    source.samples = checked_samples(source, parse_integer(digits), "\"num_samples\"");
+    const double count = samples.is_boolean() ? 0 : number_of(samples).value_or(0);
+    const bool is_whole = std::floor(count) == count && std::abs(count) <= kMostDrawnRows;
+    source.samples = checked_samples(source, is_whole ? static_cast<int64_t>(count) : 0, "\"num_samples\"");
   }
   const std::string file_name = text_of(source, entry, "file_name");
   if (file_name.empty()) refuse_source(source, R"(it names no file. Write it as {"file_name": "rows.json"}.)");

@@ -281,6 +281,9 @@ Conversation detect_conversation(const Json& row, DataRules rules) {
   Conversation conversation = read_row(row, rules, Wanted::kChat, read);
   remark_on_unread(row, {kMessages, kSystem, kQuery, kResponse, kContext, kUnread}, read, {&conversation, 1},
                    conversation.remarks);
+  if (conversation.ends_with_user() && !field(row, "chosen").is_null()) {
+    throw BadRow(R"(its answers are a preference pair, "chosen" and "rejected", which needs another loss)");
+  }
   // The unpaired preference rows of KTO say so of an answer that is not to be given.
   const bool is_rated = has_messages(row) || response_name(row) == "completion";
   if (is_rated && field(row, "label") == false) {
@@ -289,6 +292,10 @@ Conversation detect_conversation(const Json& row, DataRules rules) {
     }
   }
   return conversation;
+}
+
+bool lacks_prompt(const Json& row) {
+  return !has_messages(row) && first_field(row, kQuery).is_null() && response_name(row) != "text";
 }
 
 Conversation detect_lone_text(const Json& row) {

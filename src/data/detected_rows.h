@@ -13,6 +13,9 @@ std::vector<std::string> detected_field_names();
 // Messages, Alpaca, or query and response. The last turn may lack its answer; a lone text is an answer to nothing.
 Conversation detect_conversation(const Json& row, DataRules rules);
 
+// Whether it has only a response, as opposed to messages or a plain text.
+bool lacks_prompt(const Json& row);
+
 // A text to embed: the row's messages, its "text", or its prompt.
 Conversation detect_lone_text(const Json& row);
 

@@ -107,12 +107,12 @@ void adjust_answer(Answer& answer, const EncodingRules& rules, bool is_last) {
 }
 
 // Adds what precedes the first prompt, and puts into the prompts what belongs there.
-void add_opening(Joiner& joiner, ChatTurns& grouped, const std::string& given_tools, const EncodingRules& rules) {
+void add_opening(Joiner& joiner, ChatTurns& grouped, const EncodingRules& rules) {
   const ChatTemplate& chat = rules.chat;
   const bool own = grouped.system.has_value();
   std::string system = grouped.system.value_or(chat.default_system);
-  if (!given_tools.empty() && rules.settings.use_chat_template) {
-    const std::string tools = describe_tools(chat.tool_style, given_tools);
+  if (grouped.tools && rules.settings.use_chat_template) {
+    const std::string tools = describe_tools(chat.tool_style, *grouped.tools);
     const ToolPlace place = tool_place(chat.tool_style);
     if (place == ToolPlace::kAfterSystem) system += tools;
     if (place == ToolPlace::kInsteadOfSystem) system = tools;
@@ -150,14 +150,17 @@ void learn_separators(EncodedRow& row, const std::vector<int32_t>& suffix) {
 
 EncodedRow encode_joined(const EncodingRules& rules, Conversation conversation) {
   const ChatTemplate& chat = rules.chat;
-  const std::string tools = conversation.tools;
   ChatTurns grouped = group_turns(std::move(conversation), chat, rules.settings);
   std::vector<ChatTurn>& turns = grouped.turns;
   const bool learns_all = rules.settings.train_on_prompt;
   if (turns.back().answer.empty() && chat.answers_itself) turns.back().answer.emplace_back();
 
   Joiner joiner(rules);
-  add_opening(joiner, grouped, tools, rules);
+  add_opening(joiner, grouped, rules);
+  const bool loses_opening =
+      !rules.settings.use_chat_template &&
+      (grouped.tools || (chat.system_place == SystemPlace::kNowhere && !grouped.system.value_or("").empty()));
+  const bool loses_some = loses_opening || (chat.last_turn_only && turns.size() > 1);
   if (chat.last_turn_only) turns.erase(turns.begin(), turns.end() - 1);
   const auto has_results = [](const ChatTurn& turn) {
     return std::ranges::count(turn.prompt, PromptPart::Kind::kResults, &PromptPart::kind) > 0;
@@ -202,6 +205,7 @@ EncodedRow encode_joined(const EncodingRules& rules, Conversation conversation) 
   joiner.add(chat.closing, !turns.back().is_marked());
 
   EncodedRow row = joiner.finish();
+  if (loses_some) row.remarks.emplace_back("only the last prompt and answer are used, as there is no chat template");
   std::vector<int32_t> suffix;
   rules.append(chat.suffix, "", 0, suffix);
   learn_separators(row, suffix);

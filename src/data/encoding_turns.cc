@@ -45,9 +45,9 @@ std::string without_thoughts(std::string_view text) {
 }
 
 // With the tools. Empty if the row has no system part.
-std::optional<std::string> system_text(const ChatTurns& grouped, const std::string& tools, const ChatTemplate& chat) {
+std::optional<std::string> system_text(const ChatTurns& grouped, const ChatTemplate& chat) {
   std::string text = grouped.system.value_or(chat.default_system);
-  if (!tools.empty()) return text + describe_tools(chat.tool_style, tools);
+  if (grouped.tools) return text + describe_tools(chat.tool_style, *grouped.tools);
   return text.empty() ? std::nullopt : std::optional(std::move(text));
 }
 
@@ -132,10 +132,9 @@ void Unstripping::encode(const Tokenizer& tokenizer, std::string_view text, Ids&
 EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, int64_t room) {
   const ChatTemplate& chat = rules.chat;
   const DataSettings& settings = rules.settings;
-  const std::string tools = conversation.tools;
   ChatTurns grouped = group_turns(std::move(conversation), chat, settings);
   std::vector<ChatTurn>& turns = grouped.turns;
-  const std::optional<std::string> system = system_text(grouped, tools, chat);
+  const std::optional<std::string> system = system_text(grouped, chat);
   const bool is_inline = chat.system_place == SystemPlace::kFirstPrompt;
   if (system && is_inline) turns.front().opening().insert(0, expand(chat.system.front().text, *system));
 
@@ -181,10 +180,9 @@ EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, i
 
 EncodedRow encode_one_prefix(const EncodingRules& rules, Conversation conversation, int64_t room) {
   const ChatTemplate& chat = rules.chat;
-  const std::string tools = conversation.tools;
   const ChatTurns grouped = group_turns(std::move(conversation), chat, rules.settings);
   const std::vector<ChatTurn>& turns = grouped.turns;
-  const std::optional<std::string> system = system_text(grouped, tools, chat);
+  const std::optional<std::string> system = system_text(grouped, chat);
   std::string history = system ? expand(chat.system.front().text, *system) : "";
   std::string text;  // Of the latest answer.
   for (int64_t round = 0; round < std::ssize(turns); ++round) {

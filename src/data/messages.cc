@@ -94,7 +94,7 @@ void add_reasoning(const std::string& reasoning, Message& answer) {
 
 bool is_list_of_parts(const Json& content) {
   const auto is_part = [](const Json& part) {
-    return is_text_part(part) || is_media_part(part) || member(part, "type") == "tool_result";
+    return (is_text_part(part) && member(part, "text").is_string()) || is_media_part(part);
   };
   return content.is_array() && !content.empty() && std::all_of(content.begin(), content.end(), is_part);
 }

@@ -65,6 +65,7 @@ std::string pretraining_text(const Json& row, const DataSource& source, Converte
   std::string text;
   for (const Message& message : conversation.messages) {
     if (!message.calls.empty()) throw BadRow("it has a tool call, which needs a chat template");
+    if (message.loss == false) throw BadRow("an answer is marked as not to be learned, and pretraining learns all");
     append_apart(text, text_with_thought(message));
   }
   return text;
@@ -94,6 +95,7 @@ void convert_conversation(const Json& row, const DataSource& source, const DataS
   const bool is_chat = settings.task == Task::kChat;
   const Message& first = *std::ranges::find_if_not(messages, &Message::is_system);
   if (is_chat && source.formatting == Formatting::kDetected && (first.is_answer() || first.text.empty())) {
+    if (settings.use_chat_template && lacks_prompt(row)) throw BadRow("it has no prompt");
     result.remarks.emplace_back("there is no prompt before the first answer");
   }
   const bool may_end_with_user =

@@ -249,6 +249,7 @@ Json wrapped_tool(const Json& tool) {
 }
 
 std::string describe_tools(ToolStyle style, std::string_view tools) {
+  if (tools.empty()) return "";
   if (style == ToolStyle::kNone) throw BadRow(kNoToolFormat);
   const Json list = parse_data_json(tools);
   if (style == ToolStyle::kAction) return describe_actions(list);

@@ -29,28 +29,27 @@ std::vector<Message> with_neighbours_joined(const std::vector<Message>& messages
   return joined;
 }
 
-Json call_as_json(const ToolCall& call, const TranscriptStyle& style) {
+Json call_as_json(const ToolCall& call) {
   Json item = Json::object();
   if (!call.id.empty()) item["id"] = call.id;
   item["type"] = "function";
   item["function"]["name"] = call.name;
-  item["function"]["arguments"] = style.arguments_as_text ? Json(call.arguments) : parse_data_json(call.arguments);
+  item["function"]["arguments"] = parse_data_json(call.arguments);
   return item;
 }
 
-Json message_as_json(const Message& message, const TranscriptStyle& style) {
-  const bool thought_in_text = style.reasoning_key.empty();
-  std::string content = thought_in_text ? text_with_thought(message) : message.text;
+Json message_as_json(const Message& message) {
+  std::string content = message.text;
   if (message.calls_in_text) content.erase(content.find_last_not_of(" \t\n\r") + 1);  // The template has its own gap.
   JsonMembers members;
   members.emplace_back("role", message.role);
   members.emplace_back("content", std::move(content));
-  if (!thought_in_text && !message.reasoning.empty()) members.emplace_back(style.reasoning_key, message.reasoning);
+  if (!message.reasoning.empty()) members.emplace_back("reasoning_content", message.reasoning);
   if (!message.name.empty()) members.emplace_back("name", message.name);
   if (!message.call_id.empty()) members.emplace_back("tool_call_id", message.call_id);
   if (!message.calls.empty()) {
     Json& calls = members.emplace_back("tool_calls", Json::array()).second;
-    for (const ToolCall& call : message.calls) calls.push_back(call_as_json(call, style));
+    for (const ToolCall& call : message.calls) calls.push_back(call_as_json(call));
   }
   if (!message.extra.empty()) {
     Json extra = parse_data_json(message.extra);
@@ -67,7 +66,7 @@ Transcript transcript_of(const Conversation& conversation, const TranscriptStyle
   Json messages = Json::array();
   const auto add_all = [&](const std::vector<Message>& all) {
     for (const Message& message : all) {
-      messages.push_back(message_as_json(message, style));
+      messages.push_back(message_as_json(message));
       transcript.loss.push_back(message.loss);
     }
   };

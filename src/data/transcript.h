@@ -9,10 +9,7 @@
 
 namespace shardfit {
 
-// What differs between templates.
 struct TranscriptStyle {
-  std::string reasoning_key = "reasoning_content";  // Empty: the reasoning opens the content, within <think> tags.
-  bool arguments_as_text = false;
   bool joins_neighbours = false;  // Messages of one speaker that follow each other become one. Results do not.
 };
 

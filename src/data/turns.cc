@@ -98,19 +98,12 @@ void check_roles(const Conversation& conversation) {
 
 ChatTurns group_turns(Conversation conversation, const ChatTemplate& chat, const DataSettings& settings) {
   check_roles(conversation);
-  if (!conversation.turns.empty()) {
-    const bool open = conversation.ends_with_user();
-    std::erase_if(conversation.messages, [](const Message& message) { return !message.is_system(); });
-    for (Turn& turn : conversation.turns) {
-      conversation.messages.push_back(user_message(std::move(turn.prompt)));
-      if (!open) conversation.messages.push_back(assistant_message(std::move(turn.answer)));
-    }
-  }
   ChatTurns grouped;
+  if (!conversation.tools.empty() || conversation.lists_no_tools) grouped.tools = std::move(conversation.tools);
   std::span<Message> rest = conversation.messages;
   std::string system;
   for (; !rest.empty() && rest.front().is_system(); rest = rest.subspan(1)) append_apart(system, rest.front().text);
-  if (conversation.thinking_switch) add_thinking_switch(system, !conversation.tools.empty());
+  if (conversation.thinking_switch) add_thinking_switch(system, grouped.tools.has_value());
   // Under ms-swift's rules an empty system message switches the default off.
   const bool is_given = rest.size() < conversation.messages.size() && settings.rules == DataRules::kSwift;
   if (is_given || !system.empty()) grouped.system = std::move(system);

@@ -36,6 +36,7 @@ struct ChatTurn {
 
 struct ChatTurns {
   std::optional<std::string> system;  // Unset: the template's default applies.
+  std::optional<std::string> tools;   // The conversation's. Empty if it lists none.
   std::vector<ChatTurn> turns;        // At least one.
 };
 

@@ -173,6 +173,33 @@ TEST_F(Messages, AnEntryWithoutColumnsReadsAllOfARow) {
               AllOf(HasSubstr("system\nS<"), HasSubstr("«b<"), HasSubstr("«d<")));
 }
 
+TEST_F(Messages, AnEmptyListOfToolsOpensASystemTurnAsInLlamaFactory) {
+  const std::string row = R"({"instruction": "q", "output": "a", "tools": "[]"})";
+  EXPECT_THAT(
+      marked(load(row, R"("columns": {"prompt": "instruction", "response": "output", "tools": "tools"})").train),
+      testing::StartsWith("<|im_start|>system\n<|im_end|>"));
+  EXPECT_THAT(marked(load(row).train), testing::StartsWith("<|im_start|>user"));
+}
+
+TEST_F(Messages, AnAnswerWhosePromptIsNotFoundIsNotTrainedOn) {
+  const std::string row = R"({"ask": "q", "output": "a"})" + numbered_rows(0, 1);
+  const Dataset listed = load(row);
+  for (const Dataset& data : {listed, load_path(row)}) {
+    EXPECT_EQ(data.tally.unreadable, 1);
+    EXPECT_THAT(data.warnings, ElementsAre(HasSubstr("it has no prompt")));
+  }
+  EXPECT_THAT(cause(row_of(kAsk, R"(, "chosen": "a", "rejected": "b")")), HasSubstr("preference pair"));
+}
+
+TEST_F(Messages, PretrainingTakesAllOfAConversationOrSaysWhatItDoesNot) {
+  const std::string row = R"({"system": "S", "history": [["a", "b"]], "query": "c", "response": "d"})";
+  settings.task = Task::kPretrain;
+  EXPECT_THAT(texts(load_path(row).train), ElementsAre(testing::StartsWith("S\na\nb\nc\nd<|")));
+  use_swift();
+  settings.use_chat_template = false;
+  EXPECT_THAT(load_path(row).warnings, ElementsAre(HasSubstr("only the last prompt and answer")));
+}
+
 TEST_F(Messages, OfAPromptAndACompletionOnlyTheCompletionIsLearned) {
   EXPECT_THAT(marked(load_path(R"({"completion": [{"role": "assistant", "content": "d"}], "prompt": [
       {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]})")
@@ -224,9 +251,7 @@ TEST(Transcripts, HaveAllOfARowInTheFormOfTransformers) {
   EXPECT_EQ(transcript.arguments, R"({"effort": "low"})");
   const std::optional<bool> unset;
   EXPECT_THAT(transcript.loss, ElementsAre(unset, unset, unset, unset, false, unset));
-  EXPECT_THAT(
-      transcribe(row, {.reasoning_key = "", .arguments_as_text = true, .joins_neighbours = true}).messages,
-      AllOf(HasSubstr(R"("a\nb")"), HasSubstr(R"("<think>\nHm\n</think>\n\nWait")"), HasSubstr(R"("{\"n\": 1}")")));
+  EXPECT_THAT(transcribe(row, {.joins_neighbours = true}).messages, HasSubstr(R"("a\nb")"));
 }
 
 TEST(Transcripts, LoseArrowsNullsAndKeepRealOnes) {
