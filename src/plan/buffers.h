@@ -31,14 +31,10 @@ struct Buffer {
 // Every buffer, and every equal part of one, starts on a disk block.
 constexpr int64_t kBufferAlignment = 4096;
 
-// Two slots let the transfer for one group overlap the arithmetic on its neighbour.
-constexpr int64_t kRingSlots = 2;
 // An offloaded layer input is on its way, or read, or written.
 constexpr int64_t kInputRingSlots = 3;
 // The host update holds up to four slots, while one set fills and another drains.
 constexpr int64_t kStagingSlots = 12;
-// State that the device updates for the host is on its way up, or being updated, or on its way down.
-constexpr int64_t kUpdateSlots = 3;
 // The fp64 sums that each rank shares at the end of a step.
 constexpr int64_t kSumsPerRank = 24;
 

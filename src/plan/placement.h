@@ -10,6 +10,11 @@ namespace shardfit {
 
 constexpr Bytes kFloatSize = size_of(DType::kFloat32);
 
+// Two slots let the transfer for one group overlap the arithmetic on its neighbour.
+constexpr int64_t kRingSlots = 2;
+// State that the device updates for the host is on its way up, or being updated, or on its way down.
+constexpr int64_t kUpdateSlots = 3;
+
 // A flat array over the tiers: its first `device` elements, then `host`, then `disk`. Multiples of kBlockElements.
 struct Spread {
   int64_t device = 0;
