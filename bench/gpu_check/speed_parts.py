@@ -67,7 +67,7 @@ def placement_text(run: Run) -> str:
     phases = {name.replace("_", " "): seconds[0] for name, seconds in run.results["phase_seconds"].items()}
     shares = ", ".join(f"{name} {seconds / run.results['train_runtime']:.0%}" for name, seconds in phases.items())
     return (
-        f"stage {plan['stage']}, {plan['gradient_dtype']} gradients, {plan['sweeps']} sweeps, passes of "
+        f"stage {plan['stage']}, {plan['gradient_dtype']} gradients, sweeps: {plan['sweeps']}, passes of "
         f"{plan['pass_tokens']:,} tokens, {rank['recomputed_layers']} layers recomputed\n{shares}"
     )
 
@@ -80,7 +80,7 @@ def time_job(bench: Bench, job: Timed) -> float | None:
     with bench.session.check(name + " (tiny)" * bench.tiny) as result:
         run = train(bench, job)
         seconds = (run.step_ends[-1] - run.step_ends[WARM_STEPS - 1]) / (job.steps - WARM_STEPS)
-        speed = run.results["train_tokens"] / job.steps / seconds
+        speed = int(run.results["train_tokens"]) / job.steps / seconds
         # The run's own figure includes its first steps.
         mfu = run.results["share_of_peak"] * run.results["train_runtime"] / job.steps / seconds
         planned_time = run.plan["step_seconds"]
