@@ -85,6 +85,12 @@ std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const T
     notes.emplace_back("Template: the model's own.");
     return std::nullopt;
   }
+  if (settings.use_chat_template && !tokenizer.chat_templates().empty() &&
+      !tokenizer.chat_templates().contains("default")) {
+    throw UserError(fmt::format(
+        "{} has chat templates, such as {}, but no default one. Copy one to chat_template.jinja, or name a `template`.",
+        model.name, in_quotes(tokenizer.chat_templates().begin()->first)));
+  }
   std::optional<ChatTemplate> family = template_of_family(rules, tokenizer, model);
   if (!settings.use_chat_template && (embedding || !family)) return *find_template(DataRules::kSwift, "dummy");
   if (family) return noted(*std::move(family), "that of the model's family, as it has no chat template");

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "base/text.h"
 #include "data/row_scan.h"
 
 namespace shardfit {
@@ -20,31 +21,68 @@ std::vector<int32_t> ids_of_text(const Tokenizer& tokenizer, std::string_view te
   return ids;
 }
 
-// The ids are those of the whole text, and a token is learned if any of it lies in a learned piece.
-EncodedRow encode_pieces(const Tokenizer& tokenizer, const OwnTemplate::Pieces& pieces) {
-  std::string text;
-  for (const std::string& piece : pieces) text += piece;
-  EncodedRow row{.ids = ids_of_text(tokenizer, text)};
-  row.labels.assign(row.ids.size(), kNoLabel);
+// Finds where the pieces of a text end among the ids of the whole. The tokenizer gives no offsets.
+class PieceBorders {
+ public:
+  PieceBorders(const OwnRules& rules, std::string_view text, std::span<const int32_t> ids)
+      : rules_(rules), text_(text), ids_(ids) {}
 
-  std::size_t bytes = 0;
-  auto border = row.ids.begin();  // The first token that does not lie wholly before `bytes`.
-  bool straddles = false;         // Whether a part of it does.
-  for (std::size_t at = 0; at + 1 < pieces.size(); ++at) {
-    const auto begin = border;
-    bytes += pieces[at].size();
-    // A piece mostly has the same ids on its own. Otherwise all the text up to its end is encoded.
-    const std::vector<int32_t> alone = ids_of_text(tokenizer, pieces[at]);
-    const auto same = std::mismatch(alone.begin(), alone.end(), border, row.ids.end());
-    if (!straddles && same.first == alone.end()) {
-      border = same.second;
-    } else {
-      const std::vector<int32_t> start = ids_of_text(tokenizer, std::string_view(text).substr(0, bytes));
-      const auto differing = std::ranges::mismatch(start, row.ids);
-      border = std::max(begin, differing.in2);
-      straddles = differing.in1 != start.end() && border != row.ids.end();
+  // Passes the next piece. Returns the tokens that have any of it: the first, and the one after the last.
+  std::pair<int64_t, int64_t> pass(std::string_view piece) {
+    const int64_t begin = border_;
+    bytes_ += piece.size();
+    if (!pass_to_stop(piece) && !pass_alone(piece)) pass_from_start();
+    return {begin, border_ + (straddles_ ? 1 : 0)};
+  }
+
+ private:
+  // Most answers end with the only stop token in them, which spares encoding them again.
+  bool pass_to_stop(std::string_view piece) {
+    for (const std::string& stop : rules_.own.stops()) {
+      if (straddles_ || !piece.ends_with(stop) || piece.find(stop) + stop.size() < piece.size()) continue;
+      const std::vector<int32_t> token = ids_of_text(rules_.tokenizer, stop);
+      const auto found = std::ranges::find(ids_.subspan(border_), token.front());
+      if (token.size() > 1 || found == ids_.end()) return false;
+      border_ = found - ids_.begin() + 1;
+      return true;
     }
-    if (at % 2 == 1) std::copy(begin, border + (straddles ? 1 : 0), row.labels.begin() + (begin - row.ids.begin()));
+    return false;
+  }
+
+  // A piece mostly has the same ids on its own.
+  bool pass_alone(std::string_view piece) {
+    if (straddles_) return false;
+    const std::vector<int32_t> alone = ids_of_text(rules_.tokenizer, piece);
+    if (std::ranges::mismatch(alone, ids_.subspan(border_)).in1 != alone.end()) return false;
+    border_ += std::ssize(alone);
+    return true;
+  }
+
+  void pass_from_start() {
+    const std::vector<int32_t> start = ids_of_text(rules_.tokenizer, text_.substr(0, bytes_));
+    const int64_t same = std::ranges::mismatch(start, ids_).in1 - start.begin();
+    border_ = std::max(border_, same);
+    straddles_ = same < std::ssize(start) && border_ < std::ssize(ids_);
+  }
+
+  const OwnRules& rules_;
+  std::string_view text_;
+  std::span<const int32_t> ids_;
+  std::size_t bytes_ = 0;   // Of the pieces so far.
+  int64_t border_ = 0;      // The first token that does not lie wholly within them.
+  bool straddles_ = false;  // Whether a part of it does.
+};
+
+// The ids are those of the whole text, and a token is learned if any of it lies in a learned piece.
+EncodedRow encode_pieces(const OwnRules& rules, const OwnTemplate::Pieces& pieces) {
+  const std::string text = join(pieces, "");
+  EncodedRow row{.ids = ids_of_text(rules.tokenizer, text)};
+  row.labels.assign(row.ids.size(), kNoLabel);
+  PieceBorders borders(rules, text, row.ids);
+  for (std::size_t at = 1; at < pieces.size(); at += 2) {
+    borders.pass(pieces[at - 1]);
+    const auto [begin, end] = borders.pass(pieces[at]);
+    std::copy(row.ids.begin() + begin, row.ids.begin() + end, row.labels.begin() + begin);
   }
   return row;
 }
@@ -64,7 +102,7 @@ bool is_learned_answer(const Message& message) { return message.loss.value_or(fa
 void settle_losses(std::vector<Message>& messages, const DataSettings& settings) {
   bool is_history = false;
   bool has_met_answer = false;
-  for (Message& message : messages | std::views::reverse) {
+  for (Message& message : std::ranges::reverse_view(messages)) {
     if (message.is_answer()) {
       message.loss = message.loss.value_or(!is_history || !settings.mask_history);
       has_met_answer = true;
@@ -86,8 +124,8 @@ std::vector<EncodedRow> render_rows(const OwnRules& rules, const Conversation& c
       settings.as_questions ? rules.own.question(conversation) : rules.own.rows(conversation, longest_prompt);
   std::vector<EncodedRow> rows;
   for (const OwnTemplate::Pieces& pieces : rendering.rows) {
-    EncodedRow& row =
-        rows.emplace_back((settings.as_questions ? encode_question : encode_pieces)(rules.tokenizer, pieces));
+    EncodedRow& row = rows.emplace_back(settings.as_questions ? encode_question(rules.tokenizer, pieces)
+                                                              : encode_pieces(rules, pieces));
     while (std::ssize(row.ids) > rules.cutoff && row.labels.back() == kNoLabel) {
       row.ids.pop_back();  // What follows the last answer teaches nothing, so this is no cut.
       row.labels.pop_back();

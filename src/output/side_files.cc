@@ -114,13 +114,12 @@ void keep_space_after_stops(const Tokenizer& tokenizer, const ChatFormat& chat, 
   if (changed) write_file(file, whole.dump());
 }
 
-// Those that tokenizer_config.json holds go with that file.
-void keep_own_templates(const Path& from, const Path& into) {
-  constexpr const char* kMore = "additional_chat_templates";
-  copy_if_there(from / "chat_template.jinja", into);
-  if (!fs::is_directory(from / kMore)) return;
-  for (const fs::directory_entry& entry : fs::directory_iterator(from / kMore)) {
-    if (entry.path().extension() == ".jinja") copy_if_there(entry.path(), into / kMore);
+// Those that tokenizer_config.json holds go with that file. transformers would print a byte-order mark, or fail on it.
+void keep_own_templates(const Tokenizer& tokenizer, const Path& from, const Path& into) {
+  for (const auto& [name, text] : tokenizer.chat_templates()) {
+    const Path file =
+        name == "default" ? "chat_template.jinja" : "additional_chat_templates" / Path(name + ".jinja").filename();
+    if (is_file(from / file)) write_file(into / file, text);
   }
 }
 
@@ -135,7 +134,7 @@ void record_prompt_settings(const DataSettings& data, const ChatFormat& chat, Js
 void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer, const Path& into) {
   const Path& from = sources.tokenizer_folder;
   tokenizer.save(into);
-  if (sources.chat == nullptr || sources.chat->jinja.empty()) keep_own_templates(from, into);
+  if (sources.chat == nullptr || sources.chat->jinja.empty()) keep_own_templates(tokenizer, from, into);
   Json settings = object_or_empty(from / "tokenizer_config.json");
   Json roles = object_or_empty(from / "special_tokens_map.json");
 

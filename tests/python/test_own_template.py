@@ -85,7 +85,7 @@ def test_any_text_has_the_mask_of_transformers_offsets(tmp_path):
     assert "</s> in its text" in model.said
 
 
-# ---- Thoughts
+# ---- Templates that rewrite earlier turns
 
 THINKING = [user("Sum?"), assistant("7", reasoning_content="Add."), *talk("Sure?", "<think>\nCheck.\n</think>\n\nYes.")]
 
@@ -108,6 +108,18 @@ def test_a_thought_that_the_template_would_drop_is_learned_after_its_prompt(tmp_
         prompt = model.ids(THINKING[:end], add_generation_prompt=True)
         assert row.ids[: row.mask.index(1)] == prompt
         assert row.learned[0].startswith(f"{answer}\n</think>\n\n")
+
+
+def test_a_system_text_that_only_prompts_show_is_in_the_row(tmp_path):
+    """As in Mistral NeMo's template."""
+    model = Model(
+        tmp_path,
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
+    )
+    rows = model.preview([[system("Be odd. "), *talk("a", "b", "c", "d")]])
+    assert [row.text for row in rows] == ["[Be odd. a]b</s>", "[a]b</s>[Be odd. c]d</s>"]
+    assert [row.learned for row in rows] == [["b</s>"], ["d</s>"]]
 
 
 # ---- What is learned

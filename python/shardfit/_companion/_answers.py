@@ -256,9 +256,13 @@ class Conversation:
             self._remark("the model's chat template has no place for an answer's thought")
 
     def _check_prompts(self, last: int, text: str) -> None:
-        for place, message in enumerate(self._messages[: last + 1]):
-            role = message["role"]
-            if role != "assistant" and not self._is_shown(place, last + 1, text):
+        """A template may hide a message later on, but the answer that follows it must see it."""
+        answer = last
+        for place in range(last, -1, -1):
+            message = self._messages[place]
+            if (role := message["role"]) == "assistant":
+                answer = place
+            elif not self._is_shown(place, answer + 1, text):
                 if place > 0 or role != "system":
                     raise Unteachable(f'the model\'s chat template leaves out a message of the role "{role}"')
                 self._remark("the model's chat template has no place for a system text")
