@@ -352,7 +352,8 @@ def test_a_job_predicts_without_training(assets, make_job):
     job.train()
     rows = assets.conversations["chats"] + assets.conversations["short"]  # More than are answered at a time.
     assert_predicted(job, load(assets.model("llama")), rows)
-    assert sorted(file.name for file in job.output.iterdir()) == ["generated_predictions.jsonl", "predict_results.json"]
+    written = {"generated_predictions.jsonl", "predict_results.json", "shardfit_files.json"}
+    assert {file.name for file in job.output.iterdir()} == written
 
 
 @pytest.mark.parametrize(("method", "ranks"), [("full", 2), ("lora", 1)])
