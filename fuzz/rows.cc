@@ -61,13 +61,10 @@ Reading choose(std::string_view choices) {
   settings.cutoff_len = is(4, 5, 0) ? 2048 : 200;
   source.formatting = swift ? Formatting::kDetected : pick(1, kFormats);
   if (source.formatting == Formatting::kShareGpt || source.formatting == Formatting::kOpenAi) {
-    source.columns.prompt = source.columns.query = source.columns.response = "";
+    source.columns.prompt = source.columns.query = source.columns.response = source.columns.history = "";
   } else {
-    source.columns.history = "history";
     source.columns.messages = "";
   }
-  source.columns.system = "system";
-  source.columns.tools = "tools";
   if (source.formatting == Formatting::kOpenAi) {
     source.columns.messages = "messages";
     source.tags = {
