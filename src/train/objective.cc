@@ -75,6 +75,7 @@ Measured LanguageObjective::compute_gradient(const RowList& examples, int64_t st
     const Sweeper::SharedBatch batch = parts_.sweeper.forward(rows, sweep, /*for_backward=*/true);
     parts_.sweeper.backward(batch, scale * per_target, /*last=*/&sweep == &own(dealt).back());
   }
+  parts_.gradients.finish_step();
   const StepSums::Totals totals = parts_.sums.collect();
   return {.loss = totals.loss * per_target,
           .gradient_norm = std::sqrt(totals.squares) / scale,

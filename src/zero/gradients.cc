@@ -1,5 +1,6 @@
 #include "zero/gradients.h"
 
+#include "base/error.h"
 #include "base/random.h"
 #include "ops/ops.h"
 
@@ -20,7 +21,7 @@ Gradients::Gradients(const RankContext& context, Tensor device_squares, Tensor h
       device_squares_(std::move(device_squares)),
       host_squares_(std::move(host_squares)),
       rounding_key_(random_bits(random_key(static_cast<int64_t>(seed), "rounding"), context.collectives.rank())),
-      started_(context.sharding.group_count()),
+      progress_(context.sharding.group_count()),
       settled_(context.sharding.group_count()) {
   if (SharedSums::possible(context.memory))
     shared_.emplace(context.memory, stored_.type(), context.teams.shard_group());
@@ -31,24 +32,27 @@ Range Gradients::owned_range(int group) const {
 }
 
 void Gradients::start_step(int64_t step) {
-  started_.assign(started_.size(), false);
+  progress_.assign(progress_.size(), Progress::kUnopened);
   rounding_seed_ = random_bits(rounding_key_, step);
 }
 
 Gradients::Open Gradients::open(int group) {
+  SHARDFIT_ASSERT(progress_[group] != Progress::kComplete);
   const Range range = context_.sharding.whole(group);
   const bool in_place = context_.sharding.placement().whole_gradients() && stored_.type() == at::kFloat &&
                         stored_.holds(Tier::kDevice, range);
   open_slot_ = in_place ? nullptr : &ring_.next();
   open_ = in_place ? stored_.view(Tier::kDevice, range) : open_slot_->tensor.narrow(0, 0, range.size());
-  return {{open_, in_place ? settled_[group] : open_slot_->ready}, !in_place || !started_[group]};
+  return {{open_, in_place ? settled_[group] : open_slot_->ready},
+          !in_place || progress_[group] == Progress::kUnopened};
 }
 
 void Gradients::close(int group, const Event& added, bool last) {
   const Sharding& sharding = context_.sharding;
-  const Deposit owned{owned_range(group), slice(open_, sharding.owned(group)), /*replace=*/!started_[group],
+  const Deposit owned{owned_range(group), slice(open_, sharding.owned(group)),
+                      /*replace=*/progress_[group] == Progress::kUnopened,
                       /*measure=*/last};
-  started_[group] = true;
+  progress_[group] = last ? Progress::kComplete : Progress::kPartial;
 
   if (open_slot_ == nullptr) {
     if (!last) return;
@@ -61,6 +65,19 @@ void Gradients::close(int group, const Event& added, bool last) {
     open_slot_->ready = close_whole(group, owned, added);
   } else {
     open_slot_->ready = close_sharded(group, owned, added);
+  }
+}
+
+void Gradients::finish_step() {
+  // No backward has waited for the update of a group that was not opened, and that update reads its last gradient.
+  const Event queued = context_.streams.everything();
+  for (int group = 0; group < std::ssize(progress_); ++group) {
+    if (progress_[group] == Progress::kComplete) continue;
+    const Open rest = open(group);
+    const Event added = context_.streams.compute.run(kAdding, queued + rest.lease.ready, [rest] {
+      if (rest.blank) rest.lease.tensor.zero_();
+    });
+    close(group, added, /*last=*/true);
   }
 }
 

@@ -40,7 +40,12 @@ class Gradients {
   // Takes what was added. `last` says that this step will add no more to the group; it is then reduced and complete.
   void close(int group, const Event& added, bool last);
 
+  // Completes the groups that were not closed as `last`. One that the step never opened gets a gradient of zeros.
+  void finish_step();
+
  private:
+  enum class Progress { kUnopened, kPartial, kComplete };
+
   struct Deposit {
     Range range;  // In the stored array.
     Tensor source;
@@ -72,7 +77,7 @@ class Gradients {
   Tensor host_squares_;
   std::uint64_t rounding_key_;
   std::uint64_t rounding_seed_ = 0;  // Counts the deposits of a step.
-  std::vector<bool> started_;        // For each group: it holds a part of this step's sum.
+  std::vector<Progress> progress_;   // For each group, in this step.
   std::vector<Event> settled_;       // For each group: what was deposited has arrived.
   Tensor open_;
   Lease* open_slot_ = nullptr;
