@@ -181,6 +181,23 @@ std::optional<ConfigFile> read_record(const Path& folder) {
   return std::nullopt;
 }
 
+// Fills in what `settings` leave open.
+void apply_embedding_record(const Path& folder, DataSettings& settings) {
+  const std::optional<ConfigFile> record = read_record(folder);
+  if (!record) return;
+  if (settings.template_name.empty() && !settings.custom_template) {
+    settings.template_name = record->text("template", "");
+    if (const std::optional<ConfigFile> own = record->section("own_template")) {
+      settings.custom_template = {own->text("system", ""), own->text("user", ""), own->text("assistant", ""),
+                                  own->text("prefix", ""), own->text("stop", "")};
+    }
+    settings.use_chat_template &= record->flag("use_chat_template", true);
+    settings.enable_thinking &= record->flag("enable_thinking", true);
+  }
+  if (!settings.default_system && record->has("system")) settings.default_system = record->text("system", "");
+  if (settings.cutoff_len == 0) settings.cutoff_len = record->integer("max_length", 0, kLongestText, 0);
+}
+
 void choose_prompt(const Path& folder, DataSettings& data) {
   const Prompts prompts = own_prompts(folder);
   if (data.prompt_name.empty()) data.prompt_name = prompts.default_name;
@@ -237,22 +254,6 @@ void write_embedding_files(const SideFileSources& sources, const Tokenizer& toke
 }
 
 bool holds_embedding_model(const Path& folder) { return read_record(folder).has_value(); }
-
-void apply_embedding_record(const Path& folder, DataSettings& settings) {
-  const std::optional<ConfigFile> record = read_record(folder);
-  if (!record) return;
-  if (settings.template_name.empty() && !settings.custom_template) {
-    settings.template_name = record->text("template", "");
-    if (const std::optional<ConfigFile> own = record->section("own_template")) {
-      settings.custom_template = {own->text("system", ""), own->text("user", ""), own->text("assistant", ""),
-                                  own->text("prefix", ""), own->text("stop", "")};
-    }
-    settings.use_chat_template &= record->flag("use_chat_template", true);
-    settings.enable_thinking &= record->flag("enable_thinking", true);
-  }
-  if (!settings.default_system && record->has("system")) settings.default_system = record->text("system", "");
-  if (settings.cutoff_len == 0) settings.cutoff_len = record->integer("max_length", 0, kLongestText, 0);
-}
 
 void adopt_embedding_model(const Path& folder, const std::vector<Path>& adapters, Job& job) {
   std::vector<Path> newest_first(adapters.rbegin(), adapters.rend());

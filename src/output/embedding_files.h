@@ -16,9 +16,6 @@ void write_embedding_files(const SideFileSources& sources, const Tokenizer& toke
 // Whether shardfit or ms-swift says that it saved an embedding model or adapter there.
 bool holds_embedding_model(const Path& folder);
 
-// Fills in, from that record, what `settings` leave open. Throws UserError.
-void apply_embedding_record(const Path& folder, DataSettings& settings);
-
 // Fills in what `job` leaves open, so that texts and vectors are those of the last adapter that describes them, or else
 // of the model: by its record, or by sentence-transformers' files. Throws UserError for what cannot be followed.
 void adopt_embedding_model(const Path& folder, const std::vector<Path>& adapters, Job& job);

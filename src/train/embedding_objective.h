@@ -19,7 +19,7 @@ class EmbeddingObjective : public Objective {
   Measured compute_gradient(const RowList& examples, int64_t step, double loss_scale) override;
   Measured evaluate() override;
 
-  // The normalised vector of every training row, written by rank 0.
+  // The vector of every training row, written by rank 0.
   void write_vectors(const Path& file);
 
  private:
