@@ -159,6 +159,7 @@ Measured EmbeddingObjective::compute_gradient(const RowList& examples, int64_t s
     measured.flops += round.dealt.flops;
     std::ranges::transform(measured.rank_tokens, round.dealt.rank_tokens, measured.rank_tokens.begin(), std::plus());
   }
+  parts_.gradients.finish_step();
   // Ranks with other thread counts may round the loss differently, so all take rank 0's.
   const StepSums::Totals totals = parts_.sums.collect(parts_.rank.collectives.rank() == 0 ? loss : 0);
   measured.loss = totals.loss;
