@@ -1,5 +1,8 @@
 #include "model/decoder.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "base/error.h"
 
 namespace shardfit {
@@ -18,7 +21,8 @@ Decoder::Decoder(const ModelContext& context, Attention attention)
              context.activations("saved_residual"),
              context.activations("saved_mlp_in"),
              context.activations("saved_raw_qk"),
-             context.activations("saved_branches")},
+             context.activations("saved_branches"),
+             context.activations("saved_adapters")},
       normed_(context.activations("normed")),
       mlp_activation_(context.activations("mlp_activation")),
       branch_gradient_(context.activations("branch_gradient")),
@@ -45,6 +49,7 @@ Decoder::Work Decoder::work(const Batch::Pass& pass, const LayerWeights& weights
   if (weights.attention_post_norm.exists()) {
     saved.branches = rows(saved_.branches, 2 * spec_.hidden).view({2, pass.tokens, spec_.hidden});
   }
+  if (context_.layout.layer_ranks > 0) saved.narrow = rows(saved_.narrow, context_.layout.layer_ranks).view({-1});
   return {pass, weights, saved};
 }
 
@@ -92,7 +97,7 @@ Tensor Decoder::enter(const Work& work, const Tensor& x, const NormLayer& norm, 
 // Through the branch's first matrix, whose output has the gradient d_y, and its norm. d_x is the residual's gradient.
 void Decoder::enter_backward(const Work& work, const Tensor& d_x, const Tensor& d_y, const Tensor& x,
                              const NormLayer& norm, const Linear& linear) const {
-  const Projector::Backward through = projector_.backward(d_y, linear, work.pass.dropout_keys);
+  const Projector::Backward through = projector_.backward(d_y, linear, work.adapters());
   if (linear.is_trained()) through.add_weight_gradients(enter(work, x, norm, {}));
   const Tensor d_normed = scratch(branch_gradient_, work, spec_.hidden);
   through.input_gradient(d_normed);
@@ -105,11 +110,11 @@ void Decoder::enter_backward(const Work& work, const Tensor& d_x, const Tensor& 
 
 // Adds the branch's result to y.
 void Decoder::leave(const Work& work, const Tensor& y, const Tensor& x, const Exit& exit) const {
-  const Tensor& keys = work.pass.dropout_keys;
   if (!exit.post_norm.exists() && !exit.dropout.active())
-    return projector_.forward(y, x, exit.linear, Into::kAdd, keys);
+    return projector_.forward(y, x, exit.linear, Into::kAdd, work.adapters());
   const Tensor output = scratch(branch_output_, work, spec_.hidden);
-  projector_.forward(exit.post_norm.exists() ? exit.before_norm : output, x, exit.linear, Into::kReplace, keys);
+  projector_.forward(exit.post_norm.exists() ? exit.before_norm : output, x, exit.linear, Into::kReplace,
+                     work.adapters());
   if (exit.post_norm.exists()) ops::norm(output, exit.before_norm, exit.post_norm.weights);
   if (exit.dropout.active()) {
     ops::dropout(y, output, exit.dropout, Into::kAdd);
@@ -146,7 +151,7 @@ void Decoder::attention_branch(const Work& work, const Tensor& x) const {
   const ops::AttentionShape shape = attention_shape(work);
   const Tensor projected = spec_.qkv_by_head ? scratch(qkv_by_head_, work, spec_.qkv_width()) : saved.qkv;
   projector_.forward(projected, enter(work, x, work.weights.attention_norm, saved.residual), work.weights.qkv,
-                     Into::kReplace, work.pass.dropout_keys);
+                     Into::kReplace, work.adapters());
   if (spec_.qkv_by_head) {
     saved.qkv.view({-1, 3, spec_.heads, spec_.head_dim})
         .copy_(projected.view({-1, spec_.heads, 3, spec_.head_dim}).transpose(1, 2));
@@ -166,7 +171,7 @@ void Decoder::attention_branch_backward(const Work& work, const Tensor& x, const
   const Exit exit = exit_of(work, Site::kAttentionOut);
   const Tensor d_output = leave_backward(work, d_x, exit);
   const Tensor d_attention = scratch(branch_gradient_, work, spec_.attention_width());
-  const Projector::Backward through = projector_.backward(d_output, exit.linear, work.pass.dropout_keys);
+  const Projector::Backward through = projector_.backward(d_output, exit.linear, work.adapters());
   through.add_weight_gradients(saved.attention);
   through.input_gradient(d_attention);
 
@@ -193,10 +198,13 @@ void Decoder::mlp_branch_backward(const Work& work, const Tensor& d_x) const {
   const Exit exit = exit_of(work, Site::kMlpOut);
   const Tensor d_output = leave_backward(work, d_x, exit);
   const Tensor activated = scratch(mlp_activation_, work, spec_.mlp);
-  const Projector::Backward through = projector_.backward(d_output, exit.linear, work.pass.dropout_keys);
+  const Projector::Backward through = projector_.backward(d_output, exit.linear, work.adapters());
   through.input_gradient(activated);
   // After this saved.mlp_in holds its gradient, and `activated` its own value.
   ops::activate_backward(work.saved.mlp_in, activated, spec_.activation);
+  if (kept_index(work.weights.index) < 0 && !exit.post_norm.exists()) {  // The recomputation stopped short of this.
+    projector_.fill_narrow(activated, exit.linear, work.adapters());
+  }
   through.add_weight_gradients(activated);
   enter_backward(work, d_x, work.saved.mlp_in, work.saved.residual, work.weights.mlp_norm, work.weights.mlp_in);
 }
@@ -210,7 +218,7 @@ void Decoder::forward(const Batch& batch, int64_t layer, const UnitTensors& unit
     const Work now = work(pass, weights);
     attention_branch(now, pass.rows_of(x));
     projector_.forward(now.saved.mlp_in, enter(now, now.saved.residual, weights.mlp_norm, pass.rows_of(y)),
-                       weights.mlp_in, Into::kReplace, pass.dropout_keys);
+                       weights.mlp_in, Into::kReplace, now.adapters());
     leave(now, pass.rows_of(y), activation(now), exit_of(now, Site::kMlpOut));
   }
 }
@@ -222,8 +230,8 @@ void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& uni
   if (unit.blank) {
     std::vector<Tensor> written;  // By the first pass.
     for (Linear* linear : weights.linears()) {
-      linear->into_d_matrix = Into::kReplace;
-      if (linear->d_matrix.defined() && !batch.passes.empty()) written.push_back(linear->d_matrix);
+      linear->into_gradients = Into::kReplace;
+      if (!batch.passes.empty()) std::ranges::move(linear->matrix_gradients(), std::back_inserter(written));
     }
     unit.zero_if_blank(std::move(written));
   }
@@ -232,14 +240,14 @@ void Decoder::backward(const Batch& batch, int64_t layer, const UnitTensors& uni
     if (kept_index(layer) < 0) {  // The forward again, short of the last matrix unless a norm follows it.
       attention_branch(now, pass.rows_of(x));
       projector_.forward(now.saved.mlp_in, enter(now, now.saved.residual, weights.mlp_norm, {}), weights.mlp_in,
-                         Into::kReplace, pass.dropout_keys);
+                         Into::kReplace, now.adapters());
       if (const Exit exit = exit_of(now, Site::kMlpOut); exit.post_norm.exists()) {
-        projector_.forward(exit.before_norm, activation(now), exit.linear, Into::kReplace, pass.dropout_keys);
+        projector_.forward(exit.before_norm, activation(now), exit.linear, Into::kReplace, now.adapters());
       }
     }
     mlp_branch_backward(now, pass.rows_of(d_x));
     attention_branch_backward(now, pass.rows_of(x), pass.rows_of(d_x));
-    for (Linear* linear : weights.linears()) linear->into_d_matrix = Into::kAdd;
+    for (Linear* linear : weights.linears()) linear->into_gradients = Into::kAdd;
   }
 }
 

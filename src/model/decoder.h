@@ -43,6 +43,7 @@ class Decoder {
     Tensor mlp_in;
     Tensor raw_qk;    // Queries and keys before their norms.
     Tensor branches;  // [2, tokens, hidden]: the outputs of attention and of the MLP, before their norms.
+    Tensor narrow;    // See AdapterPass.
   };
 
   // One pass through one layer.
@@ -50,6 +51,8 @@ class Decoder {
     const Batch::Pass& pass;
     const LayerWeights& weights;
     Saved saved;
+
+    AdapterPass adapters() const { return {pass.dropout_keys, saved.narrow}; }
   };
 
   // The way from a branch's last matrix back into the residual stream.

@@ -76,6 +76,11 @@ LayerWeights::LayerWeights(const ModelContext& context, int64_t index, const Uni
   mlp_norm = viewer.norm(Role::kMlpNorm, Role::kMlpNormBias, spec.hidden);
   mlp_in = viewer.linear(Role::kMlpIn, Role::kMlpInBias, spec.mlp_in_width(), spec.hidden);
   mlp_out = viewer.linear(Role::kMlpOut, Role::kMlpOutBias, spec.hidden, spec.mlp);
+  int64_t ranks = 0;
+  for (Linear* linear : linears()) {
+    linear->ranks_before = ranks;
+    if (linear->a.defined()) ranks += linear->a.size(0);
+  }
 }
 
 }  // namespace shardfit

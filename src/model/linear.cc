@@ -9,11 +9,22 @@ using ops::Into;
 
 Tensor columns(const Tensor& matrix, Range range) { return matrix.narrow(1, range.begin, range.size()); }
 
+Tensor narrow_of(const Linear& linear, const AdapterPass& pass, int64_t tokens) {
+  return matrix_at(pass.narrow, tokens * linear.ranks_before, tokens, linear.a.size(0));
+}
+
 }  // namespace
+
+std::vector<Tensor> Linear::matrix_gradients() const {
+  std::vector<Tensor> all{d_matrix, d_a};
+  for (const Adapter& adapter : adapters) all.push_back(adapter.d_b);
+  std::erase_if(all, [](const Tensor& gradient) { return !gradient.defined(); });
+  return all;
+}
 
 Projector::Projector(const ModelContext& context)
     : dropout_(context.layout.adapter_dropout),
-      narrow_(context.activations("adapter_narrow")),
+      d_narrow_(context.activations("adapter_narrow")),
       dropped_(context.activations("adapter_dropped")) {}
 
 std::vector<Projector::Sharers> Projector::sharers_of(const Linear& linear, const Tensor& keys) const {
@@ -32,25 +43,29 @@ Tensor Projector::dropped(const Tensor& x, const ops::Dropout& mask) const {
   return result;
 }
 
-void Projector::forward(const Tensor& y, const Tensor& x, const Linear& linear, Into into, const Tensor& keys) const {
-  ops::matmul(y, x, linear.matrix.t(), into);
-  if (linear.bias.defined()) ops::add_bias(y, linear.bias);
+void Projector::fill_narrow(const Tensor& x, const Linear& linear, const AdapterPass& pass) const {
   if (linear.adapters.empty()) return;
-  const Tensor narrow = matrix_at(narrow_, 0, x.size(0), linear.a.size(0));
-  for (const auto& [ranks, mask] : sharers_of(linear, keys)) {
+  const Tensor narrow = narrow_of(linear, pass, x.size(0));
+  for (const auto& [ranks, mask] : sharers_of(linear, pass.keys)) {
     ops::matmul(columns(narrow, ranks), dropped(x, mask), slice(linear.a, ranks).t(), Into::kReplace);
-  }
-  for (const Linear::Adapter& adapter : linear.adapters) {
-    ops::matmul(columns(y, adapter.outputs), columns(narrow, adapter.ranks), adapter.b.t(), Into::kAdd, adapter.scale);
   }
 }
 
-Projector::Backward::Backward(const Projector& projector, Tensor d_y, const Linear& linear, Tensor keys)
-    : projector_(projector), linear_(linear), d_y_(std::move(d_y)), keys_(std::move(keys)) {
+void Projector::forward(const Tensor& y, const Tensor& x, const Linear& linear, Into into,
+                        const AdapterPass& pass) const {
+  ops::matmul(y, x, linear.matrix.t(), into);
+  if (linear.bias.defined()) ops::add_bias(y, linear.bias);
+  fill_narrow(x, linear, pass);
+  for (const Linear::Adapter& adapter : linear.adapters) {
+    const Tensor narrow = columns(narrow_of(linear, pass, x.size(0)), adapter.ranks);
+    ops::matmul(columns(y, adapter.outputs), narrow, adapter.b.t(), Into::kAdd, adapter.scale);
+  }
+}
+
+Projector::Backward::Backward(const Projector& projector, Tensor d_y, const Linear& linear, AdapterPass pass)
+    : projector_(projector), linear_(linear), d_y_(std::move(d_y)), pass_(std::move(pass)) {
   if (linear.adapters.empty()) return;
-  const int64_t tokens = d_y_.size(0);
-  const int64_t ranks = linear.a.size(0);
-  d_narrow_ = matrix_at(projector.narrow_, tokens * ranks, tokens, ranks);
+  d_narrow_ = matrix_at(projector.d_narrow_, 0, d_y_.size(0), linear.a.size(0));
   for (const Linear::Adapter& adapter : linear.adapters) {
     ops::matmul(columns(d_narrow_, adapter.ranks), columns(d_y_, adapter.outputs), adapter.b, Into::kReplace,
                 adapter.scale);
@@ -60,7 +75,7 @@ Projector::Backward::Backward(const Projector& projector, Tensor d_y, const Line
 void Projector::Backward::input_gradient(const Tensor& d_x) const {
   ops::matmul(d_x, d_y_, linear_.matrix, Into::kReplace);
   if (linear_.adapters.empty()) return;
-  for (const auto& [ranks, mask] : projector_.sharers_of(linear_, keys_)) {
+  for (const auto& [ranks, mask] : projector_.sharers_of(linear_, pass_.keys)) {
     if (mask.active()) {
       const Tensor d_dropped = matrix_at(projector_.dropped_, 0, d_x.size(0), d_x.size(1));
       ops::matmul(d_dropped, columns(d_narrow_, ranks), slice(linear_.a, ranks), Into::kReplace);
@@ -72,22 +87,20 @@ void Projector::Backward::input_gradient(const Tensor& d_x) const {
 }
 
 void Projector::Backward::add_weight_gradients(const Tensor& x) const {
+  const Into into = linear_.into_gradients;
   if (linear_.d_matrix.defined() && linear_.d_matrix.is_contiguous()) {
-    ops::matmul(linear_.d_matrix, d_y_.t(), x, linear_.into_d_matrix);
+    ops::matmul(linear_.d_matrix, d_y_.t(), x, into);
   } else if (linear_.d_matrix.defined()) {
-    ops::matmul(linear_.d_matrix.t(), x.t(), d_y_, linear_.into_d_matrix);
+    ops::matmul(linear_.d_matrix.t(), x.t(), d_y_, into);
   }
   if (linear_.d_bias.defined()) ops::bias_backward(linear_.d_bias, d_y_);
   if (linear_.adapters.empty()) return;
-  const Tensor narrow = matrix_at(projector_.narrow_, 0, x.size(0), linear_.a.size(0));
-  for (const auto& [ranks, mask] : projector_.sharers_of(linear_, keys_)) {
-    const Tensor input = projector_.dropped(x, mask);
-    ops::matmul(columns(narrow, ranks), input, slice(linear_.a, ranks).t(), Into::kReplace);
-    ops::matmul(slice(linear_.d_a, ranks), columns(d_narrow_, ranks).t(), input, Into::kAdd);
+  for (const auto& [ranks, mask] : projector_.sharers_of(linear_, pass_.keys)) {
+    ops::matmul(slice(linear_.d_a, ranks), columns(d_narrow_, ranks).t(), projector_.dropped(x, mask), into);
   }
+  const Tensor narrow = narrow_of(linear_, pass_, x.size(0));
   for (const Linear::Adapter& adapter : linear_.adapters) {
-    ops::matmul(adapter.d_b, columns(d_y_, adapter.outputs).t(), columns(narrow, adapter.ranks), Into::kAdd,
-                adapter.scale);
+    ops::matmul(adapter.d_b, columns(d_y_, adapter.outputs).t(), columns(narrow, adapter.ranks), into, adapter.scale);
   }
 }
 

@@ -22,19 +22,26 @@ struct Linear {
   Tensor bias;
   Tensor d_matrix;
   Tensor d_bias;
-  ops::Into into_d_matrix = ops::Into::kAdd;
+  ops::Into into_gradients = ops::Into::kAdd;  // Those of matrices; a bias's is always added to.
   std::vector<Adapter> adapters;
   Tensor a;  // [all their ranks, in]: the A of every adapter, so that one product with x serves them all.
   Tensor d_a;
+  int64_t ranks_before = 0;  // Of the adapters of the layer's earlier linear layers.
 
+  std::vector<Tensor> matrix_gradients() const;
   bool is_trained() const { return d_matrix.defined() || d_bias.defined() || !adapters.empty(); }
 };
 
-// `keys` are the dropout keys of the rows of x, and undefined outside training.
+// What the adapters of one layer need for one pass.
+struct AdapterPass {
+  Tensor keys;    // The dropout keys of the rows of x. Undefined outside training.
+  Tensor narrow;  // Flat: x A' of each linear layer in turn, [tokens, its ranks], from the forward for the backward.
+};
+
 class Projector {
  public:
   // The backward is in two parts, in either order, because x may be at hand only after its gradient is. Both read d_y.
-  // It holds the projector's scratch, and so lasts only until the next forward() or backward().
+  // It holds the projector's scratch, and so lasts only until the next backward().
   class Backward {
    public:
     void input_gradient(const Tensor& d_x) const;
@@ -42,20 +49,22 @@ class Projector {
 
    private:
     friend Projector;
-    Backward(const Projector& projector, Tensor d_y, const Linear& linear, Tensor keys);
+    Backward(const Projector& projector, Tensor d_y, const Linear& linear, AdapterPass pass);
 
     const Projector& projector_;
     const Linear& linear_;
     Tensor d_y_;
-    Tensor keys_;
+    AdapterPass pass_;
     Tensor d_narrow_;  // The gradient of x A', [tokens, all ranks].
   };
 
   explicit Projector(const ModelContext& context);
 
-  void forward(const Tensor& y, const Tensor& x, const Linear& linear, ops::Into into, const Tensor& keys) const;
-  Backward backward(const Tensor& d_y, const Linear& linear, const Tensor& keys) const {
-    return {*this, d_y, linear, keys};
+  void forward(const Tensor& y, const Tensor& x, const Linear& linear, ops::Into into, const AdapterPass& pass) const;
+  // Of the forward, only what the backward needs.
+  void fill_narrow(const Tensor& x, const Linear& linear, const AdapterPass& pass) const;
+  Backward backward(const Tensor& d_y, const Linear& linear, const AdapterPass& pass) const {
+    return {*this, d_y, linear, pass};
   }
 
  private:
@@ -69,7 +78,7 @@ class Projector {
   Tensor dropped(const Tensor& x, const ops::Dropout& mask) const;  // x itself, or scratch.
 
   double dropout_;
-  Tensor narrow_;  // Room for x A', and then for its gradient.
+  Tensor d_narrow_;
   Tensor dropped_;
 };
 

@@ -45,19 +45,28 @@ double sum_squares(const void* x, int64_t n) {
   const auto widened = [](const float* from) SHARDFIT_VECTOR_BODY {
     return hn::PromoteTo(DoubleTag(), hn::LoadU(hn::Rebind<float, DoubleTag>(), from));
   };
-  auto low_sum = hn::Zero(DoubleTag());
-  auto high_sum = low_sum;
-  for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
+  constexpr int kChains = 4;  // Sums that do not wait for each other.
+  constexpr int64_t kRun = kChains * kLanes;
+  hn::Vec<DoubleTag> low_sums[kChains], high_sums[kChains];
+  SHARDFIT_UNROLLED for (int j = 0; j < kChains; ++j) low_sums[j] = high_sums[j] = hn::Zero(DoubleTag());
+  const auto add = [&](int chain, int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
     float values[kLanes];
     store_whole(load(static_cast<const T*>(x) + i, count), values);
     const auto low = widened(values);
-    low_sum = hn::MulAdd(low, low, low_sum);
+    low_sums[chain] = hn::MulAdd(low, low, low_sums[chain]);
     if constexpr (kDoubles < kLanes) {
       const auto high = widened(values + kDoubles);
-      high_sum = hn::MulAdd(high, high, high_sum);
+      high_sums[chain] = hn::MulAdd(high, high, high_sums[chain]);
     }
-  });
-  return hn::GetLane(hn::SumOfLanes(DoubleTag(), hn::Add(low_sum, high_sum)));
+  };
+  int64_t first = 0;
+  for (; first + kRun <= n; first += kRun) {
+    SHARDFIT_UNROLLED for (int j = 0; j < kChains; ++j) add(j, first + j * kLanes, kLanes);
+  }
+  for_each_vector(n - first, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY { add(0, first + i, count); });
+  auto sum = hn::Zero(DoubleTag());
+  SHARDFIT_UNROLLED for (int j = 0; j < kChains; ++j) sum = hn::Add(sum, hn::Add(low_sums[j], high_sums[j]));
+  return hn::GetLane(hn::SumOfLanes(DoubleTag(), sum));
 }
 
 // The moments of a weight that gets no more gradient would otherwise decay to a denormal, and stay there.

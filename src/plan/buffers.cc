@@ -145,7 +145,8 @@ class Lister {
       activation("branch_output", Lifetime::kPass, element_ * (pass * spec_.hidden));
     }
     if (spec_.qkv_by_head) activation("qkv_by_head", Lifetime::kPass, element_ * (pass * spec_.qkv_width()));
-    activation("adapter_narrow", Lifetime::kPass, element_ * (2 * pass * layout_.largest_rank));
+    activation("saved_adapters", Lifetime::kSweep, element_ * (saved_tokens() * layout_.layer_ranks));
+    activation("adapter_narrow", Lifetime::kPass, element_ * (pass * layout_.largest_rank));
     if (layout_.adapter_dropout > 0) {
       activation("adapter_dropped", Lifetime::kPass,
                  element_ * (pass * std::max({spec_.hidden, spec_.attention_width(), spec_.mlp})));

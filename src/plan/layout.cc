@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/error.h"
 
@@ -138,6 +139,7 @@ class Builder {
       ranks += adapter.rank;
       layout_.largest_rank = std::max(layout_.largest_rank, ranks);
     }
+    layout_.layer_ranks = std::max(layout_.layer_ranks, std::reduce(ranks_before.begin(), ranks_before.end()));
     for (std::size_t i = 0; i < bs.size(); ++i) layer.adapters[i].b_offset = append(group, bs[i], /*aligned=*/true);
   }
 

@@ -68,6 +68,7 @@ struct ModelLayout {
   int64_t first_backward_layer = 0;  // Nothing before this layer is trained, so the backward ends with it.
 
   int64_t largest_rank = 0;  // Of all the adapters on one role together; 0 if there is none.
+  int64_t layer_ranks = 0;   // Of all the adapters of one layer together, at most.
   double adapter_dropout = 0;
   bool has_dropout = false;  // In the adapters, or in the model itself.
   RowCost cost;              // Forward and backward, without recomputation.
