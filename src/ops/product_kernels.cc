@@ -463,7 +463,7 @@ double multiply_in_registers() {
       SHARDFIT_UNROLLED for (Floats& sum : row) sum = add_product<kPaired>(factor, factor, sum);
     }
   }
-  SHARDFIT_UNROLLED for (auto& row : sums) { SHARDFIT_UNROLLED for (Floats& sum : row) unknown = hn::GetLane(sum); }
+  SHARDFIT_UNROLLED for (auto& row : sums) { SHARDFIT_UNROLLED for (Floats& sum : row) unknown = sum_of(sum); }
   return (kPaired ? 4.0 : 2.0) * kTurns * kStripRows * kPanelColumns;
 }
 
