@@ -9,10 +9,10 @@
 namespace shardfit::config {
 namespace {
 
-// How the names of such keys end. A plain "_token" would also take in a tokenizer's.
-constexpr std::array<std::string_view, 10> kSecretNames = {"hub_token", "hub-token",  "auth_token",    "auth-token",
-                                                           "hf_token",  "api_token",  "swanlab_token", "api_key",
-                                                           "_secret",   "webhook_url"};
+// How the names of such keys end. A plain "_token" or "_secret" would also take in a tokenizer's keys, or a path.
+constexpr std::array<std::string_view, 11> kSecretNames = {
+    "hub_token",     "hub-token", "auth_token",  "auth-token",     "hf_token",   "api_token",
+    "swanlab_token", "api_key",   "lark_secret", "swanlab_secret", "webhook_url"};
 
 bool is_key_of_a_job(std::string_view word) {
   word = word.substr(0, word.find_first_of("=:"));

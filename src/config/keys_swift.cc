@@ -169,8 +169,6 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
      "use_loss_scale decision_shuffle_fields",
      "tools_prompt template_backend=swift packing_strategy=binpack decision_drop_instructions "
      "decision_subsample_options decision_state_as_text"},
-    {Role::kUnsupported, "Remove it, and give the job's settings themselves.", "load_args load_data_args"},
-    {Role::kUnsupported, "Remove it to train a language model; it would make this a classifier.", "", "num_labels"},
     {Role::kUnsupported, "Use max_length.", "", "max_model_len"},
     {Role::kUnsupported, "Remove it: shardfit runs no Python code.", "",
      "external_plugins custom_register_path callbacks"},
@@ -189,7 +187,7 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
      "attn_impl experts_impl tuner_backend lora_dtype device_map max_memory padding_side "
      "eval_batch_size max_shard_size"},
     {Role::kNoEffect, "Models and data are read by shardfit's own code",
-     "check_model check_model_is_latest lazy_tokenize val_dataset_shuffle do_train",
+     "check_model check_model_is_latest lazy_tokenize val_dataset_shuffle load_args load_data_args do_train",
      "dataset_num_proc preprocess_num_proc packing_num_proc download_mode "
      "check_dataset_strategy local_repo_path"},
     {Role::kNoEffect, "Logs and evaluation have one form", "",
@@ -201,7 +199,7 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kNoEffect, "They are options of a feature that is off",
      "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing bnb_4bit_use_double_quant "
      "galore_optim_per_parameter galore_with_embedding galore_quantization galore_proj_quant",
-     "model_name model_author problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
+     "model_name model_author num_labels problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
      "hqq_axis bnb_4bit_compute_dtype bnb_4bit_comp_dtype bnb_4bit_quant_type bnb_4bit_quant_storage "
      "lora_ga_batch_size lora_ga_iters lora_ga_max_length lora_ga_direction lora_ga_scale lora_ga_stable_gamma "
      "fourier_n_frequency fourier_scaling boft_block_size boft_block_num boft_n_butterfly_factor boft_dropout "

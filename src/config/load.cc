@@ -130,8 +130,7 @@ void read_sharding(Settings& settings, Job& job) {
 void refuse_what_would_change_the_result(Settings& settings, const Job& job) {
   if (job.predicts) {
     settings.refuse_ignored(
-        "generation_config generation_max_length generation_num_beams eval_num_beams stop_words response_prefix "
-        "structured_outputs_regex",
+        "generation_config generation_num_beams eval_num_beams stop_words response_prefix structured_outputs_regex",
         "Remove it: an answer is drawn token by token, up to a stop token or max_new_tokens.");
   }
   if (job.output.load_best_at_end || job.output.early_stopping_patience > 0) {

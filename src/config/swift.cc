@@ -196,6 +196,17 @@ std::string model_name(const std::string& name_or_path) {
   return parts.empty() || is_one_of(parts.back(), ". ..") ? "model" : parts.back();
 }
 
+// Keys that have no effect in ms-swift either, except in these cases.
+void refuse_implied_settings(Settings& settings, const Job& job) {
+  const auto has_arguments = [](const Path& folder) { return is_file(folder / "args.json"); };
+  if (has_arguments(job.model.name_or_path) || std::ranges::any_of(job.tuning.adapters, has_arguments)) {
+    settings.refuse_ignored("load_args load_data_args", "Remove it, and give the settings of that args.json yourself.");
+  }
+  if (settings.given("task_type") == nullptr) {
+    settings.refuse_ignored("num_labels", "It asks for a classifier. Remove it to train a language model.");
+  }
+}
+
 }  // namespace
 
 void read_swift_template(Settings& settings, DataSettings& data) {
@@ -252,6 +263,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   read_dtype(settings, job, problems);
   job.resources.recompute = settings.flag("gradient_checkpointing");
   job.resources.one_rank_by_default = true;
+  refuse_implied_settings(settings, job);
 }
 
 }  // namespace shardfit::config

@@ -19,6 +19,24 @@ Job sft(const std::string& flags, Dialect dialect = Dialect::kSwift, Purpose pur
 
 ExportJob exported(const std::string& flags) { return load_export_job(split_list(flags, ' ')); }
 
+TEST(Swift, KeysThatImplyOtherSettingsAreRefusedOnlyWhereTheyDo) {
+  TempDir saved;
+  const std::string folder = Path(saved.write("args.json", "{}")).parent_path();
+  EXPECT_THAT(sft("--load_args true").notes, testing::Contains(HasSubstr("load_args")));
+  for (const char* key : {"--model ", "--adapters "}) {
+    EXPECT_THAT(refusal([&] { sft(key + folder + " --load_args true"); }), HasSubstr("that args.json")) << key;
+    EXPECT_NO_THROW(sft(key + folder + " --load_args false")) << key;
+  }
+  EXPECT_EQ(sft("--num_labels 1 --task_type embedding").data.task, Task::kEmbedding);
+  EXPECT_THAT(refusal([] { sft("--num_labels 2"); }), HasSubstr("classifier"));
+  EXPECT_TRUE(sft("--predict_with_generate true --val_dataset b.jsonl --generation_max_length 64").predicts);
+}
+
+TEST(Swift, AWordAfterAPathIsNotTakenForASecret) {
+  EXPECT_THAT(sft("--val_dataset trade_secret held_out.jsonl").output.arguments_json, HasSubstr("held_out.jsonl"));
+  EXPECT_EQ(in_quotes("held_out.jsonl"), "\"held_out.jsonl\"");
+}
+
 TEST(Swift, DefaultsAreItsOwn) {
   const Job job = sft("");
   EXPECT_EQ(job.tuning.method, Method::kLora);
