@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -39,7 +40,15 @@ int listen_on_loopback(const World& world) {
 
 Rendezvous::Rendezvous(World world, std::chrono::seconds timeout) : world_(std::move(world)), timeout_(timeout) {
   if (world_.size == 1) return;
+  meet();
+  // Node 0 may call itself localhost where the others give its address. The launcher's store is open to both.
+  if (world_.launcher_serves_store && world_.local_size < world_.size) {
+    world_.one_machine = std::ranges::count(share(world_.one_machine ? "loopback" : "network"), "network") == 0;
+  }
   if (world_.one_machine) keep_nccl_on_loopback();
+}
+
+void Rendezvous::meet() {
   // Each node restarts by itself, and may find the store of the last attempt still there, or going.
   const bool may_be_early = world_.attempt != "0" && world_.rank != 0 && !world_.listener;
   const auto deadline = std::chrono::steady_clock::now() + (may_be_early ? kOldStoreLingers : 0s);

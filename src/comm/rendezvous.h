@@ -23,6 +23,7 @@ class Rendezvous {
   Rendezvous(World world, std::chrono::seconds timeout);
   ~Rendezvous();
 
+  // As given, but with `one_machine` as all ranks see it.
   const World& world() const { return world_; }
   std::chrono::seconds timeout() const { return timeout_; }
 
@@ -36,6 +37,7 @@ class Rendezvous {
   c10::intrusive_ptr<c10d::Store> store(const std::string& name) const;
 
  private:
+  void meet();
   void connect();
   void agree_on_session();
   bool claim_place();

@@ -147,7 +147,8 @@ std::optional<World> from_mpi(const MpiVariables& names) {
 
 // These give a process its number, but not enough to find the others. Each would train alone, into the same folder.
 void refuse_other_launchers() {
-  for (const char* rank : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK"}) {
+  for (const char* rank :
+       {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK"}) {
     if (environment(rank).value_or("0") == "0" || environment("NODE_RANK")) continue;
     throw UserError(
         fmt::format("{} says that this process is one of several, but not where the others are. Start one on each "
@@ -218,7 +219,7 @@ std::optional<World> world_from_environment() {
   }
   if (started_by_srun()) return from_srun();
   if (environment("SLURM_PTY_PORT")) return std::nullopt;  // A shell, with the variables of srun's MPI plug-in.
-  if (environment(kPmi.rank)) return from_mpi(kPmi);
+  if (environment(kPmi.rank) && environment(kPmi.size)) return from_mpi(kPmi);
   refuse_other_launchers();
   return std::nullopt;
 }

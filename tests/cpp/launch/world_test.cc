@@ -109,7 +109,7 @@ TEST(World, ScriptsShellsAndOneTaskForEachNodeStartTheirOwnRanks) {
        {std::string(), kBatch, "SLURM_STEP_NUM_TASKS=1" + kStep, "SLURM_STEP_ID=4294967290" + kStep,
         "SLURM_PTY_PORT=1" + kStep, "OMPI_COMM_WORLD_SIZE=1" + kMpi, "NNODES=11 NODE_RANK=9" + kStep,
         "NNODES=4 NODE_RANK=3" + kMpi, "RANK=2 WORLD_SIZE=12" + kKubeflow, std::string("PMIX_RANK=0"),
-        std::string("RANK=1 WORLD_SIZE=2 NODE_RANK=1 NNODES=2")}) {
+        std::string("PMI_RANK=0"), std::string("RANK=1 WORLD_SIZE=2 NODE_RANK=1 NNODES=2")}) {
     EXPECT_EQ(place(variables), "alone") << variables;
   }
 }
@@ -132,6 +132,7 @@ TEST(World, ABadVariableIsNamed) {
       {"SLURM_STEP_NODELIST=gpu[" + kStep, "Set MASTER_ADDR"},
       {kHydra, "PMI_RANK is set for ranks on several hosts, but MASTER_ADDR"},
       {"PMI_RANK=0 PMI_SIZE=2 MASTER_ADDR=first", "PMI_LOCAL_SIZE is not set"},
+      {"PMI_RANK=1", "PMI_RANK says that this process is one of several"},
       {"PMIX_RANK=1", "PMIX_RANK says that this process is one of several"},
       {"PET_NNODES=1:4", R"(PET_NNODES is "1:4")"},
       {"PET_NNODES=2 PET_RDZV_ENDPOINT=first", "PET_NNODES asks for several nodes, but NODE_RANK"},
