@@ -14,7 +14,8 @@ import oracle
 import program
 import tiny
 
-TEXTS = [tiny.Writer(seed).text(2, 9) for seed in range(8)]
+# No digits, which transformers cuts as Qwen does in any `qwen2`, whatever tokenizer.json says.
+TEXTS = [re.sub(r"\d", "ba", tiny.Writer(seed).text(2, 9)) for seed in range(8)]
 
 
 def write_lines(file, rows):
@@ -157,7 +158,8 @@ def test_sentence_transformers_applies_the_template_that_was_trained(shardfit, f
     shardfit("embed", result, *embed, "--output", tmp_path / "vectors.jsonl")
     written = [json.loads(line) for line in (tmp_path / "vectors.jsonl").read_text().splitlines()]
     np.testing.assert_allclose(written, expected, atol=1e-5)
-    np.testing.assert_allclose(SentenceTransformer(str(result), device="cpu").encode(TEXTS), expected, atol=1e-5)
+    in_fp32 = SentenceTransformer(str(result), device="cpu", model_kwargs={"dtype": torch.float32})
+    np.testing.assert_allclose(in_fp32.encode(TEXTS), expected, atol=1e-5)
 
     merged = tmp_path / "merged"
     source = "--model" if "tuner_type" in keys else "--adapters"
