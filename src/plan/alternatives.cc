@@ -8,8 +8,8 @@
 #include <optional>
 
 #include "base/text.h"
+#include "plan/baselines.h"
 #include "plan/cards.h"
-#include "plan/search.h"
 
 namespace shardfit {
 namespace {
@@ -95,7 +95,11 @@ std::optional<Variant> use_bf16(const Variant& base) {
   }
   if (base.job.zero.gradient_dtype == DType::kFloat16) {
     variant.job.zero.gradient_dtype = DType::kBFloat16;
-    variant.edits.emplace_back(R"("grad_accum_dtype": "bf16")");
+    if (given.contains("data_types.grad_accum_dtype")) {
+      variant.edits.emplace_back(R"("data_types": {"grad_accum_dtype": "bf16"})");
+    } else {
+      variant.flags.emplace_back("--grad_accum_dtype bf16");
+    }
   }
   variant.job.compute = DType::kBFloat16;
   return variant;

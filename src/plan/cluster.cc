@@ -1,6 +1,7 @@
 #include "plan/cluster.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "plan/timing.h"
 
@@ -15,7 +16,19 @@ int index_where(const std::vector<Item>& items, const Predicate& matches) {
 
 bool exceeds(Bytes need, std::optional<Bytes> limit) { return limit && need > *limit; }
 
+int count_node_ranks(const Hardware& hardware) {
+  int size = static_cast<int>(hardware.ranks.size());
+  for (int rank = 1; rank < std::ssize(hardware.ranks); ++rank) {
+    if (hardware.ranks[rank].node != hardware.ranks[rank - 1].node) size = std::gcd(size, rank);
+  }
+  return size;
+}
+
 }  // namespace
+
+bool file_offloads(const ZeroSettings& zero) {
+  return zero.optimizer_tier != Tier::kDevice || zero.parameter_tier != Tier::kDevice;
+}
 
 Bytes saved_model_bytes(const Problem& problem) {
   const int64_t saved = problem.tuning.adapters.empty() ? problem.spec.parameters() : problem.layout.trained.parameters;
@@ -23,7 +36,10 @@ Bytes saved_model_bytes(const Problem& problem) {
 }
 
 Cluster::Cluster(const Problem& problem, const Hardware& hardware)
-    : problem_(problem), hardware_(hardware), set_of_rank_(hardware.ranks.size()) {
+    : problem_(problem),
+      hardware_(hardware),
+      node_ranks_(count_node_ranks(hardware)),
+      set_of_rank_(hardware.ranks.size()) {
   const auto kind_of = [&](int rank) {
     RankHardware moved = hardware.ranks[rank];
     const int kind = index_where(rank_of_kind_, [&](int other) {
@@ -84,8 +100,12 @@ Outcome Cluster::place(const Placement& placement,
   return outcome;
 }
 
-Outcome Cluster::fit(const Placement& placement, SpillOrder order, bool gradual) const {
-  Outcome outcome = place(placement, [&](const RankFitter& fitter) { return fitter.fit_device(order, gradual); });
+Outcome Cluster::fit(const Placement& placement, const Tactics& tactics) const {
+  // Copies of the state must stay equal to the bit, and a GPU need not round as the host's cores do. So where ranks
+  // that hold the same state may offload different parts of it, only the GPUs update.
+  const bool must_stream =
+      hardware_.kind == DeviceKind::kCuda && placement.shards() < placement.ranks && rank_of_kind_.size() > 1;
+  Outcome outcome = place(placement, [&](const RankFitter& fitter) { return fitter.fit_device(tactics, must_stream); });
   for (const NodeSet& set : node_sets_) {
     const std::optional<Bytes>& host = hardware_.nodes[set.node].host;
     if (!problem_.job.resources.offload_dir.empty() && host && use_of(outcome, set.node).host > *host) {
@@ -93,7 +113,8 @@ Outcome Cluster::fit(const Placement& placement, SpillOrder order, bool gradual)
     }
   }
   judge(outcome);
-  return outcome;
+  if (outcome.fits || outcome.offloaded_fraction == 0 || tactics == frugal(tactics)) return outcome;
+  return fit(placement, frugal(tactics));  // The host may have just too little for more.
 }
 
 Outcome Cluster::follow_files(const Placement& placement) const {
@@ -146,6 +167,8 @@ void Cluster::judge(Outcome& outcome) const {
     offloaded += static_cast<double>(bytes.offloaded.count) * set.in_all;
     outcome.memory += static_cast<double>((plan.device + plan.host).count) * set.in_all;
     if (plan.placement.offloaded_inputs() > 0) outcome.offloads_inputs = true;
+    const int64_t layers = std::max<int64_t>(backward_layers(problem_.layout), 1);
+    outcome.kept_layers = std::min(outcome.kept_layers, static_cast<double>(plan.placement.kept_layers) / layers);
     if (plan.device > hardware_.ranks[set.rank].budget) outcome.fits = false;
   }
   outcome.offloaded_fraction = offloaded / state;
@@ -167,10 +190,19 @@ void Cluster::judge(Outcome& outcome) const {
 StepEstimate Cluster::estimate(const Outcome& outcome, const StepShape& shape) const {
   StepEstimate slowest;
   for (std::size_t index = 0; index < rank_sets_.size(); ++index) {
-    const StepEstimate own =
-        estimate_step(inputs_of(rank_sets_[index].rank), outcome.placement, outcome.ranks[index].placement,
-                      problem_.demand, shape, hardware_.nodes.size() > 1);
+    const StepEstimate own = estimate_step(inputs_of(rank_sets_[index].rank), outcome.placement,
+                                           outcome.ranks[index].placement, problem_.demand, shape, node_ranks_);
     if (own.seconds > slowest.seconds) slowest = own;
+  }
+  return slowest;
+}
+
+double Cluster::least_seconds(const Placement& placement, const StepShape& shape) const {
+  double slowest = 0;
+  for (const int rank : rank_of_kind_) {
+    const RankPlacement all = fitter(rank, placement).unlimited();
+    slowest =
+        std::max(slowest, estimate_step(inputs_of(rank), placement, all, problem_.demand, shape, node_ranks_).seconds);
   }
   return slowest;
 }

@@ -19,6 +19,9 @@ struct Problem {
   const Demand& demand;
 };
 
+// Whether the job's files name any offload.
+bool file_offloads(const ZeroSettings& zero);
+
 // One saved copy of the weights, or of the adapters.
 Bytes saved_model_bytes(const Problem& problem);
 
@@ -28,7 +31,8 @@ struct Outcome {
   bool fits = true;
   bool offloads_inputs = false;
   double offloaded_fraction = 0;
-  double memory = 0;  // Bytes of device and host memory, on all ranks together.
+  double kept_layers = 1;  // The least share of any rank.
+  double memory = 0;       // Bytes of device and host memory, on all ranks together.
 };
 
 // The sums over one node's ranks.
@@ -44,10 +48,12 @@ class Cluster {
 
   const Problem& problem() const { return problem_; }
   const Hardware& hardware() const { return hardware_; }
+  // The largest number such that each run of so many ranks, counted from rank 0, lies within one node.
+  int node_ranks() const { return node_ranks_; }
   RankFitter fitter(int rank, const Placement& placement) const { return {inputs_of(rank), placement}; }
 
   // Each rank offloads its own shortfall. What a node's host cannot hold goes to disk, if the job names a folder.
-  Outcome fit(const Placement& placement, SpillOrder order, bool gradual) const;
+  Outcome fit(const Placement& placement, const Tactics& tactics) const;
   // Each rank does what the job's files say.
   Outcome follow_files(const Placement& placement) const;
 
@@ -55,6 +61,7 @@ class Cluster {
   NodeUse use_of(const Outcome& outcome, int node) const;
   StepEstimate estimate(const Outcome& outcome, const StepShape& shape) const;  // Of the slowest rank.
   double seconds(const Outcome& outcome, const StepShape& shape) const { return estimate(outcome, shape).seconds; }
+  double least_seconds(const Placement& placement, const StepShape& shape) const;  // Were memory unlimited.
 
  private:
   // Equal ranks of equal nodes.
@@ -78,6 +85,7 @@ class Cluster {
 
   Problem problem_;
   const Hardware& hardware_;
+  int node_ranks_;
   std::vector<int> rank_of_kind_;
   std::vector<RankSet> rank_sets_;
   std::vector<NodeSet> node_sets_;

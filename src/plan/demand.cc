@@ -47,11 +47,11 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
   for (const RowList& share : shares) {
     RowTotals sum;
     double flops = 0;
-    double pairs = 0;
+    double attention = 0;
     for (const int64_t row : share) {
       sum = {sum.tokens + sizes[row].tokens, sum.targets + sizes[row].targets, sum.rows + 1};
       flops += cost.of(sizes[row]) * scale;
-      pairs += static_cast<double>(sizes[row].tokens) * sizes[row].tokens;
+      attention += cost.attention(sizes[row]);
     }
     sum = {scaled(sum.tokens, scale), scaled(sum.targets, scale), scaled(sum.rows, scale)};
     RowTotals& most = demand.largest_share;
@@ -63,7 +63,7 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
     if (flops > most_flops) {
       most_flops = flops;
       head_flops = cost.per_target * sum.targets;
-      attention_flops = cost.per_token_pair * pairs * scale;
+      attention_flops = attention * scale;
     }
   }
   demand.tokens += fullest_totals.tokens;
@@ -77,6 +77,15 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
     for (std::size_t i = 0; i < fullest->size(); i += stride) share.rows.push_back(sizes[(*fullest)[i]]);
   }
   return std::max<int64_t>(std::ssize(rows), ranks);
+}
+
+double weights_of(const ModelLayout& layout, Unit unit) {
+  int64_t weights = 0;
+  for (const auto& [set, group] : {std::pair{&layout.trained, unit.trained}, {&layout.frozen, unit.frozen}}) {
+    if (group < 0) continue;
+    for (const Segment& segment : set->groups[group].segments) weights += segment.elements;
+  }
+  return static_cast<double>(weights);
 }
 
 // No step has more texts than the examples that have the most.
@@ -155,6 +164,7 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
     if (sample) sampled += std::ssize(demand.sample.back().rows);
   }
   for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *sum /= steps;
+  demand.forward_flops = 2 * demand.tokens * weights_of(layout, layout.layers.back().unit);
   return demand;
 }
 
@@ -207,6 +217,20 @@ std::vector<StepShape> candidate_shapes(const Demand& demand, int64_t longest_pa
       shape.passes = std::max(shape.sweeps, count);
       shapes.push_back(shape);
     }
+  }
+  return shapes;
+}
+
+std::vector<StepShape> shapes_near(const Demand& demand, const SweepLimits& limits) {
+  constexpr double kRatio = 1.04;  // Between one and the next.
+  constexpr int kEachWay = 8;
+  std::vector<StepShape> shapes;
+  for (int step = -kEachWay; step <= kEachWay; ++step) {
+    const int64_t wanted = std::min(scaled(limits.tokens, std::pow(kRatio, step)), demand.largest_share.tokens);
+    SweepLimits near = limits_for(demand, wanted);
+    if (near.tokens == limits.tokens || (!shapes.empty() && near.tokens == shapes.back().limits.tokens)) continue;
+    near.pass_tokens = std::min(near.tokens, limits.pass_tokens);
+    shapes.push_back(shape_of(demand, near));
   }
   return shapes;
 }

@@ -40,6 +40,7 @@ struct Demand {
   double layer_flops = 0;
   double attention_flops = 0;  // A part of layer_flops.
   double head_flops = 0;
+  double forward_flops = 0;  // Of one layer's forward, attention left out: what it takes to recompute one.
 };
 
 // Takes a bounded time, apart from one shuffle of the rows. Throws UserError if the settings leave no step.
@@ -63,5 +64,8 @@ StepShape shape_of(const Demand& demand, const SweepLimits& limits);
 
 // Sweeps from a whole share down to the longest row, each with passes from `longest_pass` down to that row.
 std::vector<StepShape> candidate_shapes(const Demand& demand, int64_t longest_pass);
+
+// Sweeps between those of `limits` and their neighbours among the candidates, with passes no longer than theirs.
+std::vector<StepShape> shapes_near(const Demand& demand, const SweepLimits& limits);
 
 }  // namespace shardfit

@@ -22,10 +22,6 @@ std::string across_ranks(const Plan& plan, const Count& count) {
   return fmt::format("{} to {}", with_commas(count(*least)), with_commas(count(*most)));
 }
 
-bool file_offloads(const ZeroSettings& zero) {
-  return zero.optimizer_tier != Tier::kDevice || zero.parameter_tier != Tier::kDevice;
-}
-
 std::string stage_reason(const Job& job, const Placement& placement) {
   if (placement.ranks == 1) return "One rank: nothing is sharded, and no time goes into communication.";
   constexpr std::array kShards = {"every rank holds all of the state", "the optimizer's state is sharded",
@@ -33,8 +29,15 @@ std::string stage_reason(const Job& job, const Placement& placement) {
                                   "weights, gradients and moments are all sharded"};
   const char* source = job.zero.stage                  ? "as the DeepSpeed file says"
                        : job.resources.exact_placement ? "since there is no DeepSpeed file"
-                                                       : "the best that fits";
+                                                       : "the fastest that fits";
   return fmt::format("Stage {}, {}: {}.", placement.stage, source, kShards.at(placement.stage));
+}
+
+std::string group_reason(const Job& job, const Placement& placement) {
+  return fmt::format(
+      "State is sharded within {} groups of {} ranks, {}. The groups sum their gradients once a step.",
+      with_commas(placement.replicas), with_commas(placement.shard_ranks()),
+      placement.shard_ranks() == job.zero.shard_ranks ? "as the job asks" : "which is faster than over all nodes");
 }
 
 std::string offload_reason(const Job& job, const Plan& plan) {
@@ -49,9 +52,13 @@ std::string offload_reason(const Job& job, const Plan& plan) {
     return std::ranges::any_of(rank.placement.state(), [](const Spread& spread) { return spread.host > 0; });
   });
   const char* tiers = plan.offload_disk.count == 0 ? "the host" : host ? "the host and disk" : "disk";
-  const char* why = job.resources.exact_placement ? "as the file says (--placement exact)"
+  std::string why = job.resources.exact_placement ? "as the file says (--placement exact)"
                     : file_offloads(job.zero)     ? "only what the devices cannot hold"
                                                   : "since the job cannot run otherwise";
+  if (plan.seconds_with_least_offload) {
+    why = fmt::format("more than must be: the file allows it, and the room for activations saves {:.0f}% of a step",
+                      100 * (1 - plan.step_seconds / *plan.seconds_with_least_offload));
+  }
   return fmt::format("{:.1f}% of the state is offloaded to {}, {}.", std::max(100 * plan.offloaded_fraction, 0.1),
                      tiers, why);
 }
@@ -64,7 +71,7 @@ std::string sweep_reason(const Demand& demand, const Plan& plan) {
 }
 
 std::string recompute_reason(const Problem& problem, const Plan& plan) {
-  const int64_t layers = problem.spec.layers - problem.layout.first_backward_layer;
+  const int64_t layers = backward_layers(problem.layout);
   const int64_t tiles = problem.layout.output_tiles;
   const std::string again =
       across_ranks(plan, [&](const RankPlan& rank) { return layers - rank.placement.kept_layers; });
@@ -108,6 +115,20 @@ struct Worst {
   }
 };
 
+void add_group_warning(const Job& job, const Plan& plan, std::vector<std::string>& warnings) {
+  const Placement& placement = plan.placement;
+  const int asked = job.zero.shard_ranks;
+  if (!plan.fits || placement.stage == 0 || asked <= 1 || asked > placement.ranks || asked == placement.shard_ranks()) {
+    return;
+  }
+  warnings.push_back(fmt::format(
+      "State is sharded over {} ranks, not the {} that zero_hpz_partition_size or mics_shard_size asks for: {}.",
+      with_commas(placement.shard_ranks()), with_commas(asked),
+      placement.ranks % asked != 0
+          ? fmt::format("{} ranks do not divide into such groups", with_commas(placement.ranks))
+          : "so few could not hold it without more offload. --placement exact insists"));
+}
+
 void add_budget_warnings(const ResourceSettings& resources, const Hardware& hardware,
                          std::vector<std::string>& warnings) {
   const std::vector<int> ranks = ranks_by_node(hardware)[0];
@@ -138,6 +159,7 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
                              : "This is the leanest placement: one row at a time, and offload wherever it is needed.");
   } else {
     reasons.push_back(stage_reason(job, plan.placement));
+    if (plan.placement.replicas > 1) reasons.push_back(group_reason(job, plan.placement));
     reasons.push_back(offload_reason(job, plan));
     if (std::ranges::any_of(plan.ranks, [](const RankPlan& rank) { return rank.placement.streamed_update; })) {
       reasons.emplace_back("The device updates the offloaded state too, which is faster here than the host's cores.");
@@ -145,7 +167,7 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
     if (plan.placement.gradient == DType::kBFloat16) {
       reasons.emplace_back(job.zero.gradient_dtype == DType::kBFloat16
                                ? "Gradients are stored as bf16, as grad_accum_dtype asks."
-                               : "Gradients are stored as bf16, since fp32 ones do not fit. grad_accum_dtype fp32 "
+                               : "Gradients are stored as bf16, since fp32 ones do not fit. --grad_accum_dtype fp32 "
                                  "forbids that.");
     }
     reasons.push_back(sweep_reason(problem.demand, plan));
@@ -185,6 +207,7 @@ std::vector<std::string> list_warnings(const Problem& problem, const Plan& plan)
     warnings.emplace_back(
         "Gradients stay fp32 despite grad_accum_dtype: only a bf16 job can narrow them, from stage 2 or on one rank.");
   }
+  add_group_warning(job, plan, warnings);
   add_budget_warnings(job.resources, hardware, warnings);
 
   const NodeHardware& node = hardware.nodes[0];
@@ -192,8 +215,9 @@ std::vector<std::string> list_warnings(const Problem& problem, const Plan& plan)
     const Bytes free = *node.output_disk - (node.one_disk ? plan.offload_disk : Bytes{});
     if (plan.output_disk > free) {
       warnings.push_back(
-          fmt::format("The model and its checkpoints will take {}, but the output folder's disk has {} for them. Lower "
-                      "save_total_limit, raise save_steps, set save_only_model, or set save_strategy to \"no\".",
+          fmt::format("The model and its checkpoints will take {}, but the output folder's disk has {} for them, so "
+                      "`train` will not start unless it resumes or overwrites enough. Lower save_total_limit, raise "
+                      "save_steps, set save_only_model, or set save_strategy to \"no\".",
                       format_bytes(plan.output_disk), format_bytes(free)));
     }
   }

@@ -12,28 +12,28 @@ namespace {
 // The offloaded share of the state may jump by one part in this many.
 constexpr int64_t kJumpParts = 200;
 
-// The host's update runs beside the next forward, which the time model leaves out. So streaming must be clearly faster.
-constexpr double kStreamingMargin = 1.1;
-
 struct StateArray {
   Spread RankPlacement::*spread;
   Bytes each;
+  double Eagerness::*eagerness;
 };
 
-// In the order in which they spill.
+// In the order in which they spill: what the sweeps do not need comes first.
 std::array<StateArray, 5> state_arrays(const Placement& placement) {
-  return {{{&RankPlacement::moments, kFloatSize * 2},
-           {&RankPlacement::gradients, size_of(placement.gradient)},
-           {&RankPlacement::masters, kFloatSize},
-           {&RankPlacement::replica, size_of(placement.compute)},
-           {&RankPlacement::frozen, size_of(placement.frozen)}}};
+  const StateArray gradients{&RankPlacement::gradients, size_of(placement.gradient), &Eagerness::gradients};
+  const StateArray masters{&RankPlacement::masters, kFloatSize, &Eagerness::masters};
+  return {{{&RankPlacement::moments, kFloatSize * 2, &Eagerness::moments},
+           placement.has_replica() ? masters : gradients,
+           placement.has_replica() ? gradients : masters,
+           {&RankPlacement::replica, size_of(placement.compute), &Eagerness::weights},
+           {&RankPlacement::frozen, size_of(placement.frozen), &Eagerness::weights}}};
 }
 
 // Moves at least `size` bytes of state one tier down from `tier`, in whole blocks, or all that is there.
 // Returns whether anything moved.
 bool spill(const Placement& placement, RankPlacement& rank, Tier tier, Bytes size) {
   const RankPlacement before = rank;
-  for (const auto& [member, each] : state_arrays(placement)) {
+  for (const auto& [member, each, eagerness] : state_arrays(placement)) {
     if (size.count <= 0) break;
     Spread& spread = rank.*member;
     int64_t& from = tier == Tier::kDevice ? spread.device : spread.host;
@@ -51,13 +51,18 @@ int64_t part_of(int64_t elements, double share) {
   return std::min(elements, round_up(std::ceil(elements * std::clamp(share, 0.0, 1.0)), kBlockElements));
 }
 
-bool spill_evenly(const Placement& placement, RankPlacement& rank, Bytes size) {
-  const StateBytes state = state_bytes(placement, rank);
-  if (state.offloaded == state.all) return false;
-  const double share = static_cast<double>(size.count) / (state.all - state.offloaded).count;
-  for (const StateArray& array : state_arrays(placement)) {
-    Spread& spread = rank.*array.spread;
-    const int64_t elements = part_of(spread.device, share);
+// Moves up to `size` bytes off the device, from each array as eagerly as `tactics` say. Returns whether anything moved.
+bool spill_eagerly(const Placement& placement, RankPlacement& rank, const Tactics& tactics, Bytes size) {
+  double eager_bytes = 0;
+  for (const auto& [member, each, eagerness] : state_arrays(placement)) {
+    const Spread& spread = rank.*member;
+    if (spread.device > 0) eager_bytes += tactics.eagerness.*eagerness * (each * spread.total()).count;
+  }
+  if (eager_bytes == 0) return false;
+  for (const auto& [member, each, eagerness] : state_arrays(placement)) {
+    Spread& spread = rank.*member;
+    const double share = tactics.eagerness.*eagerness * size.count / eager_bytes;
+    const int64_t elements = std::min(spread.device, part_of(spread.total(), share));
     spread.device -= elements;
     spread.host += elements;
   }
@@ -77,8 +82,9 @@ void demote(Spread& spread, double share, Tier tier) {
 // The last value in [0, most] that `holds`, which is true for 0 and never true again once it has been false.
 template <class Predicate>
 int64_t last_that(int64_t most, const Predicate& holds) {
-  if (holds(most)) return most;
-  int64_t good = 0;
+  if (most == 0 || holds(most)) return most;
+  if (most == 1 || !holds(1)) return 0;
+  int64_t good = 1;
   for (int64_t bad = most; bad - good > 1;) {
     const int64_t middle = (good + bad) / 2;
     (holds(middle) ? good : bad) = middle;
@@ -90,7 +96,7 @@ int64_t last_that(int64_t most, const Predicate& holds) {
 
 StateBytes state_bytes(const Placement& placement, const RankPlacement& rank) {
   StateBytes bytes;
-  for (const auto& [member, each] : state_arrays(placement)) {
+  for (const auto& [member, each, eagerness] : state_arrays(placement)) {
     const Spread& spread = rank.*member;
     bytes.all += each * spread.total();
     bytes.offloaded += each * (spread.host + spread.disk);
@@ -117,37 +123,71 @@ RankPlacement RankFitter::resident() const {
   return rank;
 }
 
-RankPlacement RankFitter::fit_device(SpillOrder order, bool gradual) const {
+RankPlacement RankFitter::unlimited() const {
   RankPlacement rank = resident();
-  if (const Bytes over = excess(rank); over.count > 0) {
-    rank.host_inputs = backward_layers(inputs_.layout);
-    if (excess(rank) >= over) rank.host_inputs = 0;  // Too few layers to pay for their ring.
-    rank = offload_excess(rank, order);
-    if (excess(rank).count > 0) return rank;
-    if (gradual) rank = choose_updater(rank, order);
-    if (gradual && order == SpillOrder::kMomentsFirst && rank.moments.offloaded()) rank = anticipate_ring(rank);
-  }
-  use_leftover(rank);
+  rank.kept_layers = backward_layers(inputs_.layout);
+  rank.kept_tiles = inputs_.layout.output_tiles;
   return rank;
 }
 
+RankPlacement RankFitter::fit_device(const Tactics& tactics, bool must_stream) const {
+  RankPlacement rank = unlimited();
+  if (excess(rank).count <= 0) return rank;
+
+  rank = keeping_what_can_be(tactics);
+  if (excess(rank).count > 0) {
+    rank = offload_excess(rank, tactics);
+    if (excess(rank).count > 0) return rank;
+    rank = choose_updater(rank, tactics, must_stream);
+    if (excess(rank).count > 0) return rank;
+    if (tactics.gradual && rank.moments.offloaded()) rank = anticipate_ring(rank);
+  }
+  use_leftover(rank, tactics);
+  return rank;
+}
+
+// All state on the device, and as few layer inputs as `tactics` allow.
+RankPlacement RankFitter::keeping(const Tactics& tactics, int64_t layers, int64_t tiles) const {
+  RankPlacement rank = resident();
+  rank.kept_layers = layers;
+  rank.kept_tiles = tiles;
+  rank.host_inputs = std::llround((1 - tactics.device_inputs) * (backward_layers(inputs_.layout) - layers));
+  if (rank.host_inputs <= kInputRingSlots) rank.host_inputs = 0;  // Too few to pay for their ring.
+  return rank;
+}
+
+RankPlacement RankFitter::keeping_what_can_be(const Tactics& tactics) const {
+  const auto can_be = [&](int64_t layers, int64_t tiles) {
+    RankPlacement bare = keeping(tactics, layers, tiles);
+    spill(placement_, bare, Tier::kDevice, state_bytes(placement_, bare).all);
+    bare.streamed_update = true;
+    return excess(bare).count <= 0;
+  };
+  const int64_t layers = last_that(std::llround(tactics.kept_layers * backward_layers(inputs_.layout)),
+                                   [&](int64_t count) { return can_be(count, 0); });
+  const int64_t tiles = last_that(std::llround(tactics.kept_tiles * inputs_.layout.output_tiles),
+                                  [&](int64_t count) { return can_be(layers, count); });
+  return keeping(tactics, layers, tiles);
+}
+
 // Weights or gradients that leave the device may need a ring there, which makes a new excess.
-RankPlacement RankFitter::offload_excess(RankPlacement rank, SpillOrder order) const {
+RankPlacement RankFitter::offload_excess(RankPlacement rank, const Tactics& tactics) const {
   for (Bytes over = excess(rank); over.count > 0; over = excess(rank)) {
-    const bool moved = order == SpillOrder::kEvenly ? spill_evenly(placement_, rank, over)
-                                                    : spill(placement_, rank, Tier::kDevice, over);
-    if (!moved) break;
+    if (!spill_eagerly(placement_, rank, tactics, over) && !spill(placement_, rank, Tier::kDevice, over)) break;
   }
   return rank;
 }
 
 // Streaming the offloaded state through the device costs a ring there, and so a little more offload.
-RankPlacement RankFitter::choose_updater(const RankPlacement& on_host, SpillOrder order) const {
+RankPlacement RankFitter::choose_updater(const RankPlacement& on_host, const Tactics& tactics, bool must_stream) const {
+  if (!on_host.moments.offloaded() && !on_host.masters.offloaded() && !on_host.gradients.offloaded()) return on_host;
   RankPlacement streamed = on_host;
   streamed.streamed_update = true;
-  const double limit = update_seconds(inputs_, placement_, on_host) / kStreamingMargin;
+  if (must_stream) return offload_excess(streamed, tactics);
+  if (!tactics.may_stream) return on_host;
+  const double limit = update_seconds(inputs_, placement_, on_host);
   if (update_seconds(inputs_, placement_, streamed) >= limit) return on_host;
-  streamed = offload_excess(streamed, order);
+  streamed = offload_excess(streamed, tactics);
   return excess(streamed).count <= 0 && update_seconds(inputs_, placement_, streamed) < limit ? streamed : on_host;
 }
 
@@ -157,7 +197,7 @@ RankPlacement RankFitter::anticipate_ring(const RankPlacement& rank) const {
   const Bytes now = need(rank, Tier::kDevice);
   const Bytes jump = state_bytes(placement_, rank).all / kJumpParts;
   Bytes distance;  // The state that leaves before this array does.
-  for (const auto& [member, each] : state_arrays(placement_)) {
+  for (const auto& [member, each, eagerness] : state_arrays(placement_)) {
     const Spread& spread = rank.*member;
     if (spread.device > 0 && !spread.offloaded()) {
       RankPlacement there = rank;
@@ -166,7 +206,7 @@ RankPlacement RankFitter::anticipate_ring(const RankPlacement& rank) const {
       if (const Bytes early = std::min(room, room - (distance - room) / 2); early.count > 0) {
         RankPlacement eased = rank;
         spill(placement_, eased, Tier::kDevice, early);
-        eased = offload_excess(eased, SpillOrder::kMomentsFirst);
+        eased = offload_excess(eased, {});
         return excess(eased).count > 0 ? rank : eased;
       }
     }
@@ -175,20 +215,22 @@ RankPlacement RankFitter::anticipate_ring(const RankPlacement& rank) const {
   return rank;
 }
 
-// Logits come before layers: a byte of them saves a little more arithmetic.
-void RankFitter::use_leftover(RankPlacement& rank) const {
+// Logits come before layers: a byte of them saves about as much arithmetic, and they come in smaller pieces.
+void RankFitter::use_leftover(RankPlacement& rank, const Tactics& tactics) const {
+  const int64_t layers = backward_layers(inputs_.layout);
   const auto adjust = [&](int64_t RankPlacement::*field, int64_t direction, int64_t most) {
-    const int64_t start = rank.*field;
-    const auto fits_after = [&](int64_t steps) {
+    const auto after = [&](int64_t steps) {
       RankPlacement trial = rank;
-      trial.*field = start + direction * steps;
-      return excess(trial).count <= 0;
+      trial.*field += direction * steps;
+      trial.host_inputs = std::min(trial.host_inputs, layers - trial.kept_layers);
+      return trial;
     };
-    rank.*field = start + direction * last_that(most, fits_after);
+    rank = after(last_that(most, [&](int64_t steps) { return excess(after(steps)).count <= 0; }));
   };
+  if (!tactics.activations_before_inputs) adjust(&RankPlacement::host_inputs, -1, rank.host_inputs);
+  adjust(&RankPlacement::kept_tiles, 1, inputs_.layout.output_tiles - rank.kept_tiles);
+  adjust(&RankPlacement::kept_layers, 1, layers - rank.kept_layers);
   adjust(&RankPlacement::host_inputs, -1, rank.host_inputs);
-  adjust(&RankPlacement::kept_tiles, 1, inputs_.layout.output_tiles);
-  adjust(&RankPlacement::kept_layers, 1, backward_layers(inputs_.layout) - rank.offloaded_inputs());
 }
 
 RankPlacement RankFitter::fit_host(RankPlacement rank, Bytes limit) const {
@@ -208,7 +250,7 @@ RankPlacement RankFitter::fit_host(RankPlacement rank, Bytes limit) const {
 
 RankPlacement RankFitter::literal(const Job& job) const {
   const ZeroSettings& zero = job.zero;
-  RankPlacement rank = resident();
+  RankPlacement rank = job.resources.recompute ? resident() : unlimited();
   demote(rank.moments, zero.optimizer_ratio, zero.optimizer_tier);
   if (placement_.stage >= 2) demote(rank.gradients, zero.optimizer_ratio, zero.optimizer_tier);
   // In fp32 stages 0 to 2 the masters are the weights, which offload_optimizer leaves alone.
@@ -217,10 +259,6 @@ RankPlacement RankFitter::literal(const Job& job) const {
   if (placement_.stage == 3) {
     demote(rank.masters, 1, zero.parameter_tier);
     demote(rank.frozen, 1, zero.parameter_tier);
-  }
-  if (!job.resources.recompute) {
-    rank.kept_layers = inputs_.spec.layers - inputs_.layout.first_backward_layer;
-    rank.kept_tiles = inputs_.layout.output_tiles;
   }
   return rank;
 }

@@ -3,13 +3,9 @@
 
 #include "config/job.h"
 #include "plan/buffers.h"
+#include "plan/tactics.h"
 
 namespace shardfit {
-
-enum class SpillOrder {
-  kMomentsFirst,  // Then gradients, masters and replica. Moments are not needed before the update.
-  kEvenly,        // The same share of every array, which leaves the host's cores the least to update.
-};
 
 // The bytes of a rank's weights, gradients and moments.
 struct StateBytes {
@@ -28,11 +24,13 @@ class RankFitter {
   // All state on the device, and everything recomputed.
   RankPlacement resident() const;
 
-  // Moves to the host what exceeds the device's budget: layer inputs, then state. Spends what is left on keeping logits
-  // and activations. If even the barest placement exceeds the budget, returns that.
-  // With `gradual`, a little more state may leave, so that the offloaded share does not jump as the budget shrinks,
-  // or to make room for a streamed update where that is faster.
-  RankPlacement fit_device(SpillOrder order, bool gradual) const;
+  // The same with nothing recomputed.
+  RankPlacement unlimited() const;
+
+  // Moves to the host what exceeds the device's budget, and spends what is left on keeping logits and activations.
+  // If even the barest placement under `tactics` exceeds the budget, returns that.
+  // With `must_stream`, the host's cores update nothing.
+  RankPlacement fit_device(const Tactics& tactics, bool must_stream) const;
 
   // Moves from the host to disk, moments first and layer inputs last, until the host's need is within `limit` or
   // nothing is left to move.
@@ -43,10 +41,12 @@ class RankFitter {
 
  private:
   Bytes excess(const RankPlacement& rank) const;
-  RankPlacement offload_excess(RankPlacement rank, SpillOrder order) const;
-  RankPlacement choose_updater(const RankPlacement& on_host, SpillOrder order) const;
+  RankPlacement keeping(const Tactics& tactics, int64_t layers, int64_t tiles) const;
+  RankPlacement keeping_what_can_be(const Tactics& tactics) const;
+  RankPlacement offload_excess(RankPlacement rank, const Tactics& tactics) const;
+  RankPlacement choose_updater(const RankPlacement& on_host, const Tactics& tactics, bool must_stream) const;
   RankPlacement anticipate_ring(const RankPlacement& rank) const;
-  void use_leftover(RankPlacement& rank) const;
+  void use_leftover(RankPlacement& rank, const Tactics& tactics) const;
 
   BufferInputs inputs_;
   const Placement& placement_;

@@ -6,6 +6,7 @@
 
 #include "data/dataset.h"
 #include "plan/alternatives.h"
+#include "plan/baselines.h"
 #include "plan/explain.h"
 #include "plan/search.h"
 
@@ -94,8 +95,8 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
   const Cluster cluster(problem, plan.hardware);
   const Choice fresh = job.resources.exact_placement ? literal : search(cluster);
   const std::optional<Choice> kept =
-      earlier && !job.resources.exact_placement ? choose_again(cluster, *earlier, fresh.outcome) : std::nullopt;
-  const auto& [outcome, shape] = kept ? *kept : fresh;
+      earlier && !job.resources.exact_placement ? choose_again(cluster, *earlier, fresh) : std::nullopt;
+  const auto& [outcome, shape, seconds_with_least_offload] = kept ? *kept : fresh;
   plan.fits = outcome.fits;
   plan.placement = outcome.placement;
   for (int rank = 0; rank < ranks; ++rank) plan.ranks.push_back(cluster.plan_of(outcome, rank));
@@ -117,6 +118,7 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
   plan.sweeps = shape.most_sweeps;
   plan.estimate = cluster.estimate(outcome, shape);
   plan.step_seconds = plan.estimate.seconds;
+  plan.seconds_with_least_offload = seconds_with_least_offload;
 
   plan.reasons = list_reasons(problem, plan, workload.assumed);
   if (kept) plan.reasons.emplace_back("The stage and the sweeps are those of the checkpoint.");

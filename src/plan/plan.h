@@ -66,6 +66,7 @@ struct Plan {
   StepEstimate estimate;                       // What it is made of.
   std::optional<double> literal_step_seconds;  // The same for what the job's files say to the letter.
   bool literal_fits = false;
+  std::optional<double> seconds_with_least_offload;  // Only if state is offloaded for speed.
 
   std::vector<std::string> reasons;  // What was chosen and why, in plain words.
   std::vector<std::string> warnings;
@@ -80,8 +81,8 @@ double peak_flops(const Plan& plan);
 bool peak_is_known(const Plan& plan);
 
 // Deterministic, so every rank can make the same plan for itself.
-// `earlier` is a checkpoint's placement. Its stage, gradient type and limits fix the order of the arithmetic, and are
-// kept if they still suit the job and the memory.
+// `earlier` is a checkpoint's placement. Its stage, shard groups, gradient type and limits fix the order of the
+// arithmetic, and are kept if they still suit the job and the memory.
 Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware,
                const Tuning& tuning = {}, const std::optional<Placement>& earlier = {});
 

@@ -12,6 +12,10 @@ constexpr double kExposedShare = 0.1;         // Of the work that runs beside th
 constexpr double kGpuSecondsPerLayer = 2e-4;  // To launch the kernels of one layer, for one pass.
 constexpr double kSecondsPerHop = 2e-6;       // What each rank adds to a collective whose ring spans nodes.
 constexpr double kSecondsPerChunk = 1e-4;     // To queue the copies and the kernel for a chunk of a streamed update.
+// The host's update runs beside the GPU's next forward, so only this much of it counts.
+constexpr double kExposedHostUpdate = 0.9;
+
+constexpr double kBackwardShare = 2.0 / 3;  // Of a sweep.
 
 // The seconds for which a phase of the step keeps each part of the machine busy.
 struct Busy {
@@ -25,6 +29,10 @@ struct Busy {
     return {a.device + b.device, a.collectives + b.collectives, a.copies + b.copies, a.host + b.host, a.disk + b.disk};
   }
 
+  friend Busy operator*(const Busy& a, double times) {
+    return {a.device * times, a.collectives * times, a.copies * times, a.host * times, a.disk * times};
+  }
+
   // On a CPU the same cores do all but wait for the disk.
   double elapsed(DeviceKind kind) const {
     const double cores = device + collectives + copies + host;
@@ -34,25 +42,51 @@ struct Busy {
   }
 };
 
+// Ranks that exchange with each other.
+struct Ring {
+  int ranks = 1;
+  double rate = 0;     // Bytes a second that each sends.
+  double latency = 0;  // Seconds, for each collective.
+};
+
+// The ranks of a shard group, which are consecutive.
+Ring ring_of_shards(const Rates& rates, const Placement& placement, int node_ranks) {
+  const int ranks = placement.shard_ranks();
+  if (node_ranks % ranks == 0) return {ranks, rates.link, rates.collective_seconds};
+  return {ranks, rates.network, rates.collective_seconds + (ranks - 1) * kSecondsPerHop};
+}
+
+// One rank of each shard group. All ranks of a node are in such rings at once, so none can lend its adapter.
+Ring ring_of_replicas(const Rates& rates, const Placement& placement, int node_ranks) {
+  const int ranks = placement.replicas;
+  if (node_ranks == placement.ranks) return {ranks, rates.link, rates.collective_seconds};
+  return {ranks, rates.network_share, rates.collective_seconds + (ranks - 1) * kSecondsPerHop};
+}
+
 double offloaded_share(const Spread& spread) {
   return spread.offloaded() ? static_cast<double>(spread.host + spread.disk) / spread.total() : 0;
 }
 
 class TimeModel {
  public:
-  TimeModel(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank, bool several_nodes)
+  TimeModel(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank, int node_ranks)
       : inputs_(inputs),
         placement_(placement),
         rank_(rank),
-        link_(several_nodes ? rates_.network : rates_.link),
-        latency_(rates_.collective_seconds + (several_nodes ? (placement.ranks - 1) * kSecondsPerHop : 0)) {}
+        shards_(ring_of_shards(rates_, placement, node_ranks)),
+        replicas_(ring_of_replicas(rates_, placement, node_ranks)),
+        shares_memory_(inputs.kind == DeviceKind::kCpu && node_ranks == placement.ranks) {}
 
   StepEstimate step(const Demand& demand, const StepShape& shape) {
     const Busy swept = sweeps(demand, shape);
-    const Busy exchanged{.collectives = exchange()};
+    const Busy reduced{.collectives = reduction_of_step()};
+    const Busy gathered{.collectives = gather_of_step()};
     const Busy updated = update();
-    const Busy all = swept + exchanged + updated;
-    return {.seconds = swept.elapsed(inputs_.kind) + exchanged.collectives + updated.elapsed(inputs_.kind),
+    const Busy all = swept + reduced + gathered + updated;
+    const double last_backward = kBackwardShare / shape.sweeps;
+    return {.seconds = (swept * (1 - last_backward)).elapsed(inputs_.kind) +
+                       (swept * last_backward + reduced).elapsed(inputs_.kind) + updated.elapsed(inputs_.kind) +
+                       gathered.collectives,
             .arithmetic_seconds = all.device,
             .collective_seconds = all.collectives,
             .collective_bytes = sent_,
@@ -76,21 +110,27 @@ class TimeModel {
     const double used_frozen = uses(frozen_, !matrix_trained);
     const double reduced = shape.sweeps * (all_ + (tied && matrix_trained ? matrix : 0));
     const double groups = shape.sweeps * std::ssize(layout_.trained.groups);
-    if (placement_.stage == 3) {
-      const double frozen_groups = shape.sweeps * std::ssize(layout_.frozen.groups);
-      busy.collectives += collective((used + used_frozen) * element_, 2 * (groups + frozen_groups));
+    // CPU ranks of one node read each other's weights where they lie.
+    const bool masters_shared = shares_memory_ && placement_.compute == DType::kFloat32 && !rank_.masters.offloaded();
+    const bool frozen_shared = shares_memory_ && !rank_.frozen.offloaded();
+    if (placement_.stage == 3 && !masters_shared) busy.collectives += collective(shards_, used * element_, 2 * groups);
+    if (placement_.stage == 3 && !frozen_shared) {
+      busy.collectives +=
+          collective(shards_, used_frozen * element_, 2 * shape.sweeps * std::ssize(layout_.frozen.groups));
     }
-    if (placement_.stage >= 2) busy.collectives += collective(reduced * kFloat, groups);
+    if (placement_.stage >= 2) busy.collectives += collective(shards_, reduced * kFloat, groups);
 
     // Masters are cast or copied into the weight ring, and reduced gradients are added into their shards.
-    const bool casts = placement_.stage == 3 && (placement_.ranks > 1 || placement_.compute != DType::kFloat32);
-    if (casts) busy.device += used / placement_.ranks * (kFloat + element_) / rates_.memory;
+    if (placement_.stage == 3 && (placement_.compute != DType::kFloat32 || (shards_.ranks > 1 && !masters_shared))) {
+      busy.device += used / shards_.ranks * (kFloat + element_) / rates_.memory;
+    }
     const double stored = size_of(placement_.frozen).count;
-    if (placement_.frozen_shards() > 1 || placement_.frozen != placement_.compute) {
-      busy.device += used_frozen / placement_.frozen_shards() * (stored + element_) / rates_.memory;
+    const int frozen_parts = frozen_shared ? 1 : placement_.frozen_shards();
+    if (frozen_parts > 1 || placement_.frozen != placement_.compute) {
+      busy.device += used_frozen / frozen_parts * (stored + element_) / rates_.memory;
     }
     if (!placement_.whole_gradients() || placement_.gradient != DType::kFloat32) {
-      busy.device += reduced / placement_.ranks * (kFloat + 2 * gradient_) / rates_.memory;
+      busy.device += reduced / shards_.ranks * (kFloat + 2 * gradient_) / rates_.memory;
     }
 
     const auto fetch = [&](int64_t host, int64_t disk, double bytes_each) {
@@ -107,19 +147,19 @@ class TimeModel {
     return busy;
   }
 
-  // What waits for the last sweep, or for the update: the reduction of stages 0 and 1, and the gather of 1 and 2.
-  double exchange() {
+  // What runs once a step, beside the last backward: the reduction of stages 0 and 1, and that across the replicas.
+  double reduction_of_step() {
     const double groups = std::ssize(layout_.trained.groups);
-    switch (placement_.stage) {
-      case 0:
-        return collective(2 * all_ * kFloat, 2 * groups);
-      case 1:
-        return collective(all_ * (kFloat + element_), 2 * groups);
-      case 2:
-        return collective(all_ * element_, groups);
-      default:
-        return 0;
-    }
+    double seconds = collective(replicas_, 2 * all_ / shards_.ranks * kFloat, 2 * groups);
+    if (placement_.stage == 0) seconds += collective(shards_, 2 * all_ * kFloat, 2 * groups);
+    if (placement_.stage == 1) seconds += collective(shards_, all_ * kFloat, groups);
+    return seconds;
+  }
+
+  // After the update, in stages 1 and 2.
+  double gather_of_step() {
+    if (placement_.stage == 0 || placement_.stage == 3) return 0;
+    return collective(shards_, all_ * element_, std::ssize(layout_.trained.groups));
   }
 
   // The host's cores update every block that has any part off the device. Its other parts are copied there and back.
@@ -137,16 +177,21 @@ class TimeModel {
                           (on_host - gradients) * gradient_ + on_host * replica;
     const double stored = (rank_.masters.disk + 2 * rank_.moments.disk) * 2 * kFloat +
                           rank_.gradients.disk * 2 * gradient_ + rank_.replica.disk * element_;
+    // What the other ranks have updated is gathered on the device, and so is a replica's own part.
+    const Spread& weights = placement_.has_replica() ? rank_.replica : rank_.masters;
+    const bool gathered = placement_.has_replica() || (placement_.stage < 3 && placement_.shards() > 1);
+    const double returned = gathered ? (weights.host + weights.disk) * element_ : 0;
     if (rank_.streamed_update) {
       const double streamed = masters * (2 * kFloat + replica) + moments * 4 * kFloat + gradients * gradient_;
       const double chunks = elements * on_host / streamed_chunk(inputs_.kind, rank_);
       return {.device = elements * touched / rates_.memory + chunks * kSecondsPerChunk,
-              .copies = elements * streamed / rates_.host_copy,
+              .copies = (elements * streamed + returned) / rates_.host_copy,
               .disk = stored / rates_.disk};
     }
+    const double exposed = inputs_.kind == DeviceKind::kCuda ? kExposedHostUpdate : 1;
     return {.device = elements * (1 - on_host) * touched / rates_.memory,
-            .copies = elements * copied / rates_.host_copy,
-            .host = elements * on_host * touched / rates_.host_memory,
+            .copies = (elements * copied + returned) / rates_.host_copy,
+            .host = exposed * elements * on_host * touched / rates_.host_memory,
             .disk = stored / rates_.disk};
   }
 
@@ -157,17 +202,18 @@ class TimeModel {
   }
 
   double arithmetic(const Demand& demand, const StepShape& shape) const {
-    // The forward is a third of the work.
-    const double recomputed_layers =
-        static_cast<double>(spec_.layers - layout_.first_backward_layer - rank_.kept_layers) / spec_.layers +
-        replays(demand, shape) / shape.sweeps;
-    const double recomputed_tiles = 1 - static_cast<double>(rank_.kept_tiles) / std::ssize(layout_.tiles);
-    const double repeats = 1 + recomputed_layers / 3;
-    const double products =
-        (demand.layer_flops - demand.attention_flops) * repeats + demand.head_flops * (1 + recomputed_tiles / 3);
+    // A layer's forward is a third of its attention and of its other ops, if it has a backward.
+    const int64_t backward = backward_layers(layout_);
+    const double forwards = backward - rank_.kept_layers + replays(demand, shape) / shape.sweeps * spec_.layers;
+    const double recomputed_layers = forwards / spec_.layers;
+    const double thirds = spec_.layers + 2.0 * backward;
+    const double repeats = 1 + forwards / thirds;
     const double logits =
         layout_.cost.per_target > 0 ? demand.head_flops / layout_.cost.per_target * spec_.vocabulary : 0;
-    const double streamed = demand.tokens * spec_.layers * elements_between_products() * repeats + 3 * logits;
+    const double recomputed_tiles = 1 - static_cast<double>(rank_.kept_tiles) / std::ssize(layout_.tiles);
+    const double products = demand.layer_flops - demand.attention_flops + forwards * demand.forward_flops +
+                            demand.head_flops + recomputed_tiles * logits * 2 * spec_.hidden;
+    const double streamed = demand.tokens * thirds / 3 * elements_between_products() * repeats + 3 * logits;
     // However short, a pass reads every weight forward and backward, and adds into its fp32 gradient.
     const double each_pass =
         ((all_ + frozen_) * (2 + recomputed_layers) * element_ + all_ * 2 * kFloat) / rates_.memory +
@@ -189,11 +235,11 @@ class TimeModel {
   }
 
   // All-gathers or reduce-scatters of `bytes` in all.
-  double collective(double bytes, double calls) {
-    if (placement_.ranks == 1) return 0;
-    const double sent = bytes * (placement_.ranks - 1) / placement_.ranks;
+  double collective(const Ring& ring, double bytes, double calls) {
+    if (ring.ranks == 1) return 0;
+    const double sent = bytes * (ring.ranks - 1) / ring.ranks;
     sent_ += sent;
-    return sent / link_ + calls * latency_;
+    return sent / ring.rate + calls * ring.latency;
   }
 
   const BufferInputs& inputs_;
@@ -201,8 +247,9 @@ class TimeModel {
   const RankPlacement& rank_;
   const ModelSpec& spec_ = inputs_.spec;
   const Rates& rates_ = inputs_.hardware.rates;
-  const double link_;
-  const double latency_;
+  const Ring shards_;
+  const Ring replicas_;
+  const bool shares_memory_;
   double sent_ = 0;  // Bytes, in the collectives that were counted so far.
   const ModelLayout& layout_ = inputs_.layout;
   const double all_ = layout_.trained.elements;
@@ -214,12 +261,12 @@ class TimeModel {
 }  // namespace
 
 StepEstimate estimate_step(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
-                           const Demand& demand, const StepShape& shape, bool several_nodes) {
-  return TimeModel(inputs, placement, rank, several_nodes).step(demand, shape);
+                           const Demand& demand, const StepShape& shape, int node_ranks) {
+  return TimeModel(inputs, placement, rank, node_ranks).step(demand, shape);
 }
 
 double update_seconds(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank) {
-  return TimeModel(inputs, placement, rank, /*several_nodes=*/false).update().elapsed(inputs.kind);
+  return TimeModel(inputs, placement, rank, placement.ranks).update().elapsed(inputs.kind);
 }
 
 // Its ring stays within half a percent of the state, which keeps offload gradual.

@@ -6,9 +6,10 @@
 
 namespace shardfit {
 
-// A mean step, were every rank like this one and as busy as the busiest.
+// A mean step, were every rank like this one and as busy as the busiest. Each node has a multiple of `node_ranks`
+// consecutive ranks.
 StepEstimate estimate_step(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
-                           const Demand& demand, const StepShape& shape, bool several_nodes);
+                           const Demand& demand, const StepShape& shape, int node_ranks);
 
 // The part of it that the update takes.
 double update_seconds(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank);

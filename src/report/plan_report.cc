@@ -271,6 +271,8 @@ std::string plan_json(const Plan& plan) {
   const Json json = {
       {"fits", plan.fits},
       {"stage", placement.stage},
+      {"shard_ranks", placement.shards()},
+      {"replicas", placement.ranks / placement.shards()},
       {"parameters", plan.parameters},
       {"trainable_parameters", plan.trainable_parameters},
       {"device", name_of(plan.hardware.kind)},

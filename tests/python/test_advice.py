@@ -199,6 +199,8 @@ def short_of_host_memory(job):
         ((), {"fp16": {"enabled": True}}, "--bf16"),
         (("--fp16", "true"), {"fp16": {"enabled": True}, "bf16": {"enabled": False}}, "--bf16"),
         ((), {"bf16": {"enabled": False}}, "--bf16"),
+        (("--fp16", "true", "--grad_accum_dtype", "fp16"), {}, "--bf16"),
+        (("--fp16", "true"), {"data_types": {"grad_accum_dtype": "fp16"}}, "--bf16"),
     ],
 )
 def test_the_advice_to_use_bf16_works_wherever_the_precision_was_set(config_alone, tmp_path, flags, literals, start):
@@ -206,6 +208,14 @@ def test_the_advice_to_use_bf16_works_wherever_the_precision_was_set(config_alon
     job = ("sft", "--model", config_alone, "--tuner_type", "full", "--gpus", "4xA10", "--deepspeed", file, *flags)
     job = short_of_host_memory(job)
     follow(alternative(job, start), job, file)
+
+
+def test_the_note_on_bf16_gradients_can_be_followed(config_alone):
+    job = ("sft", "--model", config_alone, "--tuner_type", "full", "--bf16", "true", "--deepspeed", "zero3")
+    job += ("--gpus", "4x28GiB", "--max_length", 256)
+    (note,) = [reason for reason in plan(*job)["reasons"] if "stored as bf16" in reason]
+    flags = note[note.index("--") :].split()[:2]
+    assert plan(*job, *flags)["gradient_dtype"] == "fp32"
 
 
 def test_the_advice_to_add_gpus_frees_a_literal_batch_size(config_alone, tmp_path):

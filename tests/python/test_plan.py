@@ -87,7 +87,7 @@ def test_the_reserve_stays_under_3_gib(job):
     ("job", "start"),
     [
         (["llama70b.yaml", "--gpus", "8xH200"], 140 * GIB),
-        (["qwen7b.yaml", "--gpus", "2xA100-80GB"], 64 * GIB),
+        (["qwen7b.yaml", "deepspeed=zero3", "--bf16", "--gpus", "2xA100-80GB"], 64 * GIB),
         (
             ["../bench/mixed.yaml", "model_name_or_path=../corpus/models/SmolLM2-135M-Instruct"]
             + ["deepspeed=../bench/zero3.json", "--device", "cpu", "--nproc", 2, "--host-memory", "4GiB"],
@@ -104,6 +104,23 @@ def test_one_percent_less_memory_offloads_at_most_three_points_more(job, start):
     assert max(after - before for before, after in itertools.pairwise(fractions)) <= 0.03
     for planned in plans:
         assert_fits(planned, offloading=planned["offloaded_fraction"] > 0)
+
+
+def test_an_offloading_file_trades_state_for_activations_where_that_saves_over_five_percent():
+    cards = ("--gpus", "2xA100-80GB", "--device-memory", "64GiB", "--bf16")
+    allowed = plan("qwen7b.yaml", "deepspeed=zero3_offload", "gradient_accumulation_steps=16", *cards)
+    forbidden = plan("qwen7b.yaml", "deepspeed=zero3", "gradient_accumulation_steps=16", *cards)
+    assert_fits(allowed, offloading=True)
+    assert_fits(forbidden, offloading=False)
+    assert allowed["step_seconds"] < 0.95 * forbidden["step_seconds"]
+    assert allowed["gradient_dtype"] == forbidden["gradient_dtype"]
+
+
+def test_lora_on_several_nodes_gathers_its_weights_inside_each():
+    job = ("llama70b.yaml", "finetuning_type=lora", "--gpus", "8xH100", "--nodes", 4)
+    planned = plan(*job)
+    assert (planned["shard_ranks"], planned["replicas"]) == (8, 4)
+    assert planned["step_seconds"] < plan(*job, "zero_hpz_partition_size=32")["step_seconds"]
 
 
 def estimate(shardfit, model, *flags):

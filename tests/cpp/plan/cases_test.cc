@@ -73,6 +73,15 @@ TEST_F(Cases, SeventyBillionSpillsOnlyItsShortfallOnEightH100) {
   EXPECT_LT(result.offloaded_fraction, 1 - 64.0 / 115);
 }
 
+TEST_F(Cases, SeventyBillionWithLongRowsOffloadsForSpeedAndBeatsItsFiles) {
+  const Plan result = plan(
+      "llama70b.yaml --gpus 8xH200 --gradient_accumulation_steps 64 --cutoff_len 8192 --disable_gradient_checkpointing "
+      "true");
+  EXPECT_TRUE(result.fits);
+  EXPECT_LE(result.step_seconds, result.literal_step_seconds);
+  EXPECT_THAT(result.reasons, Contains(HasSubstr("the file allows it, and the room for activations saves")));
+}
+
 TEST_F(Cases, SeventyBillionFitsAThousandGpus) {
   const Plan result = plan("llama70b.yaml --gpus 8xH100-80GB --nodes 128");
   expect_nothing_offloaded(result);

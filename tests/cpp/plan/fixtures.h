@@ -27,6 +27,19 @@ inline ModelSpec llama(int hidden, int mlp, int layers, int heads, int kv_heads,
 inline ModelSpec llama_135m() { return llama(576, 1536, 30, 9, 3, 49152, true); }
 inline ModelSpec llama_70b() { return llama(8192, 28672, 80, 64, 8, 128256, false); }
 
+// Adapters of rank 16 on every matrix from `first_layer` on.
+inline Tuning lora_on(const ModelSpec& spec, int64_t first_layer = 0) {
+  Tuning tuning{.frozen = {spec.embedding.name, spec.final_norm[0].name}};
+  if (spec.head) tuning.frozen.insert(spec.head->name);
+  for (int64_t layer = 0; layer < spec.layers; ++layer) {
+    for (const TensorSpec& tensor : spec.tensors_of_layer(layer)) {
+      tuning.frozen.insert(tensor.name);
+      if (layer >= first_layer && tensor.shape.size() == 2) tuning.adapters[tensor.name] = {.rank = 16, .scale = 1};
+    }
+  }
+  return tuning;
+}
+
 // Mostly short rows, and the longest last.
 inline Workload uneven_rows(int count, int longest) {
   std::mt19937 random(1);

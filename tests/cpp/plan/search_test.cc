@@ -50,10 +50,9 @@ TEST_F(Search, OffloadIsGradualAndLeavesLittleOfTheBudgetUnused) {
   }
 }
 
-TEST_F(Search, GivesUpActivationsThenGradientWidthThenInputsThenState) {
+TEST_F(Search, GivesUpActivationsThenGradientWidthThenState) {
   const auto level = [](const Plan& result) {
-    if (result.offloaded_fraction > 0) return 4;
-    if (result.ranks[0].placement.offloaded_inputs() > 0) return 3;
+    if (result.offloaded_fraction > 0) return 3;
     if (result.placement.gradient == DType::kBFloat16) return 2;
     return result.ranks[0].placement.kept_layers < result.layers ? 1 : 0;
   };
@@ -66,7 +65,7 @@ TEST_F(Search, GivesUpActivationsThenGradientWidthThenInputsThenState) {
   EXPECT_THAT(levels, Contains(1));
   for (int& each : levels) each = std::max(each, 1);
   levels.erase(std::unique(levels.begin(), levels.end()), levels.end());
-  EXPECT_THAT(levels, ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(levels, ElementsAre(1, 2, 3));
 }
 
 TEST_F(Search, GradAccumDtypeBinds) {
@@ -80,7 +79,7 @@ TEST_F(Search, GradAccumDtypeBinds) {
 }
 
 TEST_F(Search, WithoutAFileShardsAsMuchAsMemoryRequires) {
-  const Job job = job_of(std::nullopt, DType::kFloat32);
+  const Job job = job_of(std::nullopt, DType::kFloat16);
   EXPECT_LT(plan(job, cpu_ranks(4, gib(8))).placement.stage, 3);  // Gathering weights costs time.
   const Plan tight = plan(job, cpu_ranks(4, mib(850)));
   EXPECT_EQ(tight.placement.stage, 3);
@@ -187,7 +186,7 @@ TEST_F(Search, TheFasterOfHostAndDeviceUpdatesOffloadedStateAndOffloadStaysGradu
 }
 
 TEST_F(Search, ACheckpointsPlacementIsKeptOnlyWhileItSuits) {
-  const Job job = job_of(std::nullopt, DType::kFloat32);
+  const Job job = job_of(std::nullopt, DType::kFloat16);
   const auto again = [&](const Job& now, const Hardware& hardware, const Placement& earlier) {
     const Placement chosen = make_plan(now, spec_, rows_, hardware, {}, earlier).placement;
     return chosen.stage == earlier.stage && chosen.limits.tokens == earlier.limits.tokens;
@@ -199,7 +198,7 @@ TEST_F(Search, ACheckpointsPlacementIsKeptOnlyWhileItSuits) {
   ASSERT_NE(in_tight.stage, in_roomy.stage);
   EXPECT_TRUE(again(job, roomy, in_tight));
   EXPECT_FALSE(again(job, tight, in_roomy));
-  EXPECT_FALSE(again(job_of(0, DType::kFloat32), roomy, in_tight));
+  EXPECT_FALSE(again(job_of(0, DType::kFloat16), roomy, in_tight));
   Placement too_short = in_tight;
   too_short.limits.tokens = too_short.limits.pass_tokens = 599;
   EXPECT_FALSE(again(job, roomy, too_short));
@@ -208,11 +207,13 @@ TEST_F(Search, ACheckpointsPlacementIsKeptOnlyWhileItSuits) {
 TEST_F(Search, CountsTheBytesThatZeroIsKnownToMove) {
   constexpr double kHalfTheModel = 4 * 134'515'008 / 2.0;  // What one of two ranks sends in one collective.
   constexpr double kHalfTheTiedMatrix = 4 * 49152 * 576 / 2.0;
-  const auto sent = [&](int stage) {
-    return plan(job_of(stage, DType::kFloat32), cpu_ranks(2, gib(64))).estimate.collective_bytes;
-  };
+  Hardware hardware = cpu_ranks(2, gib(64));
+  const auto sent = [&](int stage) { return plan(job_of(stage, DType::kFloat32), hardware).estimate.collective_bytes; };
   EXPECT_NEAR(sent(0), 2 * kHalfTheModel, 1e6);
   EXPECT_NEAR(sent(1), 2 * kHalfTheModel, 1e6);
+  EXPECT_NEAR(sent(3), kHalfTheModel + kHalfTheTiedMatrix, 1e6);  // Ranks of one node read each other's weights.
+  hardware.nodes.resize(2);
+  hardware.ranks[1].node = 1;
   EXPECT_NEAR(sent(3), 3 * kHalfTheModel + 2 * kHalfTheTiedMatrix, 1e6);
 }
 
