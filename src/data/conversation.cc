@@ -28,6 +28,7 @@ void read_sharegpt(const Json& row, const DataSource& source, const Json& tools,
   const auto first = std::ranges::find_if_not(messages, &Message::is_system);
   if (first != messages.end() && first->is_answer()) throw BadRow("the first answer has no prompt");
   if (!messages.back().is_answer()) throw BadRow("the last message has no answer");
+  apply_rating(row, messages);
 }
 
 }  // namespace

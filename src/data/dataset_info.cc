@@ -94,6 +94,7 @@ void restore_optional_columns(DataSource& source, const Json& given) {
     if (!given.contains(key) && !is_taken) columns.*column = usual.*column;
   };
   if (columns.prompt == usual.prompt) restore("query", &Columns::query);
+  if (given.contains("query") && columns.query.empty()) source.unchecked_columns.insert("query");
   restore("history", &Columns::history);
   restore("system", &Columns::system);
   restore("tools", &Columns::tools);

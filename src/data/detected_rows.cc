@@ -81,13 +81,13 @@ bool is_list_of_messages(const Json& value) {
   return value.is_array() && !value.empty() && !member(value.front(), "role").is_null();
 }
 
-// ms-swift takes a list for so many right answers.
-const Json& one_response(const Json& row, std::string_view name, DataRules rules, std::vector<std::string>& remarks) {
+// Only its name tells a list of right answers from one answer in parts. Several positives are left to the caller.
+const Json& one_response(const Json& row, std::string_view name, Wanted wanted) {
   const Json& given = field(row, name);
   if (!is_several(given)) return given;
-  if (given.size() > 1 && name != "answers" && name != "targets") {
-    if (rules != DataRules::kSwift) throw BadRow(fmt::format("{} is a list, not a text", in_quotes(name)));
-    remarks.push_back(fmt::format("{} is a list, of which only the first item is used", in_quotes(name)));
+  if (wanted == Wanted::kChat && given.size() > 1 && name != "answers" && name != "targets") {
+    throw BadRow(fmt::format(R"({} is a list, not a text; under the name "answers" its first item would be used)",
+                             in_quotes(name)));
   }
   return given.front();
 }
@@ -109,8 +109,8 @@ void add_context(const Json& row, std::string& prompt, FieldsRead& read) {
 }
 
 // Without an answer, a lone "text" is the query. Either may be a list of messages, as in TRL.
-void read_query_and_response(const Json& row, DataRules rules, Wanted wanted, const Json& tools,
-                             Conversation& conversation, FieldsRead& read) {
+void read_query_and_response(const Json& row, Wanted wanted, const Json& tools, Conversation& conversation,
+                             FieldsRead& read) {
   const bool with_answer = wanted != Wanted::kPrompt;
   const bool alpaca = is_alpaca(row);
   std::string_view query = alpaca ? "instruction" : choose_alias(row, kQuery);
@@ -138,9 +138,7 @@ void read_query_and_response(const Json& row, DataRules rules, Wanted wanted, co
   if (const Json& answer = field(row, response); is_list_of_messages(answer)) {
     std::ranges::move(read_messages(answer, tools), std::back_inserter(messages));
   } else if (!answer.is_null()) {
-    std::vector<std::string> unused;  // Of several positives the caller makes its own remark.
-    const Json& one = one_response(row, response, rules, wanted == Wanted::kChat ? conversation.remarks : unused);
-    messages.push_back(answer_of(row, as_text(one, response)));
+    messages.push_back(answer_of(row, as_text(one_response(row, response, wanted), response)));
   }
   add_messages(std::move(messages), conversation.messages);
 }
@@ -194,7 +192,7 @@ Conversation read_row(const Json& row, DataRules rules, Wanted wanted, FieldsRea
     const Json& list = required_list(row, read.emplace_back(first_name(row, kMessages)), parsed);
     add_messages(read_messages(list, tools), conversation.messages);
   } else {
-    read_query_and_response(row, rules, wanted, tools, conversation, read);
+    read_query_and_response(row, wanted, tools, conversation, read);
   }
   if (!tools.empty()) conversation.tools = python_json(tools);
   conversation.template_arguments = template_arguments_of(row);
@@ -284,13 +282,7 @@ Conversation detect_conversation(const Json& row, DataRules rules) {
   if (conversation.ends_with_user() && !field(row, "chosen").is_null()) {
     throw BadRow(R"(its answers are a preference pair, "chosen" and "rejected", which needs another loss)");
   }
-  // The unpaired preference rows of KTO say so of an answer that is not to be given.
-  const bool is_rated = has_messages(row) || response_name(row) == "completion";
-  if (is_rated && field(row, "label") == false) {
-    for (Message& message : conversation.messages) {
-      if (message.is_answer()) message.loss = false;
-    }
-  }
+  if (has_messages(row) || response_name(row) == "completion") apply_rating(row, conversation.messages);
   return conversation;
 }
 

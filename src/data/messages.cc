@@ -243,6 +243,14 @@ void add_messages(std::vector<Message> read, std::vector<Message>& messages) {
   std::ranges::move(read, std::back_inserter(messages));
 }
 
+void apply_rating(const Json& row, std::vector<Message>& messages) {
+  const Json& label = field(row, "label");
+  if (label.is_string() ? !same_name(label.get_ref<const std::string&>(), "false") : label != false) return;
+  for (Message& message : messages) {
+    if (message.is_answer()) message.loss = false;
+  }
+}
+
 Message answer_of(const Json& row, std::string text) {
   Message answer = assistant_message(std::move(text));
   add_reasoning(optional_text(row, kReasoningKeys.front()), answer);

@@ -19,4 +19,7 @@ void add_messages(std::vector<Message> read, std::vector<Message>& messages);
 // The answer of a row that has no messages, with the row's "reasoning_content".
 Message answer_of(const Json& row, std::string text);
 
+// A row whose "label" is false, as in KTO's data, shows what not to say: none of its answers is learned.
+void apply_rating(const Json& row, std::vector<Message>& messages);
+
 }  // namespace shardfit

@@ -70,7 +70,7 @@ void count_draws(Reading& reading) {
   }
   if (order.evaluates_training_rows) {
     reading.remarks.warnings.emplace_back(
-        "the evaluation data has every training row, so its loss does not tell how the model does on new text.");
+        "the evaluation data is the training data, so its loss does not tell how the model does on new text.");
   }
 }
 
@@ -150,9 +150,10 @@ void check_counts(const DataJob& job, const Reading& reading, RowCounts counts, 
   }
   if (splits) {
     throw UserError(fmt::format(
-        "`{}` {} leaves no usable row for {}: the data has {}, and copies of a row count as one. {} it, or add rows.",
-        settings.rules == DataRules::kSwift ? "split_dataset_ratio" : "val_size", settings.val_size, part,
-        counted(std::ssize(reading.kept), "row"), counts.train == 0 ? "Lower" : "Raise"));
+        "`{}` {} leaves no usable row for {}: the data has {}, and copies of a row count as one. {} it, remove it, "
+        "or add rows.",
+        held_out_key(settings.rules), settings.val_size, part, counted(std::ssize(reading.kept), "row"),
+        counts.train == 0 ? "Lower" : "Raise"));
   }
   throw UserError(fmt::format("None of the rows drawn for {} can be used. Correct them, or draw more. {}", part,
                               join(reading.remarks.warnings, " ")));

@@ -16,6 +16,13 @@ namespace {
 constexpr std::size_t kCausesShown = 8;
 constexpr std::size_t kPlacesShown = 5;
 
+// Whether `value` has something that `prompt` does not.
+bool adds_to(const Json& prompt, const Json& value) {
+  if (!value.is_string()) return !is_blank(value);
+  const std::string_view text = trim(value.get_ref<const std::string&>());
+  return !text.empty() && !(prompt.is_string() && contains(prompt.get_ref<const std::string&>(), text));
+}
+
 }  // namespace
 
 RowAudit::RowAudit(const DataSource& source) : source_(source) {
@@ -27,13 +34,11 @@ RowAudit::RowAudit(const DataSource& source) : source_(source) {
               {columns.tools, "tools", true}};
   std::erase_if(watched_, [](const Watched& item) { return item.field.empty(); });
 
-  if (source.formatting == Formatting::kAlpaca) {
-    const bool input_is_unset = source.unchecked_columns.contains("query");
+  const bool wants_no_query = columns.query.empty() && source.unchecked_columns.contains("query");
+  if (source.formatting == Formatting::kAlpaca && !wants_no_query) {
     for (const char* field : {"input", "context"}) {
       const auto reads_it = [&](const Watched& item) { return same_name(item.field, field); };
-      if (std::ranges::none_of(watched_, reads_it) && !(input_is_unset && same_name(field, "input"))) {
-        watched_.push_back({field, "query", false});
-      }
+      if (std::ranges::none_of(watched_, reads_it)) watched_.push_back({field, "query", false});
     }
   }
   // Many Alpaca files have no "input" at all, and lose nothing by it.
@@ -47,8 +52,9 @@ RowAudit::RowAudit(const DataSource& source) : source_(source) {
 RowAudit::Fields RowAudit::fields_of(const Json& row) const {
   Fields fields;
   for (std::size_t i = 0; i < watched_.size(); ++i) {
-    fields[i] =
-        watched_[i].mapped ? find_field(row, watched_[i].field) != nullptr : !is_blank(field(row, watched_[i].field));
+    const std::string& name = watched_[i].field;
+    fields[i] = watched_[i].mapped ? find_field(row, name) != nullptr
+                                   : adds_to(field(row, source_.columns.prompt), field(row, name));
   }
   return fields;
 }
@@ -110,10 +116,16 @@ void RowAudit::conclude(bool read_all, std::vector<std::string>& warnings) const
       if (read_all || kept_ == 0) throw UserError(message);
       warnings.push_back(std::move(message));
     } else if (!item.mapped && seen_[i]) {
-      warnings.push_back(fmt::format(
+      std::string message = fmt::format(
           R"({0}: the field "{1}" has values but is not read. To train on it, list every field in "columns", )"
           R"(with "{2}": "{1}" among them.)",
-          label, item.field, item.column));
+          label, item.field, item.column);
+      const Columns& columns = source_.columns;
+      const bool names_query = !columns.query.empty() && !source_.unchecked_columns.contains("query");
+      if (!names_query && !columns.response.empty()) {  // The answers would be learned without what they are about.
+        throw UserError(message + R"( To go without it, set "query" to another field, or to null.)");
+      }
+      warnings.push_back(std::move(message));
     }
   }
   if (kept_ == 0) {

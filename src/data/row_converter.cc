@@ -6,6 +6,7 @@
 #include <cmath>
 #include <iterator>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "base/text.h"
 #include "data/detected_rows.h"
@@ -48,8 +49,27 @@ class Identity {
   std::string text_;
 };
 
-// Of a conversation LLaMA-Factory would take the first prompt only. Here it is all that is said, a message on each
-// line.
+// To pretrain on a conversation, LLaMA-Factory takes its first prompt and ms-swift its last turn. This is all that is
+// said, a message on each line.
+std::string all_that_is_said(const Conversation& conversation) {
+  std::string text;
+  for (const Message& message : conversation.messages) {
+    if (!message.calls.empty()) throw BadRow("it has a tool call, which needs a chat template");
+    if (message.loss == false) throw BadRow("an answer is marked as not to be learned, and pretraining learns all");
+    append_apart(text, text_with_thought(message));
+  }
+  return text;
+}
+
+// Whether it has a system text, or anything before its last prompt.
+bool has_history(const Conversation& conversation) {
+  std::span<const Message> rest = conversation.messages;
+  if (rest.back().is_answer()) rest = rest.first(rest.size() - 1);
+  if (!rest.empty() && rest.back().role == kUserRole) rest = rest.first(rest.size() - 1);
+  return std::ranges::any_of(rest,
+                             [](const Message& message) { return !message.is_system() || !message.text.empty(); });
+}
+
 std::string pretraining_text(const Json& row, const DataSource& source, ConvertedRow& result) {
   const Columns& columns = source.columns;
   if (source.formatting == Formatting::kAlpaca) {
@@ -62,13 +82,7 @@ std::string pretraining_text(const Json& row, const DataSource& source, Converte
   if (source.formatting == Formatting::kDetected && !field(row, "text").is_null()) return required_text(row, "text");
   Conversation conversation = read_conversation(row, source);
   result.remarks = std::move(conversation.remarks);
-  std::string text;
-  for (const Message& message : conversation.messages) {
-    if (!message.calls.empty()) throw BadRow("it has a tool call, which needs a chat template");
-    if (message.loss == false) throw BadRow("an answer is marked as not to be learned, and pretraining learns all");
-    append_apart(text, text_with_thought(message));
-  }
-  return text;
+  return all_that_is_said(conversation);
 }
 
 void convert_text(const Json& row, const DataSource& source, RowUse use, const RowEncoder* encoder,
@@ -105,6 +119,9 @@ void convert_conversation(const Json& row, const DataSource& source, const DataS
   const auto is_learned = [](const Message& message) { return message.is_answer() && message.loss != false; };
   if (is_chat && !settings.train_on_prompt && std::ranges::none_of(messages, is_learned)) {
     throw BadRow("each of its answers is marked as not to be learned");
+  }
+  if (!is_chat && has_history(conversation)) {
+    conversation.messages = {assistant_message(all_that_is_said(conversation))};
   }
   if (encoder != nullptr) result.pieces = encoder->encode(std::move(conversation));
 }

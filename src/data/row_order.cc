@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <iterator>
 #include <limits>
 #include <numeric>
 #include <unordered_set>
@@ -202,6 +203,8 @@ class RowSet {
 void split_distinct_rows(Split& split, const DataSettings& settings, std::span<const std::uint64_t> identities) {
   const RowSet drawn(identities, split.evaluation);
   if (std::ranges::none_of(split.train, std::cref(drawn))) return;
+  split.evaluates_training_rows = drawn.size() == 1 && std::ranges::all_of(split.train, std::cref(drawn));
+  if (split.evaluates_training_rows) return;  // One row over and over, as in a trial run: there is no other.
   RowList all = concatenate({std::exchange(split.evaluation, {}), std::move(split.train)});
   std::vector<std::uint64_t> kinds(all.size());
   std::ranges::transform(all, kinds.begin(), [&](int64_t row) { return identities[row]; });
@@ -216,16 +219,29 @@ void split_distinct_rows(Split& split, const DataSettings& settings, std::span<c
   for (auto row = all.begin(); row != all.end() && held_out.size() < wanted; ++row) {
     if (held_out.add(*row)) split.evaluation.push_back(*row);
   }
+  std::unordered_set<int64_t> counted_rows(split.evaluation.begin(), split.evaluation.end());
+  for (const int64_t row : all) {
+    if (held_out(row) && counted_rows.insert(row).second) split.copies.push_back(row);
+  }
   std::erase_if(all, std::cref(held_out));
   split.train = std::move(all);
 }
 
 // The evaluation data is the user's measure, so it is the training data that gives way.
-void remove_copies(Split& split, std::span<const std::uint64_t> identities) {
+void remove_copies(Split& split, const DataSettings& settings, std::span<const std::uint64_t> identities) {
   const RowSet held_out(identities, split.evaluation);
-  split.evaluates_training_rows =
-      std::ranges::all_of(split.train, [&](int64_t row) { return held_out(row) || identities[row] == kUnreadable; });
-  if (split.evaluates_training_rows) return;
+  const auto is_held_out = [&](int64_t row) { return held_out(row) || identities[row] == kUnreadable; };
+  if (std::ranges::all_of(split.train, is_held_out)) {
+    const int64_t trained = RowSet(identities, split.train).size();
+    if (trained > 0 && trained < held_out.size()) {
+      throw UserError(
+          fmt::format("The evaluation data has every training row, and {}. Its loss would mix rows that are trained on "
+                      "with rows that are not. Take the training rows out of it, or hold out a share with `{}`.",
+                      counted(held_out.size() - trained, "other row"), held_out_key(settings.rules)));
+    }
+    split.evaluates_training_rows = true;
+    return;
+  }
   std::ranges::copy_if(split.train, std::back_inserter(split.copies), std::cref(held_out));
   split.copies = distinct_rows(std::move(split.copies));
   std::erase_if(split.train, std::cref(held_out));
@@ -233,13 +249,15 @@ void remove_copies(Split& split, std::span<const std::uint64_t> identities) {
 
 }  // namespace
 
+const char* held_out_key(DataRules rules) { return rules == DataRules::kSwift ? "split_dataset_ratio" : "val_size"; }
+
 Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation,
                    std::span<const std::uint64_t> identities) {
   const bool has_own_evaluation = !evaluation.empty();
   const auto arrange = settings.rules == DataRules::kSwift ? arrange_as_swift : arrange_as_llama_factory;
   Split split = arrange(settings, std::move(train), std::move(evaluation));
   if (split.evaluation.empty()) return split;
-  has_own_evaluation ? remove_copies(split, identities) : split_distinct_rows(split, settings, identities);
+  has_own_evaluation ? remove_copies(split, settings, identities) : split_distinct_rows(split, settings, identities);
   return split;
 }
 

@@ -21,9 +21,11 @@ constexpr std::uint64_t kUnreadable = 0;  // The identity of a row that has no c
 struct Split {
   RowList train;
   RowList evaluation;
-  RowList copies;  // The rows that are not trained on because the job's evaluation data has them too, without repeats.
-  bool evaluates_training_rows = false;  // The evaluation data has every training row, so none is held out.
+  RowList copies;  // The rows that are not trained on because they are copies of held-out ones, without repeats.
+  bool evaluates_training_rows = false;  // The evaluation data is the training data, so none is held out.
 };
+
+const char* held_out_key(DataRules rules);  // The dialect's name for `val_size`.
 
 // Rows with equal `identities` are copies of each other, and never end up on both sides. Throws UserError.
 Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation,

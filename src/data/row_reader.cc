@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "data/conversation.h"
 #include "data/json_value.h"
+#include "data/texts.h"
 #include "tokenizer/unicode.h"
 
 namespace shardfit {
@@ -85,6 +86,10 @@ bool may_be_several(std::string_view text, const FileLayout& layout) {
   return true;
 }
 
+bool has_quoted_cell(std::string_view text, char separator) {
+  return text.starts_with('"') || contains(text, std::string{separator, '"'});
+}
+
 Json text_row(Json text) {
   Json row;
   row["text"] = std::move(text);
@@ -100,6 +105,7 @@ RowReader::RowReader(const Path& path, const ExpectedContent& expected)
     stream_.extend();
   }
   layout_ = detect_layout(stream_, expected);
+  has_quotes_ = contains(stream_.window().substr(0, layout_.start), "\"");
   stream_.consume(layout_.start);
 }
 
@@ -155,6 +161,15 @@ RawRow RowReader::take(std::size_t bytes) {
   return row;
 }
 
+// Where rows go by position, a blank line above `row` would shift it and all that follow.
+void RowReader::check_place(const RawRow& row, int64_t due_line) const {
+  if (!by_position_ || row.line == due_line) return;
+  throw UserError(fmt::format(
+      "{}:{}: this line is blank. It would get no vector, and the vectors after it would not be numbered as the lines "
+      "are. Remove the blank lines, as with `grep '[^[:space:]]'`.",
+      stream_.path().string(), due_line));
+}
+
 std::optional<RawRow> RowReader::next_line() {
   while (!stream_.window().empty() || !stream_.complete()) {
     const std::size_t end = stream_.window().find('\n');
@@ -162,14 +177,14 @@ std::optional<RawRow> RowReader::next_line() {
     RawRow row = take(end);
     stream_.consume(1);
     if (trim(row.text).empty()) continue;
-    blank_lines_ = row.line - ++lines_taken_;
+    check_place(row, ++lines_taken_);
     return row;
   }
   return std::nullopt;
 }
 
 std::optional<RawRow> RowReader::next_record() {
-  int64_t blank_lines = 0;
+  const int64_t first_line = stream_.line();
   while (!stream_.window().empty() || !stream_.complete()) {
     std::optional<TableRecord> record = cut_record(stream_.window(), stream_.complete(), layout_.style);
     if (!record) {
@@ -179,11 +194,12 @@ std::optional<RawRow> RowReader::next_record() {
     }
     RawRow row = take(record->size);
     const std::string_view text = trim(row.text);
-    blank_lines += text.empty() ? 1 : 0;
     if (text.empty() || (text == "```" && (layout_.fenced || !by_position_))) continue;
     if (!by_position_ && (record->blank() || record->cells == layout_.header)) continue;
-    blank_lines_ += blank_lines;
+    if (layout_.header.size() == 1) check_place(row, first_line);  // A blank line is then an empty cell.
     row.may_be_several = may_be_several(row.text, layout_);
+    row.follows_quotes = has_quotes_;
+    has_quotes_ |= has_quoted_cell(row.text, layout_.style.separator) && !record->stray_quote;
     row.text.clear();
     row.record = std::move(*record);
     return row;

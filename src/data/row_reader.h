@@ -18,6 +18,7 @@ struct RawRow {
   int64_t line = 0;    // Where it starts, from 1. Columns count bytes.
   int64_t column = 0;
   bool may_be_several = false;  // A quoted cell spans lines that each look like a record.
+  bool follows_quotes = false;  // An earlier record has a quoted cell, so this one's quotes are hardly text.
 
   Bytes size() const { return {static_cast<int64_t>(text.size() + record.size)}; }
 };
@@ -28,9 +29,6 @@ class RowReader {
   RowReader(const Path& path, const ExpectedContent& expected);  // Throws UserError.
 
   const FileLayout& layout() const { return layout_; }
-
-  // The blank lines above the latest row that would have been rows if they had text.
-  int64_t blank_lines() const { return blank_lines_; }
 
   // Empty at the end. Throws UserError for what is wrong between rows; what is wrong inside one is left to parse().
   std::optional<RawRow> next();
@@ -50,14 +48,15 @@ class RowReader {
   RawRow read_value();
   RawRow take(std::size_t bytes);
   bool extend_row();
+  void check_place(const RawRow& row, int64_t due_line) const;
   [[noreturn]] void expected(std::string_view what);
 
   TextStream stream_;
   FileLayout layout_;
   bool by_position_;
   State state_ = State::kStart;
-  int64_t blank_lines_ = 0;
   int64_t lines_taken_ = 0;  // The rows so far, of a file of lines.
+  bool has_quotes_ = false;  // In the header or the records so far.
 };
 
 }  // namespace shardfit

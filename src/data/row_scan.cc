@@ -117,16 +117,19 @@ class SourceScan {
         if (!hand_on(work, file)) return false;
       }
     }
-    if (all_are_needed() && reader.blank_lines() > 0) {
-      remarks_.warnings.push_back(fmt::format("{}: {} skipped, so the vectors are not numbered as the lines are.",
-                                              file.string(), counted(reader.blank_lines(), "blank line")));
-    }
     return true;
   }
 
   void convert(Work& work, int64_t index, const RowReader& reader, const Path& file) const {
     if (work.error) return;
     try {
+      if (work.raw.may_be_several && !work.raw.follows_quotes) {
+        throw UserError(fmt::format(
+            "{}:{}: a quote here joins lines that each look like a row, and no cell above is quoted. If they are rows, "
+            "put the cell in quotes and double those inside it. If they are one cell, put the header's names in quotes "
+            "too, or save the rows as JSON Lines.",
+            file.string(), work.raw.line));
+      }
       Json row = reader.parse(work.raw);
       rename_fields(row, settings_.renamed_columns);
       work.fields = audit_.fields_of(row);

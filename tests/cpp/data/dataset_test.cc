@@ -109,8 +109,11 @@ TEST_F(Data, ColumnsDropAPartOfARowOnlyIfTheySaySo) {
   const Dataset data = load(row, named + R"(, "query": null, "system": null})");
   EXPECT_THAT(marked(data.train), testing::StartsWith("<|im_start|>user\nq<|im_end|>"));
   EXPECT_THAT(data.warnings, IsEmpty());
-  EXPECT_THAT(load(row, R"("columns": {"prompt": "system", "response": "output"})").warnings,
-              ElementsAre(HasSubstr(R"("input" has values but is not read)")));
+  const std::string other = R"("columns": {"prompt": "system", "response": "output")";
+  EXPECT_THAT(refusal(row, other + "}"), HasSubstr(R"("input" has values but is not read)"));
+  EXPECT_THAT(load(row, other + R"(, "query": null})").warnings, IsEmpty());
+  EXPECT_THAT(load(row, other + R"(, "query": "instruction"})").warnings, ElementsAre(HasSubstr("is not read")));
+  EXPECT_THAT(load(R"({"system": "Say more", "input": "more", "output": "a"})", other + "}").warnings, IsEmpty());
   EXPECT_THAT(refusal(row, R"("columns": {"prompt": "instruction"})"), HasSubstr(R"(lacks "response")"));
   EXPECT_THAT(refusal(row, R"("columns": {"prompt": "typo", "response": "output"})"), HasSubstr(R"(field "typo")"));
   EXPECT_THAT(refusal(row, R"("formatting": "sharegpt", "tags": {"role_tag": "r"})"), HasSubstr("content_tag"));

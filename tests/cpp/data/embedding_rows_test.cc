@@ -67,10 +67,11 @@ TEST_F(EmbeddingData, EveryTextToEmbedKeepsItsPlace) {
   const auto read = [&](const std::string& text) {
     return load_texts(dir.write("texts", text), settings, tokenizer, model, 2);
   };
-  const Dataset lines = read("a\nlonger\n\na\n\n");
+  const Dataset lines = read("a\nlonger\na\n\n");
   EXPECT_THAT(texts(lines.train), ElementsAre("a", "lon", "a"));
-  EXPECT_THAT(lines.warnings,
-              ElementsAre(HasSubstr("1 blank line"), AllOf(HasSubstr("1 row cut"), HasSubstr("texts:2"))));
+  EXPECT_THAT(lines.warnings, ElementsAre(AllOf(HasSubstr("1 row cut"), HasSubstr("texts:2"))));
+  EXPECT_THAT(test::refusal([&] { read("a\n \nb"); }), HasSubstr("texts:2: this line is blank"));
+  EXPECT_THAT(test::refusal([&] { read("\na"); }), HasSubstr("texts:1: this line is blank"));
   EXPECT_THAT(texts(read(R"({"text": "a"} {"query": "b"} {"messages": [{"role": "user", "content": "c"}]})").train),
               ElementsAre("a", "b", "c"));
   EXPECT_THAT(test::refusal([&] { read("{\"text\": \"a\"}\n{\"id\": 2}"); }), HasSubstr("texts:2"));
@@ -153,7 +154,8 @@ TEST_F(TextsToEmbed, LinesAreNeverTakenForAHeader) {
 TEST_F(TextsToEmbed, NoRecordOfATableIsSkippedSilently) {
   EXPECT_THAT(texts(read("t.csv", "text\na\ntext\n```\nb\n").train), ElementsAre("a", "text", "```", "b"));
   EXPECT_THAT(texts(read("t.csv", "```\ntext\na\n```\n").train), ElementsAre("a"));
-  EXPECT_THAT(read("t.csv", "text\na\n\nb\n\n").warnings, ElementsAre(HasSubstr("1 blank line skipped")));
+  EXPECT_THAT(test::refusal([&] { read("t.csv", "text\na\n\nb"); }), HasSubstr("t.csv:3: this line is blank"));
+  EXPECT_THAT(texts(read("t.csv", "id,text\n1,a\n\n2,b\n\n").train), ElementsAre("a", "b"));
   for (const char* table : {"text\na\n\"\"\nb", "id,text\n1,a\n,\n3,b"}) {
     EXPECT_THAT(test::refusal([&] { read("t.csv", table); }), AllOf(HasSubstr("t.csv:3"), HasSubstr("text is empty")));
   }

@@ -50,8 +50,19 @@ TEST_F(HeldOut, TheShareIsOfTheDistinctRowsAndTheOthersKeepTheirRepeats) {
   EXPECT_EQ(distinct(data.evaluation).size(), 2);
   EXPECT_EQ(data.evaluation.count(), 2);
   EXPECT_EQ(data.train.count(), 40);
-  EXPECT_THAT(test::refusal([&] { load_path(repeated(numbered_rows(0, 1), 9)); }),
+  EXPECT_EQ(data.tally.copies_of_held_out, 8);
+  EXPECT_THAT(data.warnings, ElementsAre(HasSubstr("8 rows of the training data left out")));
+  settings.val_size = 2;
+  EXPECT_THAT(test::refusal([&] { load_path(repeated(numbered_rows(0, 2), 9)); }),
               HasSubstr("copies of a row count as one"));
+}
+
+TEST_F(HeldOut, ATrialOnOneRepeatedRowRunsAndClaimsNoHeldOutRow) {
+  settings.val_size = 0.2;
+  const Dataset data = load_path(repeated(numbered_rows(0, 1), 10));
+  EXPECT_EQ(data.train.count(), 8);
+  EXPECT_THAT(data.notes, Contains(HasSubstr("2 to evaluate on")));
+  EXPECT_THAT(data.warnings, ElementsAre(HasSubstr("is the training data")));
 }
 
 TEST_F(HeldOut, TrainingRowsThatTheEvaluationDataHasAreLeftOut) {
@@ -67,8 +78,12 @@ TEST_F(HeldOut, TrainingRowsThatTheEvaluationDataHasAreLeftOut) {
   settings.evaluation_datasets = settings.datasets;
   const Dataset same = reload();
   EXPECT_EQ(same.train.count(), 4);
-  EXPECT_THAT(same.warnings, ElementsAre(HasSubstr("has every training row")));
+  EXPECT_THAT(same.warnings, ElementsAre(HasSubstr("is the training data")));
   EXPECT_THAT(same.notes, Contains(HasSubstr("4 to evaluate on")));
+
+  settings.evaluation_datasets = {dir.write("all", numbered_rows(0, 6))};
+  EXPECT_THAT(test::refusal([&] { reload(); }),
+              AllOf(HasSubstr("every training row, and 2 other rows"), HasSubstr("`val_size`")));
 }
 
 class Losses : public Data {

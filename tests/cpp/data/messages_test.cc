@@ -153,7 +153,25 @@ TEST_F(Messages, ANumberKeepsItsSpellingAndAPlaceholderIsText) {
     EXPECT_THAT(marked(load_path(R"({"instruction": "{x} {{content}} {date}", "output": )" + number + "}").train),
                 EndsWith("\n{x} {{content}} {date}<|im_end|>\n<|im_start|>assistant\n«" + number + "<|im_end|>\n»"));
   }
-  EXPECT_THAT(cause(R"({"instruction": "Count", "output": [1, 2, 3]})"), HasSubstr("is a list, not a text"));
+}
+
+TEST_F(Messages, AnAnswerInPartsIsNotCutToItsFirst) {
+  const std::string row = R"({"instruction": "Count", "output": [1, 2, 3]})";
+  EXPECT_THAT(cause(row), HasSubstr("is a list, not a text"));
+  use_swift();
+  EXPECT_THAT(cause(row), HasSubstr(R"(under the name "answers")"));
+  settings.renamed_columns = {{"output", "answers"}};
+  EXPECT_THAT(marked(load_path(row).train), HasSubstr("«1<"));
+}
+
+TEST_F(Messages, AnUndesirableAnswerIsNotLearnedInAnyFormat) {
+  const std::string chat =
+      R"({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "label": )";
+  const Dataset listed = load(chat + "false}" + chat + "true}", R"("formatting": "sharegpt")");
+  for (const Dataset& data : {listed, load_path("prompt,completion,label\nq,a,False\nq,a,True", "rows.csv")}) {
+    EXPECT_EQ(data.train.count(), 1);
+    EXPECT_THAT(data.warnings, ElementsAre(HasSubstr("marked as not to be learned")));
+  }
 }
 
 TEST_F(Messages, MediaAreNeverLeftOutOfARowThatIsKept) {
@@ -191,12 +209,15 @@ TEST_F(Messages, AnAnswerWhosePromptIsNotFoundIsNotTrainedOn) {
   EXPECT_THAT(cause(row_of(kAsk, R"(, "chosen": "a", "rejected": "b")")), HasSubstr("preference pair"));
 }
 
-TEST_F(Messages, PretrainingTakesAllOfAConversationOrSaysWhatItDoesNot) {
+TEST_F(Messages, PretrainingTakesAllOfAConversation) {
   const std::string row = R"({"system": "S", "history": [["a", "b"]], "query": "c", "response": "d"})";
   settings.task = Task::kPretrain;
   EXPECT_THAT(texts(load_path(row).train), ElementsAre(testing::StartsWith("S\na\nb\nc\nd<|")));
   use_swift();
   settings.use_chat_template = false;
+  EXPECT_THAT(texts(load_path(row + R"({"system": "", "query": "c", "response": "d"})").train),
+              ElementsAre(testing::StartsWith("S\na\nb\nc\nd<|"), testing::StartsWith("cd<|")));
+  settings.task = Task::kChat;
   EXPECT_THAT(load_path(row).warnings, ElementsAre(HasSubstr("only the last prompt and answer")));
 }
 

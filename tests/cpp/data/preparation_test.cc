@@ -57,8 +57,8 @@ TEST_F(Data, FieldsThatAreUnknownOrAmbiguousAreNamedAndCanBeRenamed) {
 
 TEST_F(Data, TheTextThatAQueryIsAboutIsReadOrNamed) {
   const std::string dolly = R"({"instruction": "q", "context": "The document", "response": "a"})";
-  EXPECT_THAT(load(dolly, R"("columns": {"prompt": "instruction", "response": "response"})").warnings,
-              ElementsAre(HasSubstr(R"("query": "context")")));
+  EXPECT_THAT(refusal(dolly, R"("columns": {"prompt": "instruction", "response": "response"})"),
+              HasSubstr(R"("query": "context")"));
   EXPECT_THAT(
       load(dolly, R"("columns": {"prompt": "instruction", "query": "context", "response": "response"})").warnings,
       IsEmpty());
@@ -74,8 +74,14 @@ TEST_F(Data, TheTextThatAQueryIsAboutIsReadOrNamed) {
 }
 
 TEST_F(Data, AQuoteThatJoinsRowsIsReported) {
-  EXPECT_THAT(load_path("query\tresponse\na\tb\nc\t\"open\nd\te\nf\t5\"\n", "rows.tsv").warnings,
-              ElementsAre(AllOf(HasSubstr("each look like a row"), HasSubstr("tsv:3)"))));
+  const std::string joined = "c\t\"open\nd\te\nf\t5\"\n";
+  EXPECT_THAT(test::refusal([&] { load_path("query\tresponse\na\tb\n" + joined, "rows.tsv"); }),
+              AllOf(HasSubstr("each look like a row"), HasSubstr("tsv:3:")));
+  for (const char* quoted : {"query\tresponse\na\t\"b\"\n", "\"query\"\tresponse\na\tb\n"}) {
+    const Dataset data = load_path(quoted + joined, "rows.tsv");
+    EXPECT_THAT(marked(data.train, 1), HasSubstr("«open\nd\te\nf\t5<"));
+    EXPECT_THAT(data.warnings, ElementsAre(AllOf(HasSubstr("each look like a row"), HasSubstr("tsv:3)"))));
+  }
   EXPECT_THAT(load_path("query\tresponse\na\t\"two\nlines\"\n", "rows.tsv").warnings, IsEmpty());
   EXPECT_THAT(load_path("query,response\na,\"Dear all\nYes, we can\"\n", "rows.csv").warnings, IsEmpty());
 }
