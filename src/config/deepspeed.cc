@@ -27,7 +27,8 @@ constexpr std::pair<std::string_view, std::string_view> kSharedKeys[] = {
     {"optimizer.params.weight_decay", "weight_decay"},
 };
 
-constexpr std::string_view kFixedPaths[] = {"train_batch_size", "bf16.enabled", "bfloat16.enabled", "fp16.enabled"};
+constexpr std::string_view kFixedPaths[] = {"train_batch_size", "bf16.enabled", "bfloat16.enabled", "fp16.enabled",
+                                            "data_types.grad_accum_dtype"};
 
 // Configurations that the peers ship. All else in those files is "auto", or has no effect here.
 struct Preset {
