@@ -69,6 +69,7 @@ void count_draws(Reading& reading) {
                                                    counted(tally.copies_of_held_out, "row"), kLeftOutBecause));
   }
   if (order.evaluates_training_rows) {
+    tally.not_held_out = std::ssize(order.evaluation);
     reading.remarks.warnings.emplace_back(
         "the evaluation data is the training data, so its loss does not tell how the model does on new text.");
   }

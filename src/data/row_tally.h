@@ -19,6 +19,7 @@ struct RowTally {
   int64_t unusable = 0;            // Too long, with nothing to learn, or beyond the template.
   int64_t copies_of_held_out = 0;  // Rows of the training data that the evaluation data has too.
   int64_t cut = 0;
+  int64_t not_held_out = 0;  // Evaluation rows that are trained on too: all of them, or none.
 
   // A row that sampling passes over is not tokenised, so it is not known to be unusable.
   int64_t drawn = 0;

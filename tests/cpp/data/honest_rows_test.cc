@@ -61,6 +61,7 @@ TEST_F(HeldOut, ATrialOnOneRepeatedRowRunsAndClaimsNoHeldOutRow) {
   settings.val_size = 0.2;
   const Dataset data = load_path(repeated(numbered_rows(0, 1), 10));
   EXPECT_EQ(data.train.count(), 8);
+  EXPECT_EQ(data.tally.not_held_out, 2);
   EXPECT_THAT(data.notes, Contains(HasSubstr("2 to evaluate on")));
   EXPECT_THAT(data.warnings, ElementsAre(HasSubstr("is the training data")));
 }
