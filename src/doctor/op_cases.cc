@@ -45,9 +45,9 @@ using ops::Into;
 constexpr std::array kIntos = {Into::kReplace, Into::kAdd};
 constexpr int32_t kAnyKey = std::numeric_limits<int32_t>::max();
 
-// The three products of a linear layer, and of an adapter.
+// The three products of a linear layer, of an adapter, and of one whose weight's gradient is a single row.
 void matmul(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  for (const int64_t outputs : {width + 40, int64_t{8}}) {
+  for (const int64_t outputs : {width + 40, int64_t{8}, int64_t{1}}) {
     const Tensor x = trial.values({tokens, width});
     const Tensor weight = trial.values({outputs, width});
     const Tensor y = trial.values({tokens, outputs});

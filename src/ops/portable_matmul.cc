@@ -130,6 +130,13 @@ bool cublas_matmul(Tensor out, const Tensor& a, const Tensor& b, Into into, doub
 
 void portable::matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
   if (out.is_cuda()) require_fp32_sums();
+  // ATen would take a result of one row for a bias, and add it in cuBLASLt's epilogue, as if of the operands' type.
+  if (out.is_cuda() && into == Into::kAdd && out.size(0) == 1) {
+    const Tensor row = out.new_empty(out.sizes(), at::kFloat);
+    portable::matmul(row, a, b, Into::kReplace, scale);
+    out.add_(row);
+    return;
+  }
   if (a.scalar_type() == at::kFloat) return plain_matmul(out, a, b, into, scale);
   if (out.is_cuda() && cublas_matmul(out, a, b, into, scale)) return;
   widened_matmul(out, a, b, into, scale);
