@@ -201,7 +201,7 @@ bool Preparation::see_to_stopping() {
   }
   const std::vector<int32_t> untrained =
       find_untrained_tokens(index_weights(prepared_.model_folder, tuned_).at(head.name), stored_.hidden, tokenizer(),
-                            learned_stop_ids(prepared_.dataset));
+                            learned_stop_ids(prepared_.dataset), read_stop_ids(prepared_.model_folder));
   stopping_is_checked_ = true;
   if (untrained.empty()) return false;
 

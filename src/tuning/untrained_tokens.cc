@@ -7,13 +7,14 @@
 namespace shardfit {
 namespace {
 
-// The distance between two rows, over the length of one. For <|im_end|> and its nearest, it is 0.014 in SmolLM2-135M
-// and 0.137 in that model's Instruct version.
-constexpr double kAlikeRows = 0.05;
+// The distance between two rows, over the length of one. From <|im_end|> to the nearest unused tokens it is 0.014 in
+// SmolLM2-135M and 0.07 to 0.08 in SmolLM2-360M, and 0.14 to 0.18 in their Instruct versions.
+constexpr double kAlikeRows = 0.1;
+constexpr double kAlikeRowsOfOwnStop = 0.02;  // Gentle tuning moves a row little, so the model's word counts for more.
 constexpr int kLeastAlikeRows = 2;
 constexpr std::size_t kMostSpareTokens = 512;
 
-bool rows_are_alike(std::span<const float> row, std::span<const float> other) {
+bool rows_are_alike(std::span<const float> row, std::span<const float> other, double limit) {
   double length = 0;  // Both are squared.
   double distance = 0;
   for (std::size_t at = 0; at < row.size(); ++at) {
@@ -21,13 +22,13 @@ bool rows_are_alike(std::span<const float> row, std::span<const float> other) {
     length += static_cast<double>(row[at]) * row[at];
     distance += difference * difference;
   }
-  return distance <= kAlikeRows * kAlikeRows * length;
+  return distance <= limit * limit * length;
 }
 
 }  // namespace
 
 std::vector<int32_t> find_untrained_tokens(const StoredTensor& head, int64_t width, const Tokenizer& tokenizer,
-                                           std::span<const int32_t> ids) {
+                                           std::span<const int32_t> ids, std::span<const int32_t> own_stops) {
   const int64_t rows = head.elements / width;
   std::vector<int32_t> spare;
   for (int32_t id = 0; id < rows && spare.size() < kMostSpareTokens; ++id) {
@@ -38,9 +39,10 @@ std::vector<int32_t> find_untrained_tokens(const StoredTensor& head, int64_t wid
   std::vector<int32_t> untrained;
   for (const int32_t id : ids) {
     read_elements(head, id * width, row);
+    const double limit = std::ranges::count(own_stops, id) > 0 ? kAlikeRowsOfOwnStop : kAlikeRows;
     const auto is_alike = [&](int32_t candidate) {
       read_elements(head, candidate * width, other);
-      return candidate != id && rows_are_alike(row, other);
+      return candidate != id && rows_are_alike(row, other, limit);
     };
     if (id >= rows || std::ranges::count_if(spare, is_alike) >= kLeastAlikeRows) untrained.push_back(id);
   }

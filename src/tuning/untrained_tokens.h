@@ -14,7 +14,8 @@
 namespace shardfit {
 
 // Those of `ids` whose rows of `head`, [vocabulary, width], all but equal the rows of other special or unused tokens.
+// `own_stops` are those at which the model's own settings end generation, which suggests that it has learned them.
 std::vector<int32_t> find_untrained_tokens(const StoredTensor& head, int64_t width, const Tokenizer& tokenizer,
-                                           std::span<const int32_t> ids);
+                                           std::span<const int32_t> ids, std::span<const int32_t> own_stops);
 
 }  // namespace shardfit

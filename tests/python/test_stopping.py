@@ -36,12 +36,16 @@ def test_lora_trains_the_head_only_for_a_stop_token_that_the_model_never_learned
     file = job.own_copy("model_name_or_path") / "model.safetensors"
     weights = load_file(file)
     head = weights["lm_head.weight"]
-    head[: len(tiny.SPECIAL_TOKENS)] = head[IM_END] + 0.01 * head[: len(tiny.SPECIAL_TOKENS)]
+    head[: len(tiny.SPECIAL_TOKENS)] = head[IM_END] + 0.04 * head[: len(tiny.SPECIAL_TOKENS)]
     save_file(weights, file, metadata={"format": "pt"})
 
     assert job.plan()["trainable_parameters"] == adapters_alone + head.numel()
     assert "never been taught to write <|im_end|>" in job.train().stderr
     assert job.read("adapter_config.json")["modules_to_save"] == ["lm_head"]
+
+    shutil.rmtree(job.output)
+    (file.parent / "generation_config.json").write_text(json.dumps({"eos_token_id": [IM_END]}))
+    assert job.plan()["trainable_parameters"] == adapters_alone  # As a gently tuned chat model, which stops there.
 
 
 def job_with_own_templates(make_job, default, **keys):
