@@ -34,9 +34,8 @@ Json vocabulary_of(const Tokenizer& tokenizer, const ModelFacts& model, const st
   std::vector<std::string> special;
   std::vector<std::string> stops = {eos};
   for (int32_t id = 0; id < std::min<int64_t>(tokenizer.size(), model.vocabulary); ++id) {
-    if (!tokenizer.is_special(id)) continue;
-    special.push_back(tokenizer.token_of(id).value_or(eos));
-    if (std::ranges::count(model.stop_ids, id) > 0) stops.push_back(special.back());
+    if (tokenizer.is_special(id)) special.push_back(tokenizer.token_of(id).value_or(eos));
+    if (std::ranges::count(model.stop_ids, id) > 0) stops.push_back(tokenizer.token_of(id).value_or(eos));
   }
   return {{"special", special}, {"stops", stops}};
 }

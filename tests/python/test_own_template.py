@@ -159,6 +159,37 @@ def test_an_answer_that_the_template_leaves_open_ends_with_the_eos(tmp_path):
     assert [row.learned for row in model.preview([talk("a", "b", "c", "d")])] == [[" b; </s>"], [" d; </s>"]]
 
 
+def test_an_answer_that_quotes_the_tags_of_a_thought_keeps_its_text(tmp_path):
+    chats = [talk("How?", "Put it between <think> and </think>, first."), talk("And?", "Write `</think>` last.")]
+    model = Model(tmp_path, CHATML)
+    assert [row.ids for row in model.preview(chats, enable_thinking=False)] == model.ids(chats)
+    assert "cuts an answer apart" in Model(tmp_path, from_trl("qwen3")).refusal(chats[:1])
+
+
+def test_a_greeting_that_cannot_be_asked_for_stays_in_the_row(tmp_path):
+    chat = [assistant("Welcome."), *talk("a", "b")]
+    assert Model(tmp_path, CHATML).preview([chat])[0].learned == ["Welcome.<|im_end|>", "b<|im_end|>"]
+    model = Model(tmp_path, from_trl("qwen3_5_nothink"))
+    [row] = model.preview([chat])
+    assert (row.ids, row.learned) == (model.ids(chat), ["b<|im_end|>"])
+    assert "before any question" in model.said
+
+
+def test_a_stop_token_need_not_be_marked_as_special(tmp_path):
+    model = Model(tmp_path, CHATML.replace("<|im_end|>", "[OVER]"))
+    model.tokenizer.add_tokens("[OVER]")
+    model.tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": len(model.tokenizer) - 1}))
+    chat = talk("a", "b", "c", "d")
+    [row] = model.preview([chat])
+    assert (row.ids, row.learned) == (model.ids(chat), ["b[OVER]", "d[OVER]"])
+
+
+def test_the_time_of_day_is_the_same_for_every_reader(tmp_path):
+    [row] = Model(tmp_path, "{{ strftime_now('%H:%M:%S') }}" + CHATML).preview([talk("a", "b")])
+    assert row.text.startswith("12:00:00<|im_start|>")
+
+
 # ---- Long rows
 
 

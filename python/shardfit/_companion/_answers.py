@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import limit_time
-from ._format import CLOSE, MARK, OPEN, Format, Message, common_length, split_thought, with_thought
-from ._sandbox import Span
+from ._format import CLOSE, MARK, OPEN, Format, Message, common_length, quotes_thought_tags, split_thought, with_thought
+from ._sandbox import Refusal, Span
 
 SECONDS = 3  # Of processor time, for the few renderings of one answer.
 
@@ -97,6 +97,7 @@ class Conversation:
 
     def rows(self, places: list[int], longest_prompt: float) -> tuple[list[Row], bool]:
         """For the answers at `places`, in order. Says whether any were passed over for the length of their prompts."""
+        places = [place for place in places[:-1] if self._can_be_asked_for(place + self._added)] + places[-1:]
         answers: list[Answer] = []
         for place in places:
             if answers and len(answers[-1].prompt) > longest_prompt:
@@ -128,6 +129,17 @@ class Conversation:
     def _remark(self, remark: str) -> None:
         if remark not in self.remarks:
             self.remarks.append(remark)
+
+    def _can_be_asked_for(self, place: int) -> bool:
+        """Qwen3.5's template renders a greeting only once a question follows, so its model never writes one."""
+        if any(message["role"] == "user" for message in self._messages[:place]):
+            return True
+        try:
+            self._locate(place)
+        except Refusal:
+            self._remark("the model's chat template cannot ask for an answer before any question, so it is not learned")
+            return False
+        return True
 
     def _place_thought(self, place: int, message: Message) -> None:
         """Puts an answer's thought where the template looks for it. One that looks nowhere prints it as text."""
@@ -248,6 +260,9 @@ class Conversation:
         names = [call["function"]["name"] for call in self._messages[place].get("tool_calls", ())]
         if any(text.count(name) < names.count(name) for name in names):
             raise Unteachable("the model's chat template leaves out a tool call; name a `template` that has tools")
+        content = (self._messages[place]["content"] or "").strip()
+        if quotes_thought_tags(content) and content not in text:
+            raise Unteachable(f"the model's chat template cuts an answer apart where its text has {CLOSE}")
         if not self._is_shown(place, place + 1, text):
             if not names:
                 raise Unteachable("the model's chat template leaves out the text of an answer")

@@ -38,10 +38,18 @@ def common_length(one: str, other: str) -> int:
     return low
 
 
+def quotes_thought_tags(content: str) -> bool:
+    """Whether an answer speaks of the tags. A thought starts the answer, although its prompt may have opened it."""
+    before, closed, _ = content.lstrip().partition(CLOSE)
+    return bool(closed) and not before.startswith(OPEN) and (OPEN in before or before.endswith("`"))
+
+
 def split_thought(content: str) -> tuple[str, str]:
     """The thought that opens an answer's text, if any, and the rest."""
     thought, closed, rest = content.partition(CLOSE)
-    return (thought.strip().removeprefix(OPEN).strip(), rest.lstrip()) if closed else ("", content)
+    if not closed or quotes_thought_tags(content):
+        return "", content
+    return thought.strip().removeprefix(OPEN).strip(), rest.lstrip()
 
 
 def with_thought(thought: str, content: str) -> str:

@@ -68,9 +68,11 @@ def load(
     _options = Options(**options)
     _limit_memory()
     variables = {**tokens, **({} if _options.thinking else {"enable_thinking": False})}
+    # Ranks that read the rows a second apart must get the same tokens, and a second run must find them in the cache.
+    noon = datetime.fromtimestamp(now).replace(hour=12, minute=0, second=0)
     for name, source in sources.items():
         limit_time(SECONDS)
-        template = Template(source, datetime.fromtimestamp(now))
+        template = Template(source, noon)
         try:
             _formats[name] = Format(template, variables, Vocabulary(**vocabulary), with_tools=name == "tool_use")
         except Refusal as refusal:
