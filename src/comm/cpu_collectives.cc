@@ -16,6 +16,8 @@ namespace {
 
 // A piece that is read, and the one it is added to, stay in a core's own cache.
 constexpr int64_t kPieceElements = int64_t{32} * 1024;
+// The page tables of this many ranks take 1.6% of what they share, and those of 64 would take an eighth.
+constexpr int kMostRanksOnSmallPages = 8;
 
 Bytes bytes_of(const Tensor& tensor) { return {static_cast<int64_t>(tensor.nbytes())}; }
 
@@ -85,6 +87,7 @@ class CpuCollectives : public Collectives {
   Tensor share_memory(Bytes size, const std::vector<Range>& own) override {
     SHARDFIT_ASSERT(!shared_);
     if (!all_are_neighbours_) return {};
+    if (this->size() > kMostRanksOnSmallPages && !holds_everywhere(SharedPages::can_be_huge())) return {};
     std::optional<File> file;
     if (rank() == 0) file = SharedPages::create_file(size);
     const int descriptor = std::stoi(rendezvous_.share(std::to_string(file ? file->descriptor() : -1))[team_.first]);

@@ -25,6 +25,13 @@ constexpr int kMakeHuge = 25;
 
 std::atomic<int64_t> visited_bytes = 0;
 
+// Returns 0, or the error's number. A page that is merely touched would report a shortage with SIGBUS.
+int allocate_in(const File& file, Range bytes) {
+  int result = EINTR;
+  while (result == EINTR) result = posix_fallocate(file.descriptor(), bytes.begin, bytes.size());
+  return result;
+}
+
 }  // namespace
 
 std::optional<File> SharedPages::create_file(Bytes size) {
@@ -51,6 +58,20 @@ std::unique_ptr<SharedPages> SharedPages::map(File file, Bytes size) {
 
 SharedPages::~SharedPages() { visited_bytes -= visited_; }
 
+int SharedPages::make_huge(int64_t first_byte) const {
+  if (const int error = allocate_in(file_, Range{0, kSmallPage}.shifted(first_byte)); error != 0) return error;
+  char* const page = static_cast<char*>(bytes_.data_ptr()) + first_byte;
+  *static_cast<volatile char*>(page) = 0;  // An empty range is not made huge.
+  return madvise(page, kHugePage, kMakeHuge) == 0 ? 0 : errno;
+}
+
+// Other errors say only that none is free at the moment, and the answer should be the same in every run.
+bool SharedPages::can_be_huge() {
+  std::optional<File> file = create_file({kHugePage});
+  const std::unique_ptr<SharedPages> trial = file ? map(std::move(*file), {kHugePage}) : nullptr;
+  return trial && trial->make_huge(0) != EINVAL;
+}
+
 // A huge page is taken by the process that owns its first byte.
 void SharedPages::take(const std::vector<Range>& own) {
   std::vector<Range> pages;
@@ -60,16 +81,12 @@ void SharedPages::take(const std::vector<Range>& own) {
       pages.push_back({first, std::min(first + kHugePage, bytes_.numel())});
     }
   }
-  char* const start = static_cast<char*>(bytes_.data_ptr());
   std::atomic<int> error = 0;
   const auto back = [&](Range part) {
     for (int64_t i = part.begin; i < part.end; ++i) {
       const Range page = pages[i];
-      *static_cast<volatile char*>(start + page.begin) = 0;  // An empty range is not made huge.
-      if (page.size() == kHugePage && madvise(start + page.begin, kHugePage, kMakeHuge) == 0) continue;
-      int result = EINTR;
-      while (result == EINTR) result = posix_fallocate(file_.descriptor(), page.begin, page.size());
-      if (result != 0) error = result;
+      if (page.size() == kHugePage && make_huge(page.begin) == 0) continue;
+      if (const int result = allocate_in(file_, page); result != 0) error = result;
     }
   };
   {

@@ -17,11 +17,13 @@ class SharedPages {
   static std::optional<File> create_file(Bytes size);
   static std::unique_ptr<SharedPages> map(File file, Bytes size);
 
+  // On small pages every process needs page tables for all that it maps: 1/512 of the size, which no plan counts.
+  static bool can_be_huge();
+
   SharedPages(const SharedPages&) = delete;
   SharedPages& operator=(const SharedPages&) = delete;
   ~SharedPages();
 
-  const File& file() const { return file_; }
   const Tensor& bytes() const { return bytes_; }
 
   // Backs this process's ranges of bytes with real memory, near its cores. Throws DoesNotFit.
@@ -35,6 +37,8 @@ class SharedPages {
 
  private:
   SharedPages(File file, Tensor bytes) : file_(std::move(file)), bytes_(std::move(bytes)) {}
+
+  int make_huge(int64_t first_byte) const;  // Returns 0, or the error's number.
 
   File file_;
   Tensor bytes_;

@@ -1,9 +1,14 @@
 // Real processes, over every mix of shared memory and Gloo.
 #include <ATen/ops/from_blob.h>
 #include <gmock/gmock.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <random>
 
 #include "comm/rendezvous.h"
@@ -107,6 +112,45 @@ TEST(Teams, ShardGroupsAndReplicasEachKeepToThemselves) {
     });
     EXPECT_EQ(status, kExitDone);
   }
+}
+
+// Whether or not they share memory under `restriction`, the ranks gather what each has written.
+void expect_sharing(bool expected, int count, const std::function<void(int rank)>& restriction) {
+  constexpr int64_t kPart = mib(3).count;
+  const int status = launch_ranks({}, count, [&](const World& world, const FailRank& /*fail*/) {
+    const Rendezvous rendezvous(world, 60s);
+    const std::unique_ptr<Collectives> ranks = connect_cpus(rendezvous);
+    restriction(world.rank);
+    const Range own = Range{0, kPart}.shifted(kPart * world.rank);
+    const Tensor shared = ranks->share_memory({kPart * count}, {own});
+    require(shared.defined() == expected, "all ranks share memory as expected");
+    check_round(*ranks, 0, 7);
+    if (!shared.defined()) return;
+    std::fill_n(shared.data_ptr<std::uint8_t>() + own.begin, kPart, world.rank + 1);
+    ranks->all_gather(shared);
+    for (int64_t i = 0; i < shared.numel(); i += 4096) {
+      require(shared.const_data_ptr<std::uint8_t>()[i] == i / kPart + 1, "each sees what the others wrote");
+    }
+  });
+  EXPECT_EQ(status, kExitDone);
+}
+
+TEST(SharedMemory, WithoutHugePagesIsOnlyForAFewRanks) {
+  const auto no_huge_pages = [](int /*rank*/) { prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); };
+  expect_sharing(true, 2, no_huge_pages);
+  expect_sharing(false, 9, no_huge_pages);
+}
+
+TEST(SharedMemory, IsGivenUpByAllIfTheSystemRefusesOne) {
+  const auto limit_on = [](int limited, auto resource) {
+    return [=](int rank) {
+      std::signal(SIGXFSZ, SIG_IGN);
+      const rlimit tiny{2, 2};  // Bytes of a file, or open files. With no file at all, poll() would fail too.
+      if (rank == limited) setrlimit(resource, &tiny);
+    };
+  };
+  expect_sharing(false, 2, limit_on(0, RLIMIT_FSIZE));
+  expect_sharing(false, 2, limit_on(1, RLIMIT_NOFILE));
 }
 
 INSTANTIATE_TEST_SUITE_P(Collectives, Layout,
