@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "plan/buffers.h"
-
 namespace shardfit {
 namespace {
 

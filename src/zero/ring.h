@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "device/stream.h"
-#include "plan/buffers.h"
+#include "plan/placement.h"
 
 namespace shardfit {
 
