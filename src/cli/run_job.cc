@@ -125,7 +125,7 @@ void settle_launch(PreparedJob& prepared, const World& world, const ShareText& s
   // A node that only follows another's restart still counts its first attempt.
   const std::vector<std::string> attempts = share(world.attempt);
   const bool restarted = std::ranges::count(attempts, "0") < world.size;
-  if (!restarted && world.rank == 0) forget_earlier_launch(job.output);
+  if (!restarted && world.rank == 0) forget_earlier_launch(job);
   prepared.launch = share(restarted && world.rank == 0 ? recorded_launch(job) : "").front();
   if (resume_own_run(job, prepared.launch)) return;
   prepared.launch = new_launch(job);
@@ -201,7 +201,7 @@ void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& wo
   }
   // At once, since this attempt may fail before its ranks meet. One of several nodes cannot tell that it is the first.
   if (embed.vectors.empty() && world.rank == 0 && world.attempt == "0" && world.local_size == world.size) {
-    forget_earlier_launch(job.output);
+    forget_earlier_launch(job);
   }
   // One rank of a node fills the token cache while the others wait for it, so it may take all the cores.
   Preparation inputs =

@@ -115,9 +115,14 @@ void install_result(const Path& folder) {
     sync_tree(partial);
     fs::rename(partial, folder / kWholeResult);
     sync_path(folder);
-    move_into_place(folder);
   } catch (const fs::filesystem_error& error) {
     cannot_install(folder, error);
+  }
+  try {
+    recover_result(folder);
+  } catch (const RunError& error) {
+    throw RunError(fmt::format("{} The files that are not in place yet are in {}.", error.what(),
+                               (folder / kWholeResult).string()));
   }
 }
 

@@ -31,6 +31,12 @@ std::vector<Path> run_folders(const OutputSettings& output) {
   return output.add_version ? version_folders_in(output.dir) : std::vector{output.dir};
 }
 
+// The launch on record there, if a restart of this job could take it for its own.
+std::string launch_in(const Path& dir, const Job& job) {
+  const std::string launch = is_file(dir / kLaunchFile) ? read_file(dir / kLaunchFile, mib(1)) : "";
+  return launch.starts_with(job.output.add_version ? launch_prefix(job) : launcher_prefix()) ? launch : "";
+}
+
 std::optional<Manifest> manifest_if_whole(const Path& folder) {
   try {
     return read_manifest(folder);
@@ -99,17 +105,21 @@ void forget_launch(const Path& dir) {
   fs::remove(dir / kLaunchFile, absent);
 }
 
-void forget_earlier_launch(const OutputSettings& output) {
-  if (output.add_version || !is_file(output.dir / kLaunchFile)) return;
-  const OutputLock lock(output.dir);
-  forget_launch(output.dir);
+void forget_earlier_launch(const Job& job) {
+  for (const Path& dir : run_folders(job.output)) {
+    if (job.output.add_version ? launch_in(dir, job).empty() : !is_file(dir / kLaunchFile)) continue;
+    try {
+      const OutputLock lock(dir);
+      forget_launch(dir);
+    } catch (const UserError&) {
+      if (!job.output.add_version) throw;  // Otherwise that run goes on, and this one gets a folder of its own.
+    }
+  }
 }
 
 std::string recorded_launch(const Job& job) {
   for (const Path& dir : run_folders(job.output)) {
-    if (!is_file(dir / kLaunchFile)) continue;
-    std::string launch = read_file(dir / kLaunchFile, mib(1));
-    if (launch.starts_with(job.output.add_version ? launch_prefix(job) : launcher_prefix())) return launch;
+    if (std::string launch = launch_in(dir, job); !launch.empty()) return launch;
   }
   return {};
 }

@@ -20,7 +20,7 @@ void record_launch(const Path& dir, const std::string& launch);
 void forget_launch(const Path& dir);
 // For a first attempt: if it fails before it is recorded, its restart must not go on with a run that was killed there.
 // Throws UserError if that run still holds the folder.
-void forget_earlier_launch(const OutputSettings& output);
+void forget_earlier_launch(const Job& job);
 std::string recorded_launch(const Job& job);  // Empty if there is none.
 
 // For a restart. If `launch` has saved a checkpoint, makes the job go on from it in its folder, whatever the job says.

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <tuple>
 
@@ -29,6 +31,22 @@ constexpr std::string_view kAllowedByKey =
                               !job.resume.automatic  ? "remove resume_from_checkpoint"
                               : job.output.overwrite ? "launch the job anew"
                                                      : "choose another output_dir or set overwrite_output_dir: true"));
+}
+
+// `change` begins with a key of job_settings().
+std::string in_swift_words(const std::string& change) {
+  static const std::map<std::string, std::string> kKeys = {{"adapter_name_or_path", "adapters"},
+                                                           {"add_special_tokens", "new_special_tokens"},
+                                                           {"additional_target", "modules_to_save"},
+                                                           {"cutoff_len", "max_length"},
+                                                           {"default_system", "system"},
+                                                           {"finetuning_type", "tuner_type"},
+                                                           {"lora_target", "target_modules"},
+                                                           {"loraplus_lr_ratio", "lorap_lr_ratio"},
+                                                           {"val_size", "split_dataset_ratio"}};
+  const std::size_t end = change.find(' ');
+  const auto found = kKeys.find(change.substr(0, end));
+  return found == kKeys.end() ? change : found->second + change.substr(end);
 }
 
 auto order_of(const BatchSettings& batch) { return std::tuple(batch.shuffle, batch.shuffle_seed, batch.drop_last); }
@@ -94,7 +112,11 @@ class Comparison {
     refuse_resume(job_, earlier_.folder, subject, change, remedy);
   }
 
-  Changes changes_in(const Json& settings) const { return changed_settings(settings_, facts_in(settings)); }
+  Changes changes_in(const Json& settings) const {
+    Changes changes = changed_settings(settings_, facts_in(settings));
+    if (job_.data.rules == DataRules::kSwift) std::ranges::transform(changes, changes.begin(), in_swift_words);
+    return changes;
+  }
 
   // The settings that differ are the cause of `effect`, so they come first.
   std::string explained(const Json& settings, const std::string& effect) const {

@@ -125,6 +125,9 @@ def test_a_result_in_a_checkpoint_leaves_no_older_one_in_the_folder(job):
     assert steps_saved(job.output) == [1]
     assert not [*job.output.glob("adapter_*"), *job.output.glob("token*"), *job.output.glob("*.md")]
 
+    again = ("sft", *flags.split(), "--output_dir", "again", "--resume_from_checkpoint", "out/checkpoint-1")
+    assert "tuner_type was" in job.run(*again, "--tuner_type", "lora", status=2)
+
 
 # Automatic resumes.
 
@@ -218,6 +221,23 @@ def test_a_restart_on_one_rank_resumes_its_own_launch_only(job):
     assert attempt("monday", 1) > 1
     assert "weight_decay was 0.0 and is 0.5" in attempt("monday", 2, "weight_decay=0.5", status=2)
     assert attempt("tuesday", 1) == 1
+
+
+def test_a_restart_does_not_take_the_version_folder_of_an_earlier_launch(job):
+    flags = "--model model --dataset data/sums.jsonl --template chatml --output_dir out --device cpu --report_to none"
+    sft = ("sft", *flags.split(), "--max_steps", 100_000, "--save_steps", 2, "--save_total_limit", 1)
+
+    def run_until_saved(count, version):
+        with program.started(*sft, cwd=job.folder, env={**launch, "TORCHELASTIC_RESTART_COUNT": count}) as process:
+            wait_until(lambda: any(job.output.glob(f"{version}-*/checkpoint-*")), process)
+            process.kill()
+
+    launch = {"RANK": 0, "WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": "none"}  # As torchrun names them all by default.
+    run_until_saved(0, "v0")
+    data = (job.folder / "data").rename(job.folder / "unmounted")
+    job.run(*sft, env=launch, status=2)
+    data.rename(job.folder / "data")
+    run_until_saved(1, "v1")
 
 
 # Checkpoints that have no record of their settings or their files.
