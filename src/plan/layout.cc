@@ -16,9 +16,12 @@ constexpr int64_t kAlignElements = 128;
 constexpr int64_t kWidestTile = 16384;
 constexpr int64_t kTileMultiple = 64;
 
-// The Trainer exempts biases and norms. Those are the vectors, in every family.
-Segment segment_of(const TensorSpec& tensor) {
-  return {.name = tensor.name, .elements = tensor.elements(), .decay = tensor.shape.size() > 1};
+// The Trainer exempts a LayerNorm by its class, and biases and other norms by their names. So it decays an RMSNorm that
+// is called ln_1.
+Segment segment_of(const TensorSpec& tensor, const ModelSpec& spec) {
+  const bool is_layer_norm = spec.norm == NormKind::kLayer && tensor.shape.size() == 1;
+  const bool exempt = is_layer_norm || tensor.name.ends_with(".bias") || tensor.name.ends_with("norm.weight");
+  return {.name = tensor.name, .elements = tensor.elements(), .decay = !exempt};
 }
 
 // Returns the segment's offset.
@@ -86,12 +89,12 @@ class Builder {
   // Tensors that are all trained or all frozen, back to back.
   Unit add_alike(const std::vector<TensorSpec>& tensors) {
     Group group;
-    for (const TensorSpec& tensor : tensors) append(group, segment_of(tensor), /*aligned=*/false);
+    for (const TensorSpec& tensor : tensors) append(group, segment_of(tensor, spec_), /*aligned=*/false);
     return add_unit(std::move(group), trained(tensors[0]));
   }
 
   Unit add_tile(const TensorSpec& matrix, const VocabularyTile& tile) {
-    Segment rows = segment_of(matrix);
+    Segment rows = segment_of(matrix, spec_);
     rows.tensor_offset = tile.first_id * spec_.hidden;
     rows.elements = tile.ids * spec_.hidden;
     return add_unit({{rows}, rows.elements}, trained(matrix));
@@ -105,7 +108,8 @@ class Builder {
     for (const TensorSpec& tensor : tensors) {
       LayerLayout::Place& place = layer.places[static_cast<int>(tensor.role)];
       const bool first_of_role = place.offset < 0;
-      const int64_t offset = append(trained(tensor) ? trained_part : frozen_part, segment_of(tensor), first_of_role);
+      const int64_t offset =
+          append(trained(tensor) ? trained_part : frozen_part, segment_of(tensor, spec_), first_of_role);
       if (first_of_role) place = {offset, trained(tensor)};
     }
 

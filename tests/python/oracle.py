@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, get_scheduler
+from transformers import AutoModelForCausalLM, Trainer, get_scheduler
 
 NO_LABEL = -100
 SEED = 42
@@ -134,12 +134,18 @@ class Outcome:
     tokens: int
 
 
+def decayed_names(model):
+    """By the Trainer's own rule."""
+    return Trainer.get_decay_parameter_names(None, model if isinstance(model, torch.nn.Module) else model.as_module())
+
+
 @functools.lru_cache(maxsize=8)
 def train(recipe):
     model = load(recipe.model)
+    decayed = decayed_names(model)
     groups = [
-        {"params": weight, "weight_decay": recipe.weight_decay if recipe.decay_everything or weight.ndim > 1 else 0}
-        for weight in model.parameters()
+        {"params": weight, "weight_decay": recipe.weight_decay if recipe.decay_everything or name in decayed else 0}
+        for name, weight in model.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, betas=recipe.betas, eps=recipe.epsilon)
     outcome = Outcome([], [], [weights_of(model)], 0)

@@ -60,6 +60,21 @@ class Model:
     def parameters(self):
         return self.weights.values()
 
+    def as_module(self):
+        """The weights in a tree of modules, in which a norm with a bias is torch's LayerNorm."""
+        root = torch.nn.Module()
+        for name, weight in self.weights.items():
+            *path, last = name.split(".")
+            module = root
+            for depth, part in enumerate(path, 1):
+                if not hasattr(module, part):
+                    inside = [self.weights.get(".".join([*path[:depth], kind])) for kind in ("weight", "bias")]
+                    is_layer_norm = all(tensor is not None and tensor.ndim == 1 for tensor in inside)
+                    module.add_module(part, torch.nn.LayerNorm(1) if is_layer_norm else torch.nn.Module())
+                module = getattr(module, part)
+            module.register_parameter(last, torch.nn.Parameter(weight))
+        return root
+
     def __call__(self, batch, use_cache):
         return SimpleNamespace(logits=torch.stack([self.logits(ids) for ids in batch]))
 

@@ -80,6 +80,16 @@ def test_a_family_trains_as_its_own_code_does(family_job, family, ranks):
     job.assert_matches_oracle()
 
 
+@pytest.mark.parametrize(("family", "norms_decay"), [("qwen", True), ("gpt2", False), ("chatglm2", False)])
+def test_weight_decay_follows_the_rule_of_the_trainer(family_job, family, norms_decay):
+    job = family_job(family, weight_decay=20)
+    job.train()
+    job.assert_matches_oracle()
+    model = oracle.load(job.keys["model_name_or_path"])
+    vectors = {name for name, weight in model.named_parameters() if weight.ndim == 1}
+    assert bool(vectors.intersection(oracle.decayed_names(model))) == norms_decay
+
+
 def test_the_rows_reach_past_the_window_and_lie_on_both_sides_of_the_original_context(family_job):
     lengths = [len(ids) for ids, _ in family_job("phi3").rows()]
     assert tiny_families.WINDOW < min(lengths) <= tiny_families.ORIGINAL_POSITIONS < max(lengths)
