@@ -151,6 +151,7 @@ class RemoteModel {
       fetch(call, {index});
       Patterns names = is_file(folder_ / index) ? shards_of(folder_ / index) : Patterns{};
       names.push_back(single);
+      if (source_ != ModelSource::kModelScope) ask(call, "check_room", {{"names", names}});
       fetch(call, names, speaks && stderr_is_terminal());
       if (is_file(folder_ / single) || is_file(folder_ / index)) return;
     }

@@ -53,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if not file:
             listed = [
-                {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+                {"type": "file", "path": name, "size": hub.size_of(name), "oid": hashlib.sha1(content).hexdigest()}
                 for name, content in hub.files.items()
             ]
             return self.reply(200, body=listed)
@@ -62,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
         if file not in hub.files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
         content = hub.files[file]
-        return self.reply(200, {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(content).hexdigest()}, content)
+        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(content).hexdigest()}
+        return self.reply(200, headers | {"X-Linked-Size": hub.size_of(file)}, content)
 
     def answer_as_modelscope(self, hub, repository, file):
         if repository != ID:
@@ -84,6 +85,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit, self.token = files, COMMIT, None
         self.requests, self.faults = [], []
+        self.stated_sizes = {}  # Where a file is said to be larger than it is.
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -94,6 +96,9 @@ class MockHub(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+    def size_of(self, name):
+        return self.stated_sizes.get(name, len(self.files[name]))
 
     def downloaded(self):
         return {request.file for request in self.requests if request.method == "GET" and request.file}

@@ -151,6 +151,12 @@ def test_the_cache_serves_when_the_hub_does_not(client, dead_endpoint):
     client.run(HF_HUB_ETAG_TIMEOUT=1)
 
 
+def test_weights_that_the_disk_cannot_hold_are_not_fetched(client):
+    client.hub.stated_sizes["model.safetensors"] = 2**60
+    assert "Free some space" in client.run("train", status=1)
+    assert "model.safetensors" not in client.hub.downloaded()
+
+
 def test_a_rate_limit_is_waited_out(client):
     def limit(handler):
         handler.reply(429, {"RateLimit": '"resolvers";r=0;t=0'})
@@ -240,8 +246,10 @@ def test_modelscope_serves_when_asked_and_then_from_its_cache(client):
     assert "tokenizer.json" in client.snapshot()
 
 
-def test_a_copy_without_weights_in_the_cache_of_modelscope_is_passed_over(client, assets):
+def test_a_copy_in_an_older_cache_of_modelscope_counts_only_with_its_weights(client, assets):
     copy = client.home / ".cache/modelscope/hub/models/some-owner/tiny-0___5"  # The layout of its older releases.
-    shutil.copytree(assets.model("llama"), copy, ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(assets.model("llama"), copy)
+    assert "ModelScope's cache" in client.run() and not client.hub.requests
+    (copy / "model.safetensors").unlink()
     client.run()
     assert "tokenizer.json" in client.snapshot()

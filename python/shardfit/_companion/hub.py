@@ -7,6 +7,7 @@ import importlib.util
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -143,8 +144,10 @@ def in_modelscope_cache(repository: dict[str, Any]) -> str | None:
     """The folder, without using the network."""
     repo = _repository(repository)
     root = Path(repo.cache_dir or os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope").expanduser()
-    # Importing modelscope imports torch, which takes seconds.
-    if not root.is_dir() or importlib.util.find_spec("modelscope") is None:
+    # Importing modelscope imports torch, which takes seconds. Every layout has a folder that starts with the owner.
+    owner = repo.id.partition("/")[0]
+    has_owner = any(any(root.glob(f"{above}{owner}*")) for above in ("", "models/", "hub/", "hub/models/"))
+    if not has_owner or importlib.util.find_spec("modelscope") is None:
         return None
     try:
         folder = _from_modelscope(repo, [], cached_only=True)
@@ -170,6 +173,31 @@ def resolve(repository: dict[str, Any]) -> str:
             repo.id, _CONFIG, revision=repo.revision, cache_dir=repo.cache_dir, token=repo.token
         )
     return Path(config).parent.name
+
+
+def check_room(repository: dict[str, Any], names: list[str]) -> None:
+    """Hugging Face's client only warns, file by file, and then fills the disk."""
+    repo = _repository(repository)
+    _show_progress(False)
+    try:
+        files = huggingface_hub.snapshot_download(
+            repo.id,
+            revision=repo.revision,
+            cache_dir=repo.cache_dir,
+            token=repo.token,
+            allow_patterns=[_CONFIG, *names],
+            dry_run=True,
+        )
+    except Exception:  # The download meets the same trouble, and explains it.
+        return
+    needed = sum(file.file_size or 0 for file in files if file.will_download)
+    cache = Path(repo.cache_dir or constants.HF_HUB_CACHE).expanduser()
+    disk = shutil.disk_usage(cache)
+    if disk.total > 0 and needed > disk.free:  # Some network file systems report no sizes.
+        raise RunError(
+            f"{repo.id}: the download needs {needed / 2**30:,.1f} GiB, but {cache} has {disk.free / 2**30:,.1f} GiB "
+            "free. Free some space, or set HF_HUB_CACHE to a folder on another disk."
+        )
 
 
 def fetch(repository: dict[str, Any], patterns: list[str], show_progress: bool) -> str:
