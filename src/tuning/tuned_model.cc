@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/text.h"
 #include "tuning/freezing.h"
@@ -55,6 +57,17 @@ void start_from_adapter(const Path& folder, const TuningInputs& inputs, TunedMod
                   counted(std::ssize(model.tuning.adapters), "module")));
 }
 
+bool must_learn_tokens(const TuningInputs& inputs) {
+  return inputs.tokens > 0 && !inputs.frozen && !inputs.resumes_frozen_embedding;
+}
+
+// The modules that hold the vectors of added tokens. Notes that they are trained.
+std::vector<std::string> modules_for_tokens(const TensorSpec& head, TunedModel& model) {
+  std::vector<std::string> modules = short_names({model.spec.embedding, head});
+  model.notes.push_back(fmt::format("the job adds tokens, so it also trains {} whole.", join(modules, " and ")));
+  return modules;
+}
+
 void start_afresh(const TuningSettings& settings, const TuningInputs& inputs, TunedModel& model) {
   ModelSpec& spec = model.spec;
   grow_vocabulary(spec, inputs.tokens);
@@ -64,10 +77,11 @@ void start_afresh(const TuningSettings& settings, const TuningInputs& inputs, Tu
                 .rank_stabilized = settings.rank_stabilized,
                 .trained_whole = checked_whole_modules(spec, settings.trained_whole)};
   LoraConfig& lora = model.lora;
-  if (inputs.tokens > 0 && settings.trained_whole.empty()) {
-    lora.trained_whole = short_names({spec.embedding, spec.has_output ? head_tensor(spec) : spec.embedding});
-    model.notes.push_back(
-        fmt::format("the job adds tokens, so it also trains {} whole.", join(lora.trained_whole, " and ")));
+  if ((inputs.tokens > 0 && settings.trained_whole.empty()) ||
+      (must_learn_tokens(inputs) && !tensors_within(spec, lora.trained_whole).contains(spec.embedding.name))) {
+    for (const std::string& module : modules_for_tokens(spec.has_output ? head_tensor(spec) : spec.embedding, model)) {
+      if (std::ranges::count(lora.trained_whole, module) == 0) lora.trained_whole.push_back(module);
+    }
   }
   model.untied = untie_if_trained(spec, lora.trained_whole);
 
@@ -127,6 +141,13 @@ TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const Tuni
     frozen = settings.method == Method::kFreeze ? frozen_by_layers(model.spec, settings)
                                                 : frozen_by_prefixes(model.spec, settings, inputs.unused_elements);
   }
+  const TensorSpec& embedding = model.spec.embedding;
+  if (settings.method == Method::kFreeze && must_learn_tokens(inputs) && frozen.contains(embedding.name)) {
+    for (const std::string& name :
+         tensors_within(model.spec, modules_for_tokens(model.spec.head.value_or(embedding), model))) {
+      frozen.erase(name);
+    }
+  }
 
   const std::vector<TensorSpec> tensors = model.spec.all_tensors();
   if (inputs.frozen) {
@@ -140,9 +161,17 @@ TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const Tuni
   if (frozen.size() == tensors.size() && model.tuning.adapters.empty()) {
     throw UserError("the job freezes every weight, so nothing is left to train. Freeze less.");
   }
-  if (inputs.tokens > 0 && frozen.contains(model.spec.embedding.name)) {
-    model.warnings.push_back(fmt::format("the job adds tokens, but {} is frozen, so their vectors are not learned.",
-                                         last_part(module_of(model.spec.embedding.name))));
+  if (inputs.tokens > 0 && frozen.contains(embedding.name)) {
+    const std::string problem = fmt::format("the job adds tokens, but {} is frozen, so their vectors are not learned.",
+                                            last_part(module_of(embedding.name)));
+    if (must_learn_tokens(inputs)) {
+      throw UserError(fmt::format("{} {}", problem,
+                                  settings.adapters.empty()
+                                      ? "Name it in trainable_parameters, or add no tokens."
+                                      : "Run `shardfit export` first, to merge the adapter into the model, and train "
+                                        "from the result."));
+    }
+    model.warnings.push_back(problem + " Start a new run to have them learned.");
   }
   return model;
 }

@@ -15,6 +15,7 @@ struct TuningInputs {
   int64_t tokens = 0;           // If the job adds tokens, the size of its tokenizer with them. Otherwise 0.
   int64_t unused_elements = 0;  // Of a head that an embedding job has left out.
   bool frozen = false;          // Nothing is trained: the model, and an adapter if one is given, only compute.
+  bool resumes_frozen_embedding = false;  // The job goes on with a run that did not train the embedding.
 };
 
 struct TunedModel {

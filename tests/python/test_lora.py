@@ -101,7 +101,7 @@ def gpt2(assets, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
     torch.manual_seed(5)
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0)
-    config = GPT2Config(tiny.VOCABULARY, n_embd=48, n_layer=2, n_head=4, initializer_range=0.08, **dropout)
+    config = GPT2Config(vocab_size=tiny.VOCABULARY, n_embd=48, n_layer=2, n_head=4, initializer_range=0.08, **dropout)
     AutoModelForCausalLM.from_config(config).transformer.save_pretrained(folder)
     assets.tokenizer.save_pretrained(folder)
     return folder
@@ -272,7 +272,9 @@ def test_freeze_tuning_matches_a_plain_loop(make_job, keys, trained):
     jobs.assert_same_outcome(job.logged("loss"), job.logged("grad_norm"), job.weights(), expected)
 
 
-@pytest.mark.parametrize("keys", [{"finetuning_type": "full"}, {}, {"additional_target": "norm"}])
+@pytest.mark.parametrize(
+    "keys", [{"finetuning_type": "full"}, {}, {"additional_target": "norm"}, {"finetuning_type": "freeze"}]
+)
 def test_added_tokens_reach_the_saved_tokenizer_and_model(shardfit, assets, make_job, tmp_path, keys):
     new = [f"<new{i}>" for i in range(20)]
     data = tmp_path / "rows.json"
@@ -291,11 +293,19 @@ def test_added_tokens_reach_the_saved_tokenizer_and_model(shardfit, assets, make
     loss = oracle.mean_loss(model, rows).item()
     assert job.read("eval_results.json")["eval_loss"] == pytest.approx(loss, rel=jobs.LOSS_TOLERANCE)
     last_rows = model.get_input_embeddings().weight[tiny.VOCABULARY : tiny.TOKENIZER_SIZE + 20]
-    assert (last_rows == last_rows[0]).all() == ("additional_target" in keys)
+    assert len(last_rows.unique(dim=0)) == len(last_rows)  # They started alike.
     if is_lora:
         base = oracle.load(assets.model("llama"))
         base.resize_token_embeddings(1536, mean_resizing=False)
         assert_same_logits(model, peft.PeftModel.from_pretrained(base, job.output))
+
+
+def test_tokens_that_an_adapter_could_not_learn_are_refused(make_job):
+    first = make_job(finetuning_type="lora", max_steps=1)
+    first.train()
+    adapter = first.output
+    first.set(adapter_name_or_path=str(adapter), output_dir=str(first.folder / "second"), add_tokens="<a>")
+    assert "embed_tokens is frozen" in only_error(first.train(check=False))
 
 
 @pytest.mark.parametrize(
