@@ -85,3 +85,17 @@ def test_the_stored_head_of_a_tied_model_counts_if_it_differs(job_with, tmp_path
     assert job.read("config.json")["tie_word_embeddings"] == (not distinct)
     saved = oracle.load(job.output)
     assert torch.equal(saved.lm_head.weight, saved.model.embed_tokens.weight) == (not distinct)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_run_that_began_tied_resumes_so_beside_a_stored_head(job_with, tmp_path, method):
+    job = job_with("qwen3", {}, finetuning_type=method, max_steps=3, save_strategy="steps", save_steps=2)
+    job.train()
+    losses = job.logged("loss")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
+    save_file(tensors, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    job.set(resume_from_checkpoint=str(job.output / "checkpoint-2"), output_dir=str(job.folder / "second"))
+    job.output = job.folder / "second"
+    assert job.train().stderr.count("with the embedding as its head") == 1
+    assert job.logged("loss") == losses

@@ -166,3 +166,16 @@ def test_prompts_stand_inside_a_template_that_the_job_names(assets, model, tmp_p
         vectors = embed(result, "--prompt_name", name)
         np.testing.assert_allclose(vectors, encode(result, prompt_name=name), atol=1e-5)
     np.testing.assert_allclose(embed(result), encode(result), atol=1e-5)
+
+
+def test_a_run_for_the_last_token_resumes_on_a_model_that_pools_otherwise(assets, model, tmp_path):
+    rows = embedding_jobs.retrieval_rows(12)
+    job = embedding_jobs.EmbeddingJob(assets, tmp_path, rows, model=model, save_steps=2, max_length=256)
+    job.train()
+    losses = job.logged("loss")
+    shutil.rmtree(job.result)
+    edit(model / POOLING, {"pooling_mode": "mean"})
+    assert "goes on so" in job.train("--resume_from_checkpoint", job.output / "checkpoint-2").stderr
+    assert job.logged("loss") == losses
+    job.flags["output_dir"] = tmp_path / "new"
+    assert "pooling_mode" in program.only_error(job.train(check=False))
