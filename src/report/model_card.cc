@@ -107,9 +107,11 @@ std::string data_section(const DataSettings& data, const RowTally& tally, const 
     text += "- Evaluation: " + escaped(join(public_names(data.evaluation_datasets))) + "\n";
   } else if (data.val_size > 0) {
     text +=
-        fmt::format("- Evaluation: {} of those rows, held out\n",
-                    data.val_size < 1 ? fmt::format("{:g}%", 100 * data.val_size) : fmt::format("{}", data.val_size));
+        fmt::format("- Evaluation: {} of those rows{}\n",
+                    data.val_size < 1 ? fmt::format("{:g}%", 100 * data.val_size) : fmt::format("{}", data.val_size),
+                    tally.not_held_out > 0 ? "" : ", held out");
   }
+  if (tally.not_held_out > 0) text += "- No row is held out: the evaluation rows were trained on\n";
   return text + "- Rows: " + row_counts(tally) + "\n\n";
 }
 
