@@ -45,7 +45,7 @@ GenerationSettings read_generation(const Settings& settings) {
   return generation;
 }
 
-void read_prediction(Settings& settings, Job& job, Problems& /*problems*/) {
+void read_prediction(Settings& settings, Job& job) {
   job.predicts = settings.flag("do_predict") || settings.flag("predict_with_generate");
   job.trains = !job.predicts || settings.keys().is_swift || settings.flag("do_train");
   if (!job.predicts) {

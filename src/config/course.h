@@ -9,7 +9,7 @@ namespace shardfit::config {
 GenerationSettings read_generation(const Settings& settings);
 
 // Fills in `trains`, `predicts` and `generation`. It comes before the data is read.
-void read_prediction(Settings& settings, Job& job, Problems& problems);
+void read_prediction(Settings& settings, Job& job);
 
 // These need the job's data and output.
 void choose_rows_to_answer(Settings& settings, Purpose purpose, Job& job);

@@ -162,7 +162,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   const DeepSpeedSettings deepspeed = read_deepspeed(settings, problems);
 
   Job job;
-  read_prediction(settings, job, problems);
+  read_prediction(settings, job);
   if (is_swift) {
     read_swift_job(settings, purpose, dialect == Dialect::kSwiftPretrain, job, problems);
   } else {
