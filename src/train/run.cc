@@ -50,7 +50,7 @@ class RankRun {
     if (world_.local_rank == 0) acknowledge_signals();
     if (world_.size == 1) return;
     watch_.emplace(
-        world_, patience, [this](const std::string& text) { return ranks_->broadcast(text); }, request_.fail);
+        ranks_->world(), patience, [this](const std::string& text) { return ranks_->broadcast(text); }, request_.fail);
 
     if (world_.listener) return;  // One process has read the inputs, and forked all ranks.
     const std::string job = describe_job(prepared_);

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from torch.distributed import TCPStore
 
 import jobs
 import program
@@ -83,6 +84,15 @@ def nodes(count, ranks_each, addresses):
 def test_two_nodes_of_two_ranks_meet_on_loopback(make_job):
     job = make_job(ranks=4, stage=3, per_device_train_batch_size=2)
     train_together(job, nodes(2, 2, ["127.0.0.1"] * 2))
+
+
+def test_under_torchrun_node_0_may_call_itself_localhost_where_the_others_do_not(make_job):
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # As torchrun's agent serves it.
+    shared = {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": store.port, "WORLD_SIZE": 2}
+    shared |= {"LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0}
+    addresses = ["localhost", "127.0.1.1"]  # The second does not reach a socket that listens on 127.0.0.1.
+    ranks = [shared | {"RANK": node, "GROUP_RANK": node, "MASTER_ADDR": at} for node, at in enumerate(addresses)]
+    train_together(make_job(ranks=2, stage=3), ranks)
 
 
 def kubeflow_pods():
