@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "data/checksum.h"
 #include "output/fingerprint.h"
+#include "output/job_settings.h"
 
 namespace shardfit {
 namespace {
@@ -29,43 +30,26 @@ json cadence(const Cadence& cadence) {
   return cadence.unit == Cadence::Unit::kEpoch ? "epoch" : "never";
 }
 
-// By the names under which a user would look for them.
+// What a checkpoint records of a step, and all else that ranks must do alike. By the names that a user would look for.
 json settings_of(const PreparedJob& prepared) {
   const Job& job = prepared.job;
-  const EmbeddingSettings& embedding = job.embedding;
   const LossScaleSettings& scale = job.loss_scale;
   const OutputSettings& output = job.output;
-  json settings;
+  json settings = update_settings(job);
+  settings.update(length_settings(job));
+  settings.erase("adapter_name_or_path");  // Each node may keep it under another name.
   settings["do_train"] = job.trains && prepared.vectors_file.empty();
   settings["do_predict"] = job.predicts;
-  settings["seed"] = job.seed;
   settings["the precision"] = name_of(job.compute);
   settings["per_device_train_batch_size"] = job.batch.rows_per_rank;
   settings["gradient_accumulation_steps"] = job.batch.accumulation;
-  settings["num_train_epochs"] = job.batch.epochs;
-  settings["max_steps"] = job.batch.max_steps;
   settings["dataloader_drop_last"] = job.batch.drop_last;
   settings["the dropping of uneven rows"] = job.batch.drop_uneven;
   settings["the seed of the rows' order"] = job.batch.shuffle ? json(job.batch.shuffle_seed) : json();
-  settings["learning_rate"] = job.optimizer.learning_rate;
-  settings["adam_beta1"] = job.optimizer.beta1;
-  settings["adam_beta2"] = job.optimizer.beta2;
-  settings["adam_epsilon"] = job.optimizer.epsilon;
-  settings["weight_decay"] = job.optimizer.weight_decay;
-  settings["the decay of norms and biases"] = job.optimizer.decay_everything;
-  settings["max_grad_norm"] = job.optimizer.max_grad_norm;
-  settings["lr_scheduler_type"] = job.schedule.type;
-  settings["warmup_steps"] = job.schedule.warmup_steps;
-  settings["warmup_ratio"] = job.schedule.warmup_ratio;
-  settings["lr_scheduler_kwargs"] = json::array({job.schedule.numbers, job.schedule.words});
   settings["the fp16 block"] = json::array(
       {scale.fixed, scale.initial_power, scale.window, scale.hysteresis, scale.consecutive_hysteresis, scale.minimum});
   settings["lora_dropout"] = prepared.tuning.dropout;
-  settings["the LoRA+ ratio"] = prepared.tuning.b_rate;
-  settings["the embedding loss"] =
-      json::array({embedding.loss, embedding.temperature, embedding.use_batch, embedding.whole_step,
-                   or_null(embedding.hard_negatives), embedding.mask_fake_negatives, embedding.fake_negative_margin,
-                   embedding.include_qq, embedding.include_dd, embedding.mrl_dims});
+  settings["loraplus_lr_ratio"] = prepared.tuning.b_rate;
   settings["the ZeRO stage"] = or_null(job.zero.stage);
   settings["zero_hpz_partition_size or mics_shard_size"] = job.zero.shard_ranks;
   settings["offload_optimizer"] = json::array({name_of(job.zero.optimizer_tier), job.zero.optimizer_ratio});
