@@ -62,9 +62,10 @@ bool adopt_trained_template(const Tokenizer& tokenizer, const ModelFacts& model,
     adopt_swift_arguments(folder / "args.json", settings);
     return !settings.template_name.empty();
   }
-  const DataRules other = settings.rules == DataRules::kSwift ? DataRules::kLlamaFactory : DataRules::kSwift;
-  const auto knows = [&](DataRules rules) { return find_template(rules, settings.template_name) != nullptr; };
-  if (!knows(settings.rules) && knows(other)) settings.rules = other;
+  const auto knows = [&](const DataRules& rules) { return find_template(rules, settings.template_name) != nullptr; };
+  for (const DataRules& other : kAllDataRules) {
+    if (!knows(settings.rules) && knows(other)) settings.rules = other;
+  }
   return false;
 }
 

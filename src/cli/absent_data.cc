@@ -20,7 +20,7 @@ bool entry_is_absent(const Json& entry, const Path& dir) {
 // Looks where find_sources() does, in the same order.
 bool is_absent(const std::string& written, const DataSettings& settings) {
   const std::string name = is_there(written) ? written : written.substr(0, written.rfind('#'));
-  if (settings.rules == DataRules::kSwift && is_there(name)) return false;
+  if (settings.rules.paths_come_first && is_there(name)) return false;
   if (const Path registry = settings.dir / "dataset_info.json"; is_there(registry)) {
     const Json info = read_json_object(registry);
     for (const std::string& key : {written, name}) {

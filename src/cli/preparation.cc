@@ -100,7 +100,7 @@ void Preparation::check_output() const {
 void Preparation::settle_cutoff() {
   const Job& job = prepared_.job;
   int64_t& cutoff = prepared_.job.data.cutoff_len;
-  const bool is_written = job.origins.contains(cutoff_key(job.data.rules));
+  const bool is_written = job.origins.contains(job.data.rules.cutoff_key);
   if (cutoff == 0 || (!is_written && !tuning_inputs_.frozen && cutoff > stored_.max_positions)) {
     cutoff = stored_.max_positions;
   }

@@ -9,7 +9,7 @@
 
 namespace shardfit {
 
-std::optional<std::string> rows_pass_positions(const Dataset& dataset, DataRules rules, int64_t max_positions) {
+std::optional<std::string> rows_pass_positions(const Dataset& dataset, const DataRules& rules, int64_t max_positions) {
   int64_t count = 0;
   int64_t longest = 0;
   for (const TokenRows* rows : {&dataset.train, &dataset.evaluation}) {
@@ -22,7 +22,7 @@ std::optional<std::string> rows_pass_positions(const Dataset& dataset, DataRules
   return fmt::format(
       "the model was made for {} positions, and `{}` lets {} go beyond them, to {}. Unless you mean to extend its "
       "context, lower that key.",
-      with_commas(max_positions), cutoff_key(rules), counted(count, "row"), counted(longest, "token"));
+      with_commas(max_positions), rules.cutoff_key, counted(count, "row"), counted(longest, "token"));
 }
 
 std::vector<int32_t> learned_stop_ids(const Dataset& dataset) {

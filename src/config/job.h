@@ -9,6 +9,7 @@
 #include "base/dtype.h"
 #include "base/files.h"
 #include "base/secret.h"
+#include "config/data_rules.h"
 
 namespace shardfit {
 
@@ -32,9 +33,6 @@ enum class Task {
   kPretrain,  // Every token of a plain text.
   kEmbedding  // That some texts are alike, and others are not.
 };
-
-// Whose rules turn a file into tokens: row formats, the meaning of template names, labels and the validation split.
-enum class DataRules { kLlamaFactory, kSwift };
 
 // What becomes of a row that is longer than cutoff_len.
 enum class Overlong { kCutEachTurn, kDrop, kKeepStart, kKeepEnd, kSplit };

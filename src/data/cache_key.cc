@@ -33,7 +33,7 @@ void add_source(std::string& text, const DataSource& source) {
 
 // Those that the encoder's fingerprint does not stand for.
 void add_settings(std::string& text, const DataSettings& settings) {
-  add_fields(text, static_cast<int>(settings.task), static_cast<int>(settings.rules), static_cast<int>(settings.mixing),
+  add_fields(text, static_cast<int>(settings.task), settings.rules.name, static_cast<int>(settings.mixing),
              static_cast<int>(settings.overlong), settings.max_samples.value_or(-1), settings.val_size,
              settings.split_seed, settings.shuffle_on_load, settings.strict, settings.packing, settings.neat_packing,
              settings.packing_length, settings.renamed_columns.size(), settings.interleave_probabilities.size());

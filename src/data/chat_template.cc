@@ -71,7 +71,7 @@ std::string expand(std::string_view pattern, std::string_view message, int64_t r
   return text;
 }
 
-const ChatTemplate* find_template(DataRules rules, std::string_view name) {
+const ChatTemplate* find_template(const DataRules& rules, std::string_view name) {
   const std::vector<ChatTemplate>& table = known_templates(rules);
   const auto found = std::ranges::find(table, name, &ChatTemplate::name);
   return found == table.end() ? nullptr : &*found;

@@ -93,10 +93,10 @@ struct ChatTemplate {
   bool trims_answer_header = false;  // Its newline is left out before a call, and where it ends the row.
 };
 
-const std::vector<ChatTemplate>& known_templates(DataRules rules);
+const std::vector<ChatTemplate>& known_templates(const DataRules& rules);
 
 // Null if that dialect has none of that name.
-const ChatTemplate* find_template(DataRules rules, std::string_view name);
+const ChatTemplate* find_template(const DataRules& rules, std::string_view name);
 
 // Throws UserError if the job names a template that is not known. Needs no tokenizer.
 void check_template_name(const DataSettings& settings);

@@ -41,7 +41,8 @@ constexpr FamilyRule kFamilies[] = {
     {nullptr, "phi3", "<|end|>", "phi3"},
 };
 
-std::optional<ChatTemplate> template_of_family(DataRules rules, const Tokenizer& tokenizer, const ModelFacts& model) {
+std::optional<ChatTemplate> template_of_family(const DataRules& rules, const Tokenizer& tokenizer,
+                                               const ModelFacts& model) {
   if (model.model_type == "qwen") {
     ChatTemplate chat = *find_template(rules, "qwen");
     chat.default_system = find_template(DataRules::kSwift, "qwen")->default_system;
@@ -49,7 +50,7 @@ std::optional<ChatTemplate> template_of_family(DataRules rules, const Tokenizer&
   }
   const std::string name = lower(model.name);
   for (const FamilyRule& rule : kFamilies) {
-    const char* choice = rules == DataRules::kSwift ? rule.swift : rule.llama_factory;
+    const char* choice = rules.templates == TemplateNames::kSwift ? rule.swift : rule.llama_factory;
     if (choice != nullptr && model.model_type.starts_with(rule.type) && contains(name, rule.name) &&
         (rule.token == nullptr || usable_token(tokenizer, model, rule.token))) {
       return *find_template(rules, choice);
@@ -60,14 +61,13 @@ std::optional<ChatTemplate> template_of_family(DataRules rules, const Tokenizer&
 
 std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const Tokenizer& tokenizer,
                                            const ModelFacts& model, std::vector<std::string>& notes) {
-  const DataRules rules = settings.rules;
-  const bool swift = rules == DataRules::kSwift;
+  const DataRules& rules = settings.rules;
   const bool embedding = settings.task == Task::kEmbedding;
   const auto noted = [&](ChatTemplate chat, const char* reason) {
     if (settings.use_chat_template) notes.push_back(fmt::format("Template: \"{}\", {}.", chat.name, reason));
     return chat;
   };
-  if (!swift && settings.task == Task::kPretrain) return *find_template(rules, "empty");
+  if (!rules.texts_are_answers && settings.task == Task::kPretrain) return *find_template(rules, "empty");
 
   // Its Jinja gives the same text, but a named template encodes its pieces apart.
   const std::optional<JinjaOrigin> origin = trained_template(tokenizer, model);
@@ -78,8 +78,8 @@ std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const T
     return noted(std::move(chat), "which the model was last trained with");
   }
   if (has_prefix_mask(tokenizer, model)) return noted(*find_template(rules, "chatglm6b"), "the model's own");
-  if (swift && model.model_type == "qwen3" && contains(lower(model.name), "qwen3-embedding")) {
-    return noted(*find_template(rules, "qwen3_emb"), "by the model's name");
+  if (model.model_type == "qwen3" && contains(lower(model.name), "qwen3-embedding")) {
+    if (const ChatTemplate* chat = find_template(rules, "qwen3_emb")) return noted(*chat, "by the model's name");
   }
   if (settings.use_chat_template && !tokenizer.chat_template().empty()) {
     notes.emplace_back("Template: the model's own.");
@@ -131,7 +131,7 @@ void warn_if_unsuited(const ChatTemplate& chat, const DataSettings& settings, co
   if (signs.empty()) return;
 
   const bool has_own = !tokenizer.chat_template().empty() || lacks_prefix;
-  const char* adding = settings.rules == DataRules::kSwift ? "--new_special_tokens" : "add_special_tokens";
+  const char* adding = settings.rules.special_tokens_key;
   warnings.push_back(fmt::format(
       "The template \"{}\" is not this model's own, so training teaches it a new format: {}. {}", chat.name,
       join(signs, "; "),

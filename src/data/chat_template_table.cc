@@ -372,10 +372,10 @@ std::vector<ChatTemplate> swift_templates() {
 
 }  // namespace
 
-const std::vector<ChatTemplate>& known_templates(DataRules rules) {
+const std::vector<ChatTemplate>& known_templates(const DataRules& rules) {
   static const std::vector<ChatTemplate> llama_factory = llama_factory_templates();
   static const std::vector<ChatTemplate> swift = swift_templates();
-  return rules == DataRules::kSwift ? swift : llama_factory;
+  return rules.templates == TemplateNames::kSwift ? swift : llama_factory;
 }
 
 }  // namespace shardfit

@@ -18,9 +18,9 @@ constexpr int64_t kMostHardNegatives = 65'536;
 
 // LLaMA-Factory lowers the cutoff by one for packing, to leave room for a pad.
 int64_t find_cutoff(const DataSettings& settings, const ModelFacts& model, std::vector<std::string>& notes) {
-  const char* key = cutoff_key(settings.rules);
+  const char* key = settings.rules.cutoff_key;
   int64_t cutoff = settings.cutoff_len > 0 ? settings.cutoff_len : model.max_positions;
-  if (settings.rules == DataRules::kLlamaFactory && settings.packing && settings.packing_written) --cutoff;
+  if (settings.packing && settings.packing_written) --cutoff;
   if (cutoff < 1)
     throw UserError(fmt::format("The job leaves no room for a token in a row. Set `{}`, as to 2048.", key));
   if (model.position_limit > 0 && cutoff > model.position_limit) {

@@ -206,13 +206,13 @@ DataSource read_entry(const Json& entry, std::string label, const DataSettings& 
   return source;
 }
 
-[[noreturn]] void refuse_name(const std::string& name, const Path& registry, const Json& info, DataRules rules) {
+[[noreturn]] void refuse_name(const std::string& name, const Path& registry, const Json& info, const DataRules& rules) {
   if (name.find("::") != std::string::npos ||
       (std::ranges::count(name, '/') == 1 && !Path(name).has_extension() && !is_there(Path(name).parent_path()))) {
     throw UserError(fmt::format("{}: there is no such file, and data sets are not downloaded. {} Then give that path.",
                                 in_quotes(name), kHowToSave));
   }
-  if (rules == DataRules::kSwift || Path(name).has_extension()) {
+  if (rules.paths_come_first || Path(name).has_extension()) {
     throw UserError(fmt::format("{}: there is no such file or folder. Check the path.", in_quotes(name, 400)));
   }
   if (info.is_null()) {
@@ -227,12 +227,11 @@ DataSource read_entry(const Json& entry, std::string label, const DataSettings& 
                               registry.string(), in_quotes(name), did_you_mean(name, names)));
 }
 
-// Each dialect looks first where its own users mean: LLaMA-Factory in the registry, ms-swift on the disk.
 DataSource find_source(const std::string& written, const DataSettings& settings, std::vector<std::string>& warnings) {
   const Path registry = settings.dir / "dataset_info.json";
   const std::size_t hash = is_there(written) ? std::string::npos : written.rfind('#');
   const std::string name = written.substr(0, hash);
-  const bool path_first = settings.rules == DataRules::kSwift && is_there(name);
+  const bool path_first = settings.rules.paths_come_first && is_there(name);
   const Json info = path_first || !is_there(registry) ? Json() : read_json_object(registry);
 
   DataSource source{.label = written, .formatting = Formatting::kDetected, .rules = settings.rules};
@@ -259,7 +258,7 @@ std::vector<DataSource> find_sources(const std::vector<std::string>& names, cons
   std::vector<DataSource> sources;
   std::set<std::string> seen;
   for (const std::string& name : names) {
-    if (seen.insert(name).second || settings.rules == DataRules::kSwift) {
+    if (seen.insert(name).second || settings.rules.repeats_sets) {
       sources.push_back(find_source(name, settings, warnings));
     } else {
       warnings.push_back(fmt::format("`dataset` repeats {}, which is read once.", in_quotes(name)));

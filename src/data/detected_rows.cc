@@ -176,14 +176,14 @@ Conversation lone_prompt(std::string text, const Conversation& with_system = {})
 }
 
 // Under ms-swift's rules an empty system text switches the default off.
-Conversation with_system_of(const Json& row, DataRules rules) {
+Conversation with_system_of(const Json& row, const DataRules& rules) {
   refuse_media(row);
   const Json& system = first_field(row, kSystem);
-  if (system.is_null() || (is_blank(system) && rules != DataRules::kSwift)) return {};
+  if (system.is_null() || (is_blank(system) && !rules.empty_system_counts)) return {};
   return {.messages = {system_message(as_text(system, "system"))}};
 }
 
-Conversation read_row(const Json& row, DataRules rules, Wanted wanted, FieldsRead& read) {
+Conversation read_row(const Json& row, const DataRules& rules, Wanted wanted, FieldsRead& read) {
   Conversation conversation = with_system_of(row, rules);
   const bool has_functions = is_blank(field(row, "tools")) && has_messages(row) && field(row, "functions").is_array();
   const Json tools = read_tools(field(row, has_functions ? "functions" : "tools"));  // OpenAI's older name.
@@ -274,7 +274,7 @@ std::vector<std::string> detected_field_names() {
   return names;
 }
 
-Conversation detect_conversation(const Json& row, DataRules rules) {
+Conversation detect_conversation(const Json& row, const DataRules& rules) {
   FieldsRead read = {first_name(row, kSystem)};
   Conversation conversation = read_row(row, rules, Wanted::kChat, read);
   remark_on_unread(row, {kMessages, kSystem, kQuery, kResponse, kContext, kUnread}, read, {&conversation, 1},

@@ -11,7 +11,7 @@ namespace shardfit {
 std::vector<std::string> detected_field_names();
 
 // Messages, Alpaca, or query and response. The last turn may lack its answer; a lone text is an answer to nothing.
-Conversation detect_conversation(const Json& row, DataRules rules);
+Conversation detect_conversation(const Json& row, const DataRules& rules);
 
 // Whether it has only a response, as opposed to messages or a plain text.
 bool lacks_prompt(const Json& row);

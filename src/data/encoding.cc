@@ -68,7 +68,7 @@ struct RowEncoder::Parts {
   int32_t text_end = 0;
   std::optional<int32_t> text_start;
 
-  const char* cutoff_key() const { return settings.rules == DataRules::kSwift ? "`max_length`" : "`cutoff_len`"; }
+  std::string cutoff_key() const { return fmt::format("`{}`", settings.rules.cutoff_key); }
 
   EncodedRow assemble(Conversation conversation, bool may_cut) const {
     const EncodingRules rules{chat, tokenizer, settings, format, unstripping, learns_empty_thoughts};
@@ -173,7 +173,7 @@ struct RowEncoder::Parts {
   std::string describe() const {
     std::string text = fmt::format(
         "{} {} {} {} {} {} {} {} {} {} {} {} {} {} {}\n", kRulesVersion, static_cast<int>(settings.task),
-        static_cast<int>(settings.rules), static_cast<int>(settings.overlong), cutoff, settings.use_chat_template,
+        settings.rules.name, static_cast<int>(settings.overlong), cutoff, settings.use_chat_template,
         settings.enable_thinking, settings.train_on_prompt, settings.mask_history, learns_empty_thoughts,
         format.stop_ids.front(), format.pad_id, text_end, text_start.value_or(-1), settings.template_name.empty());
     text += fmt::format("{} {} {}\n", settings.as_questions, jinja_literal(settings.text_prompt),
@@ -222,7 +222,7 @@ std::vector<EncodedRow> RowEncoder::encode(Conversation conversation) const {
 }
 
 std::vector<EncodedRow> RowEncoder::encode_text(std::string_view text) const {
-  if (parts_->settings.rules == DataRules::kSwift) return encode({.messages = {assistant_message(std::string(text))}});
+  if (parts_->settings.rules.texts_are_answers) return encode({.messages = {assistant_message(std::string(text))}});
   // The bos is encoded with the text, which decides whether SentencePiece puts a space after it.
   std::vector<int32_t> ids;
   append_text(parts_->text_start ? parts_->format.special_tokens.bos + std::string(text) : text, ids);

@@ -212,7 +212,7 @@ class Shortener {
       budget -= excess;
     }
     throw BadRow(fmt::format("`{}` leaves no room for a prompt beside the template's own text",
-                             cutoff_key(rules_.settings.rules)));
+                             rules_.settings.rules.cutoff_key));
   }
 
   // The most tokens that each text may keep, so that together they have at most `budget`.

@@ -1,13 +1,14 @@
 #include "data/jinja.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
 namespace shardfit {
 namespace {
 
-constexpr std::string_view kLlamaFactoryMark = "{# shardfit, llama-factory: ";
-constexpr std::string_view kSwiftMark = "{# shardfit, ms-swift: ";
+constexpr std::string_view kMark = "{# shardfit, ";
+constexpr std::string_view kAfterRules = ": ";
 constexpr std::string_view kAfterName = " #}{% set default_system = ";
 constexpr std::string_view kBeforePart = " %}{% set own_template = ";  // Before each part of a custom template.
 constexpr std::string_view kNoThinking = "{# trained without thinking #}";
@@ -60,7 +61,8 @@ class JinjaWriter {
  private:
   // What read_jinja_origin() reads. Prints nothing.
   std::string origin() const {
-    std::string jinja(settings_.rules == DataRules::kSwift ? kSwiftMark : kLlamaFactoryMark);
+    std::string jinja(kMark);
+    jinja.append(settings_.rules.name).append(kAfterRules);
     jinja.append(chat_.name).append(kAfterName).append(jinja_literal(chat_.default_system));
     if (const auto& custom = settings_.custom_template; custom && settings_.use_chat_template) {
       for (const auto part : kCustomParts) jinja.append(kBeforePart).append(jinja_literal((*custom).*part));
@@ -239,10 +241,11 @@ std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, c
 }
 
 std::optional<JinjaOrigin> read_jinja_origin(std::string_view jinja) {
-  const bool swift = take(jinja, kSwiftMark);
-  if (!swift && !take(jinja, kLlamaFactoryMark)) return std::nullopt;
-  JinjaOrigin origin{swift ? DataRules::kSwift : DataRules::kLlamaFactory,
-                     std::string(jinja.substr(0, jinja.find(kAfterName)))};
+  if (!take(jinja, kMark)) return std::nullopt;
+  const auto* const rules =
+      std::ranges::find_if(kAllDataRules, [&](const DataRules& one) { return take(jinja, one.name); });
+  if (rules == kAllDataRules.end() || !take(jinja, kAfterRules)) return std::nullopt;
+  JinjaOrigin origin{*rules, std::string(jinja.substr(0, jinja.find(kAfterName)))};
   jinja.remove_prefix(origin.name.size());
   if (!take(jinja, kAfterName) || !take_literal(jinja, origin.default_system)) return std::nullopt;
   if (jinja.starts_with(kBeforePart)) {

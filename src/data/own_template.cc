@@ -48,7 +48,7 @@ Json template_setup(const DataSettings& settings, const Tokenizer& tokenizer, co
   const Json options = {{"system", settings.default_system ? Json(*settings.default_system) : Json()},
                         {"thinking", settings.enable_thinking},
                         {"learns_empty_thoughts", settings.learn_empty_thoughts},
-                        {"learns_added_thoughts", settings.rules != DataRules::kSwift}};
+                        {"learns_added_thoughts", settings.rules.learns_added_thoughts}};
   return {{"sources", sources_of(tokenizer)},
           {"tokens", tokens},
           {"vocabulary", vocabulary_of(tokenizer, model, special.eos)},

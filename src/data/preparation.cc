@@ -97,7 +97,7 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
       }
       scan.take = [&](const Path& file, int64_t line, const ConvertedRow& row) {
         if (reading.files.empty() || reading.files.back() != file.native()) reading.files.push_back(file);
-        if (row.well_formed || settings.rules == DataRules::kLlamaFactory) drawn.push_back(std::ssize(reading.kept));
+        if (row.well_formed || settings.rules.draws_malformed_rows) drawn.push_back(std::ssize(reading.kept));
         reading.kept.push_back(row.fault.empty());
         if (evaluates) identities.push_back(row.identity.value_or(kUnreadable));
         ++reading.tally.read;
@@ -153,7 +153,7 @@ void check_counts(const DataJob& job, const Reading& reading, RowCounts counts, 
     throw UserError(fmt::format(
         "`{}` {} leaves no usable row for {}: the data has {}, and copies of a row count as one. {} it, remove it, "
         "or add rows.",
-        held_out_key(settings.rules), settings.val_size, part, counted(std::ssize(reading.kept), "row"),
+        settings.rules.split_key, settings.val_size, part, counted(std::ssize(reading.kept), "row"),
         counts.train == 0 ? "Lower" : "Raise"));
   }
   throw UserError(fmt::format("None of the rows drawn for {} can be used. Correct them, or draw more. {}", part,
@@ -172,7 +172,7 @@ RowTable make_table(const DataJob& job, const StoredRows& stored, const RowList&
 int64_t pack_size_of(const DataJob& job, int64_t cutoff) {
   const DataSettings& settings = job.converter.settings;
   if (!settings.packing || job.first_rows || job.converter.use != RowUse::kConversation) return 0;
-  return settings.rules == DataRules::kSwift && settings.packing_length > 0 ? settings.packing_length : cutoff;
+  return settings.packing_length > 0 ? settings.packing_length : cutoff;
 }
 
 int64_t example_count(const RowTable& table) { return table.examples.count(std::ssize(table.rows)); }
@@ -205,7 +205,7 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
                         reading.order.evaluates_training_rows ? "to evaluate on" : "held out");
   }
   if (reading.tally.cut > 0) {
-    text += fmt::format("; {} cut to `{}` {}", with_commas(reading.tally.cut), cutoff_key(job.converter.settings.rules),
+    text += fmt::format("; {} cut to `{}` {}", with_commas(reading.tally.cut), job.converter.settings.rules.cutoff_key,
                         cutoff);
   }
   if (const int64_t left_out = reading.tally.left_out(); left_out > 0) {
@@ -253,7 +253,7 @@ void write_token_file(const DataJob& job, const Encoding& encoding, const Digest
     const int64_t pack_size = pack_size_of(job, encoding.cutoff);
     tables.train = make_table(job, stored, reading.order.train, pack_size);
     tables.evaluation = make_table(job, stored, reading.order.evaluation, /*pack_size=*/0);
-    if (pack_size > 0 && settings.rules == DataRules::kLlamaFactory && !settings.neat_packing) {
+    if (pack_size > 0 && settings.rules.has_leaky_packing && !settings.neat_packing) {
       tables.notes.emplace_back(
           "Packed rows never see each other, as with `neat_packing`. LLaMA-Factory's plain `packing` "
           "lets a row see the earlier ones of its pack, so its losses differ.");

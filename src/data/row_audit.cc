@@ -92,8 +92,7 @@ std::string RowAudit::describe_cut_rows(std::string_view how) const {
 
 std::string RowAudit::remedy() const {
   if (source_.formatting != Formatting::kDetected) return R"(the entry's "columns" and "tags")";
-  return source_.rules == DataRules::kSwift ? R"(name the fields, as in --columns '{"mine": "query"}')"
-                                            : R"(name the fields with "columns" in a dataset_info.json)";
+  return source_.rules.how_to_name_fields;
 }
 
 void RowAudit::conclude(bool read_all, std::vector<std::string>& warnings) const {

@@ -113,7 +113,7 @@ void convert_conversation(const Json& row, const DataSource& source, const DataS
     result.remarks.emplace_back("there is no prompt before the first answer");
   }
   const bool may_end_with_user =
-      source.rules == DataRules::kSwift && (!is_chat || std::ranges::any_of(messages, &Message::is_answer));
+      source.rules.may_end_with_user && (!is_chat || std::ranges::any_of(messages, &Message::is_answer));
   if (conversation.ends_with_user() && !may_end_with_user) throw BadRow("the last message has no answer");
   result.identity = Identity().add(conversation).value();
   const auto is_learned = [](const Message& message) { return message.is_answer() && message.loss != false; };
@@ -199,7 +199,7 @@ void convert_lone_text(const Json& row, const RowEncoder* encoder, ConvertedRow&
 
 RowUse row_use(const DataSettings& settings) {
   if (settings.task == Task::kEmbedding) return RowUse::kExample;
-  if (settings.task == Task::kChat || settings.rules == DataRules::kSwift) return RowUse::kConversation;
+  if (settings.task == Task::kChat || settings.rules.texts_are_answers) return RowUse::kConversation;
   return settings.packing ? RowUse::kTextStream : RowUse::kText;
 }
 

@@ -213,7 +213,7 @@ void split_distinct_rows(Split& split, const DataSettings& settings, std::span<c
   const auto distinct = static_cast<double>(std::unique(kinds.begin(), kinds.end()) - kinds.begin());
   const double size = settings.val_size;
   int64_t wanted = whole_rows(size < 1 ? std::ceil(size * distinct) : size);
-  if (settings.rules == DataRules::kSwift) wanted = std::min(wanted, drawn.size());
+  if (settings.rules.splits_each_set) wanted = std::min(wanted, drawn.size());
 
   RowSet held_out(identities, {});
   for (auto row = all.begin(); row != all.end() && held_out.size() < wanted; ++row) {
@@ -237,7 +237,7 @@ void remove_copies(Split& split, const DataSettings& settings, std::span<const s
       throw UserError(
           fmt::format("The evaluation data has every training row, and {}. Its loss would mix rows that are trained on "
                       "with rows that are not. Take the training rows out of it, or hold out a share with `{}`.",
-                      counted(held_out.size() - trained, "other row"), held_out_key(settings.rules)));
+                      counted(held_out.size() - trained, "other row"), settings.rules.split_key));
     }
     split.evaluates_training_rows = true;
     return;
@@ -249,12 +249,10 @@ void remove_copies(Split& split, const DataSettings& settings, std::span<const s
 
 }  // namespace
 
-const char* held_out_key(DataRules rules) { return rules == DataRules::kSwift ? "split_dataset_ratio" : "val_size"; }
-
 Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation,
                    std::span<const std::uint64_t> identities) {
   const bool has_own_evaluation = !evaluation.empty();
-  const auto arrange = settings.rules == DataRules::kSwift ? arrange_as_swift : arrange_as_llama_factory;
+  const auto arrange = settings.rules.splits_each_set ? arrange_as_swift : arrange_as_llama_factory;
   Split split = arrange(settings, std::move(train), std::move(evaluation));
   if (split.evaluation.empty()) return split;
   has_own_evaluation ? remove_copies(split, settings, identities) : split_distinct_rows(split, settings, identities);

@@ -25,8 +25,6 @@ struct Split {
   bool evaluates_training_rows = false;  // The evaluation data is the training data, so none is held out.
 };
 
-const char* held_out_key(DataRules rules);  // The dialect's name for `val_size`.
-
 // Rows with equal `identities` are copies of each other, and never end up on both sides. Throws UserError.
 Split arrange_rows(const DataSettings& settings, std::vector<DrawnSet> train, std::vector<DrawnSet> evaluation,
                    std::span<const std::uint64_t> identities);

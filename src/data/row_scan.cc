@@ -47,10 +47,10 @@ std::vector<Work> read_batch(RowReader& reader, int64_t most) {
 
 ExpectedContent expected_in(const DataSource& source, const Path& file, const RowConverter& converter) {
   const DataSettings& settings = converter.settings;
-  const bool swift_text = settings.rules == DataRules::kSwift && lower(file.extension().string()) == ".txt";
+  const bool is_text = settings.rules.texts_are_answers && lower(file.extension().string()) == ".txt";
   const bool to_embed = converter.use == RowUse::kLoneText;
   ExpectedContent expected{.fields = detected_field_names(),
-                           .plain_text = settings.task == Task::kPretrain || to_embed || swift_text,
+                           .plain_text = settings.task == Task::kPretrain || to_embed || is_text,
                            .by_position = to_embed};
   if (source.formatting != Formatting::kDetected) {
     const Columns& columns = source.columns;
@@ -87,7 +87,7 @@ class SourceScan {
   void run() {
     const bool read_all = std::ranges::all_of(source_.files, [this](const Path& file) { return read_file(file); });
     if (audit_.has_cut_rows()) {
-      const std::string how = fmt::format("cut to `{}` {}", cutoff_key(settings_.rules), scan_.encoding->cutoff);
+      const std::string how = fmt::format("cut to `{}` {}", settings_.rules.cutoff_key, scan_.encoding->cutoff);
       (all_are_needed() ? remarks_.warnings : remarks_.notes).push_back(audit_.describe_cut_rows(how));
     }
     audit_.conclude(read_all, remarks_.warnings);

@@ -18,8 +18,6 @@ struct Encoding {
   int64_t cutoff;
 };
 
-inline const char* cutoff_key(DataRules rules) { return rules == DataRules::kSwift ? "max_length" : "cutoff_len"; }
-
 struct Scan {
   RowConverter converter;
   const Encoding* encoding = nullptr;      // Null: rows are only checked.

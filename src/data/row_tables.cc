@@ -32,9 +32,9 @@ RowList chunk_at(const StoredRows& stored, const RowList& order, int64_t first) 
 
 RowTable plain_table(const StoredRows& stored, const RowList& order) { return {pieces_of(stored, order)}; }
 
-RowTable packed_table(const StoredRows& stored, const RowList& order, DataRules rules, int64_t capacity) {
+RowTable packed_table(const StoredRows& stored, const RowList& order, const DataRules& rules, int64_t capacity) {
   RowTable table = plain_table(stored, order);
-  if (rules == DataRules::kSwift) {
+  if (rules.packs_into_emptiest) {
     table.examples = pack_as_swift(lengths_of(stored, table.rows), capacity);
     return table;
   }

@@ -14,7 +14,7 @@ struct StoredRows {
 RowTable plain_table(const StoredRows& stored, const RowList& order);
 
 // Each pack of at most `capacity` tokens is an example.
-RowTable packed_table(const StoredRows& stored, const RowList& order, DataRules rules, int64_t capacity);
+RowTable packed_table(const StoredRows& stored, const RowList& order, const DataRules& rules, int64_t capacity);
 
 // Each record is an example, and equal texts are one row.
 RowTable embedding_table(const StoredRows& stored, const RowList& order, bool with_scores);

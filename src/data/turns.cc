@@ -104,8 +104,7 @@ ChatTurns group_turns(Conversation conversation, const ChatTemplate& chat, const
   std::string system;
   for (; !rest.empty() && rest.front().is_system(); rest = rest.subspan(1)) append_apart(system, rest.front().text);
   if (conversation.thinking_switch) add_thinking_switch(system, grouped.tools.has_value());
-  // Under ms-swift's rules an empty system message switches the default off.
-  const bool is_given = rest.size() < conversation.messages.size() && settings.rules == DataRules::kSwift;
+  const bool is_given = rest.size() < conversation.messages.size() && settings.rules.empty_system_counts;
   if (is_given || !system.empty()) grouped.system = std::move(system);
 
   std::vector<ChatTurn>& turns = grouped.turns;
@@ -117,7 +116,7 @@ ChatTurns group_turns(Conversation conversation, const ChatTemplate& chat, const
       continue;
     }
     if (turns.empty()) turns.push_back({.prompt = {{.texts = {""}}}});
-    if (!settings.enable_thinking && settings.rules == DataRules::kLlamaFactory) message.reasoning.clear();
+    if (!settings.enable_thinking && settings.rules.drops_unwanted_thoughts) message.reasoning.clear();
     add_answer(message, chat, turns.back());
     sort_results(message.calls, rest.subspan(1));
   }

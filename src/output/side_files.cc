@@ -155,7 +155,7 @@ void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer,
     set_role("eos_token", chat->special_tokens.eos, own.eos);
     set_role("pad_token", chat->special_tokens.pad, own.pad);
     const DataSettings& data = sources.job.data;
-    if (data.rules == DataRules::kLlamaFactory && !data.template_name.empty()) {
+    if (data.rules.keeps_space_after_stops && !data.template_name.empty()) {
       keep_space_after_stops(tokenizer, *chat, settings, into);
     }
     record_prompt_settings(data, *chat, settings);

@@ -172,8 +172,7 @@ std::optional<Variant> shorter_rows(const Variant& variant) {
     const int64_t cutoff = (cutoffs + 1 - n) * kShortestCutoff;
     cut.demand.longest_row = cutoff;
     cut.demand.most_targets = std::min(cut.demand.most_targets, cutoff);
-    cut.flags.push_back(
-        fmt::format("--{} {}", cut.job.data.rules == DataRules::kSwift ? "max_length" : "cutoff_len", cutoff));
+    cut.flags.push_back(fmt::format("--{} {}", cut.job.data.rules.cutoff_key, cutoff));
     return cut;
   });
 }

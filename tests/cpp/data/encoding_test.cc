@@ -197,7 +197,7 @@ TEST_F(Encoding, WithoutATemplateAnInstructionGoesBeforeTheTextToEmbed) {
 TEST_F(Encoding, TheFingerprintChangesWithWhatChangesRows) {
   std::set<std::string> seen;
   const auto is_new = [&] { return seen.insert(encoder().fingerprint()).second; };
-  for (const DataRules rules : {DataRules::kSwift, DataRules::kLlamaFactory}) {
+  for (const DataRules& rules : {DataRules::kSwift, DataRules::kLlamaFactory}) {
     for (const ChatTemplate& chat : known_templates(rules)) {
       settings = {.rules = rules, .template_name = chat.name};
       EXPECT_TRUE(is_new()) << chat.name;
