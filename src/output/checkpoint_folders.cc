@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "data/checksum.h"
 #include "output/manifest.h"
 #include "output/output_folder.h"
 #include "output/own_files.h"
@@ -37,7 +38,11 @@ Path name_for_removal(const Path& folder) {
 // A checkpoint without a record of its files has at least the manifest's list.
 void remove_listed_files(const Path& folder) {
   try {
-    for (const CheckedFile& file : read_manifest(folder).files) fs::remove(folder / file.name);
+    for (const CheckedFile& file : read_manifest(folder).files) {
+      const Path path = folder / file.name;
+      if (!fs::is_regular_file(fs::symlink_status(path))) continue;
+      if (checksum_of(File::open_for_reading(path)) == file.checksum) fs::remove(path);
+    }
     fs::remove(folder / kManifestFile);
   } catch (const UserError&) {
     return;

@@ -1,0 +1,23 @@
+"""What a job starts from, and what it finds in its folder, is known by its content and not by its name."""
+
+import shutil
+
+import pytest
+
+from checkpoints import snapshot
+from small_job import SmallJob
+
+LORA = ("finetuning_type=lora", "lora_rank=2", "max_steps=2")
+
+
+@pytest.fixture
+def job(shardfit, tmp_path):
+    return SmallJob(tmp_path / "job")
+
+
+def test_a_file_that_was_replaced_in_a_version_1_checkpoint_is_kept(job):
+    shutil.copytree(job.folder / "full", job.output)
+    job.put("checkpoint-4/model.safetensors", "quantised")
+    job.train("overwrite_output_dir=true", "max_steps=1")
+    assert not (job.output / "checkpoint-4").exists()
+    assert list(snapshot(job.output / "set-aside").values()) == [b"quantised"]
