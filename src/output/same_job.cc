@@ -135,6 +135,13 @@ class Comparison {
       if (const auto change = changed_base(saved_.base, now_.base); change && !now_.base.empty()) {
         refuse(model, *change, kRemedy);
       }
+    } else if (job_.resume.automatic && !job_.origins.contains("resume_from_checkpoint")) {
+      // A checkpoint stands in for its base only where a resume is asked for. Here it is a new model to start from.
+      refuse(
+          "the job",
+          fmt::format("{} is {}, and the run started from that checkpoint's base",
+                      job_.data.rules == DataRules::kSwift ? "model" : "model_name_or_path", job_.model.name_or_path),
+          kAllowedByKey);
     }
     if (const auto change = changed_tuning(saved_.trained, now_.trained)) {
       refuse("what is trained", explained(tuning_settings(job_), *change),

@@ -21,3 +21,12 @@ def test_a_file_that_was_replaced_in_a_version_1_checkpoint_is_kept(job):
     job.train("overwrite_output_dir=true", "max_steps=1")
     assert not (job.output / "checkpoint-4").exists()
     assert list(snapshot(job.output / "set-aside").values()) == [b"quantised"]
+
+
+def test_another_runs_checkpoint_as_the_model_is_another_job(job):
+    job.train("max_steps=2")
+    job.train("max_steps=2", "output_dir=other", "learning_rate=0.05")
+    before = snapshot(job.output)
+    refusal = job.train("max_steps=2", "model_name_or_path=other/checkpoint-2", status=2)
+    assert "model_name_or_path is other/checkpoint-2" in refusal
+    assert snapshot(job.output) == before
