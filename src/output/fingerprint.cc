@@ -140,7 +140,13 @@ std::set<Path> input_files(const PreparedJob& prepared) {
 Facts input_checksums(const PreparedJob& prepared) {
   Facts facts;
   for (const Path& file : input_files(prepared)) facts[file.filename()] += checksum_of(File::open_for_reading(file));
+  for (const Path& adapter : prepared.job.tuning.adapters) facts[kStartAdapter] += adapter_checksum(adapter);
   return facts;
+}
+
+std::string adapter_checksum(const Path& folder) {
+  const Path file = folder / kAdapterWeightsFile;
+  return checksum_of(File::open_for_reading(is_there(file) ? file : folder / "adapter_model.bin"));
 }
 
 Facts facts_in(const Json& object) {

@@ -22,6 +22,10 @@ Facts base_checksums(const PreparedJob& prepared, int rank, int ranks, const Sha
 std::set<Path> input_files(const PreparedJob& prepared);
 Facts input_checksums(const PreparedJob& prepared);  // By the last part of the path. Reads them whole.
 
+// Of the weights of the adapter that a job starts from. input_checksums() has it too, under kStartAdapter.
+constexpr const char* kStartAdapter = "/adapter";  // No file has this name.
+std::string adapter_checksum(const Path& folder);
+
 // The members of an object, each as JSON text.
 Facts facts_in(const Json& object);
 

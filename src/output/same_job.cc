@@ -178,7 +178,17 @@ class Comparison {
           fmt::format("{} does not say what settings it was trained with, so it is taken for this job's.",
                       earlier_.folder.string()));
     }
-    Changes changes = changes_in(update_settings(job_));
+    // Adapters of different runs often have one name, and an adapter that was only moved is the same.
+    const std::vector<Path>& adapters = job_.tuning.adapters;
+    const bool by_weights = !adapters.empty() && saved_.inputs.contains(kStartAdapter);
+    Json update = update_settings(job_);
+    if (by_weights) update.erase("adapter_name_or_path");
+    Changes changes = changes_in(update);
+    if (by_weights && saved_.inputs.at(kStartAdapter) != adapter_checksum(adapters.front())) {
+      changes.push_back(fmt::format("{} is {}, which has other weights than the run started from",
+                                    job_.data.rules == DataRules::kSwift ? "adapters" : "adapter_name_or_path",
+                                    adapters.front().string()));
+    }
     if (const Changes length = changes_in(length_settings(job_)); !length.empty() && !length_is_free()) {
       changes.push_back(join(length) + ", which changes the schedule of the learning rate");
     }

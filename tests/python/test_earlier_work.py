@@ -30,3 +30,12 @@ def test_another_runs_checkpoint_as_the_model_is_another_job(job):
     refusal = job.train("max_steps=2", "model_name_or_path=other/checkpoint-2", status=2)
     assert "model_name_or_path is other/checkpoint-2" in refusal
     assert snapshot(job.output) == before
+
+
+def test_the_adapter_to_start_from_is_known_by_its_weights(job):
+    job.train(*LORA, "output_dir=a/sft")
+    job.train(*LORA, "output_dir=b/sft", "learning_rate=0.05")
+    job.train(*LORA, "adapter_name_or_path=a/sft")
+    assert "adapter_name_or_path is b/sft, which has other" in job.train(*LORA, "adapter_name_or_path=b/sft", status=2)
+    (job.folder / "a/sft").rename(job.folder / "moved")
+    assert "No step is left" in job.train(*LORA, "adapter_name_or_path=moved")
