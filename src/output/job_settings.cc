@@ -62,6 +62,10 @@ Json tuning_settings(const Job& job) {
   all["freeze_parameters"] = unless_empty(tuning.frozen_prefixes);
   all["freeze_parameters_ratio"] = only_if(tuning.frozen_ratio > 0, tuning.frozen_ratio);
   all["trainable_parameters"] = unless_empty(tuning.trained_prefixes);
+  if (!tuning.adapters.empty()) {  // The adapter's own apply.
+    for (const char* key : {"lora_rank", "lora_alpha", "lora_target", "use_rslora", "additional_target"})
+      all.erase(key);
+  }
   return all;
 }
 
@@ -136,7 +140,7 @@ Json update_settings(const Job& job) {
   all["weight_decay"] = job.optimizer.weight_decay;
   all["decay_norms_and_biases"] = only_if(job.optimizer.decay_everything && job.optimizer.weight_decay > 0, true);
   all["max_grad_norm"] = job.optimizer.max_grad_norm;
-  all["lora_dropout"] = only_if(lora, tuning.lora_dropout);
+  if (tuning.adapters.empty()) all["lora_dropout"] = only_if(lora, tuning.lora_dropout);
   all["loraplus_lr_ratio"] = only_if(lora && tuning.lora_b_rate != 1, tuning.lora_b_rate);
   add_embedding(job, all);
   all["seed"] = job.seed;

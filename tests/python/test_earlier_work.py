@@ -39,3 +39,14 @@ def test_the_adapter_to_start_from_is_known_by_its_weights(job):
     assert "adapter_name_or_path is b/sft, which has other" in job.train(*LORA, "adapter_name_or_path=b/sft", status=2)
     (job.folder / "a/sft").rename(job.folder / "moved")
     assert "No step is left" in job.train(*LORA, "adapter_name_or_path=moved")
+
+
+def test_the_card_has_no_lora_setting_that_the_starting_adapter_overrode(job):
+    job.train(*LORA, "output_dir=first")
+    keys = ("finetuning_type=lora", "max_steps=2", "adapter_name_or_path=first", "lora_rank=64")
+    job.train(*keys, "lora_dropout=0.5")
+    card = job.read("README.md")
+    assert 'adapter_name_or_path: ["first"]' in card
+    assert "lora_rank" not in card
+    assert "lora_dropout" not in card
+    assert "No step is left" in job.train(*keys, "lora_dropout=0.25")
