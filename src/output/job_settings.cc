@@ -104,6 +104,7 @@ Json encoding_settings(const Job& job) {
   all["truncation_strategy"] = only_if(data.overlong != Overlong::kCutEachTurn,
                                        pick(data.overlong, std::array{"", "delete", "right", "left", "split"}));
   all["packing"] = data.packing;
+  all["packing_lowers_cutoff_len"] = only_if(data.rules == DataRules::kLlamaFactory && data.packing_written, true);
   all["neat_packing"] = only_if(data.neat_packing, true);
   all["packing_length"] = only_if(data.packing_length > 0, data.packing_length);
   all["train_on_prompt"] = only_if(chat, data.train_on_prompt);

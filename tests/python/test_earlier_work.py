@@ -50,3 +50,9 @@ def test_the_card_has_no_lora_setting_that_the_starting_adapter_overrode(job):
     assert "lora_rank" not in card
     assert "lora_dropout" not in card
     assert "No step is left" in job.train(*keys, "lora_dropout=0.25")
+
+
+def test_writing_packing_into_a_pretraining_job_is_a_change(job):
+    keys = ("stage=pt", "cutoff_len=4", "max_steps=2")
+    job.train(*keys)
+    assert "packing" in job.train(*keys, "packing=true", status=2).split("has changed: ")[1]
