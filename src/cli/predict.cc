@@ -10,6 +10,7 @@
 #include "chat/predictions.h"
 #include "cli/inputs.h"
 #include "launch/signals.h"
+#include "output/output_folder.h"
 #include "output/own_files.h"
 
 namespace shardfit {
@@ -65,14 +66,16 @@ void Prediction::run(Preparation& model, const Path& folder) const {
   const InferencePlan plan = plan_for(prepared);
   make_folder(folder);
   const FileNames files{"generated_predictions.jsonl", "predict_results.json"};
-  OwnFiles(folder).claim(files, OwnFiles::Part::kLogs);
+  // Beside a model they describe it, as its card does, and must not outlast it.
+  const OwnFiles::Part part = holds_result(folder) ? OwnFiles::Part::kCard : OwnFiles::Part::kLogs;
+  OwnFiles(folder).claim(files, part);
 
   log_line(fmt::format("Answering on the {} in {}, {} at a time: {}.", node_.ranks.front().name,
                        name_of(plan.shape.compute), counted(plan.shape.sequences, "row"), describe(decoding.sampling)));
   show_status("Loading the weights");
   write_predictions({questions_.evaluation, model.tokenizer(), prepared.spec, decoding, plan.shape, job_.seed},
                     *load_language_model(prepared, plan), folder);
-  OwnFiles(folder).record(files, OwnFiles::Part::kLogs);
+  OwnFiles(folder).record(files, part);
 }
 
 void Prediction::run_on_result(const Path& result) const {

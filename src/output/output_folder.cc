@@ -115,7 +115,7 @@ void check_way_is_clear(const PreparedJob& prepared, const FileNames& logs, bool
 
   std::set<Path> inputs = input_files(prepared);
   inputs.insert(job.files.begin(), job.files.end());
-  for (const FileNames& names : {foreign, logs}) {
+  for (const FileNames& names : {foreign, logs, own.names(OwnFiles::Part::kCard)}) {
     for (const std::string& name : names) {
       // The name itself, and not a file of the model that a link by that name leads to.
       std::error_code absent;

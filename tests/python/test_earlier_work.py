@@ -56,3 +56,10 @@ def test_writing_packing_into_a_pretraining_job_is_a_change(job):
     keys = ("stage=pt", "cutoff_len=4", "max_steps=2")
     job.train(*keys)
     assert "packing" in job.train(*keys, "packing=true", status=2).split("has changed: ")[1]
+
+
+def test_predictions_do_not_outlast_their_model(job):
+    job.train("max_steps=1", "do_predict=true", "val_size=2", "max_new_tokens=2")
+    assert len(list(job.output.glob("*predict*"))) == 2
+    job.train("max_steps=2", "overwrite_output_dir=true")
+    assert not list(job.output.glob("*predict*"))
