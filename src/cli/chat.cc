@@ -18,7 +18,6 @@
 #include "launch/language_model.h"
 #include "output/embedding_files.h"
 #include "output/output_folder.h"
-#include "output/result_files.h"
 
 namespace shardfit {
 namespace {
@@ -77,10 +76,7 @@ void remark_on_context(const ChatJob& chat, const ModelSpec& spec, int64_t conte
 // are.
 std::string model_in_run(const std::string& word) {
   Path run = word;
-  if (holds_result(run)) {
-    warn_if_superseded(run);
-    return word;
-  }
+  if (holds_result(run)) return word;
   if (const std::vector<Path> versions = version_folders_in(run); !versions.empty()) run = versions.front();
   const std::vector<Path> checkpoints = checkpoints_in(run);
   if (checkpoints.empty()) return word;

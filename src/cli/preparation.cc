@@ -16,6 +16,7 @@
 #include "output/checkpoint_folders.h"
 #include "output/embedding_files.h"
 #include "output/output_folder.h"
+#include "output/result_files.h"
 #include "output/resume.h"
 #include "output/side_files.h"
 #include "tuning/modules.h"
@@ -62,6 +63,10 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   if (purpose == Purpose::kTrain) {
     if (!stored_.cannot_train.empty()) throw UserError(stored_.cannot_train);
     if (!tuning_inputs_.frozen && options.checks_output) check_output();
+    if (show_progress_) {
+      warn_if_superseded(folder);
+      for (const Path& adapter : prepared_.job.tuning.adapters) warn_if_superseded(adapter);
+    }
   }
 
   if (data.task == Task::kEmbedding) {

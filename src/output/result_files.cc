@@ -99,6 +99,11 @@ FileNames displaced_by_result(const OwnFiles& own, const FileNames& names) {
 }
 
 void warn_if_superseded(const Path& folder) {
+  if (is_there(folder / kWholeResult)) {
+    log_warning(fmt::format("{}: a save was cut short, so files here may be an earlier run's. The new ones are in {}.",
+                            folder.string(), (folder / kWholeResult).string()));
+    return;
+  }
   const OwnFiles own(folder);
   const FileNames names = own.names(Part::kModel);
   if (names.empty() || !own.is_older(names.front(), kRunInfoFile)) return;

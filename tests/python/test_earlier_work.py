@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from checkpoints import snapshot
-from small_job import SmallJob
+from checkpoints import snapshot, wait_until
+from small_job import ENDLESS, SmallJob
 
 LORA = ("finetuning_type=lora", "lora_rank=2", "max_steps=2")
 
@@ -63,3 +63,17 @@ def test_predictions_do_not_outlast_their_model(job):
     assert len(list(job.output.glob("*predict*"))) == 2
     job.train("max_steps=2", "overwrite_output_dir=true")
     assert not list(job.output.glob("*predict*"))
+
+
+def test_a_job_is_told_that_its_model_is_not_the_last_runs(job):
+    next_stage = ("model_name_or_path=out", "output_dir=next", "overwrite_output_dir=true", "max_steps=1")
+    job.train("max_steps=1")
+    assert "an earlier run's" not in job.train(*next_stage)
+    job.put(".whole-model/config.json")
+    assert "a save was cut short" in job.train(*next_stage)
+    shutil.rmtree(job.output / ".whole-model")
+
+    with job.started("overwrite_output_dir=true", *ENDLESS) as process:
+        wait_until(lambda: 5 in job.losses(), process)
+        process.kill()
+    assert "an earlier run's result" in job.train(*next_stage)
