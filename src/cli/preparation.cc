@@ -32,11 +32,41 @@ std::vector<std::string> concatenated(std::vector<std::string> all, const std::v
   return all;
 }
 
+// A run that began with the head tied goes on so, even if the files hold another head.
+void fit_to_run(const Path& folder, Job& job, ModelSpec& spec) {
+  const bool tied = !spec.head;
+  fit_to_weights(folder, spec);
+  if (!tied || !spec.head) return;
+  const std::optional<EarlierRun> earlier = find_earlier_run(job);
+  if (!earlier) return;
+  const Fingerprint& saved = earlier->manifest.fingerprint;
+  if (saved.base.contains(spec.head->name) || saved.trained.contains(spec.head->name)) return;
+  const std::string warning = fmt::format(
+      "{} was trained with the embedding as its head, and goes on so. A new run would use the model's own {}.",
+      earlier->folder.string(), spec.head->name);
+  if (std::ranges::count(job.warnings, warning) == 0) job.warnings.push_back(warning);
+  spec.head.reset();
+}
+
+// A run that began on a model whose vectors cannot be followed goes on with those that its checkpoint describes.
+void adopt_vectors(const Path& folder, Job& job) {
+  try {
+    adopt_embedding_model(folder, job.tuning.adapters, job);
+  } catch (const UserError&) {
+    const std::optional<EarlierRun> earlier = find_earlier_run(job);
+    if (!earlier || !holds_embedding_model(earlier->folder)) throw;
+    adopt_embedding_model(folder, {earlier->folder}, job);
+    job.warnings.push_back(fmt::format(
+        "{} was trained for the last token's vector, and goes on so, whatever the model's modules.json says.",
+        earlier->folder.string()));
+  }
+}
+
 // The weights may not have been downloaded yet. What is wrong with them is reported once they are needed.
-void fit_to_weights_if_there(const Path& folder, ModelSpec& spec) {
+void fit_to_weights_if_there(const Path& folder, Job& job, ModelSpec& spec) {
   try {
     ModelSpec fitted = spec;
-    fit_to_weights(folder, fitted);
+    fit_to_run(folder, job, fitted);
     spec = std::move(fitted);
   } catch (const UserError&) {
     return;
@@ -73,14 +103,16 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
     tuning_inputs_.unused_elements = stored_.head ? stored_.head->elements() : 0;
     stored_.head.reset();
     stored_.has_output = false;
+    adopt_vectors(folder, prepared_.job);
   }
-  if (data.task == Task::kEmbedding) adopt_embedding_model(folder, prepared_.job.tuning.adapters, prepared_.job);
   settle_cutoff();
   check_template();
   if (purpose == Purpose::kPlan) forget_absent_adapters();
   read_tokenizer();
   if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
-  if (purpose != Purpose::kPreview) fit_to_weights_if_there(folder, stored_);
+  if (purpose != Purpose::kPreview) fit_to_weights_if_there(folder, prepared_.job, stored_);
+  tuning_inputs_.resumes_frozen_embedding =
+      tuning_inputs_.tokens > 0 && resumes_with_frozen(prepared_.job, last_part(module_of(stored_.embedding.name)));
   tune();
 }
 
@@ -236,7 +268,7 @@ void Preparation::read_texts(const Path& file, int threads) {
 bool Preparation::find_weights() {
   prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kWeights, show_progress_);
   const ModelSpec before = stored_;
-  fit_to_weights(prepared_.model_folder, stored_);
+  fit_to_run(prepared_.model_folder, prepared_.job, stored_);
   tune();
   const bool trains_more = see_to_stopping();
   prepared_.weights = index_weights(prepared_.model_folder, tuned_);
