@@ -58,7 +58,9 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, const
   add("fragmentation", Tier::kDevice, Lifetime::kRun, kCudaSlack);
   if (placement.ranks > 1)
     add("nccl", Tier::kDevice, Lifetime::kRun, kNccl + (placement.replicas > 1 ? kNcclSubgroups : Bytes{}));
-  add("beyond_allowance", Tier::kDevice, Lifetime::kRun, inputs.hardware.taken_at_start - start_allowance(placement));
+  // The shard group's communicator is made after free memory is read, and may go as far beyond its allowance.
+  const Bytes beyond = inputs.hardware.taken_at_start - start_allowance(placement);
+  add("beyond_allowance", Tier::kDevice, Lifetime::kRun, beyond * (placement.replicas > 1 ? 2 : 1));
   // The allocator keeps a pool for each stream, and two streams run portable ops: compute and reduce.
   const Bytes pool = kFloatSize * (kPortableTemporaries * kPortableSliceElements);
   add("op_temporaries", Tier::kDevice, Lifetime::kPass, pool * 2);

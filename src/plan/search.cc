@@ -38,14 +38,25 @@ Choice search(const Cluster& cluster) {
   const bool may_offload = file_offloads(job.zero);
   if (!may_offload) shapes = {modest->shape};
   shapes.push_back(shape_of(demand, micro_batch_limits(demand, job.batch)));
-  Race for_speed(cluster, {.most_offloaded = may_offload ? 1 : options.most_offloaded,
-                           .gradual = false,
-                           .seconds_to_beat = seconds * (1 - kLeastSaving)});
-  for_speed.run(options.placements, shapes);
-  for_speed.run_nearby_shapes(options.placements);
-  std::optional<Choice> faster = for_speed.winner();
+  const auto race_for_speed = [&](const std::vector<Placement>& placements) {
+    Race race(cluster, {.most_offloaded = may_offload ? 1 : options.most_offloaded,
+                        .gradual = false,
+                        .seconds_to_beat = seconds * (1 - kLeastSaving)});
+    race.run(placements, shapes);
+    race.run_nearby_shapes(placements);
+    return race.winner();
+  };
+  std::optional<Choice> faster = race_for_speed(options.placements);
   if (!faster) return *modest;
-  if (faster->outcome.offloaded_fraction > options.most_offloaded) faster->seconds_with_least_offload = seconds;
+  if (faster->outcome.offloaded_fraction <= options.most_offloaded) return *faster;
+
+  // Gradients were narrowed to avoid an offload, which is now made anyway.
+  if (faster->outcome.placement.gradient != DType::kFloat32 && !job.zero.gradient_dtype) {
+    std::vector<Placement> wide = options.placements;
+    for (Placement& placement : wide) placement.gradient = DType::kFloat32;
+    if (std::optional<Choice> precise = race_for_speed(wide)) faster = std::move(precise);
+  }
+  faster->seconds_with_least_offload = seconds;
   return *faster;
 }
 

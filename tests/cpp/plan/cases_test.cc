@@ -79,6 +79,7 @@ TEST_F(Cases, SeventyBillionWithLongRowsOffloadsForSpeedAndBeatsItsFiles) {
       "true");
   EXPECT_TRUE(result.fits);
   EXPECT_LE(result.step_seconds, result.literal_step_seconds);
+  EXPECT_EQ(result.placement.gradient, DType::kFloat32);
   EXPECT_THAT(result.reasons, Contains(HasSubstr("the file allows it, and the room for activations saves")));
 }
 

@@ -243,7 +243,7 @@ TEST(Fastest, SpeedAloneOffloadsOnlyWhereAllowedAndWorthItAndNeverLowersPrecisio
     const Plan forbidden = made.plan();
     ASSERT_EQ(forbidden.fits, plan.fits);
     if (!plan.fits) continue;
-    EXPECT_EQ(plan.placement.gradient, forbidden.placement.gradient);
+    EXPECT_GE(size_of(plan.placement.gradient), size_of(forbidden.placement.gradient));
     if (plan.offloaded_fraction > forbidden.offloaded_fraction + 0.01) {
       ++for_speed;
       EXPECT_LT(plan.step_seconds, 0.95 * forbidden.step_seconds);
