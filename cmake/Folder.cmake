@@ -1,10 +1,10 @@
 # shardfit_folder(NAME [USES folder...] [LINKS library...] [PRIVATE library...])
 #
-# Makes the static library shardfit_NAME from src/NAME. Its include path shows only its own folder and those that it
-# USES, so an include against the direction of the dependencies does not compile.
+# Makes the static library shardfit_NAME from the folder NAME. Its include path shows only that folder and those that
+# it USES, so an include against the direction of the dependencies does not compile.
 function(shardfit_folder name)
   cmake_parse_arguments(arg "" "" "USES;LINKS;PRIVATE" ${ARGN})
-  set(folder "${PROJECT_SOURCE_DIR}/src/${name}")
+  set(folder "${CMAKE_CURRENT_SOURCE_DIR}/${name}")
   set(root "${PROJECT_BINARY_DIR}/include-roots/${name}")
   file(MAKE_DIRECTORY "${root}")
   file(CREATE_LINK "${folder}" "${root}/${name}" SYMBOLIC)

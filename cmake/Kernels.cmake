@@ -4,7 +4,7 @@ option(SHARDFIT_FUSED_KERNELS "Use fused kernels on CUDA, and not only ATen's op
 foreach(part arguments kernels)
   set(fused_${part} "")
   if(SHARDFIT_FUSED_KERNELS)
-    set(path "${PROJECT_SOURCE_DIR}/src/ops/fused_${part}.h")
+    set(path "${PROJECT_SOURCE_DIR}/src/engine/ops/fused_${part}.h")
     file(READ "${path}" fused_${part})
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
   endif()

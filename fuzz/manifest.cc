@@ -1,6 +1,6 @@
 // The input is a checkpoint's manifest. It is parsed whatever its checksum says, since chance would never get past
 // that.
-#include "output/manifest.h"
+#include "checkpoint/manifest.h"
 
 #include "fuzz.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "data/chat_template.h"
-#include "data/row_scan.h"
-#include "data/workers.h"
+#include "dataset/row_scan.h"
+#include "dataset/workers.h"
 #include "fuzz.h"
+#include "templates/chat_template.h"
 
 namespace shardfit {
 namespace {

@@ -1,6 +1,6 @@
 // The input is a safetensors file, or the index of a sharded model. Lengths are hard to hit by chance, so an input that
 // starts with "{" is also tried as a header, with the length in front of it and the bytes after its first NUL as data.
-#include "hub/safetensors.h"
+#include "weights/safetensors.h"
 
 #include <algorithm>
 

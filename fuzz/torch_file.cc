@@ -1,6 +1,6 @@
 // The input is a zip archive as torch.save writes it. Anything else is taken for the pickle inside one, so that a
 // pickle can change its length without breaking the archive around it.
-#include "hub/torch_file.h"
+#include "weights/torch_file.h"
 
 #include "fuzz.h"
 

@@ -46,7 +46,7 @@ def project_files(source: Path) -> list[Path]:
     found = [source]
     for file in found:
         for name in INCLUDE.findall(file.read_bytes()):
-            for folder in (file.parent, ROOT / "src", ROOT / "tests/cpp"):
+            for folder in (file.parent, ROOT / "src", ROOT / "src/engine", ROOT / "tests/cpp"):
                 header = (folder / name.decode()).resolve()
                 if header.is_file() and header.is_relative_to(ROOT) and header not in found:
                     found.append(header)

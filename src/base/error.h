@@ -19,6 +19,12 @@ class RunError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Another rank cannot be reached. That is seldom the cause, so whoever catches this first waits to hear of one.
+class LostTouch : public RunError {
+ public:
+  using RunError::RunError;
+};
+
 // The job needs more memory or disk than there is.
 class DoesNotFit : public std::runtime_error {
  public:

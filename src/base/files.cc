@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <system_error>
 #include <utility>
@@ -103,6 +105,14 @@ bool is_there(const Path& path) {
 bool is_file(const Path& path) {
   std::error_code ignored;
   return std::filesystem::is_regular_file(path, ignored);
+}
+
+bool stays_inside_folder(std::string_view name) {
+  const auto forbidden = [](unsigned char c) { return c < ' ' || c == 0x7F || c == '\\'; };
+  if (name.size() > 255 || std::ranges::any_of(name, forbidden)) return false;
+  const std::string enclosed = fmt::format("/{}/", name);
+  return std::ranges::none_of(std::array{"//", "/./", "/../"},
+                              [&](const char* part) { return enclosed.find(part) != std::string::npos; });
 }
 
 Path cache_root() {

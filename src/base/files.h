@@ -42,6 +42,9 @@ class File {
 bool is_there(const Path& path);
 bool is_file(const Path& path);
 
+// True for a relative path of printable text with no empty, "." or ".." part.
+bool stays_inside_folder(std::string_view name);
+
 // Where shardfit keeps what it can make again. Empty if the environment names no home.
 Path cache_root();
 

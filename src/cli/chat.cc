@@ -9,15 +9,15 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "chat/prompts.h"
+#include "checkpoint/embedding_files.h"
+#include "checkpoint/output_folder.h"
 #include "cli/chat_session.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
-#include "cli/preparation.h"
-#include "data/own_template.h"
+#include "generate/prompts.h"
 #include "launch/language_model.h"
-#include "output/embedding_files.h"
-#include "output/output_folder.h"
+#include "run/inputs.h"
+#include "run/preparation.h"
+#include "templates/own_template.h"
 
 namespace shardfit {
 namespace {

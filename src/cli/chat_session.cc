@@ -9,10 +9,10 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "chat/answer.h"
-#include "chat/answer_text.h"
-#include "chat/console.h"
-#include "cli/inputs.h"
+#include "generate/answer.h"
+#include "generate/answer_text.h"
+#include "generate/console.h"
+#include "run/inputs.h"
 
 namespace shardfit {
 namespace {

@@ -1,8 +1,8 @@
 // The turns of `chat`: reads messages, and prints their answers.
 #pragma once
 
-#include "chat/decoding.h"
-#include "chat/dialogue.h"
+#include "generate/decoding.h"
+#include "generate/dialogue.h"
 #include "launch/language_model.h"
 
 namespace shardfit {

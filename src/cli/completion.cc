@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "cli/command_table.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
+#include "run/inputs.h"
 
 namespace shardfit {
 namespace {

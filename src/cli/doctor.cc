@@ -9,12 +9,12 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
+#include "hardware/calibration.h"
+#include "hardware/gpu_probe.h"
 #include "launch/examination.h"
 #include "launch/module.h"
-#include "plan/calibration.h"
-#include "plan/gpu_probe.h"
 #include "report/checkup_report.h"
+#include "run/inputs.h"
 
 namespace shardfit {
 namespace {

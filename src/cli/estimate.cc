@@ -1,5 +1,5 @@
 // `estimate`: DeepSpeed's table, and beside it what shardfit needs.
-#include "hub/estimate.h"
+#include "arch/estimate.h"
 
 #include <fmt/core.h>
 
@@ -11,8 +11,8 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
 #include "report/own_estimate.h"
+#include "run/inputs.h"
 
 namespace shardfit {
 namespace {

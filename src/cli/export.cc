@@ -6,15 +6,15 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "checkpoint/disk_room.h"
+#include "checkpoint/embedding_files.h"
+#include "checkpoint/merge.h"
+#include "checkpoint/output_folder.h"
+#include "checkpoint/output_lock.h"
+#include "checkpoint/result_files.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
-#include "data/encoding.h"
-#include "output/disk_room.h"
-#include "output/embedding_files.h"
-#include "output/merge.h"
-#include "output/output_folder.h"
-#include "output/output_lock.h"
-#include "output/result_files.h"
+#include "run/inputs.h"
+#include "templates/encoding.h"
 
 namespace shardfit {
 namespace {

@@ -10,8 +10,8 @@
 #include "base/redaction.h"
 #include "base/text.h"
 #include "cli/command_table.h"
-#include "cli/inputs.h"
 #include "config/hub_access.h"
+#include "run/inputs.h"
 
 namespace shardfit {
 namespace {

@@ -8,12 +8,12 @@
 #include "base/events.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/absent_data.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
-#include "cli/job_checks.h"
-#include "cli/preparation.h"
 #include "report/plan_report.h"
+#include "run/absent_data.h"
+#include "run/inputs.h"
+#include "run/job_checks.h"
+#include "run/preparation.h"
 
 namespace shardfit {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "chat/answer_text.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
-#include "cli/preparation.h"
+#include "generate/answer_text.h"
+#include "run/inputs.h"
+#include "run/preparation.h"
 
 namespace shardfit {
 namespace {

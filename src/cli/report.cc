@@ -2,10 +2,10 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "checkpoint/own_files.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
-#include "output/own_files.h"
 #include "report/report_page.h"
+#include "run/inputs.h"
 
 namespace shardfit {
 

@@ -2,11 +2,11 @@
 #include <fmt/core.h>
 
 #include "base/error.h"
+#include "checkpoint/output_folder.h"
 #include "cli/commands.h"
-#include "cli/inputs.h"
-#include "cli/run_job.h"
-#include "output/output_folder.h"
 #include "plan/buffers.h"
+#include "run/inputs.h"
+#include "run/run_job.h"
 
 namespace shardfit {
 namespace {

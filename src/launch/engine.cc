@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "base/error.h"
+#include "hardware/gpu_probe.h"
 #include "launch/module.h"
-#include "plan/gpu_probe.h"
 
 namespace shardfit {
 

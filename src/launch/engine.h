@@ -11,10 +11,10 @@
 #include <vector>
 
 #include "config/job.h"
-#include "data/dataset.h"
-#include "hub/weight_index.h"
+#include "dataset/dataset.h"
 #include "launch/launcher.h"
 #include "plan/plan.h"
+#include "weights/weight_index.h"
 
 namespace shardfit {
 

@@ -3,8 +3,8 @@
 
 #include <functional>
 
+#include "hardware/checkup.h"
 #include "launch/engine.h"
-#include "plan/checkup.h"
 
 namespace shardfit {
 

@@ -13,12 +13,6 @@ class FinalError : public RunError {
   using RunError::RunError;
 };
 
-// Another rank cannot be reached. That is seldom the cause, so whoever catches this first waits to hear of one.
-class LostTouch : public RunError {
- public:
-  using RunError::RunError;
-};
-
 // Why a run ends, in a form that can be sent to another process.
 struct Verdict {
   std::string message;

@@ -14,11 +14,11 @@
 #include <memory>
 #include <thread>
 
+#include "base/line.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "launch/children.h"
 #include "launch/failure.h"
-#include "launch/line.h"
 
 namespace shardfit {
 namespace {

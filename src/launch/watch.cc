@@ -16,11 +16,11 @@
 #include <thread>
 #include <utility>
 
+#include "base/line.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "launch/activity.h"
 #include "launch/failure.h"
-#include "launch/line.h"
 
 // The messages, of which only the last field may hold spaces:
 //   hello TOKEN WHO                      to rank 0, first

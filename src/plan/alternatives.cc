@@ -8,8 +8,8 @@
 #include <optional>
 
 #include "base/text.h"
+#include "hardware/cards.h"
 #include "plan/baselines.h"
-#include "plan/cards.h"
 
 namespace shardfit {
 namespace {

@@ -4,10 +4,10 @@
 #include <string_view>
 #include <vector>
 
-#include "hub/model_spec.h"
-#include "plan/hardware.h"
+#include "arch/model_spec.h"
+#include "hardware/hardware.h"
 #include "plan/layout.h"
-#include "plan/placement.h"
+#include "shard/placement.h"
 
 namespace shardfit {
 
@@ -69,9 +69,6 @@ int64_t backward_layers(const ModelLayout& layout);
 // The equal parts of "layer_inputs": one for each layer that has a backward, one for the last layer's output, and a
 // spare one if some layers have none.
 int64_t layer_input_slots(const ModelLayout& layout);
-
-// Host memory of the process that starts a node's ranks and waits for them. There is none with a single rank.
-Bytes launcher_memory(Bytes data);
 
 Bytes total(const std::vector<Buffer>& buffers, Tier tier);
 Bytes total(const std::vector<Buffer>& buffers, Tier tier, Category category);

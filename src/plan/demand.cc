@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "data/steps.h"
+#include "dataset/steps.h"
 
 namespace shardfit {
 namespace {

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "base/text.h"
-#include "plan/cards.h"
+#include "hardware/cards.h"
 
 namespace shardfit {
 namespace {

@@ -5,10 +5,10 @@
 #include <optional>
 #include <vector>
 
-#include "data/dealing.h"
-#include "hub/model_spec.h"
-#include "plan/groups.h"
-#include "plan/tuning.h"
+#include "arch/model_spec.h"
+#include "arch/tuning.h"
+#include "dataset/dealing.h"
+#include "shard/groups.h"
 
 namespace shardfit {
 

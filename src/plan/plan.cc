@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "data/dataset.h"
+#include "dataset/dataset.h"
 #include "plan/alternatives.h"
 #include "plan/baselines.h"
 #include "plan/explain.h"

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "arch/tuning.h"
 #include "config/job.h"
-#include "data/examples.h"
+#include "dataset/examples.h"
 #include "plan/buffers.h"
-#include "plan/tuning.h"
 
 namespace shardfit {
 

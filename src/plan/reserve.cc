@@ -11,7 +11,6 @@ namespace {
 // Measured with bench/memory.py: libtorch's relocated pages and operator tables, Gloo, and thread stacks.
 constexpr Bytes kCpuRuntime = mib(80);
 constexpr Bytes kCpuPerThread = mib(12);  // Mostly the panels that BLAS packs its operands into.
-constexpr Bytes kLauncher = mib(8);
 
 // Not measured: allowances, from PyTorch's source and the figures that its users report.
 constexpr Bytes kCudaContext = mib(768);  // With the kernels' code.
@@ -73,7 +72,5 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, const
 }
 
 Bytes start_allowance(const Placement& placement) { return kCudaContext + (placement.ranks > 1 ? kNccl : Bytes{}); }
-
-Bytes launcher_memory(Bytes data) { return kLauncher + data; }
 
 }  // namespace shardfit

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/checkup.h"
+#include "hardware/checkup.h"
 
 namespace shardfit {
 

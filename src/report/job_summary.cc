@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
-#include "output/job_settings.h"
+#include "checkpoint/job_settings.h"
 
 namespace shardfit {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "output/own_files.h"
+#include "checkpoint/own_files.h"
 #include "report/python_json.h"
 
 namespace shardfit {

@@ -7,9 +7,9 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "output/fingerprint.h"
-#include "output/job_settings.h"
-#include "output/own_files.h"
+#include "checkpoint/fingerprint.h"
+#include "checkpoint/job_settings.h"
+#include "checkpoint/own_files.h"
 #include "report/job_summary.h"
 #include "report/run_summary.h"
 

@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "checkpoint/manifest.h"
 #include "launch/engine.h"
-#include "output/manifest.h"
 #include "report/records.h"
 
 namespace shardfit {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "hub/model_spec.h"
+#include "arch/model_spec.h"
 
 namespace shardfit {
 

@@ -1,8 +1,8 @@
 // The PNG files of a run's curves.
 #pragma once
 
+#include "checkpoint/own_files.h"
 #include "config/job.h"
-#include "output/own_files.h"
 
 namespace shardfit {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "output/own_files.h"
+#include "checkpoint/own_files.h"
 #include "report/job_summary.h"
 #include "report/plan_report.h"
 

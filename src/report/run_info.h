@@ -1,8 +1,8 @@
 // plan.json and run_info.json: what `shardfit report` shows of a run beyond its logs.
 #pragma once
 
+#include "checkpoint/output_folder.h"
 #include "config/job.h"
-#include "output/output_folder.h"
 #include "plan/plan.h"
 
 namespace shardfit {

@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "checkpoint/own_files.h"
 #include "config/job.h"
-#include "output/own_files.h"
 #include "report/records.h"
 
 namespace shardfit {

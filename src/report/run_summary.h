@@ -5,7 +5,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
-#include "output/own_files.h"
+#include "checkpoint/own_files.h"
 #include "report/records.h"
 
 namespace shardfit {

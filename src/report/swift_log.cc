@@ -5,7 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "output/own_files.h"
+#include "checkpoint/own_files.h"
 #include "report/python_json.h"
 
 namespace shardfit {

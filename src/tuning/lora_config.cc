@@ -6,10 +6,10 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "arch/config_file.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "hub/config_file.h"
 #include "tuning/modules.h"
 
 namespace shardfit {

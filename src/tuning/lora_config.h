@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "hub/model_spec.h"
-#include "plan/tuning.h"
+#include "arch/model_spec.h"
+#include "arch/tuning.h"
 
 namespace shardfit {
 

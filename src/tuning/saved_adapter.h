@@ -4,8 +4,8 @@
 #include <map>
 #include <string>
 
-#include "hub/weight_index.h"
 #include "tuning/lora_config.h"
+#include "weights/weight_index.h"
 
 namespace shardfit {
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "arch/model_spec.h"
 #include "config/job.h"
-#include "hub/model_spec.h"
 
 namespace shardfit {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "config/job.h"
-#include "hub/weight_index.h"
 #include "tuning/lora_config.h"
+#include "weights/weight_index.h"
 
 namespace shardfit {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "hub/elements.h"
+#include "weights/elements.h"
 
 namespace shardfit {
 namespace {

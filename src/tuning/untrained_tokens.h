@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "hub/weight_index.h"
 #include "tokenizer/tokenizer.h"
+#include "weights/weight_index.h"
 
 namespace shardfit {
 

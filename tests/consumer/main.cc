@@ -1,9 +1,9 @@
 // consumer JOB.yaml: prints the size of the job's model, and trains it.
 #include <iostream>
 
+#include "arch/model_spec.h"
 #include "cli/commands.h"
 #include "config/load.h"
-#include "hub/model_spec.h"
 
 int main(int argc, char** argv) {
   const shardfit::Arguments arguments(argv + 1, argv + argc);

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 
-# Each folder here tests the folder of the same name in src/, as one program.
+# Each folder here tests the folder of the same name in src/ or src/engine/, as one program.
 file(GLOB folders CONFIGURE_DEPENDS LIST_DIRECTORIES true RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" "*")
 foreach(folder IN LISTS folders)
   file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cc")
@@ -18,6 +18,8 @@ foreach(folder IN LISTS folders)
   set_tests_properties(${folder} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1" TIMEOUT 600)
 endforeach()
 
+target_link_libraries(comm_test PRIVATE shardfit_launch)  # To start its ranks.
+
 # The ops run on two threads, and an OpenMP thread that spins makes them many times slower on a busy machine.
 set_property(TEST ops APPEND PROPERTY ENVIRONMENT "OMP_WAIT_POLICY=passive")
 
@@ -27,7 +29,7 @@ target_link_libraries(encode PRIVATE shardfit_tokenizer)
 
 # They render this one's Jinja templates with transformers.
 add_executable(chat_format tools/chat_format.cc)
-target_link_libraries(chat_format PRIVATE shardfit_data)
+target_link_libraries(chat_format PRIVATE shardfit_dataset)
 
 # bench/adamw.py runs this one.
 add_executable(adamw_rate tools/adamw_rate.cc)

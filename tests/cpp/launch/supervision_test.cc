@@ -6,8 +6,8 @@
 
 #include <thread>
 
+#include "base/line.h"
 #include "launch/failure.h"
-#include "launch/line.h"
 #include "launch/signals.h"
 #include "launch/watch.h"
 #include "support/files.h"

@@ -7,7 +7,7 @@
 #include <sstream>
 #include <utility>
 
-#include "launch/network.h"
+#include "base/network.h"
 #include "launch/slurm.h"
 #include "support/files.h"
 

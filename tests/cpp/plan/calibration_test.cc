@@ -1,4 +1,4 @@
-#include "plan/calibration.h"
+#include "hardware/calibration.h"
 
 #include "plan/fixtures.h"
 

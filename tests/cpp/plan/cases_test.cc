@@ -1,7 +1,7 @@
 // The users' jobs in ../shared/cases, from their files and flags to a plan.
 #include "base/text.h"
 #include "config/load.h"
-#include "data/dataset.h"
+#include "dataset/dataset.h"
 #include "plan/fixtures.h"
 
 namespace shardfit {

@@ -4,7 +4,7 @@
 #include <random>
 #include <string>
 
-#include "plan/assumed_rates.h"
+#include "hardware/assumed_rates.h"
 #include "plan/plan.h"
 #include "support/files.h"
 

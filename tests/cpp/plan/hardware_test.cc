@@ -1,8 +1,8 @@
 #include <cstdlib>
 
+#include "hardware/gpu_probe.h"
+#include "hardware/machine.h"
 #include "plan/fixtures.h"
-#include "plan/gpu_probe.h"
-#include "plan/machine.h"
 
 namespace shardfit {
 namespace {

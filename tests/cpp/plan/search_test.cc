@@ -1,6 +1,6 @@
 #include <rapidcheck.h>
 
-#include "data/steps.h"
+#include "dataset/steps.h"
 #include "plan/fixtures.h"
 
 namespace shardfit {

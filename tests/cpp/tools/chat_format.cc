@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "config/load.h"
-#include "data/encoding.h"
+#include "templates/encoding.h"
 
 int main(int argc, char** argv) {
   using namespace shardfit;

@@ -15,9 +15,9 @@
 #include <string>
 #include <vector>
 
+#include "base/line.h"
 #include "base/random.h"
 #include "comm/rendezvous.h"
-#include "launch/line.h"
 #include "support/files.h"
 #include "zero/optimizer.h"
 #include "zero/shared_buffers.h"

@@ -1,0 +1,131 @@
+#include "arch/model_spec.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+
+#include "arch/family.h"
+#include "base/error.h"
+#include "base/text.h"
+
+namespace shardfit {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  void (*read)(const ConfigFile&, ModelSpec&);
+};
+
+constexpr std::array kFamilies = {
+    Family{"chatglm", read_chatglm}, Family{"gemma2", read_gemma2},   Family{"gemma3_text", read_gemma3},
+    Family{"glm", read_glm},         Family{"glm4", read_glm4},       Family{"gpt2", read_gpt2},
+    Family{"llama", read_llama},     Family{"mistral", read_mistral}, Family{"phi3", read_phi3},
+    Family{"qwen", read_qwen},       Family{"qwen2", read_qwen2},     Family{"qwen3", read_qwen3},
+};
+
+const Family& family_of(const ConfigFile& config) {
+  const std::string type = config.text("model_type", "");
+  const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
+  if (family != kFamilies.end()) return *family;
+  if (type == "gemma3") {
+    throw UserError(
+        config.about("this Gemma 3 also reads images. Save its text model alone, as a Gemma3ForCausalLM with "
+                     "model_type gemma3_text, "
+                     "and use that folder."));
+  }
+  std::vector<std::string> known;
+  known.reserve(kFamilies.size());
+  for (const Family& other : kFamilies) known.emplace_back(other.model_type);
+  throw UserError(config.about(
+      fmt::format("{}. Choose a model of one of these types: {}.",
+                  type.empty() ? "model_type is missing" : "unknown model_type " + in_quotes(type), join(known))));
+}
+
+// Those that transformers heeds in every family.
+void read_common_keys(const ConfigFile& config, ModelSpec& spec) {
+  if (config.has("quantization_config")) {
+    forbid_training(config, spec, "it is quantized (it has a quantization_config). Use its 16-bit release");
+  }
+  if (!config.flag("is_causal", true)) forbid_training(config, spec, "is_causal is false. Use a causal model");
+  if (config.section("per_layer_config")) {
+    forbid_training(config, spec, "per_layer_config gives some layers settings of their own. Use a model without it");
+  }
+  if (config.has("configuration_files")) {
+    forbid_training(config, spec, "configuration_files names other configs. Put the newest in this one's place");
+  }
+  if (const std::string usual = "model.safetensors"; config.text("transformers_weights", usual) != usual) {
+    forbid_training(config, spec,
+                    "transformers_weights names the file of the weights. Load the model in transformers, save it to a "
+                    "new folder, and use that");
+  }
+}
+
+// A claim that only the weight files can confirm, so an unknown name is no error.
+void read_stored_dtype(const ConfigFile& config, ModelSpec& spec) {
+  const std::string name = config.text("dtype", config.text("torch_dtype", ""));
+  if (name == "float32") spec.stored_dtype = DType::kFloat32;
+  if (name == "bfloat16") spec.stored_dtype = DType::kBFloat16;
+  if (name == "float16") spec.stored_dtype = DType::kFloat16;
+}
+
+int64_t total_elements(const std::vector<TensorSpec>& tensors) {
+  return std::transform_reduce(tensors.begin(), tensors.end(), int64_t{0}, std::plus(),
+                               std::mem_fn(&TensorSpec::elements));
+}
+
+}  // namespace
+
+int64_t TensorSpec::elements() const { return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+
+std::vector<TensorSpec> ModelSpec::tensors_of_layer(int64_t layer) const {
+  std::vector<TensorSpec> tensors = layer_tensors;
+  for (TensorSpec& tensor : tensors) tensor.name = fmt::format("{}{}.{}", layer_prefix, layer, tensor.name);
+  return tensors;
+}
+
+std::vector<TensorSpec> ModelSpec::all_tensors() const {
+  std::vector<TensorSpec> tensors = {embedding};
+  if (positions) tensors.push_back(*positions);
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    for (TensorSpec& tensor : tensors_of_layer(layer)) tensors.push_back(std::move(tensor));
+  }
+  tensors.insert(tensors.end(), final_norm.begin(), final_norm.end());
+  if (head) tensors.push_back(*head);
+  return tensors;
+}
+
+int64_t ModelSpec::parameters() const {
+  return embedding.elements() + layers * total_elements(layer_tensors) + total_elements(final_norm) +
+         (positions ? positions->elements() : 0) + (head ? head->elements() : 0);
+}
+
+std::string ModelSpec::name_in_language_model(const std::string& name) const {
+  if (const std::size_t at = name.find(head_module); at != std::string::npos) return name.substr(at);
+  return name.starts_with(stored_prefix) ? base_prefix + name.substr(stored_prefix.size()) : name;
+}
+
+std::string ModelSpec::name_in_base_model(const std::string& name) const {
+  const std::string full = name_in_language_model(name);
+  return full.starts_with(base_prefix) ? full.substr(base_prefix.size()) : full;
+}
+
+ModelSpec read_model_spec(const Path& config_json) {
+  const ConfigFile config(config_json);
+  const Family& family = family_of(config);
+  ModelSpec spec{.model_type = std::string(family.model_type)};
+  read_common_keys(config, spec);
+  family.read(config, spec);
+  read_stored_dtype(config, spec);
+  spec.stored_prefix = spec.base_prefix;
+  std::ranges::stable_sort(spec.layer_tensors, {}, &TensorSpec::role);
+  if (spec.parameters() > kMaxParameters) {
+    throw UserError(config.about(fmt::format("these sizes make {} parameters, and the limit is {}. Correct them.",
+                                             with_commas(spec.parameters()), with_commas(kMaxParameters))));
+  }
+  return spec;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,148 @@
+#include "checkpoint/model_writer.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "checkpoint/result_files.h"
+#include "tuning/lora_config.h"
+#include "weights/elements.h"
+#include "weights/safetensors.h"
+
+namespace shardfit {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kCopyElements = 1 << 16;  // Small, because no plan counts it.
+
+void copy_side_file(const SideFile& file, const Path& folder) {
+  fs::create_directories((folder / file.name).parent_path());
+  const File copy = File::create(folder / file.name);
+  const Bytes size = file.content->size();
+  std::vector<char> buffer(kCopyElements);
+  for (Bytes done; done < size;) {
+    const Bytes piece = std::min(size - done, Bytes{kCopyElements});
+    file.content->read_at(done, buffer.data(), piece);
+    copy.write_at(done, buffer.data(), piece);
+    done += piece;
+  }
+}
+
+[[noreturn]] void cannot_save(const Path& folder, const fs::filesystem_error& error) {
+  throw RunError(fmt::format("{}: cannot save the model: {}. Check the folder's free space and permissions.",
+                             folder.string(), error.code().message()));
+}
+
+}  // namespace
+
+ModelWriter::ModelWriter(const PreparedJob& prepared, Path folder, Bytes shard_size)
+    : folder_(std::move(folder)),
+      partial_(folder_ / kPartialResult),
+      dtype_(prepared.job.compute),
+      wants_frozen_(prepared.tuning.adapters.empty()) {
+  try {
+    recover_result(folder_);
+    fs::create_directories(partial_);
+    for (const SideFile& file : prepared.side_files) copy_side_file(file, partial_);
+    if (wants_frozen_) {
+      start_model(prepared.spec, shard_size);
+    } else {
+      start_adapter(prepared);
+    }
+  } catch (const fs::filesystem_error& error) {
+    discard();
+    cannot_save(folder_, error);
+  } catch (const std::exception&) {
+    discard();
+    throw;
+  }
+}
+
+void ModelWriter::start_adapter(const PreparedJob& prepared) {
+  const ModelSpec& spec = prepared.spec;
+  std::vector<SavedTensor> saved;
+  const auto add = [&](const TensorSpec& tensor) {
+    saved.push_back({tensor.name, {name_in_adapter(spec, tensor.name), tensor.shape}});
+  };
+  const std::vector<TensorSpec> tensors = spec.all_tensors();
+  for (const TensorSpec& tensor : tensors) {
+    if (!prepared.tuning.frozen.contains(tensor.name) || prepared.saved_frozen.contains(tensor.name)) add(tensor);
+    const auto adapter = prepared.tuning.adapters.find(tensor.name);
+    if (adapter == prepared.tuning.adapters.end()) continue;
+    for (const TensorSpec& half : adapter_pair(spec, tensor, adapter->second.rank)) add(half);
+  }
+  start_file(kAdapterWeightsFile, saved);
+  for (const TensorSpec& tensor : tensors) {
+    if (prepared.saved_frozen.contains(tensor.name)) copy_frozen(prepared, tensor);
+  }
+}
+
+void ModelWriter::copy_frozen(const PreparedJob& prepared, const TensorSpec& tensor) const {
+  std::vector<float> values;
+  for (int64_t first = 0; first < tensor.elements(); first += kCopyElements) {
+    values.resize(std::min(kCopyElements, tensor.elements() - first));
+    read_elements(prepared.weights.at(tensor.name), first, values);
+    write(tensor.name, first, narrowed(values, dtype_).data(), std::ssize(values));
+  }
+}
+
+void ModelWriter::start_model(const ModelSpec& spec, Bytes shard_size) {
+  std::vector<std::vector<SavedTensor>> shards;
+  Bytes filled;
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    const Bytes size = size_of(dtype_) * tensor.elements();
+    if (shards.empty() || filled + size > shard_size) {
+      shards.emplace_back();
+      filled = {};
+    }
+    shards.back().push_back({tensor.name, tensor});
+    filled += size;
+  }
+  if (shards.size() == 1) {
+    start_file(kWeightsFile, shards.front());
+    return;
+  }
+
+  Json file_of = Json::object();
+  for (const std::vector<SavedTensor>& tensors : shards) {
+    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", files_.size() + 1, shards.size());
+    start_file(name, tensors);
+    for (const SavedTensor& tensor : tensors) file_of[tensor.name] = name;
+  }
+  const Bytes total = size_of(dtype_) * spec.parameters();
+  write_json(partial_ / kShardIndexFile, {{"metadata", {{"total_size", total.count}}}, {"weight_map", file_of}});
+}
+
+void ModelWriter::start_file(const std::string& name, const std::vector<SavedTensor>& tensors) {
+  std::vector<TensorSpec> listed;
+  listed.reserve(tensors.size());
+  for (const SavedTensor& tensor : tensors) listed.push_back(tensor.in_file);
+  const std::string header = safetensors_header(listed, dtype_);
+  Bytes offset{std::ssize(header)};
+  files_.push_back(File::create(partial_ / name));
+  files_.back().write_at({0}, header.data(), offset);
+  for (const SavedTensor& tensor : tensors) {
+    places_[tensor.name] = {files_.size() - 1, offset};
+    offset += size_of(dtype_) * tensor.in_file.elements();
+  }
+}
+
+void ModelWriter::write(const std::string& tensor, int64_t first_element, const void* values, int64_t elements) const {
+  const Place& place = places_.at(tensor);
+  files_[place.file].write_at(place.offset + size_of(dtype_) * first_element, values, size_of(dtype_) * elements);
+}
+
+void ModelWriter::commit() {
+  for (const File& file : files_) file.sync();  // A failed write is reported to the descriptor that made it.
+  install_result(folder_);
+}
+
+void ModelWriter::discard() noexcept {
+  std::error_code ignored;
+  fs::remove_all(partial_, ignored);
+}
+
+}  // namespace shardfit

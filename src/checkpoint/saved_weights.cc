@@ -1,0 +1,75 @@
+#include "checkpoint/saved_weights.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "checkpoint/fingerprint.h"
+#include "checkpoint/output_folder.h"
+#include "tuning/saved_adapter.h"
+
+namespace shardfit {
+namespace {
+
+WeightIndex index_foreign_adapter(const PreparedJob& prepared, const Path& checkpoint) {
+  ModelSpec spec = prepared.spec;
+  SavedAdapter saved = read_adapter(checkpoint, spec);
+  const auto alike = [](const auto& a, const auto& b) {
+    return a.first == b.first && a.second.rank == b.second.rank && a.second.scale == b.second.scale;
+  };
+  if (spec.vocabulary != prepared.spec.vocabulary ||
+      !std::ranges::equal(saved.adapters, prepared.tuning.adapters, alike)) {
+    throw UserError(
+        fmt::format("{}: its adapter has other targets, or another rank, alpha or vocabulary, than the "
+                    "job's. Give it as the adapter to start from instead, so that its settings apply.",
+                    checkpoint.string()));
+  }
+  WeightIndex index = std::move(saved.pairs);
+  index.merge(saved.whole);
+  index.insert(prepared.weights.begin(), prepared.weights.end());
+  return index;
+}
+
+}  // namespace
+
+WeightIndex index_own_weights(const PreparedJob& prepared, const Path& checkpoint, const Manifest& manifest) {
+  std::map<std::string, StoredEntry> entries;
+  for (const CheckedFile& file : manifest.files) {
+    if (file.role == CheckedFile::Role::kWeights) entries.merge(read_weight_file(checkpoint / file.name));
+  }
+  const bool adapter = !prepared.tuning.adapters.empty();
+  WeightIndex index;
+  for (const TensorSpec& tensor : trained_tensors(prepared)) {
+    const auto found = entries.find(adapter ? name_in_adapter(prepared.spec, tensor.name) : tensor.name);
+    if (found == entries.end() || found->second.shape != tensor.shape) {
+      throw UserError(fmt::format("{}: it does not hold {} in the job's shape.", checkpoint.string(), tensor.name));
+    }
+    index[tensor.name] = found->second.tensor;
+  }
+  return index;
+}
+
+WeightIndex index_foreign_weights(const PreparedJob& prepared, const Path& checkpoint) {
+  std::error_code absent;
+  const bool holds_adapter = std::filesystem::exists(checkpoint / kAdapterConfigFile, absent);
+  const bool holds_model = !weight_files_in(checkpoint).empty();
+  if (!holds_adapter && !holds_model) {
+    throw UserError(
+        fmt::format("{}: it holds neither a model nor an adapter. If DeepSpeed saved it, gather the "
+                    "weights with its zero_to_fp32.py.",
+                    checkpoint.string()));
+  }
+  const bool wants_adapter = !prepared.tuning.adapters.empty();
+  if (wants_adapter ? !holds_adapter : !holds_model) {
+    throw UserError(fmt::format("{}: it holds {}, but the job trains {}. Change the tuning method.",
+                                checkpoint.string(), holds_model ? "a whole model" : "an adapter",
+                                holds_model ? "an adapter" : "the model"));
+  }
+  if (wants_adapter) return index_foreign_adapter(prepared, checkpoint);
+
+  ModelSpec spec = prepared.spec;
+  spec.stored_vocabulary = spec.vocabulary;
+  return index_weights(checkpoint, spec);
+}
+
+}  // namespace shardfit

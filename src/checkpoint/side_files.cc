@@ -1,0 +1,219 @@
+#include "checkpoint/side_files.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "checkpoint/embedding_files.h"
+#include "templates/jinja.h"
+
+namespace shardfit {
+namespace {
+
+namespace fs = std::filesystem;
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    std::string name = Path(environment("TMPDIR").value_or("/tmp")) / "shardfit-XXXXXX";
+    if (mkdtemp(name.data()) == nullptr) {
+      throw RunError(fmt::format("{}: cannot make a temporary folder: {}. Set TMPDIR to a folder that can be written.",
+                                 Path(name).parent_path().string(), system_error_text()));
+    }
+    path_ = name;
+  }
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  const Path& path() const { return path_; }
+
+ private:
+  Path path_;
+};
+
+Json object_or_empty(const Path& path) { return fs::exists(path) ? read_json_object(path) : Json::object(); }
+
+void copy_if_there(const Path& file, const Path& into) {
+  if (fs::is_regular_file(file)) write_file(into / file.filename(), read_file(file));
+}
+
+// A model or tokenizer that transformers does not know brings its own Python files.
+void copy_code(const Path& from, const Path& into) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
+    if (entry.path().extension() == ".py") copy_if_there(entry.path(), into);
+  }
+}
+
+// The config keeps the form it came in, so that the same versions of transformers read it.
+void write_config(const SideFileSources& sources, const Path& into) {
+  const DType compute = sources.job.compute;
+  const char* dtype = compute == DType::kFloat32 ? "float32" : compute == DType::kBFloat16 ? "bfloat16" : "float16";
+  Json config = read_json_object(sources.model_folder / "config.json");
+  if (config.contains("dtype")) config["dtype"] = dtype;
+  if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = dtype;
+  const ModelSpec& spec = sources.model.spec;
+  if (spec.vocabulary != spec.stored_vocabulary) {
+    config[spec.vocabulary_key] = spec.vocabulary;
+    if (config.contains("vocab_size")) config["vocab_size"] = spec.vocabulary;
+  }
+  if (spec.head) config["tie_word_embeddings"] = false;
+  write_json(into / "config.json", config);
+}
+
+// Generation stops where the training rows did, and still wherever the base model stopped.
+void write_generation_config(const SideFileSources& sources, const Path& into) {
+  constexpr const char* kName = "generation_config.json";
+  copy_if_there(sources.model_folder / kName, into);
+  copy_if_there(sources.tokenizer_folder / kName, into);
+  if (sources.chat == nullptr) return;
+
+  const Json config = read_json_object(sources.model_folder / "config.json");
+  Json generation = object_or_empty(into / kName);
+  Json stops = sources.chat->stop_ids;
+  for (const Json& id : generation.value("eos_token_id", config.value("eos_token_id", Json()))) {
+    if (std::find(stops.begin(), stops.end(), id) == stops.end()) stops.push_back(id);
+  }
+  generation["eos_token_id"] = stops;
+  generation["pad_token_id"] = sources.chat->pad_id;
+  generation.erase("_from_model_config");  // It would let config.json overrule these.
+  write_json(into / kName, generation);
+}
+
+// Under a named LLaMA-Factory template, the white space after a stop token is trained on, even where the tokenizer
+// would swallow it (Phi-3's does). The saved one must then keep it too.
+void keep_space_after_stops(const Tokenizer& tokenizer, const ChatFormat& chat, Json& settings, const Path& into) {
+  const auto keep = [&](Json& token) {
+    if (!token.is_object() || token.value("rstrip", Json()) != true || !token["content"].is_string()) return false;
+    const std::string text = token["content"];
+    const auto id = tokenizer.id_of(text);
+    if (!id || text == tokenizer.special_tokens().eos || std::ranges::count(chat.stop_ids, *id) == 0) return false;
+    token["rstrip"] = false;
+    return true;
+  };
+  if (settings.contains("added_tokens_decoder")) {
+    for (Json& token : settings["added_tokens_decoder"]) keep(token);
+  }
+  const Path file = into / "tokenizer.json";
+  if (!fs::exists(file)) return;
+  nlohmann::json whole = nlohmann::json::parse(read_file(file));  // The tokenizer has read it, so it is well formed.
+  bool changed = false;
+  for (nlohmann::json& token : whole["added_tokens"]) {
+    if (Json copy = token; !keep(copy)) continue;
+    token["rstrip"] = false;
+    changed = true;
+  }
+  if (changed) write_file(file, whole.dump());
+}
+
+// Those that tokenizer_config.json holds go with that file. transformers would print a byte-order mark, or fail on it.
+void keep_own_templates(const Tokenizer& tokenizer, const Path& from, const Path& into) {
+  for (const auto& [name, text] : tokenizer.chat_templates()) {
+    const Path file =
+        name == "default" ? "chat_template.jinja" : "additional_chat_templates" / Path(name + ".jinja").filename();
+    if (is_file(from / file)) write_file(into / file, text);
+  }
+}
+
+// For `shardfit chat`. Pretraining leaves the record of the last chats as it is.
+void record_prompt_settings(const DataSettings& data, const ChatFormat& chat, Json& settings) {
+  if (!chat.jinja.empty()) settings.erase(kPromptRecordKey);
+  if (!chat.template_name.empty() || data.task != Task::kChat) return;
+  Json& record = settings[kPromptRecordKey] = {{"enable_thinking", data.enable_thinking}};
+  if (data.default_system) record["system"] = *data.default_system;
+}
+
+void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer, const Path& into) {
+  const Path& from = sources.tokenizer_folder;
+  tokenizer.save(into);
+  if (sources.chat == nullptr || sources.chat->jinja.empty()) keep_own_templates(tokenizer, from, into);
+  Json settings = object_or_empty(from / "tokenizer_config.json");
+  Json roles = object_or_empty(from / "special_tokens_map.json");
+
+  constexpr const char* kAdded = "added_tokens_decoder";
+  for (const NewToken& token : tokenizer.new_tokens()) {
+    if (!settings.contains(kAdded) || !settings[kAdded].is_object()) break;
+    settings[kAdded][std::to_string(token.id)] = {{"content", token.text},        {"lstrip", false},
+                                                  {"normalized", !token.special}, {"rstrip", false},
+                                                  {"single_word", false},         {"special", token.special}};
+  }
+  if (const ChatFormat* chat = sources.chat) {
+    // A tokenizer class that comes with the model may have fixed roles, and fail if it is given any.
+    const SpecialTokens& own = tokenizer.special_tokens();
+    const bool fixed = settings.contains("auto_map");
+    const auto set_role = [&](const char* role, const std::string& token, const std::string& own_token) {
+      if (!token.empty() && !(fixed && token == own_token)) settings[role] = roles[role] = token;
+    };
+    set_role("eos_token", chat->special_tokens.eos, own.eos);
+    set_role("pad_token", chat->special_tokens.pad, own.pad);
+    const DataSettings& data = sources.job.data;
+    if (data.rules.keeps_space_after_stops && !data.template_name.empty()) {
+      keep_space_after_stops(tokenizer, *chat, settings, into);
+    }
+    record_prompt_settings(data, *chat, settings);
+    if (!chat->jinja.empty()) {  // Older readers look for it in the first of these files, newer ones in the second.
+      settings["chat_template"] = chat->jinja;
+      write_file(into / "chat_template.jinja", chat->jinja);
+    }
+  }
+  write_json(into / "tokenizer_config.json", settings);
+  write_json(into / "special_tokens_map.json", roles);
+}
+
+// As PEFT will look for it, from any working directory.
+std::string base_model_name(const SideFileSources& sources) {
+  const std::string& name = sources.job.model.name_or_path;
+  if (fs::is_directory(name)) return fs::absolute(name).lexically_normal();
+  constexpr std::string_view kScheme = "hf://";
+  return name.starts_with(kScheme) ? name.substr(kScheme.size()) : name;
+}
+
+void write_all(const SideFileSources& sources, const Path& into) {
+  const TunedModel& model = sources.model;
+  if (model.tuning.adapters.empty()) {
+    write_config(sources, into);
+  } else {
+    LoraConfig lora = model.lora;
+    lora.base_model = base_model_name(sources);
+    lora.revision = sources.job.model.revision;
+    write_lora_config(into, lora, model.spec, model.tuning);
+  }
+  if (model.spec.has_output) write_generation_config(sources, into);
+  copy_code(sources.model_folder, into);
+  if (sources.tokenizer == nullptr) return;
+  write_tokenizer(sources, *sources.tokenizer, into);
+  if (!model.spec.has_output) write_embedding_files(sources, *sources.tokenizer, into);
+}
+
+}  // namespace
+
+ModelFacts facts_of(const Job& job, const ModelSpec& spec) {
+  return {spec.vocabulary, spec.model_type, job.model.name_or_path, spec.max_positions, spec.position_limit};
+}
+
+std::vector<SideFile> make_side_files(const SideFileSources& sources) {
+  const TemporaryFolder folder;
+  std::vector<SideFile> files;
+  try {
+    write_all(sources, folder.path());
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder.path())) {
+      if (entry.is_directory()) continue;
+      files.push_back({entry.path().lexically_relative(folder.path()),
+                       std::make_shared<const File>(File::open_for_reading(entry.path()))});
+    }
+  } catch (const fs::filesystem_error& error) {
+    throw RunError(fmt::format("{}: cannot be copied for the result: {}. Check its permissions.",
+                               error.path1().string(), error.code().message()));
+  }
+  return files;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,70 @@
+#include "dataset/cache_key.h"
+
+#include <fmt/core.h>
+
+namespace shardfit {
+namespace {
+
+// Each value goes in with its length, so that no two lists of values give the same text.
+template <class... Values>
+void add_fields(std::string& text, const Values&... values) {
+  ((text += fmt::format("{}:{};", fmt::formatted_size("{}", values), values)), ...);
+}
+
+void add_stamp(std::string& text, const Path& file) {
+  std::error_code ignored;
+  add_fields(text, std::filesystem::file_size(file, ignored),
+             std::filesystem::last_write_time(file, ignored).time_since_epoch().count());
+}
+
+// Names count too, because the stored origins and warnings have them.
+void add_source(std::string& text, const DataSource& source) {
+  const auto& [prompt, query, response, history, messages, system, tools] = source.columns;
+  add_fields(text, source.label, static_cast<int>(source.formatting), source.samples.value_or(0), source.files.size());
+  add_fields(text, prompt, query, response, history, messages, system, tools);
+  for (const std::string& column : source.unchecked_columns) add_fields(text, column);
+  const auto& [role, content, user, assistant, observation, function, system_tag] = source.tags;
+  add_fields(text, role, content, user, assistant, observation, function, system_tag);
+  for (const Path& path : source.files) {
+    const File file = File::open_for_reading(path);
+    add_fields(text, path.string(), digest_of(file, file.size()).hex());
+  }
+}
+
+// Those that the encoder's fingerprint does not stand for.
+void add_settings(std::string& text, const DataSettings& settings) {
+  add_fields(text, static_cast<int>(settings.task), settings.rules.name, static_cast<int>(settings.mixing),
+             static_cast<int>(settings.overlong), settings.max_samples.value_or(-1), settings.val_size,
+             settings.split_seed, settings.shuffle_on_load, settings.strict, settings.packing, settings.neat_packing,
+             settings.packing_length, settings.renamed_columns.size(), settings.interleave_probabilities.size());
+  for (const auto& [old_name, new_name] : settings.renamed_columns) add_fields(text, old_name, new_name);
+  for (const double share : settings.interleave_probabilities) add_fields(text, share);
+}
+
+}  // namespace
+
+Digest cache_key(const DataJob& job, const Encoding& encoding) {
+  std::string text;
+  add_fields(text, kTokenFileVersion);
+  add_stamp(text, "/proc/self/exe");  // Another build may tokenise otherwise.
+  add_fields(text, encoding.tokenizer.fingerprint(), encoding.encoder.fingerprint(), encoding.vocabulary,
+             encoding.cutoff);
+  add_settings(text, job.converter.settings);
+  const EmbeddingSettings& embedding = job.converter.embedding;
+  add_fields(text, static_cast<int>(embedding.loss), embedding.hard_negatives.value_or(-1), job.train.size());
+  for (const DataSource& source : job.train) add_source(text, source);
+  for (const DataSource& source : job.evaluation) add_source(text, source);
+  return digest_of(std::as_bytes(std::span(text)));
+}
+
+std::string file_stamps(const DataJob& job) {
+  std::string text;
+  for (const auto* sources : {&job.train, &job.evaluation}) {
+    for (const DataSource& source : *sources) {
+      for (const Path& file : source.files) add_stamp(text, file);
+    }
+  }
+  return text;
+}
+
+}  // namespace shardfit

@@ -1,0 +1,42 @@
+// One row of a data file as the token sequences that the job's task makes of it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "templates/encoding.h"
+
+namespace shardfit {
+
+enum class RowUse {
+  kConversation,
+  kText,        // LLaMA-Factory's pretraining without packing.
+  kTextStream,  // With packing: a piece is a whole text, without labels, to be joined and cut into blocks.
+  kExample,     // For embedding: the pieces are the anchor, the positive and the negatives.
+  kLoneText     // To embed.
+};
+RowUse row_use(const DataSettings& settings);
+
+struct ConvertedRow {
+  std::vector<EncodedRow> pieces;
+  float score = 1;
+  std::string fault;                 // Why the row is left out, worded to follow "because".
+  std::vector<std::string> remarks;  // On a row that is kept, worded to follow "in 3 rows".
+  bool well_formed = false;          // If not, ms-swift leaves it out before its draws.
+  // Equal for rows that teach the same, whatever their format and other fields. Unset for a row that cannot be read.
+  std::optional<std::uint64_t> identity;
+  bool has_tools = false;
+};
+
+// Any number of threads may use it at once. What it refers to must outlive it.
+struct RowConverter {
+  RowUse use;
+  const DataSettings& settings;
+  const EmbeddingSettings& embedding;
+
+  // Without an encoder the row is only checked, and has no pieces. Throws the tokenizer's UserError.
+  ConvertedRow convert(const Json& row, const DataSource& source, const RowEncoder* encoder) const;
+};
+
+}  // namespace shardfit

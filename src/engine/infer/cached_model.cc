@@ -1,0 +1,170 @@
+#include "infer/cached_model.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "device/pinned.h"
+#include "infer/key_value_cache.h"
+#include "model/decoder.h"
+#include "model/embedding.h"
+#include "model/head.h"
+#include "model/planned_memory.h"
+#include "state_io/load.h"
+
+namespace shardfit {
+namespace {
+
+class CachedModel : public LanguageModel {
+ public:
+  CachedModel(const PreparedJob& prepared, const InferencePlan& plan, std::unique_ptr<Backend> backend)
+      : backend_(std::move(backend)),
+        spec_(prepared.spec),
+        layout_(lay_out(spec_, 1, prepared.tuning)),
+        placement_(plan.placement),
+        memory_(*backend_, requests_for(plan.buffers), {}),
+        context_{spec_,
+                 layout_,
+                 placement_,
+                 nothing_kept_,
+                 memory_,
+                 plan.shape.context,
+                 plan.hardware.ranks.front().compute_capability},
+        cache_(context_),
+        decoder_(context_, [this](const auto&... arguments) { attend(arguments...); }),
+        head_(context_),
+        trained_(load(layout_.trained, 0, prepared.weights)),
+        frozen_(load(layout_.frozen, layout_.trained.elements, prepared.weights)),
+        slots_(plan.shape.sequences) {
+    decoder_.prepare();
+  }
+
+  std::span<float> next_logits(std::span<const Sequence> sequences) override {
+    const c10::InferenceMode no_bookkeeping;
+    const int64_t room = placement_.limits.pass_tokens;
+    const Tensor logits =
+        matrix_at(memory_.buffer("next_logits", at::kFloat), 0, std::ssize(sequences), spec_.vocabulary);
+    int64_t tokens = 0;
+    int64_t finished = 0;
+    const auto run_pass = [&] {
+      finished += run(logits.narrow(0, finished, logits.size(0) - finished));
+      tokens = 0;
+    };
+    for (const auto& [slot, ids] : sequences) {
+      SHARDFIT_ASSERT(!ids.empty() && std::ssize(ids) <= context_.longest_row);
+      // The last token is computed in any case: the cache does not hold its logits.
+      const int64_t known = std::min(tokens_computed_alike(context_, slots_.at(slot), ids), std::ssize(ids) - 1);
+      slots_[slot].assign(ids.begin(), ids.end());
+      for (const Range fresh : chunks_of({known, std::ssize(ids)}, room)) {
+        if (tokens + fresh.size() > room) run_pass();
+        tokens += fresh.size();
+        pass_rows_.push_back({ids, fresh});
+        pass_slots_.push_back(slot);
+      }
+    }
+    run_pass();
+    const Tensor on_host = slice(memory_.buffer("next_logits", at::kFloat, Tier::kHost), {0, logits.numel()});
+    copy_and_wait(on_host, logits);
+    return {on_host.data_ptr<float>(), static_cast<std::size_t>(on_host.numel())};
+  }
+
+  int64_t computed_tokens() const override { return computed_tokens_; }
+
+ private:
+  void copy_and_wait(const Tensor& to, const Tensor& from) const {
+    copy_pinned(to, from);
+    if (const auto copied = backend_->mark(/*timed=*/false)) copied->block_host();
+  }
+
+  // Returns a view of each group. They lie in the buffer from `offset` on.
+  std::vector<Tensor> load(const GroupSet& set, int64_t offset, const WeightIndex& index) const {
+    const Tensor weights = context_.activations("weights");
+    const Tensor staging = memory_.buffer("staging", at::kFloat, Tier::kHost).view({2, -1});
+    std::vector<Tensor> groups;
+    for (const Group& group : set.groups) {
+      const Tensor& whole = groups.emplace_back(weights.narrow(0, offset, group.elements));
+      for (const Range chunk : chunks_of({0, group.elements}, staging.size(1))) {
+        const Tensor values = staging[0].view(weights.scalar_type()).narrow(0, 0, chunk.size());
+        load_elements(group, chunk, index, /*seed=*/0, values, staging[1], placement_.compute);
+        copy_and_wait(slice(whole, chunk), values);
+      }
+      offset += group.elements;
+    }
+    return groups;
+  }
+
+  UnitTensors tensors_of(Unit unit) const {
+    return {unit.trained < 0 ? Tensor() : trained_[unit.trained], unit.frozen < 0 ? Tensor() : frozen_[unit.frozen]};
+  }
+
+  void upload_pass() {
+    const Tensor host = memory_.buffer("indices", at::kInt, Tier::kHost);
+    const Tensor device = memory_.buffer("indices", at::kInt);
+    batch_ = pack_continuations(context_, pass_rows_, host, device);
+    copy_and_wait(slice(device, {0, batch_.indices}), slice(host, {0, batch_.indices}));
+  }
+
+  // Computes the pass and empties it. Returns how many sequences end in it; theirs are the first rows of `logits`.
+  int64_t run(const Tensor& logits) {
+    upload_pass();
+    const Tensor residuals = context_.activations("residuals");
+    Tensor x = matrix_at(residuals, 0, batch_.tokens, spec_.hidden);
+    Tensor y = matrix_at(residuals, x.numel(), batch_.tokens, spec_.hidden);
+    for (std::size_t tile = 0; tile < layout_.tiles.size(); ++tile) {
+      look_up(batch_.lookups[tile], layout_.tiles[tile], tensors_of(layout_.tiles[tile].embedding).only(), x);
+    }
+    finish_embedding(context_, batch_, tensors_of(layout_.positions.value_or(Unit{})), x);
+    for (int64_t layer = 0; layer < spec_.layers; ++layer) {
+      decoder_.forward(batch_, layer, tensors_of(layout_.layers[layer].unit), x, y);
+      std::swap(x, y);
+    }
+    head_.start(batch_, tensors_of(layout_.final_norm), x);
+    for (int64_t tile = 0; tile < layout_.output_tiles; ++tile) {
+      head_.write_logits(batch_, tile, tensors_of(layout_.tiles[tile].head).only(), logits);
+    }
+    computed_tokens_ += batch_.tokens;
+    pass_rows_.clear();
+    pass_slots_.clear();
+    return batch_.targets;
+  }
+
+  void attend(const Tensor& out, const Tensor& qkv, int64_t layer, const ops::AttentionShape& shape) const {
+    const ops::PackedRows& packed = batch_.passes.front().rows;
+    for (std::size_t row = 0; row < pass_rows_.size(); ++row) {
+      const Range own{packed.bounds[row], packed.bounds[row + 1]};
+      const int64_t prefix = packed.prefixes.empty() ? 0 : packed.prefixes[row];
+      cache_.attend(slice(out, own), slice(qkv, own), {pass_slots_[row], layer, pass_rows_[row].fresh, prefix}, shape);
+    }
+  }
+
+  const std::unique_ptr<Backend> backend_;
+  const ModelSpec& spec_;
+  const ModelLayout layout_;
+  const Placement placement_;
+  const RankPlacement nothing_kept_;
+  const Memory memory_;
+  const ModelContext context_;
+  const KeyValueCache cache_;
+  const Decoder decoder_;
+  const Head head_;
+  const std::vector<Tensor> trained_;  // By group. Adapters count as trained, although nothing is.
+  const std::vector<Tensor> frozen_;
+
+  std::vector<std::vector<int32_t>> slots_;  // The ids whose keys and values each holds.
+  std::vector<Continuation> pass_rows_;      // Of the pass that is being gathered or run.
+  std::vector<int64_t> pass_slots_;
+  Batch batch_;
+  int64_t computed_tokens_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<LanguageModel> make_cached_model(const PreparedJob& prepared, const InferencePlan& plan,
+                                                 std::unique_ptr<Backend> backend) {
+  at::set_num_threads(plan.hardware.ranks.front().threads);
+  return std::make_unique<CachedModel>(prepared, plan, std::move(backend));
+}
+
+}  // namespace shardfit

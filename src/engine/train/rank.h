@@ -1,0 +1,60 @@
+// One rank's machinery: its memory, its streams, its share of the state and the model, put together by a plan.
+// Every method that does work is a collective.
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/manifest.h"
+#include "train/objective.h"
+#include "zero/optimizer.h"
+
+namespace shardfit {
+
+class Rank {
+ public:
+  // A collective, which allocates the plan's buffers. The arguments outlive the object.
+  Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives);
+
+  void load(const WeightIndex& trained, const WeightIndex& frozen);
+  void load_trained(const WeightIndex& trained);
+  // The masters and the optimizer from a checkpoint whose model files are `model`, and the frozen weights from the
+  // base.
+  void load_state(const Path& checkpoint, const Manifest& manifest, const WeightIndex& model);
+  void save_model(const Path& folder);
+  CheckedFile save_state(const Path& checkpoint);  // No collective.
+
+  Objective& objective() { return *objective_; }
+  Optimizer& optimizer() { return optimizer_; }
+  StepSums& sums() { return sums_; }
+  Timeline& timeline() { return streams_.timeline; }
+  Bytes measured_peak() { return backend_.measured_peak(); }
+  StepSums::Totals wait_for_all();  // For each rank's measured peak and busy time.
+
+  // All of `shardfit embed`.
+  void write_vectors();
+
+ private:
+  Objective::Parts parts() { return {prepared_, context_, model_, sweeper_, gradients_, sums_}; }
+
+  const PreparedJob& prepared_;
+  Backend& backend_;
+  const int rank_;
+  const ModelLayout layout_;
+  const Sharding sharding_;
+  const Sharding frozen_sharding_;
+  const Teams teams_;
+  const Memory memory_;
+  Streams streams_;
+  Mover mover_;
+  const RankContext context_;
+  const ModelContext model_;
+  StepSums sums_;
+  Weights trained_;
+  Weights frozen_;
+  Gradients gradients_;
+  Optimizer optimizer_;
+  Sweeper sweeper_;
+  std::unique_ptr<Objective> objective_;
+};
+
+}  // namespace shardfit

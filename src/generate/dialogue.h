@@ -1,0 +1,49 @@
+// A conversation's history, and the prompt for its next answer.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "arch/model_spec.h"
+#include "templates/encoding.h"
+
+namespace shardfit {
+
+class Dialogue {
+ public:
+  struct Prompt {
+    std::vector<int32_t> ids;
+    int64_t forgotten = 0;  // The turns that had to go to make room.
+  };
+
+  // The tokenizer and the spec outlive the object. `asks_for_thoughts` switches on those of a model whose own
+  // template has them off by default. Throws UserError.
+  Dialogue(const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& facts, const ModelSpec& spec,
+           bool asks_for_thoughts = false);
+
+  const RowEncoder& encoder() const { return encoder_; }
+
+  // Adds a turn. The prompt is shorter than `context`, and the oldest turns go if it would otherwise leave too little
+  // of that for an answer of `answer_tokens`. Throws UserError for a message that cannot be asked; nothing has then
+  // changed.
+  Prompt ask(const std::string& message, int64_t context, int64_t answer_tokens);
+  void answered(std::string text);  // The last ask().
+  void clear() { turns_.clear(); }
+
+ private:
+  struct Exchange {
+    std::string prompt;
+    std::string answer;
+  };
+
+  std::vector<int32_t> encode(int64_t first_turn, const std::string& message) const;
+
+  const Tokenizer& tokenizer_;
+  const ModelSpec& spec_;
+  std::string stand_in_;  // For the answer that is still to come.
+  std::string template_arguments_;
+  RowEncoder encoder_;
+  std::vector<Exchange> turns_;
+};
+
+}  // namespace shardfit

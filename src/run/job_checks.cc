@@ -1,0 +1,48 @@
+#include "run/job_checks.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "dataset/steps.h"
+
+namespace shardfit {
+
+std::optional<std::string> schedule_ends_early(const Job& job, const Workload& workload, int ranks) {
+  const auto literal = job.schedule.numbers.find("total_num_steps");
+  if (literal == job.schedule.numbers.end()) return std::nullopt;
+  const auto scheduled = static_cast<int64_t>(literal->second);
+  const int64_t examples = workload.train_examples.count(std::ssize(workload.train));
+  const int64_t steps = StepSchedule(job.batch, examples, ranks).total_steps();
+  if (scheduled >= steps) return std::nullopt;
+  return fmt::format(
+      "{}: total_num_steps is {}, but the run has {}. Once the schedule has ended, the learning rate stays at its "
+      "floor, which is 0 or nearly so by default. Write \"auto\" there.",
+      job.origins.at("scheduler.params.total_num_steps"), with_commas(scheduled), counted(steps, "step"));
+}
+
+std::optional<std::string> lacks_negatives(const Job& job, const Examples& examples, int ranks) {
+  constexpr std::size_t kAnchorAndPositive = 2;
+  const EmbeddingSettings& settings = job.embedding;
+  if (job.data.task != Task::kEmbedding || settings.loss != EmbeddingLoss::kInfoNce) return std::nullopt;
+  const int64_t count = examples.count(0);
+  for (int64_t example = 0; example < count; ++example) {
+    if (examples.rows_of(example).size() > kAnchorAndPositive) return std::nullopt;
+  }
+  const bool batch_of_one = job.batch.rows_per_rank * job.batch.batch_ranks(ranks) == 1 &&
+                            (!settings.whole_step || job.batch.accumulation == 1);
+  if (settings.use_batch && !batch_of_one && count > 1) return std::nullopt;
+
+  const char* cause = !settings.use_batch ? "infonce_use_batch is off"
+                      : count > 1         ? "a batch is one row"
+                                          : "there is only one row";
+  const char* first = !settings.use_batch ? "set --infonce_use_batch true and " : count > 1 ? "" : "add rows and ";
+  return fmt::format(
+      "no anchor has a negative, so the InfoNCE loss would always be 0: the rows have no hard negatives, and {}. Give "
+      "the rows hard negatives (negative_messages), or {}let other rows serve: with --per_device_train_batch_size 2 or "
+      "more, or with --infonce_whole_step true and --gradient_accumulation_steps 2 or more.",
+      cause, first);
+}
+
+}  // namespace shardfit

@@ -1,0 +1,31 @@
+// The headers of safetensors files, and the index of a sharded model.
+//
+// A file is a little-endian 64-bit length, that many bytes of JSON, and then the tensors.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "arch/model_spec.h"
+#include "base/dtype.h"
+#include "base/files.h"
+#include "weights/tensor_entry.h"
+
+namespace shardfit {
+
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kShardIndexFile = "model.safetensors.index.json";  // Counts only if there is no kWeightsFile.
+constexpr Bytes kMaxSafetensorsHeader = mib(32);
+
+// The tensors are checked to cover the rest of the file exactly. Throws UserError.
+TensorEntries read_safetensors_header(const Path& path);
+
+// The bytes that precede `tensors` when these are stored back to back in that order. The size is a multiple of 8.
+std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype);
+
+// From tensor name to the name of its shard, which stays inside the index's folder. Throws UserError.
+std::map<std::string, std::string> read_shard_index(const Path& path);
+
+}  // namespace shardfit

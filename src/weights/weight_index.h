@@ -1,0 +1,49 @@
+// Where each tensor of a model lies in its weight files: safetensors, or PyTorch's .bin.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "arch/model_spec.h"
+#include "base/dtype.h"
+#include "base/files.h"
+
+namespace shardfit {
+
+struct StoredTensor {
+  Path file;
+  Bytes offset;  // Of its first element, from the start of the file.
+  DType dtype = DType::kFloat32;
+  int64_t elements = 0;  // In the file, row-major.
+  // For a vocabulary that has grown: the row that each row beyond those elements starts as.
+  std::vector<float> new_row;
+};
+
+// By the names of ModelSpec::all_tensors(); it has exactly those.
+using WeightIndex = std::map<std::string, StoredTensor>;
+
+// Renames the tensors of `spec` as the files name them (without "model.", say), so that a saved model keeps the
+// source's names, and sets stored_dtype. Reads headers only, unless a tied model stores its head too: if that differs
+// from the embedding, `spec` gets it as its own. Throws UserError for a missing, truncated or malformed file.
+void fit_to_weights(const Path& model_folder, ModelSpec& spec);
+
+// Makes room for `tokens` ids. A vocabulary that is too small grows to the next multiple of 64; no other changes.
+void grow_vocabulary(ModelSpec& spec, int64_t tokens);
+
+// Reads headers only, unless the vocabulary has grown: `new_row` is then the mean of the stored rows. A stored head is
+// ignored where `spec` has no output. Throws UserError for a missing, truncated or malformed file, and for a tensor
+// that is absent, of another shape than `spec` says, of an unsupported type, or unexpected.
+WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec);
+
+struct StoredEntry {
+  std::string name;
+  std::vector<int64_t> shape;
+  StoredTensor tensor;
+};
+
+// The tensors of one safetensors or .bin file, such as an adapter, by name. Throws UserError for a missing, truncated
+// or malformed file, and for a tensor of an unsupported type.
+std::map<std::string, StoredEntry> read_weight_file(const Path& file);
+
+}  // namespace shardfit
