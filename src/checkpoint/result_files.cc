@@ -100,9 +100,10 @@ FileNames displaced_by_result(const OwnFiles& own, const FileNames& names) {
 
 void warn_if_superseded(const Path& folder) {
   if (is_there(folder / kWholeResult)) {
-    log_warning(fmt::format("{}: a save was cut short, so files here may be an earlier run's. The new ones are in {}.",
-                            folder.string(), (folder / kWholeResult).string()));
-    return;
+    throw UserError(
+        fmt::format("{}: a save was cut short, so some files here may be an earlier run's. Run that job again, "
+                    "or move the files of {} into the folder and remove it.",
+                    folder.string(), (folder / kWholeResult).string()));
   }
   const OwnFiles own(folder);
   const FileNames names = own.names(Part::kModel);

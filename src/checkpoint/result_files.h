@@ -14,6 +14,7 @@ constexpr const char* kWholeResult = ".whole-model";  // Complete and on disk, b
 FileNames displaced_by_result(const OwnFiles& own, const FileNames& names);
 
 // For whoever reads a result: warns if a run has since begun in its folder, and has not replaced it.
+// Throws UserError if it was replaced only in part.
 void warn_if_superseded(const Path& folder);
 
 // The rest throws RunError.

@@ -70,7 +70,7 @@ def test_a_job_is_told_that_its_model_is_not_the_last_runs(job):
     job.train("max_steps=1")
     assert "an earlier run's" not in job.train(*next_stage)
     job.put(".whole-model/config.json")
-    assert "a save was cut short" in job.train(*next_stage)
+    assert "a save was cut short" in job.train(*next_stage, status=2)
     shutil.rmtree(job.output / ".whole-model")
 
     with job.started("overwrite_output_dir=true", *ENDLESS) as process:
