@@ -1,6 +1,6 @@
 """Files of models from Hugging Face and ModelScope, through their own clients and into their own caches.
 
-src/hub/locate.cc says which files are wanted. A `repository` is the fields of Repository.
+src/run/locate.cc says which files are wanted. A `repository` is the fields of Repository.
 """
 
 import importlib.util

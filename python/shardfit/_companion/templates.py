@@ -1,4 +1,4 @@
-"""The service that runs a model's own chat templates. src/data/own_template.h is its client.
+"""The service that runs a model's own chat templates. src/templates/own_template.h is its client.
 
 A conversation comes as JSON texts, so that its numbers keep their spelling. A function returns {"fault": cause} for
 one that is to be left out, and {"broken": cause} for a template that is not to be used at all.
