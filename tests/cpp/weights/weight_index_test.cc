@@ -2,7 +2,7 @@
 
 #include <rapidcheck.h>
 
-#include "tiny_config.h"
+#include "arch/tiny_config.h"
 #include "weights/safetensors.h"
 
 namespace shardfit {

@@ -1,4 +1,5 @@
 // Gather, reduce and update on real processes, against AdamW written out in fp64.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <fcntl.h>
