@@ -194,7 +194,11 @@ RankPlacement RankFitter::choose_updater(const RankPlacement& on_host, const Tac
 // The first block of an array to leave can cost a whole ring, which in a small model is several percent of the state.
 // So as that point comes near, room for the ring is made in advance: half a byte for each byte of shortfall.
 RankPlacement RankFitter::anticipate_ring(const RankPlacement& rank) const {
-  const Bytes now = need(rank, Tier::kDevice);
+  const auto without_reserves = [&](const RankPlacement& some) {
+    const std::vector<Buffer> buffers = list_buffers(inputs_, placement_, some);
+    return total(buffers, Tier::kDevice) - total(buffers, Tier::kDevice, Category::kReserve);
+  };
+  const Bytes now = without_reserves(rank);
   const Bytes jump = state_bytes(placement_, rank).all / kJumpParts;
   Bytes distance;  // The state that leaves before this array does.
   for (const auto& [member, each, eagerness] : state_arrays(placement_)) {
@@ -202,7 +206,7 @@ RankPlacement RankFitter::anticipate_ring(const RankPlacement& rank) const {
     if (spread.device > 0 && !spread.offloaded()) {
       RankPlacement there = rank;
       spill(placement_, there, Tier::kDevice, distance + each);
-      const Bytes room = need(there, Tier::kDevice) - (now - distance) - jump;
+      const Bytes room = without_reserves(there) - (now - distance) - jump;
       if (const Bytes early = std::min(room, room - (distance - room) / 2); early.count > 0) {
         RankPlacement eased = rank;
         spill(placement_, eased, Tier::kDevice, early);

@@ -67,6 +67,8 @@ Race::Entrant Race::start_keeping(Entrant entrant) {
     const Tactics keeping{.kept_layers = share, .kept_tiles = share};
     improve(entrant, {keeping});
     improve(entrant, with_other_state(keeping));
+    // Where the link is slow, the inputs' trips cost more than the state that leaves in their place.
+    if (share <= 0.5) improve(entrant, with_other_state({.kept_layers = share, .kept_tiles = 1, .device_inputs = 1}));
   }
   return entrant;
 }

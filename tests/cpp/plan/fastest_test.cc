@@ -6,6 +6,7 @@
 #include <cmath>
 #include <random>
 
+#include "plan/fit.h"
 #include "plan/fixtures.h"
 #include "plan/timing.h"
 
@@ -49,7 +50,9 @@ RandomJob random_job(int seed) {
   made.hardware = describe_hardware(job.resources);
   const int ranks = made.node_ranks * job.resources.nodes;
   const int64_t state = made.spec.parameters() * (lora ? 2 : 16) / (job.zero.stage.value_or(3) < 2 ? 1 : ranks);
-  const Bytes budget = gib(one_of({4, 8, 16})) + Bytes{state} * one_of({33, 70, 90, 100, 120, 300}) / 100;
+  const Bytes for_state =
+      Bytes{state} * one_of({33, 70, 90, 100, 120, 300}) / 100;  // Apart, so that the draws have an order.
+  const Bytes budget = gib(one_of({4, 8, 16})) + for_state;
   for (RankHardware& rank : made.hardware.ranks) rank.budget = budget;
   if (one_of({false, false, true})) {
     for (NodeHardware& node : made.hardware.nodes) node.host = (gib(4) + Bytes{state} / 2) * made.node_ranks;
@@ -207,6 +210,15 @@ class BruteForce {
   std::string found_;
 };
 
+// The offloaded share, but for the room that is made in advance for the frozen weights' ring.
+double least_share(const RandomJob& made, const Plan& plan) {
+  const Placement& placement = plan.placement;
+  const int64_t largest = lay_out(made.spec, placement.ranks, made.tuning).frozen.largest;
+  const Bytes ring = size_of(placement.compute) * (kRingSlots * largest);
+  return plan.offloaded_fraction -
+         static_cast<double>(ring.count) / state_bytes(placement, plan.ranks[0].placement).all.count;
+}
+
 constexpr int kRandomJobs = 100;
 
 TEST(Fastest, NoAllowedPlacementSavesOverFivePercent) {
@@ -249,7 +261,8 @@ TEST(Fastest, SpeedAloneOffloadsOnlyWhereAllowedAndWorthItAndNeverLowersPrecisio
       EXPECT_LT(plan.step_seconds, 0.95 * forbidden.step_seconds);
     }
     if (forbidden.offloaded_fraction > 0) {
-      EXPECT_EQ(BruteForce(made, forbidden, std::max(forbidden.offloaded_fraction - 0.03, 0.0), 1e99).find(), "");
+      EXPECT_EQ(BruteForce(made, forbidden, std::max(least_share(made, forbidden) - 0.03, 0.0), 1e99).find(), "")
+          << BruteForce::describe(forbidden.placement, forbidden.ranks[0].placement);
     }
     if (plan.placement.gradient == DType::kBFloat16) {
       ++narrowed;
