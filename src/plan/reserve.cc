@@ -64,7 +64,9 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, const
   const Bytes pool = kFloatSize * (kPortableTemporaries * kPortableSliceElements);
   add("op_temporaries", Tier::kDevice, Lifetime::kPass, pool * 2);
   if (placement.gradient != DType::kFloat32 && rank.gradients.offloaded()) {
-    add("download_temporaries", Tier::kDevice, Lifetime::kPass, pool);  // That stream then rounds the gradients.
+    // That stream then rounds the gradients, a group's shard at a time.
+    const int64_t slice = std::min(kPortableSliceElements, inputs.layout.trained.largest / placement.shards());
+    add("download_temporaries", Tier::kDevice, Lifetime::kPass, kFloatSize * (kPortableTemporaries * slice));
   }
   const AttentionKernel kernel =
       cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);

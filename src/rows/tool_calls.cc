@@ -40,6 +40,7 @@ bool has_padding(const Json& schema) {
          });
 }
 
+const Json& function_of(const Json&&) = delete;  // The result would dangle.
 const Json& function_of(const Json& item) {
   const Json& inner = member(item, "function");
   return inner.is_object() ? inner : item;

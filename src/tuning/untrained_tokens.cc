@@ -1,6 +1,7 @@
 #include "tuning/untrained_tokens.h"
 
 #include <algorithm>
+#include <array>
 
 #include "weights/elements.h"
 
@@ -34,6 +35,9 @@ std::vector<int32_t> find_untrained_tokens(const StoredTensor& head, int64_t wid
   for (int32_t id = 0; id < rows && spare.size() < kMostSpareTokens; ++id) {
     if (id >= tokenizer.size() || tokenizer.is_special(id)) spare.push_back(id);
   }
+  // A head that does not tell even these from a stop token, such as one of zeros, says nothing of what was trained.
+  const auto known = static_cast<int32_t>(std::min<int64_t>(rows, tokenizer.size()));
+  const std::array ordinary{known / 4, known / 3, known / 2};
   std::vector<float> row(width);
   std::vector<float> other(width);
   std::vector<int32_t> untrained;
@@ -44,7 +48,9 @@ std::vector<int32_t> find_untrained_tokens(const StoredTensor& head, int64_t wid
       read_elements(head, candidate * width, other);
       return candidate != id && rows_are_alike(row, other, limit);
     };
-    if (id >= rows || std::ranges::count_if(spare, is_alike) >= kLeastAlikeRows) untrained.push_back(id);
+    const bool like_unused =
+        std::ranges::count_if(spare, is_alike) >= kLeastAlikeRows && !std::ranges::all_of(ordinary, is_alike);
+    if (id >= rows || like_unused) untrained.push_back(id);
   }
   return untrained;
 }

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("jobs", "program")
+pytest.register_assert_rewrite("embedding_jobs", "jobs", "program")
 
 import program  # noqa: E402
 

@@ -12,12 +12,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import Qwen2Config, Qwen2Model
 
-pytest.register_assert_rewrite("embedding_jobs")
-
-import embedding_oracle  # noqa: E402
-import jobs  # noqa: E402
-import tiny  # noqa: E402
-from embedding_jobs import (  # noqa: E402
+import embedding_oracle
+import jobs
+import tiny
+from embedding_jobs import (
     BATCH,
     EmbeddingJob,
     as_messages,
@@ -27,8 +25,8 @@ from embedding_jobs import (  # noqa: E402
     retrieval_rows,
     write_rows,
 )
-from embedding_oracle import Objective, Row  # noqa: E402
-from program import SHARED, needs_shared, only_error  # noqa: E402
+from embedding_oracle import Objective, Row
+from program import SHARED, needs_shared, only_error
 
 ROWS = retrieval_rows(12)
 BINARY_PAIRS = pair_rows(12, (1, 0))

@@ -348,9 +348,10 @@ def test_a_rank_without_rows_is_not_blamed_for_what_its_buffers_held(make_job, r
 
 
 def test_a_step_that_is_not_finite_prunes_no_checkpoint(make_job):
+    """Checkpoint 1 is the last after which the loss was seen to be steady, so it stays too."""
     job = make_job(max_steps=9, save_strategy="steps", save_steps=1, save_total_limit=1)
     assert job.train(env={"SHARDFIT_INFINITE_GRADIENT": f"{POISONED},0,3,9"}, check=False).returncode == 1
-    assert (job.output / "checkpoint-2").is_dir() and not (job.output / "checkpoint-1").exists()
+    assert sorted(path.name[-1] for path in job.output.glob("checkpoint-*")) == ["1", "2", "3", "4"]
 
 
 # ---- Rows with nothing to learn

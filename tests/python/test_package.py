@@ -172,7 +172,9 @@ def test_an_estimate_from_a_config_agrees_with_one_from_the_module(assets, capsy
     capsys.readouterr()
     package.estimate_zero3_model_states_mem_needs_all_live(model, 2)
     assert str(estimate).split()[:30] == capsys.readouterr().out.split()[:30]
-    assert [need.device_bytes for need in estimate.shardfit] == sorted(need.device_bytes for need in estimate.shardfit)
+    # In a tiny model, the buffers that offload takes outweigh the state.
+    needs = package.estimate(program.ROOT / "examples/llama70b", num_gpus_per_node=8).shardfit
+    assert needs[0].device_bytes < needs[1].device_bytes < needs[2].device_bytes
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="DeepSpeed's text differs on Python 3.10")

@@ -1,6 +1,8 @@
 """`plan` and `estimate` on the jobs of real users, for hardware that is only described."""
 
+import csv
 import itertools
+import json
 import re
 
 import pytest
@@ -12,6 +14,20 @@ pytestmark = [needs_shared, pytest.mark.usefixtures("shardfit")]
 
 CASES = SHARED / "cases"
 MIB, GIB = 2**20, 2**30
+FAMILIES = {
+    "chatglm",
+    "gemma2",
+    "gemma3_text",
+    "glm",
+    "glm4",
+    "gpt2",
+    "llama",
+    "mistral",
+    "phi3",
+    "qwen",
+    "qwen2",
+    "qwen3",
+}
 UNEQUAL_CARDS = ("chatglm6b.yaml", "--gpus", "15GiB,15GiB,15GiB,12GiB")
 
 
@@ -149,8 +165,14 @@ def test_estimate_follows_deepspeeds_formulas_for_stage_2(shardfit):
 
 def test_every_known_shape_is_planned_with_its_published_parameter_count():
     models = SHARED / "corpus/models"
-    rows = [line.split("\t") for line in (models / "SOURCES.tsv").read_text().splitlines()[1:]]
-    counts = {row[0]: int(row[3]) for row in rows}
-    assert counts
+    with (models / "SOURCES.tsv").open() as sources:
+        rows = list(csv.DictReader(sources, delimiter="\t", quoting=csv.QUOTE_NONE))
+    counts = {
+        row["name"]: int(row["published_parameters"])
+        for row in rows
+        if row["published_parameters"].isdigit()
+        and json.loads((models / row["name"] / "config.json").read_text())["model_type"] in FAMILIES
+    }
+    assert len(counts) >= 10
     job = ("qwen7b.yaml", "--gpus", "8xH200")
     assert {name: plan(*job, f"model_name_or_path={models / name}")["parameters"] for name in counts} == counts

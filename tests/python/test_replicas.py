@@ -51,7 +51,8 @@ def test_replicas_with_unlike_memory_keep_the_same_bits(make_job):
     keys = {"bf16": True, "deepspeed": {"data_types": {"grad_accum_dtype": "bf16"}}, **SAVED}
     whole, resumed = (in_pairs(make_job, "deep", **keys) for _ in range(2))
     least, resident = device_budget_range(whole)
-    budgets = ("--device-memory", f"{2 * resident},{least},{(least + resident) // 2},{2 * resident}")
+    scant = least + (resident - least) // 16  # Nearly all of that rank's state leaves, whichever way it is sharded.
+    budgets = ("--device-memory", f"{2 * resident},{scant},{2 * resident},{2 * resident}")
     train_in_pairs(whole, *budgets, seed=7)
     plan = whole.read("plan.json")
     assert plan["sweeps"] > 1 and 0 < plan["offloaded_fraction"] < 1

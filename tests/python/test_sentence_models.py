@@ -10,13 +10,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 from tokenizers.processors import TemplateProcessing
 
+import embedding_jobs
 import jobs
 import program
 import tiny
-
-pytest.register_assert_rewrite("embedding_jobs")
-
-import embedding_jobs  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("shardfit")
 
