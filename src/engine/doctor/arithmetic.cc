@@ -6,6 +6,7 @@
 #include <array>
 #include <fstream>
 #include <functional>
+#include <limits>
 
 #include "doctor/op_checks.h"
 #include "doctor/workbench.h"
@@ -78,7 +79,10 @@ double peak_rate(Workbench& bench, bool bf16_instructions) {
     };
     flop = at::parallel_reduce(0, at::get_num_threads(), 1, 0.0, burst, std::plus());
   };
-  const double seconds = bench.seconds_of(bench.streams.compute, on_every_core, kProductSamples);
+  // The best counts: a neighbour's work can only lower this rate, and would flatter every run.
+  double seconds = std::numeric_limits<double>::infinity();
+  for (int i = 0; i < kProductSamples; ++i)
+    seconds = std::min(seconds, bench.seconds_of(bench.streams.compute, on_every_core, 1));
   return flop / seconds;
 }
 
