@@ -2,7 +2,7 @@
 
 import argparse
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 
 def main() -> None:
@@ -11,6 +11,7 @@ def main() -> None:
     parser.add_argument("--before", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--after", default="saves/demo")
     arguments = parser.parse_args()
+    logging.disable_progress_bar()
 
     # Both models get the same tokens, so that only their weights differ.
     tokenizer = AutoTokenizer.from_pretrained(arguments.after)
