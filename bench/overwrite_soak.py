@@ -14,11 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from measuring import PROGRAM, read_json
-from soak import ENDLESS, JOB_FOLDER, KEYS, TIMEOUT_SECONDS, SoakFailed, new_checkpoint_names, watching
+from soak import ENDLESS, KEYS, TIMEOUT_SECONDS, LoggedRuns, SoakFailed, children_of, new_checkpoint_names, watching
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--no-python"]
 KILLS_PER_TORCHRUN = 10
@@ -28,10 +27,6 @@ LONGEST_DELAY_SECONDS = 0.002
 Age = tuple[int, int]  # A checkpoint's run and step. The greater is the newer.
 
 
-def children_of(pid: int) -> list[int]:
-    return sorted(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
-
-
 def is_alive(pid: int) -> bool:
     with contextlib.suppress(OSError):
         states = [(task / "stat").read_text().rsplit(") ", 1)[1][0] for task in Path(f"/proc/{pid}/task").iterdir()]
@@ -39,33 +34,20 @@ def is_alive(pid: int) -> bool:
     return Path(f"/proc/{pid}").exists()
 
 
-class OverwriteSoak:
+class OverwriteSoak(LoggedRuns):
     def __init__(self, folder: Path, ranks: int, torchrun: bool, seed: int) -> None:
-        self.output, self.log = folder / "output", folder / "stderr.txt"
+        super().__init__(folder)
+        self.output = folder / "output"
         self.output.mkdir()
         self.ranks, self.torchrun = ranks, torchrun
         self.chance = random.Random(seed)
         self.newest: Age = (0, 0)
         self.start_up_seconds = 0.0
 
-    def require(self, condition: bool, problem: str) -> None:
-        if not condition:
-            raise SoakFailed(f"{problem}. The run printed:\n{self.log.read_text()}")
-
-    @contextlib.contextmanager
-    def started(self, *keys: str, torchrun: bool = False) -> Iterator[subprocess.Popen[bytes]]:
+    def started(self, *keys: str, torchrun: bool = False) -> contextlib.AbstractContextManager[subprocess.Popen[bytes]]:
         launcher = [*TORCHRUN, "--nproc-per-node", self.ranks, "--max-restarts", KILLS_PER_TORCHRUN] if torchrun else []
         job = [PROGRAM, "train", "job.yaml", "--device", "cpu", f"nproc={self.ranks}", f"output_dir={self.output}"]
-        words = [str(word) for word in (*launcher, *job, *KEYS, *keys)]
-        with (
-            self.log.open("w") as log,
-            subprocess.Popen(words, cwd=JOB_FOLDER, stdout=log, stderr=log, start_new_session=True) as run,
-        ):
-            try:
-                yield run
-            finally:
-                if run.poll() is None:
-                    os.killpg(run.pid, signal.SIGKILL)
+        return self.running(*launcher, *job, *KEYS, *keys)
 
     def age_if_whole(self, checkpoint: Path) -> Age:
         manifest = read_json(checkpoint / "shardfit/manifest.json")

@@ -63,17 +63,19 @@ def new_checkpoint_names(descriptor: int, run: subprocess.Popen[bytes]) -> Itera
                 yield name
 
 
-class Soak:
-    def __init__(self, folder: Path, ranks: int, keys: list[str]) -> None:
-        self.folder, self.ranks, self.keys = folder, ranks, keys
-        self.output = folder / "disturbed"
-        self.output.mkdir(parents=True, exist_ok=True)
+def children_of(pid: int) -> list[int]:
+    return sorted(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+class LoggedRuns:
+    """Runs one command at a time in the job's folder, and shows what it printed if a requirement fails."""
+
+    def __init__(self, folder: Path) -> None:
         self.log = folder / "stderr.txt"
 
     @contextlib.contextmanager
-    def started(self, output: Path, *keys: str) -> Iterator[subprocess.Popen[bytes]]:
-        command = [PROGRAM, "train", "job.yaml", "--device", "cpu", "--nproc", self.ranks, f"output_dir={output}"]
-        words = [str(word) for word in (*command, *KEYS, *self.keys, *keys)]
+    def running(self, *command: object) -> Iterator[subprocess.Popen[bytes]]:
+        words = [str(word) for word in command]
         with (
             self.log.open("w") as log,
             subprocess.Popen(words, cwd=JOB_FOLDER, stdout=log, stderr=log, start_new_session=True) as run,
@@ -87,6 +89,18 @@ class Soak:
     def require(self, condition: bool, problem: str) -> None:
         if not condition:
             raise SoakFailed(f"{problem}. The run printed:\n{self.log.read_text()}")
+
+
+class Soak(LoggedRuns):
+    def __init__(self, folder: Path, ranks: int, keys: list[str]) -> None:
+        super().__init__(folder)
+        self.folder, self.ranks, self.keys = folder, ranks, keys
+        self.output = folder / "disturbed"
+        self.output.mkdir(parents=True, exist_ok=True)
+
+    def started(self, output: Path, *keys: str) -> contextlib.AbstractContextManager[subprocess.Popen[bytes]]:
+        command = [PROGRAM, "train", "job.yaml", "--device", "cpu", "--nproc", self.ranks, f"output_dir={output}"]
+        return self.running(*command, *KEYS, *self.keys, *keys)
 
     def newest_step(self) -> int:
         return max((int(folder.name.split("-")[1]) for folder in self.output.glob("checkpoint-*")), default=0)
@@ -106,7 +120,7 @@ class Soak:
             # A first save shows that the run is under way, and how long things take on this machine.
             self.require(any(name.endswith(SIGNS["save"]) for name in names), "the run did not get going")
             began = time.monotonic()
-            ranks = sorted(map(int, Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split())) or [run.pid]
+            ranks = children_of(run.pid) or [run.pid]
             self.require(any(not name.startswith(".") for name in names), "the run saved nothing")
             saved = time.monotonic()
             self.require(any(name.endswith(SIGNS["save"]) for name in names), "the run did not go on")
