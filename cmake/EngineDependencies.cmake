@@ -5,3 +5,5 @@ pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 # ProcessGroupGloo.hpp includes Gloo headers that the torch wheel lacks. Only the headers are taken from the system:
 # libtorch exports its own, newer Gloo.
 find_path(SHARDFIT_GLOO_INCLUDE gloo/algorithm.h REQUIRED)
+
+include("${CMAKE_CURRENT_LIST_DIR}/Kernels.cmake")

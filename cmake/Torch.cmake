@@ -43,7 +43,7 @@ if(EXISTS "${torch_root}/lib/libtorch_cuda.so")
     target_compile_definitions(torch::cuda INTERFACE USE_C10D_NCCL)
     target_link_libraries(torch::cuda INTERFACE torch::cpu "${torch_root}/lib/libtorch_cuda.so"
                                                 "${torch_root}/lib/libc10_cuda.so" ${cudart})
-    include("${CMAKE_CURRENT_LIST_DIR}/Kernels.cmake")
+    target_include_directories(torch::cuda INTERFACE "${PROJECT_BINARY_DIR}/generated")
   else()
     message(WARNING "Building without CUDA: its headers are incomplete. Run `pip install nvidia-cuda-crt`.")
   endif()

@@ -10,7 +10,7 @@ foreach(folder IN LISTS folders)
   endif()
   add_executable(${folder}_test ${sources})
   set_target_properties(${folder}_test PROPERTIES UNITY_BUILD ${SHARDFIT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
-  target_include_directories(${folder}_test PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_include_directories(${folder}_test PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/generated")
   target_compile_definitions(${folder}_test PRIVATE SHARDFIT_SHARED_DIR="${PROJECT_SOURCE_DIR}/../shared")
   target_compile_options(${folder}_test PRIVATE -O0)  # Halves the time to build; the code under test is optimised.
   target_link_libraries(${folder}_test PRIVATE shardfit_${folder} GTest::gmock_main rapidcheck)

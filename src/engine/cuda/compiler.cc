@@ -59,13 +59,15 @@ std::string source_of(const ops::fused::Launch& launch) {
   const char* type = launch.type == DType::kFloat32    ? "float"
                      : launch.type == DType::kBFloat16 ? "BFloat16"
                                                        : "Float16";
-  return fmt::format(
-      "#include \"ops/fused_kernels.h\"\n"
-      "using namespace shardfit::ops::fused;\n"
-      "static_assert(sizeof({0}) == {1}, \"the two compilers lay the arguments out differently\");\n"
-      "extern \"C\" __global__ void __launch_bounds__(kMostThreads) {2}(const {0} arguments) {{ run<{3}>(arguments); "
-      "}}\n",
-      launch.kernel, launch.arguments_size, kKernelEntry, type);
+  std::string includes;
+  for (const char* name : kFusedHeaderNames) includes += fmt::format("#include \"{}\"\n", name);
+  return includes + fmt::format(
+                        "using namespace shardfit::ops::fused;\n"
+                        "static_assert(sizeof({0}) == {1}, \"the two compilers lay the arguments out differently\");\n"
+                        "extern \"C\" __global__ void __launch_bounds__(kMostThreads) {2}(const {0} arguments) {{ "
+                        "run<{3}>(arguments); "
+                        "}}\n",
+                        launch.kernel, launch.arguments_size, kKernelEntry, type);
 }
 
 // One of a program's products. Text keeps its final null.
@@ -79,16 +81,14 @@ std::string product_of(nvrtcProgram program, decltype(&nvrtcGetPTXSize) get_size
 
 }  // namespace
 
-bool built_with_fused_kernels() { return *kFusedKernelsText != '\0'; }
+bool built_with_fused_kernels() { return *kFusedHeaderTexts.front() != '\0'; }
 
 std::string compile_kernel(const ops::fused::Launch& launch, int compute_capability) {
   const int architecture = architecture_for(compute_capability);
   const bool native = architecture == compute_capability;
-  const std::array headers{kFusedArgumentsText, kFusedKernelsText};
-  const std::array header_names{"ops/fused_arguments.h", "ops/fused_kernels.h"};
   nvrtcProgram program = nullptr;
-  check(SHARDFIT_NVRTC(nvrtcCreateProgram)(&program, source_of(launch).c_str(), launch.kernel, headers.size(),
-                                           headers.data(), header_names.data()));
+  check(SHARDFIT_NVRTC(nvrtcCreateProgram)(&program, source_of(launch).c_str(), launch.kernel, kFusedHeaderTexts.size(),
+                                           kFusedHeaderTexts.data(), kFusedHeaderNames.data()));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program,
                                                                             SHARDFIT_NVRTC(nvrtcDestroyProgram));
 

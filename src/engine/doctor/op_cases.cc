@@ -358,6 +358,14 @@ static_assert(kCases.size() == sizeof(Form) / sizeof(Form::matmul), "Every op ne
 
 }  // namespace
 
-std::span<const OpCase> op_cases() { return kCases; }
+std::span<const OpCase> op_cases() {
+  static const std::vector<OpCase> all = [] {
+    std::vector<OpCase> cases;
+    const auto add = [&](std::span<const OpCase> more) { cases.insert(cases.end(), more.begin(), more.end()); };
+    add(kCases);
+    return cases;
+  }();
+  return all;
+}
 
 }  // namespace shardfit

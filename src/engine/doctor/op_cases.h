@@ -56,9 +56,15 @@ class Trial {
 struct OpCase {
   const char* op;
   void (*run)(Trial& trial, const ops::Form& form, int64_t tokens, int64_t width);
-  bool Variants::*needed = nullptr;  // Null: every job runs this op.
+  // With neither, every job runs this op.
+  bool Variants::*needed = nullptr;
+  bool (*used_by)(const OpUse& job) = nullptr;
 };
 
+// Those of ops/ops.h, and then those of the lists below.
 std::span<const OpCase> op_cases();
+
+// An op that is no member of Form has its case in a file of its own. That calls the op itself, which takes the portable
+// form in the trial of the reference.
 
 }  // namespace shardfit

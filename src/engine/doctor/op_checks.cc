@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "doctor/op_cases.h"
+#include "ops/dispatch.h"
 #include "ops/portable.h"
 
 namespace shardfit {
@@ -55,19 +56,21 @@ void compare(const Trial& tested, const Trial& reference, Size size, OpCheck& ch
   }
 }
 
-std::vector<OpCheck> run_cases(const Variants& variants, at::Device device, DType compute, int compute_capability,
-                               Extent extent, const ops::Form& form) {
+std::vector<OpCheck> run_cases(const Variants& variants, const OpUse* job, at::Device device, DType compute,
+                               int compute_capability, Extent extent, const ops::Form& form) {
   std::vector<Size> sizes = {{37, 131}, {70, 320}};
   if (extent == Extent::kFull) sizes.push_back({270, 520});
   std::vector<OpCheck> checks;
-  for (const auto& [op, run, needed] : op_cases()) {
+  for (const auto& [op, run, needed, used_by] : op_cases()) {
     if (needed != nullptr && !(variants.*needed)) continue;
+    if (job != nullptr && used_by != nullptr && !used_by(*job)) continue;
     OpCheck& check = checks.emplace_back(OpCheck{.op = op, .type = compute});
     try {
       for (const Size size : sizes) {
         Trial tested({variants, device, scalar_type(compute), compute_capability, /*reference=*/false});
         Trial reference({variants, at::kCPU, scalar_type(compute), 0, /*reference=*/true});
         run(tested, form, size.tokens, size.width);
+        const ops::PortableScope portable;
         run(reference, ops::portable::kForm, size.tokens, size.width);
         compare(tested, reference, size, check);
       }
@@ -113,11 +116,11 @@ const ops::Form& dispatching_form() {
 
 std::vector<OpCheck> check_ops(at::Device device, DType compute, int compute_capability, Extent extent,
                                const ops::Form& form) {
-  return run_cases(all_variants(compute), device, compute, compute_capability, extent, form);
+  return run_cases(all_variants(compute), nullptr, device, compute, compute_capability, extent, form);
 }
 
 std::vector<OpCheck> check_ops_of(const OpUse& job, at::Device device, int compute_capability, const ops::Form& form) {
-  return run_cases(variants_of(job), device, job.compute, compute_capability, Extent::kShort, form);
+  return run_cases(variants_of(job), &job, device, job.compute, compute_capability, Extent::kShort, form);
 }
 
 }  // namespace shardfit

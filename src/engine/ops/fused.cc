@@ -4,9 +4,14 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <map>
+#include <mutex>
+#include <string>
+#include <utility>
 
 #include "ops/dropout_noise.h"
 #include "ops/fused_arguments.h"
+#include "ops/fused_launch.h"
 #include "ops/portable.h"
 
 namespace shardfit::ops::fused {
@@ -15,39 +20,16 @@ namespace {
 Gpu* installed_gpu = nullptr;
 Form installed_form;
 
+// Whether each op outside Form that has been called is still on.
+std::map<std::string, bool, std::less<>> called_ops;
+std::mutex called_ops_mutex;
+
 static_assert(kNoiseRounds.size() == 2);
 constexpr Hash kHash{kNoiseSpread,
                      {kNoiseRounds[0].shift, kNoiseRounds[1].shift},
                      {kNoiseRounds[0].multiplier, kNoiseRounds[1].multiplier}};
 
-// ---- Grids
-
-struct Grid {
-  int blocks;
-  int threads;
-};
-
-int blocks_for(int64_t wanted) { return static_cast<int>(std::min<int64_t>(wanted, installed_gpu->most_blocks())); }
-
-int64_t packs_in(int64_t elements, const Tensor& of) { return ceil_div(elements * of.element_size(), kPackBytes); }
-
-Grid thread_for_each(int64_t items) { return {blocks_for(ceil_div(items, kMostThreads)), kMostThreads}; }
-Grid thread_for_each_pack(const Tensor& x) { return thread_for_each(x.size(0) * packs_in(x.size(1), x)); }
 Grid flat_grid(int64_t elements) { return thread_for_each(ceil_div(elements, kFlatPack)); }
-
-// As few threads as go along the row in the same number of turns, so that few are idle in the last.
-Grid block_for_each_row(const Tensor& x) {
-  const int64_t packs = packs_in(x.size(1), x);
-  return {blocks_for(x.size(0)), static_cast<int>(round_up(ceil_div(packs, ceil_div(packs, kMostThreads)), kWarp))};
-}
-
-// The kernel is compiled for the type of `typed`.
-template <class Arguments>
-void launch(const Tensor& typed, Grid grid, const Arguments& arguments) {
-  installed_gpu->launch({Arguments::kName, dtype_of(typed), grid.blocks, grid.threads, &arguments, sizeof(arguments)});
-}
-
-void* address_or_null(const Tensor& x) { return x.defined() ? x.data_ptr() : nullptr; }
 
 // ---- The ops. Temporaries come from ATen's allocator, which reuses memory only in the order of the calling stream.
 
@@ -296,10 +278,20 @@ constexpr std::array kSwitches{
 void install(Gpu* gpu) {
   installed_gpu = gpu;
   installed_form = portable::kForm;
+  called_ops.clear();
   for (const Switch& each : kSwitches) each.turn(true);
 }
 
+Gpu& gpu() { return *installed_gpu; }
+
+bool is_on(std::string_view op) {
+  const std::lock_guard lock(called_ops_mutex);
+  const auto found = called_ops.find(op);
+  return found != called_ops.end() ? found->second : called_ops.emplace(op, true).second;
+}
+
 bool switch_off(std::string_view op) {
+  if (const auto called = called_ops.find(op); called != called_ops.end()) return std::exchange(called->second, false);
   const auto* found = std::ranges::find(kSwitches, op, &Switch::op);
   return installed_gpu != nullptr && found != kSwitches.end() && found->turn(false);
 }

@@ -14,8 +14,11 @@ namespace shardfit::ops::fused {
 // From now on the tensors that `gpu` takes get this form, with all its kernels on. Null undoes it. Not owning.
 void install(Gpu* gpu);
 
-// Gives the op of that name in ops/ops.h back to the portable form. False if it has no kernel, or no longer has one.
+// Gives the op of that name back to the portable form. False if it has no kernel, or no longer has one.
 bool switch_off(std::string_view op);
+
+// For pick() in ops/dispatch.h. Asking makes the op known to switch_off().
+bool is_on(std::string_view op);
 
 // Null unless the form is installed for that device.
 const Form* form_on(at::Device device);

@@ -1,55 +1,25 @@
 #include "ops/ops.h"
 
 #include <algorithm>
-#include <atomic>
 #include <functional>
-#include <stdexcept>
-#include <string>
 
 #include "base/error.h"
-#include "base/text.h"
-#include "device/tier_check.h"
 #include "ops/cpu.h"
+#include "ops/dispatch.h"
 #include "ops/fused.h"
 #include "ops/portable.h"
 
 namespace shardfit::ops {
 namespace {
 
-std::atomic<bool>& portable_on_cpu() {
-  static std::atomic<bool> portable = environment("SHARDFIT_PORTABLE_OPS") == "1";
-  return portable;
+const Form& form_for(const char* op, Operands operands) {
+  const FormKind kind = form_kind(op, operands);
+  if (kind == FormKind::kFused) return *fused::form_on((*operands.begin())->device());
+  return kind == FormKind::kCpu ? cpu::kForm : portable::kForm;
 }
 
-// Checks where the operands live, and returns the form for that place. The first operand must be defined.
-const Form& form_for(const char* op, std::initializer_list<const Tensor*> operands) {
-  check_operands(op, operands);
-  const Tensor& first = **operands.begin();
-  SHARDFIT_ASSERT(first.defined());
-  for (const Tensor* operand : operands) {
-    if (operand->defined() && operand->numel() > 0 && first.numel() > 0 && operand->device() != first.device()) {
-      throw std::logic_error(std::string(op) + " was given operands on two devices. This is a bug in shardfit.");
-    }
-  }
-  if (first.is_cpu() && portable_on_cpu()) return portable::kForm;
-  if (const Form* form = fused::form_on(first.device())) return *form;
-  return first.is_cpu() ? cpu::kForm : portable::kForm;
-}
-
-bool has_type(const Tensor& x, std::initializer_list<at::ScalarType> types) {
-  return x.defined() && std::ranges::find(types, x.scalar_type()) != types.end();
-}
-
-bool is_real(const Tensor& x) { return has_type(x, {at::kFloat, at::kBFloat16, at::kHalf}); }
-bool is_matrix(const Tensor& x) { return is_real(x) && x.dim() == 2 && x.is_contiguous(); }
 bool is_gradient(const Tensor& x) { return has_type(x, {at::kFloat, at::kBFloat16}) && x.is_contiguous(); }
 bool is_total(const Tensor& x) { return has_type(x, {at::kDouble}) && x.numel() == 1; }
-
-bool is(const Tensor& x, at::ScalarType type, at::IntArrayRef sizes) {
-  return has_type(x, {type}) && x.sizes() == sizes && x.is_contiguous();
-}
-
-bool is_like(const Tensor& x, const Tensor& model) { return is(x, model.scalar_type(), model.sizes()); }
 
 // What BLAS takes without a copy.
 bool is_blas_matrix(const Tensor& x) {
@@ -115,8 +85,6 @@ void check_adamw(const Tensor& weights, const Tensor& first_moment, const Tensor
 }
 
 }  // namespace
-
-void use_portable_form_on_cpu(bool portable) { portable_on_cpu() = portable; }
 
 void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
   const Form& form = form_for("matmul", {&out, &a, &b});

@@ -22,7 +22,8 @@ using testing::StartsWith;
 constexpr std::string_view kMachineCode = "\177ELF";
 
 std::set<std::string> all_kernels() {
-  const std::string text = kFusedArgumentsText;
+  std::string text;
+  for (const char* header : kFusedHeaderTexts) text += header;
   const std::regex name("kName = \"(\\w+)\"");
   return {std::sregex_token_iterator(text.begin(), text.end(), name, 1), std::sregex_token_iterator()};
 }

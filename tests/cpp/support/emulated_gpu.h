@@ -1,4 +1,4 @@
-// Runs the CUDA kernels of ops/fused_kernels.h on the CPU: the same text, grids, shuffles, barriers and shared memory.
+// Runs the CUDA kernels of ops/fused*_kernels.h on the CPU: the same text, grids, shuffles, barriers and shared memory.
 // Include it in one file of a test program.
 //
 // Blocks run one after another. A block's threads are fibers, each of which runs until it must wait for another, so
@@ -143,7 +143,7 @@ inline unsigned short float_to_fp16(float value) { return c10::Half(value).x; }
 }  // namespace shardfit::ops::fused
 
 #define __shared__ static
-#include "ops/fused_kernels.h"
+#include <all_fused_kernels.h>
 #undef __shared__
 
 namespace shardfit::ops::fused {
@@ -154,9 +154,7 @@ class EmulatedGpu : public Gpu {
   int most_blocks() const override { return 3; }  // So that even small operands need several turns.
 
   void launch(const Launch& launch) override {
-    static const auto kernels =
-        by_name<NormRows, NormRowsBackward, NormWeightSums, Rotate, NormAndRotate, NormAndRotateBackward, Activate,
-                ActivateBackward, Drop, FoldLogSums, LogitGradients, SoftCap, AddStochastically, SumSquares, AdamW>();
+    static const auto kernels = by_name<SHARDFIT_ALL_FUSED_KERNELS>();
     SHARDFIT_ASSERT(launch.blocks > 0 && launch.threads > 0);
     SHARDFIT_ASSERT(launch.threads <= kMostThreads && launch.threads % kWarp == 0);
     const auto entry = kernels.at(launch.kernel);
