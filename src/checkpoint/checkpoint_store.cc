@@ -12,12 +12,12 @@
 #include "base/text.h"
 #include "checkpoint/disk_room.h"
 #include "checkpoint/fingerprint.h"
-#include "checkpoint/job_settings.h"
 #include "checkpoint/output_folder.h"
 #include "checkpoint/result_files.h"
 #include "checkpoint/same_job.h"
 #include "checkpoint/saved_weights.h"
 #include "checkpoint/state_file.h"
+#include "config/job_fields.h"
 #include "dataset/checksum.h"
 #include "launch/failure.h"
 

@@ -4,14 +4,12 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <map>
 #include <nlohmann/json.hpp>
-#include <tuple>
 
 #include "base/text.h"
 #include "checkpoint/fingerprint.h"
-#include "checkpoint/job_settings.h"
 #include "checkpoint/output_folder.h"
+#include "config/job_fields.h"
 #include "config/schedule.h"
 #include "dataset/steps.h"
 
@@ -33,23 +31,12 @@ constexpr std::string_view kAllowedByKey =
                                                      : "choose another output_dir or set overwrite_output_dir: true"));
 }
 
-// `change` begins with a key of job_settings().
-std::string in_swift_words(const std::string& change) {
-  static const std::map<std::string, std::string> kKeys = {{"adapter_name_or_path", "adapters"},
-                                                           {"add_special_tokens", "new_special_tokens"},
-                                                           {"additional_target", "modules_to_save"},
-                                                           {"cutoff_len", "max_length"},
-                                                           {"default_system", "system"},
-                                                           {"finetuning_type", "tuner_type"},
-                                                           {"lora_target", "target_modules"},
-                                                           {"loraplus_lr_ratio", "lorap_lr_ratio"},
-                                                           {"val_size", "split_dataset_ratio"}};
-  const std::size_t end = change.find(' ');
-  const auto found = kKeys.find(change.substr(0, end));
-  return found == kKeys.end() ? change : found->second + change.substr(end);
+Facts batch_facts(BatchSettings batch, Bearing bearing) {
+  batch.ranks = 0;
+  return facts_in(job_fields({.batch = batch}, bearing));
 }
 
-auto order_of(const BatchSettings& batch) { return std::tuple(batch.shuffle, batch.shuffle_seed, batch.drop_last); }
+Facts order_of(const BatchSettings& batch) { return batch_facts(batch, kOnOrder); }
 
 std::string size_text(const BatchSettings& batch, int ranks) {
   return fmt::format("{} a step ({} x {} x {})", counted(batch.rows_per_rank * batch.accumulation * ranks, "row"),
@@ -57,17 +44,8 @@ std::string size_text(const BatchSettings& batch, int ranks) {
 }
 
 Changes batch_changes(const BatchSettings& saved, const BatchSettings& now, bool resized) {
-  Changes changes;
-  const auto compare = [&changes](std::string_view key, auto before, auto after) {
-    if (before != after) changes.push_back(fmt::format("{} was {} and is {}", key, before, after));
-  };
-  if (resized) {
-    compare("per_device_train_batch_size", saved.rows_per_rank, now.rows_per_rank);
-    compare("gradient_accumulation_steps", saved.accumulation, now.accumulation);
-  }
-  compare("disable_shuffling", !saved.shuffle, !now.shuffle);
-  compare("seed or data_seed", saved.shuffle_seed, now.shuffle_seed);
-  compare("dataloader_drop_last", saved.drop_last, now.drop_last);
+  Changes changes = resized ? changed_settings(batch_facts(saved, kOnBatch), batch_facts(now, kOnBatch)) : Changes();
+  std::ranges::move(changed_settings(order_of(saved), order_of(now)), std::back_inserter(changes));
   return changes;
 }
 
@@ -114,7 +92,10 @@ class Comparison {
 
   Changes changes_in(const Json& settings) const {
     Changes changes = changed_settings(settings_, facts_in(settings));
-    if (job_.data.rules == DataRules::kSwift) std::ranges::transform(changes, changes.begin(), in_swift_words);
+    for (std::string& change : changes) {
+      const std::size_t end = change.find(' ');
+      change.replace(0, end, key_of(job_, change.substr(0, end)));
+    }
     return changes;
   }
 
@@ -137,14 +118,13 @@ class Comparison {
       }
     } else if (job_.resume.automatic && !job_.origins.contains("resume_from_checkpoint")) {
       // A checkpoint stands in for its base only where a resume is asked for. Here it is a new model to start from.
-      refuse(
-          "the job",
-          fmt::format("{} is {}, and the run started from that checkpoint's base",
-                      job_.data.rules == DataRules::kSwift ? "model" : "model_name_or_path", job_.model.name_or_path),
-          kAllowedByKey);
+      refuse("the job",
+             fmt::format("{} is {}, and the run started from that checkpoint's base",
+                         key_of(job_, "model_name_or_path"), job_.model.name_or_path),
+             kAllowedByKey);
     }
     if (const auto change = changed_tuning(saved_.trained, now_.trained)) {
-      refuse("what is trained", explained(tuning_settings(job_), *change),
+      refuse("what is trained", explained(job_fields(job_, kOnTuning), *change),
              "Restore the tuning method, its targets, its rank and its alpha, and any added tokens.");
     }
   }
@@ -181,15 +161,14 @@ class Comparison {
     // Adapters of different runs often have one name, and an adapter that was only moved is the same.
     const std::vector<Path>& adapters = job_.tuning.adapters;
     const bool by_weights = !adapters.empty() && saved_.inputs.contains(kStartAdapter);
-    Json update = update_settings(job_);
+    Json update = job_fields(job_, kOnUpdate);
     if (by_weights) update.erase("adapter_name_or_path");
     Changes changes = changes_in(update);
     if (by_weights && saved_.inputs.at(kStartAdapter) != adapter_checksum(adapters.front())) {
       changes.push_back(fmt::format("{} is {}, which has other weights than the run started from",
-                                    job_.data.rules == DataRules::kSwift ? "adapters" : "adapter_name_or_path",
-                                    adapters.front().string()));
+                                    key_of(job_, "adapter_name_or_path"), adapters.front().string()));
     }
-    if (const Changes length = changes_in(length_settings(job_)); !length.empty() && !length_is_free()) {
+    if (const Changes length = changes_in(job_fields(job_, kOnLength)); !length.empty() && !length_is_free()) {
       changes.push_back(join(length) + ", which changes the schedule of the learning rate");
     }
     if (changes.empty()) return;
@@ -215,7 +194,7 @@ class Comparison {
   void compare_rows() {
     const std::optional<std::string> change = changed_rows(saved_.train, now_.train);
     if (!change) return;
-    Json selection = selection_settings(job_);
+    Json selection = job_fields(job_, kOnSelection);
     selection.erase("eval_dataset");
     if (!changes_in(selection).empty() || !same_inputs()) {
       refuse(fmt::format("the training data ({})", join(job_.data.datasets)), explained(selection, *change),
@@ -225,7 +204,7 @@ class Comparison {
                              ? " If only shardfit has been upgraded, set resume_from_checkpoint: true."
                              : ""));
     }
-    const Changes keys = changes_in(encoding_settings(job_));
+    const Changes keys = changes_in(job_fields(job_, kOnEncoding));
     if (!keys.empty() && job_.resume.automatic) refuse("the job", first_few(keys, kMostChangesNamed), kAllowedByKey);
     const std::string cause = !keys.empty() ? first_few(keys, kMostChangesNamed)
                               : saved_.inputs.empty()

@@ -2,7 +2,8 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "base/json.h"
+#include "base/json_text.h"
+#include "base/text.h"
 #include "config/document.h"
 #include "config/hub_access.h"
 
@@ -12,21 +13,17 @@ namespace {
 // Overwrites comments (#, // and /* */) and trailing commas with spaces, so that every position stays the same.
 void blank_comments_and_trailing_commas(std::string& text) {
   std::size_t comma = std::string::npos;  // Set while only blanks have followed one.
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    const bool block = text.compare(at, 2, "/*") == 0;
-    if (block || letter == '#' || text.compare(at, 2, "//") == 0) {
-      const std::size_t found = block ? text.find("*/", at + 2) : text.find('\n', at);
-      if (block && found == std::string::npos) return;  // The parser reports it.
-      const std::size_t end = block ? found + 2 : std::min(found, text.size());
-      for (; at < end; ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
-      --at;
-    } else if (letter != ' ' && letter != '\t' && letter != '\r' && letter != '\n') {
-      if ((letter == '}' || letter == ']') && comma != std::string::npos) text[comma] = ' ';
-      comma = letter == ',' ? at : std::string::npos;
-      if (letter != '"') continue;
-      for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
+  for (std::size_t at = 0; at < text.size();) {
+    const std::string_view token = json_token(std::string_view(text).substr(at));
+    const auto start = text.begin() + static_cast<std::ptrdiff_t>(at);
+    if (token.starts_with('#') || token.starts_with("//") || (token.starts_with("/*") && token.ends_with("*/"))) {
+      std::replace_if(
+          start, start + std::ssize(token), [](char letter) { return letter != '\n'; }, ' ');
+    } else if (!trim(token).empty()) {
+      if ((token == "}" || token == "]") && comma != std::string::npos) text[comma] = ' ';
+      comma = token == "," ? at : std::string::npos;
     }
+    at += token.size();
   }
 }
 
@@ -52,8 +49,7 @@ class JsonEvents : public Json::json_sax_t {
   bool end_array() override { return close(); }
   bool parse_error(std::size_t byte, const std::string& /*token*/, const Json::exception& error) override {
     const std::string name = source_.has_lines ? source_.name : source_.name + ": inline JSON";
-    const bool overflow = dynamic_cast<const Json::out_of_range*>(&error) != nullptr;
-    throw_json_error(text_, name, byte, overflow ? "a number is too large" : error.what());
+    throw_json_error(text_, name, byte, error.what());
   }
 
  private:

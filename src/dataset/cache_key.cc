@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <nlohmann/json.hpp>
+#include "config/job_fields.h"
+
 namespace shardfit {
 namespace {
 
@@ -31,16 +34,6 @@ void add_source(std::string& text, const DataSource& source) {
   }
 }
 
-// Those that the encoder's fingerprint does not stand for.
-void add_settings(std::string& text, const DataSettings& settings) {
-  add_fields(text, static_cast<int>(settings.task), settings.rules.name, static_cast<int>(settings.mixing),
-             static_cast<int>(settings.overlong), settings.max_samples.value_or(-1), settings.val_size,
-             settings.split_seed, settings.shuffle_on_load, settings.strict, settings.packing, settings.neat_packing,
-             settings.packing_length, settings.renamed_columns.size(), settings.interleave_probabilities.size());
-  for (const auto& [old_name, new_name] : settings.renamed_columns) add_fields(text, old_name, new_name);
-  for (const double share : settings.interleave_probabilities) add_fields(text, share);
-}
-
 }  // namespace
 
 Digest cache_key(const DataJob& job, const Encoding& encoding) {
@@ -49,9 +42,9 @@ Digest cache_key(const DataJob& job, const Encoding& encoding) {
   add_stamp(text, "/proc/self/exe");  // Another build may tokenise otherwise.
   add_fields(text, encoding.tokenizer.fingerprint(), encoding.encoder.fingerprint(), encoding.vocabulary,
              encoding.cutoff);
-  add_settings(text, job.converter.settings);
-  const EmbeddingSettings& embedding = job.converter.embedding;
-  add_fields(text, static_cast<int>(embedding.loss), embedding.hard_negatives.value_or(-1), job.train.size());
+  const Json settings = job_fields({.data = job.converter.settings, .embedding = job.converter.embedding},
+                                   kOnSelection | kOnEncoding | kOnCache);
+  add_fields(text, settings.dump(-1, ' ', false, Json::error_handler_t::replace), job.train.size());
   for (const DataSource& source : job.train) add_source(text, source);
   for (const DataSource& source : job.evaluation) add_source(text, source);
   return digest_of(std::as_bytes(std::span(text)));

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
-#include "checkpoint/job_settings.h"
+#include "config/job_fields.h"
 
 namespace shardfit {
 namespace {

@@ -8,8 +8,8 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/fingerprint.h"
-#include "checkpoint/job_settings.h"
 #include "checkpoint/own_files.h"
+#include "config/job_fields.h"
 #include "report/job_summary.h"
 #include "report/run_summary.h"
 

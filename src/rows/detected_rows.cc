@@ -32,6 +32,8 @@ constexpr std::array kContext = {"input"sv, "context"sv};  // These follow a que
 constexpr std::array kUnread = {"history"sv, "reasoning_content"sv, "reasoning"sv, "thinking"sv};
 constexpr std::array kOthers = {"history"sv, "tools"sv, "anchor"sv, "label"sv};
 
+constexpr DataRules kEmbeddingRules{.name = "embedding", .empty_system_counts = true};
+
 // What is made of a row without messages.
 enum class Wanted { kChat, kPromptAndAnswer, kPrompt };
 
@@ -291,12 +293,12 @@ bool lacks_prompt(const Json& row) {
 }
 
 Conversation detect_lone_text(const Json& row) {
-  if (has_messages(row)) return detect_conversation(row, DataRules::kSwift);
-  const Conversation system = with_system_of(row, DataRules::kSwift);
+  if (has_messages(row)) return detect_conversation(row, kEmbeddingRules);
+  const Conversation system = with_system_of(row, kEmbeddingRules);
   for (const std::string_view name : {"text", "query", "anchor"}) {
     if (!field(row, name).is_null()) return lone_prompt(required_text(row, name), system);
   }
-  const std::vector<Message> messages = detect_conversation(row, DataRules::kSwift).messages;
+  const std::vector<Message> messages = detect_conversation(row, kEmbeddingRules).messages;
   const Message& prompt = messages[messages.size() - (messages.size() > 1 && messages.back().is_answer() ? 2 : 1)];
   return lone_prompt(prompt.role == kUserRole && !prompt.text.empty() ? prompt.text : messages.back().text, system);
 }
@@ -307,8 +309,8 @@ EmbeddingTexts detect_embedding_texts(const Json& row) {
   FieldsRead read = {first_name(row, kSystem), positive, negative};
   Conversation anchor =
       field(row, "anchor").is_null()
-          ? read_row(row, DataRules::kSwift, positive.empty() ? Wanted::kPromptAndAnswer : Wanted::kPrompt, read)
-          : lone_prompt(required_text(row, "anchor"), with_system_of(row, DataRules::kSwift));
+          ? read_row(row, kEmbeddingRules, positive.empty() ? Wanted::kPromptAndAnswer : Wanted::kPrompt, read)
+          : lone_prompt(required_text(row, "anchor"), with_system_of(row, kEmbeddingRules));
   EmbeddingTexts example{.label = read_label(row), .remarks = std::move(anchor.remarks)};
   std::vector<Conversation> positives = read_texts(row, positive, anchor);
   if (positives.empty() && !anchor.ends_with_user()) positives = take_answer(row, anchor);

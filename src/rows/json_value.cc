@@ -6,86 +6,12 @@
 #include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
-#include <vector>
 
 #include "base/text.h"
 #include "rows/text_stream.h"
 
 namespace shardfit {
 namespace {
-
-std::string python_float(double value) {
-  const std::string digits = fmt::format("{}", value);
-  return digits.find_first_of(".e") == std::string::npos ? digits + ".0" : digits;
-}
-
-// Receives nlohmann's parsing events.
-class Builder {
- public:
-  explicit Builder(Json& root) : root_(root) {}
-
-  bool null() { return put(nullptr); }
-  bool boolean(bool value) { return put(value); }
-  bool number_integer(Json::number_integer_t value) { return put(value); }
-  bool number_unsigned(Json::number_unsigned_t value) { return put(value); }
-  bool number_float(double value, const std::string& text) {
-    if (text == python_float(value)) return put(value);
-    return put(Json::binary(std::vector<std::uint8_t>(text.begin(), text.end())));
-  }
-  bool string(std::string& text) { return put(std::move(text)); }
-  bool binary(Json::binary_t& /*bytes*/) { return false; }  // JSON text has none.
-  bool start_array(std::size_t /*size*/) { return open(); }
-  bool start_object(std::size_t /*size*/) { return open(); }
-  bool end_array() { return close(std::move(open_.back().items)); }
-  bool end_object() { return close(object_of(std::move(open_.back().members))); }
-
-  bool key(std::string& name) {
-    open_.back().members.emplace_back(std::move(name), nullptr);
-    return true;
-  }
-
-  bool parse_error(std::size_t bytes_read, const std::string& /*token*/, const std::exception& error) {
-    // nlohmann's text is "[id] parse error at ...: syntax error while ... - the cause; last read: <any bytes>".
-    std::string_view reason = error.what();
-    reason = reason.substr(0, reason.find("; last read"));
-    const std::size_t dash = reason.find(" - ");
-    throw JsonFault(std::string(dash == std::string_view::npos ? "a number is too large" : reason.substr(dash + 3)),
-                    std::max<std::size_t>(bytes_read, 1) - 1);
-  }
-
- private:
-  struct Container {
-    Json::array_t items;
-    JsonMembers members;  // Of an object, which thus has one before its first value.
-  };
-
-  bool put(Json value) {
-    if (open_.empty()) {
-      root_ = std::move(value);
-    } else if (open_.back().members.empty()) {
-      open_.back().items.push_back(std::move(value));
-    } else {
-      open_.back().members.back().second = std::move(value);
-    }
-    return true;
-  }
-
-  bool open() {
-    if (open_.size() == kMaxJsonDepth) {
-      throw JsonFault(fmt::format("values are nested more than {} deep, which is the limit", kMaxJsonDepth), 0);
-    }
-    open_.emplace_back();
-    return true;
-  }
-
-  bool close(Json container) {
-    open_.pop_back();
-    return put(std::move(container));
-  }
-
-  Json& root_;
-  std::vector<Container> open_;  // Outermost first.
-};
 
 void write_python(const Json& value, std::optional<int> indent, int depth, std::string& out) {
   const auto new_line = [&](int level) {
@@ -180,12 +106,7 @@ Json parse_loose_json(std::string_view text) {
   }
 }
 
-Json parse_data_json(std::string_view text) {
-  Json value;
-  Builder builder(value);
-  Json::sax_parse(text, &builder);
-  return value;
-}
+Json parse_data_json(std::string_view text) { return parse_json_text(text, {.spellings = true}); }
 
 std::string python_json(const Json& value, std::optional<int> indent) {
   std::string text;

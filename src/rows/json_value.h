@@ -2,26 +2,14 @@
 #pragma once
 
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
-#include "base/json.h"
-#include "base/json_object.h"
+#include "base/json_text.h"
 
 namespace shardfit {
 
-class JsonFault : public std::runtime_error {
- public:
-  JsonFault(const std::string& reason, std::size_t at) : std::runtime_error(reason), offset(at) {}
-
-  std::size_t offset;  // Of the byte at fault: the text's size if it ends too soon, 0 if a limit was passed.
-};
-
-// Strict JSON, within kMaxJsonDepth, in linear time. A number that would not be written back as it is spelled, such as
-// 1.50 or an integer beyond 64 bits, keeps its characters, as a binary value. Throws JsonFault.
+// Strict JSON, whose numbers keep their spellings. Throws JsonFault.
 Json parse_data_json(std::string_view text);
 
 // Also takes what Python prints and people leave behind: single quotes, tuples, True, False, None, NaN (as null) and a
@@ -36,8 +24,6 @@ void forget_spellings(Json& value);
 
 // Of a number or a boolean, or a string that spells either.
 std::optional<double> number_of(const Json& value);
-
-using JsonMembers = std::vector<std::pair<std::string, Json>>;  // For object_of().
 
 // Without the members that are null, at any depth.
 Json without_nulls(const Json& value);

@@ -42,24 +42,6 @@ constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Files that were 
                               row.line, row.column, format_bytes(kMaxRowSize), remedy));
 }
 
-// The size of the object or string that `text` starts with, or std::string_view::npos if it goes on.
-std::size_t size_of_value(std::string_view text) {
-  int64_t depth = 0;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    if (const char quote = text[at]; quote == '"' || quote == '\'') {
-      for (++at; at < text.size() && text[at] != quote; at += text[at] == '\\' ? 2 : 1) {
-        if (text[at] == '\n') return at + 1;  // A quote is missing, and the brackets that follow mean nothing.
-      }
-      if (depth == 0 && at < text.size()) return at + 1;
-    } else if (text[at] == '{' || text[at] == '[') {
-      ++depth;
-    } else if ((text[at] == '}' || text[at] == ']') && --depth == 0) {
-      return at + 1;
-    }
-  }
-  return std::string_view::npos;
-}
-
 void check_utf8(const std::string& text, const Path& file, int64_t line) {
   if (const std::size_t at = unicode::find_invalid(text); at != std::string_view::npos) {
     throw UserError(fmt::format(
@@ -257,8 +239,8 @@ std::optional<RawRow> RowReader::next_json() {
 }
 
 RawRow RowReader::read_value() {
-  std::size_t size = size_of_value(stream_.window());
-  while (size == std::string_view::npos && extend_row()) size = size_of_value(stream_.window());
+  std::size_t size = size_of_json_value(stream_.window());
+  while (size == std::string_view::npos && extend_row()) size = size_of_json_value(stream_.window());
   return take(size);
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/json.h"
+#include "base/json_text.h"
 
 namespace shardfit {
 namespace {
@@ -29,26 +29,20 @@ std::string added_tokens_list(const Pipeline& pipeline) {
   return list.dump(2);
 }
 
-// Sets a member of the object that the valid JSON `text` holds, and keeps every other byte. A parsed tokenizer.json
-// would take ten times its size, in a rank whose memory is planned.
+// Sets a member, a list or null so far, of the object that the valid JSON `text` holds, and keeps every other byte. A
+// parsed tokenizer.json would take ten times its size, in a rank whose memory is planned.
 void set_member(std::string& text, const std::string& quoted_key, const std::string& value) {
-  std::size_t begin = std::string::npos;
-  std::size_t last_string = 0;
-  for (std::size_t at = 0, depth = 0; at < text.size(); ++at) {
-    const char symbol = text[at];
-    if (symbol == '"') {
-      last_string = at;
-      for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\' ? 1 : 0;
-    } else if (depth == 1 && symbol == ':' && text.compare(last_string, quoted_key.size(), quoted_key) == 0) {
-      begin = at + 1;
-    } else if (depth == 1 && (symbol == ',' || symbol == '}') && begin != std::string::npos) {
-      text.replace(begin, at - begin, " " + value);
-      return;
-    } else if (symbol == '{' || symbol == '[') {
-      ++depth;
-    } else if (symbol == '}' || symbol == ']') {
-      --depth;
-    }
+  const std::string_view all = text;
+  for (std::size_t at = all.find('{') + 1; at < all.size();) {
+    const bool opens = all[at] == '{' || all[at] == '[' || all[at] == '"';
+    const std::string_view item = all.substr(at, opens ? size_of_json_value(all.substr(at)) : 1);
+    at = all.find_first_not_of(" \t\r\n", at + item.size());
+    if (item != quoted_key || !all.substr(at).starts_with(':')) continue;
+    const std::size_t start = all.find_first_not_of(" \t\r\n", at + 1);
+    const std::size_t size =
+        all[start] == '[' ? size_of_json_value(all.substr(start)) : std::string_view("null").size();
+    text.replace(at + 1, start + size - at - 1, " " + value);
+    return;
   }
   text.insert(text.find('{') + 1, quoted_key + ": " + value + ",");
 }

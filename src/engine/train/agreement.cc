@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "checkpoint/fingerprint.h"
-#include "checkpoint/job_settings.h"
+#include "config/job_fields.h"
 #include "dataset/checksum.h"
 
 namespace shardfit {
@@ -20,54 +20,12 @@ using nlohmann::json;
 constexpr Bytes kSampled{4096};  // Of each weight. Enough to tell a model from its tuned descendant.
 constexpr std::size_t kMostDifferences = 3;
 
-template <class Value>
-json or_null(const std::optional<Value>& value) {
-  return value ? json(*value) : json();
-}
-
-json cadence(const Cadence& cadence) {
-  if (cadence.unit == Cadence::Unit::kSteps) return cadence.steps;
-  return cadence.unit == Cadence::Unit::kEpoch ? "epoch" : "never";
-}
-
-// What a checkpoint records of a step, and all else that ranks must do alike. By the names that a user would look for.
+// All that ranks must do alike, beside reading the same rows.
 json settings_of(const PreparedJob& prepared) {
-  const Job& job = prepared.job;
-  const LossScaleSettings& scale = job.loss_scale;
-  const OutputSettings& output = job.output;
-  json settings = update_settings(job);
-  settings.update(length_settings(job));
+  json settings = job_fields(prepared.job, kOnBatch | kOnLength | kOnUpdate | kOnPrecision | kOnOrder | kOnRanks);
   settings.erase("adapter_name_or_path");  // Each node may keep it under another name.
-  settings["do_train"] = job.trains && prepared.vectors_file.empty();
-  settings["do_predict"] = job.predicts;
-  settings["the precision"] = name_of(job.compute);
-  settings["per_device_train_batch_size"] = job.batch.rows_per_rank;
-  settings["gradient_accumulation_steps"] = job.batch.accumulation;
-  settings["dataloader_drop_last"] = job.batch.drop_last;
-  settings["the dropping of uneven rows"] = job.batch.drop_uneven;
-  settings["the seed of the rows' order"] = job.batch.shuffle ? json(job.batch.shuffle_seed) : json();
-  settings["the fp16 block"] = json::array(
-      {scale.fixed, scale.initial_power, scale.window, scale.hysteresis, scale.consecutive_hysteresis, scale.minimum});
+  settings["do_train"] = prepared.job.trains && prepared.vectors_file.empty();
   settings["lora_dropout"] = prepared.tuning.dropout;
-  settings["loraplus_lr_ratio"] = prepared.tuning.b_rate;
-  settings["the ZeRO stage"] = or_null(job.zero.stage);
-  settings["zero_hpz_partition_size or mics_shard_size"] = job.zero.shard_ranks;
-  settings["offload_optimizer"] = json::array({name_of(job.zero.optimizer_tier), job.zero.optimizer_ratio});
-  settings["offload_param"] = name_of(job.zero.parameter_tier);
-  settings["grad_accum_dtype"] = job.zero.gradient_dtype ? json(name_of(*job.zero.gradient_dtype)) : json();
-  settings["--placement"] = job.resources.exact_placement ? "exact" : "auto";
-  settings["--silence-timeout"] = job.resources.silence_seconds;
-  settings["gradient_checkpointing"] = job.resources.recompute;
-  settings["eval_steps"] = cadence(output.evaluate);
-  settings["do_eval"] = output.evaluate_at_end;
-  settings["save_steps"] = cadence(output.save);
-  settings["save_only_model"] = output.save_only_model;
-  settings["load_best_model_at_end"] = output.load_best_at_end;
-  settings["metric_for_best_model"] = output.best_metric;
-  settings["greater_is_better"] = output.greater_is_better;
-  settings["the patience of early stopping"] = output.early_stopping_patience;
-  settings["resume_only_model"] = job.resume.only_model;
-  settings["ignore_data_skip"] = job.resume.ignore_data_skip;
   return settings;
 }
 
