@@ -126,7 +126,7 @@ void keep_own_templates(const Tokenizer& tokenizer, const Path& from, const Path
 // For `shardfit chat`. Pretraining leaves the record of the last chats as it is.
 void record_prompt_settings(const DataSettings& data, const ChatFormat& chat, Json& settings) {
   if (!chat.jinja.empty()) settings.erase(kPromptRecordKey);
-  if (!chat.template_name.empty() || data.task != Task::kChat) return;
+  if (!chat.template_name.empty() || !data.traits().has_answers) return;
   Json& record = settings[kPromptRecordKey] = {{"enable_thinking", data.enable_thinking}};
   if (data.default_system) record["system"] = *data.default_system;
 }

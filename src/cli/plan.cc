@@ -32,10 +32,10 @@ int64_t examples_of_some_steps(const BatchSettings& batch, int ranks) {
 }
 
 int64_t rows_per_example(const Job& job) {
-  if (job.data.task != Task::kEmbedding) {
+  if (job.data.traits().rows != RowForm::kRelatedTexts) {
     return job.data.packing ? std::max<int64_t>(ceil_div(job.data.packing_length, job.data.cutoff_len), 1) : 1;
   }
-  return 2 + (job.embedding.loss == EmbeddingLoss::kInfoNce ? job.embedding.hard_negatives.value_or(0) : 0);
+  return 2 + (job.embedding.takes_negatives() ? job.embedding.hard_negatives.value_or(0) : 0);
 }
 
 Examples examples_of(int64_t count, int64_t rows_each) {
@@ -62,11 +62,11 @@ Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& wa
   workload.train_examples = examples_of(counts.train, each);
   workload.evaluation_examples = examples_of(counts.evaluation, each);
   workload.data += workload.train_examples.memory() + workload.evaluation_examples.memory();
-  if (job.data.task != Task::kEmbedding) return workload;
+  if (!job.data.traits().gives_vector) return workload;
 
   for (RowSize& row : workload.train) row.targets = 1;
   for (RowSize& row : workload.evaluation) row.targets = 1;
-  if (job.embedding.loss == EmbeddingLoss::kInfoNce && !job.embedding.hard_negatives) {
+  if (job.embedding.takes_negatives() && !job.embedding.hard_negatives) {
     warnings.emplace_back("every example is assumed to have no hard negatives. INFONCE_HARD_NEGATIVES sets a number.");
   }
   return workload;

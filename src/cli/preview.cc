@@ -73,7 +73,7 @@ int preview_command(Arguments arguments) {
   Dataset dataset = preview_dataset(job.data, job.embedding, tokenizer, inputs.facts(), count);
   inputs.check_positions(dataset);
   log_remarks({}, dataset.warnings);
-  if (job.data.task == Task::kEmbedding) {
+  if (job.data.traits().rows == RowForm::kRelatedTexts) {
     for (int64_t example = 0; example < dataset.train_examples.count(dataset.train.count()); ++example) {
       print_result(as_json ? example_as_json_line(dataset, example) : example_as_text(dataset, example, tokenizer));
     }

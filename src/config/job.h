@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/secret.h"
 #include "config/data_rules.h"
+#include "config/task.h"
 
 namespace shardfit {
 
@@ -25,13 +26,6 @@ struct ModelSettings {
   // Empty: the hub's own library finds one.
   Secret hugging_face_token;
   Secret modelscope_token;
-};
-
-// What is learned from a row.
-enum class Task {
-  kChat,      // The answers of a conversation.
-  kPretrain,  // Every token of a plain text.
-  kEmbedding  // That some texts are alike, and others are not.
 };
 
 // What becomes of a row that is longer than cutoff_len.
@@ -89,6 +83,8 @@ struct DataSettings {
   std::vector<std::string> added_special_tokens;
   bool overwrite_cache = false;
   bool as_questions = false;  // For predictions: a row is the prompt as the model is asked in use, and then its answer.
+
+  const TaskTraits& traits() const { return traits_of(task); }
 };
 
 enum class Method { kFull, kFreeze, kLora };
@@ -135,6 +131,8 @@ struct EmbeddingSettings {
   // For `embed`, from the model's files.
   bool unit_vectors = true;  // Vectors are scaled to length 1.
   int64_t vector_width = 0;  // This many leading values are kept. 0: all.
+
+  bool takes_negatives() const { return loss == EmbeddingLoss::kInfoNce; }  // Otherwise pairs, each with a label.
 };
 
 // Which rows make up each step. These set the maths only, never the memory.
@@ -294,6 +292,12 @@ struct Job {
   std::vector<Path> files;                     // That the settings were read from.
   std::vector<std::string> notes;              // Such as the keys that have no effect.
   std::vector<std::string> warnings;
+
+  // How many samples, on all ranks together, are judged against each other in one loss. 0: each is judged alone.
+  int64_t samples_per_loss(int ranks) const {
+    if (data.task != Task::kEmbedding) return 0;
+    return batch.rows_per_rank * batch.batch_ranks(ranks) * (embedding.whole_step ? batch.accumulation : 1);
+  }
 };
 
 }  // namespace shardfit

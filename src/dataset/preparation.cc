@@ -163,7 +163,7 @@ void check_counts(const DataJob& job, const Reading& reading, RowCounts counts, 
 RowTable make_table(const DataJob& job, const StoredRows& stored, const RowList& order, int64_t pack_size) {
   const RowConverter& converter = job.converter;
   if (converter.use == RowUse::kExample) {
-    return embedding_table(stored, order, converter.embedding.loss != EmbeddingLoss::kInfoNce);
+    return embedding_table(stored, order, !converter.embedding.takes_negatives());
   }
   return pack_size > 0 ? packed_table(stored, order, converter.settings.rules, pack_size) : plain_table(stored, order);
 }

@@ -106,7 +106,7 @@ void convert_conversation(const Json& row, const DataSource& source, const DataS
   result.remarks = std::move(conversation.remarks);
   result.has_tools = !conversation.tools.empty();
   const std::vector<Message>& messages = conversation.messages;
-  const bool is_chat = settings.task == Task::kChat;
+  const bool is_chat = settings.traits().has_answers;
   const Message& first = *std::ranges::find_if_not(messages, &Message::is_system);
   if (is_chat && source.formatting == Formatting::kDetected && (first.is_answer() || first.text.empty())) {
     if (settings.use_chat_template && lacks_prompt(row)) throw BadRow("it has no prompt");
@@ -166,7 +166,7 @@ void convert_example(const Json& row, const EmbeddingSettings& settings, int64_t
   if (is_empty(texts[0])) throw BadRow("the anchor is an empty text");
   if (is_empty(texts[1])) throw BadRow("there is no positive, or it is an empty text");
   result.remarks = std::move(example.remarks);
-  const bool pairs = settings.loss != EmbeddingLoss::kInfoNce;
+  const bool pairs = !settings.takes_negatives();
   if (pairs) {
     result.score = example.label.value_or(1);
     check_label(result.score, settings.loss);
@@ -198,8 +198,8 @@ void convert_lone_text(const Json& row, const RowEncoder* encoder, ConvertedRow&
 }  // namespace
 
 RowUse row_use(const DataSettings& settings) {
-  if (settings.task == Task::kEmbedding) return RowUse::kExample;
-  if (settings.task == Task::kChat || settings.rules.texts_are_answers) return RowUse::kConversation;
+  if (settings.traits().rows == RowForm::kRelatedTexts) return RowUse::kExample;
+  if (settings.traits().has_answers || settings.rules.texts_are_answers) return RowUse::kConversation;
   return settings.packing ? RowUse::kTextStream : RowUse::kText;
 }
 

@@ -50,7 +50,7 @@ ExpectedContent expected_in(const DataSource& source, const Path& file, const Ro
   const bool is_text = settings.rules.texts_are_answers && lower(file.extension().string()) == ".txt";
   const bool to_embed = converter.use == RowUse::kLoneText;
   ExpectedContent expected{.fields = detected_field_names(),
-                           .plain_text = settings.task == Task::kPretrain || to_embed || is_text,
+                           .plain_text = settings.traits().rows == RowForm::kText || to_embed || is_text,
                            .by_position = to_embed};
   if (source.formatting != Formatting::kDetected) {
     const Columns& columns = source.columns;

@@ -43,7 +43,7 @@ constexpr int64_t kIndicesPerToken = 5;
 // Rows that are dealt at a time outside a step, for each rank.
 constexpr int64_t kRowsDealtAtOnce = 256;
 
-// How many embedding vectors the host holds at most.
+// How many of the head's outputs the host holds at most, for a loss that it works out.
 struct VectorCounts {
   int64_t with_gradient = 0;  // Those of a step.
   int64_t all = 0;            // Those of a step or of the evaluation set.

@@ -141,10 +141,11 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
   demand.total_steps = schedule.total_steps();
   demand.steps_per_epoch = schedule.steps_per_epoch();
   demand.rows_per_step = std::min(schedule.rows_per_step(), examples);
-  const bool embedding = job.data.task == Task::kEmbedding;
-  if (embedding) demand.vectors = count_vectors(workload, demand.rows_per_step, ranks);
-  if (embedding && !job.embedding.whole_step)
-    demand.batches = ceil_div(demand.rows_per_step, job.batch.rows_per_rank * job.batch.batch_ranks(ranks));
+  const int64_t together = job.samples_per_loss(ranks);
+  if (together > 0) {
+    demand.vectors = count_vectors(workload, demand.rows_per_step, ranks);
+    demand.batches = ceil_div(demand.rows_per_step, together);
+  }
   demand.longest_row = demand.most_targets = 1;
   for (const std::vector<RowSize>* rows : {&workload.train, &workload.evaluation}) {
     for (const RowSize row : *rows) {
@@ -159,7 +160,7 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
   for (int64_t dealt = 0, sampled = 0; steps < demand.total_steps && dealt < kDealtRows; ++steps) {
     const bool sample = steps < kSampledSteps && sampled < kSampledRows;
     RowList rows = workload.train_examples.flatten(schedule.rows_of(steps));
-    if (embedding && !layout.has_dropout) rows = distinct_rows(rows);
+    if (together > 0 && !layout.has_dropout) rows = distinct_rows(rows);
     dealt += add_step(workload.train, std::move(rows), ranks, layout.cost, sample, demand);
     if (sample) sampled += std::ssize(demand.sample.back().rows);
   }

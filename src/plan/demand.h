@@ -24,12 +24,12 @@ struct Demand {
   int64_t longest_row = 0;
   int64_t most_targets = 0;
   Bytes data;
-  VectorCounts vectors;  // The exception: embedding vectors wait on the host for the loss.
+  VectorCounts vectors;  // The exception: the vectors of samples that meet in one loss wait on the host.
 
   int64_t total_steps = 0;
   int64_t steps_per_epoch = 0;
   int64_t rows_per_step = 0;
-  int64_t batches = 1;      // Of a step, that are each other's negatives.
+  int64_t batches = 1;      // Of a step, each of which is one loss.
   int64_t length_unit = 1;  // Divides the length of every training row.
 
   // From the first steps, as many as can be dealt quickly. A later step that is larger takes more sweeps.

@@ -196,7 +196,7 @@ class TimeModel {
   }
 
  private:
-  // Sweeps whose forward runs twice, because an embedding loss needs all the vectors of its batch first.
+  // Sweeps whose forward runs twice, because their rows meet those of other sweeps in one loss.
   static double replays(const Demand& demand, const StepShape& shape) {
     return demand.vectors.with_gradient > 0 && shape.most_sweeps > demand.batches ? shape.sweeps - 1 : 0;
   }

@@ -43,12 +43,9 @@ std::string escaped(const std::string& text) {
 
 std::string front_matter(const Job& job) {
   const bool adapter = job.tuning.method == Method::kLora;
-  const bool embedding = job.data.task == Task::kEmbedding;
-  std::string text = fmt::format("---\nlibrary_name: {}\npipeline_tag: {}\n",
-                                 adapter     ? "peft"
-                                 : embedding ? "sentence-transformers"
-                                             : "transformers",
-                                 embedding ? "sentence-similarity" : "text-generation");
+  const TaskTraits& task = job.data.traits();
+  std::string text =
+      fmt::format("---\nlibrary_name: {}\npipeline_tag: {}\n", adapter ? "peft" : task.library, task.pipeline);
   if (const auto id = hub_id(job.model)) {  // The Hub refuses a card whose base is a path.
     text += fmt::format("base_model: {}\nbase_model_relation: {}\n", one_line(*id), adapter ? "adapter" : "finetune");
   }
@@ -59,17 +56,14 @@ std::string introduction(const Job& job) {
   const auto id = hub_id(job.model);
   const std::string base =
       id ? fmt::format("[{}](https://huggingface.co/{})", escaped(*id), *id) : escaped(base_name(job.model));
-  const char* kind = job.data.task == Task::kEmbedding  ? "to embed texts"
-                     : job.data.task == Task::kPretrain ? "on plain text"
-                                                        : "on conversations";
   return fmt::format("# {}\n\n{} {}, trained {} with shardfit. The base model's licence applies.\n\n",
                      escaped(run_name(job.output)),
-                     job.tuning.method == Method::kLora ? "A LoRA adapter for" : "A fine-tuned version of", base, kind);
+                     job.tuning.method == Method::kLora ? "A LoRA adapter for" : "A fine-tuned version of", base,
+                     job.data.traits().purpose);
 }
 
 std::string use_section(const Job& job) {
-  return fmt::format("## Use\n\nIn this folder:\n\n```sh\nshardfit {}\n```\n\n",
-                     job.data.task == Task::kEmbedding ? "embed . --input texts.txt --output vectors.npy" : "chat .");
+  return fmt::format("## Use\n\nIn this folder:\n\n```sh\nshardfit {}\n```\n\n", job.data.traits().usage);
 }
 
 // The job's, with the values that the last steps were trained with.

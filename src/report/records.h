@@ -23,6 +23,8 @@ struct StepRecord {
   Bytes memory;             // This rank's measured peak so far.
   double loss_scale = 0;    // That this step was computed under. 0: the job has none.
   std::string skip_reason;  // A clause, such as "the gradient overflowed". Empty: it is worked out from the numbers.
+  std::map<std::string, double>
+      metrics;  // Further ones, by their names in the log. Steps may differ in which they have.
 };
 
 struct EvaluationRecord {

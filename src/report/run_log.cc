@@ -50,6 +50,7 @@ struct Tally {
   int64_t skipped_steps = 0;
   int64_t evaluated_step = -1;
   MeanLoss window;  // The steps since the last logged or skipped one.
+  std::map<std::string, MeanLoss> window_metrics;
   MeanLoss run;
   StepRecord last_good;  // Only if `run` has a step.
   std::optional<BestCheckpoint> best;
@@ -59,6 +60,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, step, epoch, tokens, flops, skipped_st
 // TrainerState.load_from_json refuses any key that it does not know, but takes anything as a callback's state.
 json fields_of(const Tally& tally) {
   json own = tally;
+  if (!tally.window_metrics.empty()) own["window_metrics"] = tally.window_metrics;
   if (const StepRecord& step = tally.last_good; tally.run.steps > 0) {
     own["last_good"] = {{"step", step.step},
                         {"epoch", step.epoch},
@@ -85,6 +87,7 @@ Tally read_tally(const Path& file) {
     });
     const json& own = fields.at("stateful_callbacks").at("shardfit");
     Tally tally = own;
+    if (own.contains("window_metrics")) own["window_metrics"].get_to(tally.window_metrics);
     if (tally.run.steps > 0) {
       const json& step = own.at("last_good");
       tally.last_good = {.step = step.at("step"),
@@ -141,7 +144,7 @@ struct RunLog::State {
         rows_per_rank(job.batch.rows_per_rank),
         total_steps(total),
         steps_per_epoch(per_epoch),
-        pretraining(job.data.task == Task::kPretrain),
+        has_perplexity(job.data.traits().has_perplexity),
         tally(checkpoint.empty() ? Tally() : read_tally(checkpoint / StateFile::kName)),
         first_step(tally.step),
         state_file(output.dir),
@@ -200,6 +203,7 @@ struct RunLog::State {
     const StepRecord& step = tally.last_good;
     json entry = {{"loss", tally.window.value()}, {"grad_norm", step.grad_norm}, {"learning_rate", step.learning_rate}};
     if (step.loss_scale > 0) entry["loss_scale"] = step.loss_scale;
+    for (const auto& [name, mean] : std::exchange(tally.window_metrics, {})) entry[name] = mean.value();
     record(step.step, step.epoch, std::move(entry));
     print_window();
     tally.window = {};
@@ -244,7 +248,7 @@ struct RunLog::State {
   const int64_t rows_per_rank;
   const int64_t total_steps;
   const int64_t steps_per_epoch;
-  const bool pretraining;
+  const bool has_perplexity;
   Tally tally;               // Read before the files below are touched, so that a bad checkpoint costs no log.
   const int64_t first_step;  // The checkpoint's, after a resume.
   StateFile state_file;
@@ -282,12 +286,16 @@ void RunLog::add_step(const StepRecord& record) {
   if (!good) {
     ++tally.skipped_steps;
     tally.window = {};
+    tally.window_metrics.clear();
     state.record_skip(record);
     return;
   }
 
   tally.last_good = record;
   tally.window.add(record.loss);
+  for (const auto& [name, value] : record.metrics) {
+    if (std::isfinite(value)) tally.window_metrics[name].add(value);
+  }
   tally.run.add(record.loss);
   if (state.is_logged(record.step)) {
     state.record_window();
@@ -361,7 +369,7 @@ RunOutcome RunLog::finish(const RunTotals& totals) {
   state.record(tally.step, tally.epoch, results);
   if (state.swift_log) state.swift_log->finish(tally.step, state.memory, state.last_checkpoint, tally.best);
   if (state.first_step > 0) results["resumed_from_step"] = state.first_step;
-  state.close([&](OwnFiles& own) { write_results(own, results, totals, state.pretraining); });
+  state.close([&](OwnFiles& own) { write_results(own, results, totals, state.has_perplexity); });
 
   print_outcome(outcome, totals, state.first_step, tally.last_good);
   if (state.swift_log && !state.last_checkpoint.empty()) log_line("The result is in " + state.last_checkpoint.string());

@@ -100,7 +100,7 @@ void restore_optional_columns(DataSource& source, const Json& given) {
   restore("tools", &Columns::tools);
 }
 
-void read_layout(DataSource& source, const Json& entry, Task task, std::vector<std::string>& warnings) {
+void read_layout(DataSource& source, const Json& entry, const TaskTraits& task, std::vector<std::string>& warnings) {
   const std::string formatting = lower(trim(text_of(source, entry, "formatting")));
   const bool alpaca = formatting.empty() || formatting == "alpaca";
   if (!alpaca && formatting != "sharegpt" && formatting != "openai") {
@@ -110,7 +110,8 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
   source.formatting = alpaca                   ? Formatting::kAlpaca
                       : formatting == "openai" ? Formatting::kOpenAi
                                                : Formatting::kShareGpt;
-  if (task == Task::kEmbedding || (task == Task::kPretrain && alpaca && member(entry, "columns").is_null())) {
+  if (task.rows == RowForm::kRelatedTexts ||
+      (task.rows == RowForm::kText && alpaca && member(entry, "columns").is_null())) {
     source.formatting = Formatting::kDetected;
     return;
   }
@@ -119,7 +120,7 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
   read_names(source, entry, "columns",
              {{"prompt", &columns.prompt},
               {"query", &columns.query},
-              {"response", &columns.response, alpaca && task == Task::kChat},
+              {"response", &columns.response, alpaca && task.has_answers},
               {"history", &columns.history},
               {"messages", &columns.messages, !alpaca},
               {"system", &columns.system},
@@ -130,7 +131,7 @@ void read_layout(DataSource& source, const Json& entry, Task task, std::vector<s
   restore_optional_columns(source, member(entry, "columns"));
   if (alpaca) {
     columns.messages.clear();
-    if (task == Task::kPretrain) columns.response = columns.history = columns.system = columns.tools = "";
+    if (task.rows == RowForm::kText) columns.response = columns.history = columns.system = columns.tools = "";
     if (columns.prompt.empty() && columns.query.empty()) {
       refuse_source(source, R"("columns" lacks "prompt"; once "columns" is present, that has no default. )"
                             R"(Add it, as in "prompt": "instruction".)");
@@ -201,7 +202,7 @@ DataSource read_entry(const Json& entry, std::string label, const DataSettings& 
   }
   const std::string file_name = text_of(source, entry, "file_name");
   if (file_name.empty()) refuse_source(source, R"(it names no file. Write it as {"file_name": "rows.json"}.)");
-  read_layout(source, entry, settings.task, warnings);
+  read_layout(source, entry, settings.traits(), warnings);
   source.files = list_files(source, settings.dir / file_name);
   return source;
 }

@@ -25,14 +25,12 @@ std::optional<std::string> schedule_ends_early(const Job& job, const Workload& w
 std::optional<std::string> lacks_negatives(const Job& job, const Examples& examples, int ranks) {
   constexpr std::size_t kAnchorAndPositive = 2;
   const EmbeddingSettings& settings = job.embedding;
-  if (job.data.task != Task::kEmbedding || settings.loss != EmbeddingLoss::kInfoNce) return std::nullopt;
+  if (job.data.traits().rows != RowForm::kRelatedTexts || !settings.takes_negatives()) return std::nullopt;
   const int64_t count = examples.count(0);
   for (int64_t example = 0; example < count; ++example) {
     if (examples.rows_of(example).size() > kAnchorAndPositive) return std::nullopt;
   }
-  const bool batch_of_one = job.batch.rows_per_rank * job.batch.batch_ranks(ranks) == 1 &&
-                            (!settings.whole_step || job.batch.accumulation == 1);
-  if (settings.use_batch && !batch_of_one && count > 1) return std::nullopt;
+  if (settings.use_batch && job.samples_per_loss(ranks) > 1 && count > 1) return std::nullopt;
 
   const char* cause = !settings.use_batch ? "infonce_use_batch is off"
                       : count > 1         ? "a batch is one row"

@@ -99,7 +99,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
     }
   }
 
-  if (data.task == Task::kEmbedding) {
+  if (data.traits().gives_vector) {
     tuning_inputs_.unused_elements = stored_.head ? stored_.head->elements() : 0;
     stored_.head.reset();
     stored_.has_output = false;

@@ -62,12 +62,12 @@ std::optional<ChatTemplate> template_of_family(const DataRules& rules, const Tok
 std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const Tokenizer& tokenizer,
                                            const ModelFacts& model, std::vector<std::string>& notes) {
   const DataRules& rules = settings.rules;
-  const bool embedding = settings.task == Task::kEmbedding;
+  const bool embedding = settings.traits().gives_vector;
   const auto noted = [&](ChatTemplate chat, const char* reason) {
     if (settings.use_chat_template) notes.push_back(fmt::format("Template: \"{}\", {}.", chat.name, reason));
     return chat;
   };
-  if (!rules.texts_are_answers && settings.task == Task::kPretrain) return *find_template(rules, "empty");
+  if (!rules.texts_are_answers && settings.traits().rows == RowForm::kText) return *find_template(rules, "empty");
 
   // Its Jinja gives the same text, but a named template encodes its pieces apart.
   const std::optional<JinjaOrigin> origin = trained_template(tokenizer, model);
@@ -154,7 +154,7 @@ std::optional<ChatTemplate> choose_template(const DataSettings& settings, const 
   }
   if (!chat) return chat;
   if (settings.default_system) chat->default_system = *settings.default_system;
-  if (!settings.use_chat_template || settings.task == Task::kPretrain) return chat;
+  if (!settings.use_chat_template || settings.traits().rows == RowForm::kText) return chat;
   warn_if_unsuited(*chat, settings, tokenizer, model, warnings);
   if (chat->name == "empty") {
     warnings.emplace_back(

@@ -29,7 +29,7 @@ EncodedRow slice(const EncodedRow& row, int64_t begin, int64_t size) {
 }
 
 void refuse_contradictions(const ChatTemplate& chat, const DataSettings& settings) {
-  if (!settings.train_on_prompt || settings.task != Task::kChat) return;
+  if (!settings.train_on_prompt || !settings.traits().has_answers) return;
   if (chat.efficient_eos) {
     throw UserError(
         fmt::format("`train_on_prompt` cannot be used with the template \"{}\", which needs the label of each prompt's "
@@ -147,7 +147,7 @@ struct RowEncoder::Parts {
     const bool is_swift_hybrid = chat.assembly == Assembly::kJoined && chat.thinking == Thinking::kHybrid;
     learns_empty_thoughts = settings.learn_empty_thoughts && !is_swift_hybrid;
     if (!settings.use_chat_template) chat = without_chat(chat);
-    if (settings.task == Task::kEmbedding && settings.template_name.empty() && name == "dummy") {
+    if (settings.traits().gives_vector && settings.template_name.empty() && name == "dummy") {
       put_system_first(chat);
       name.clear();  // The name would stand for ms-swift's, which has no system text.
     }
@@ -159,7 +159,7 @@ struct RowEncoder::Parts {
       unstripping = Unstripping(tokenizer, chat);
     }
     // A model that sees no conversations keeps its own chat template.
-    if (settings.task == Task::kChat || (settings.task == Task::kEmbedding && settings.use_chat_template)) {
+    if (settings.traits().has_answers || (settings.traits().gives_vector && settings.use_chat_template)) {
       format.jinja = make_jinja(chat, settings, format.special_tokens.eos);
     }
   }

@@ -182,7 +182,7 @@ class JinjaWriter {
       return chat_.closing.empty() ? open : jinja_print(flat(chat_.closing));
     }
     std::string prompt = short_header();
-    if (settings_.task == Task::kEmbedding) {
+    if (settings_.traits().gives_vector) {
       prompt += jinja_print(chat_.open_answer);
     } else if (chat_.thinking == Thinking::kHybrid) {
       const bool always = !joined_ && !settings_.enable_thinking;
@@ -191,7 +191,7 @@ class JinjaWriter {
     }
     const std::string closing = jinja_print(flat(chat_.closing));
     return when("add_generation_prompt", prompt) +
-           (settings_.task == Task::kEmbedding ? closing : when("not add_generation_prompt", closing));
+           (settings_.traits().gives_vector ? closing : when("not add_generation_prompt", closing));
   }
 
   std::string one_prefix() const {

@@ -151,7 +151,7 @@ OwnTemplate::OwnTemplate(const DataSettings& settings, const Tokenizer& tokenize
     : learns_prompts_(settings.train_on_prompt) {
   Json setup = template_setup(settings, tokenizer, model, special);
   fingerprint_ = setup.dump(-1, ' ', false, Json::error_handler_t::replace);
-  const bool has_today = settings.task != Task::kEmbedding;
+  const bool has_today = !settings.traits().gives_vector;
   if (has_today && contains(fingerprint_, "strftime_now")) fingerprint_ += today();
   setup["now"] = has_today ? std::time(nullptr) : kTimeOfAllVectors;  // One time for all rows.
   processes_ = std::make_unique<Processes>(std::move(setup), model.name);

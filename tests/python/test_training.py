@@ -1,5 +1,6 @@
 """However a job is sharded, split and launched, it computes what a plain transformers and AdamW loop computes."""
 
+import itertools
 import json
 import math
 
@@ -33,6 +34,14 @@ def test_the_batch_split_changes_nothing(make_job, ranks, accumulation):
     job.assert_matches_oracle()
 
 
+def sweeps_of_first_step(trace):
+    """How often rank 0's forward reached the head."""
+    events = [event for event in json.loads(trace.read_text()) if event["ph"] == "X"]
+    tasks = sorted((e for e in events if e["pid"] == 0 and e["args"]["step"] == 1), key=lambda event: event["ts"])
+    ways = (task["name"] for task in tasks if task["name"] in ("head", "head backward"))
+    return sum(way == "head" for way, _ in itertools.groupby(ways))
+
+
 @pytest.mark.parametrize("recompute", [True, False], ids=["recomputed", "kept"])
 @pytest.mark.parametrize(
     ("model", "stage", "ranks", "rows"),
@@ -47,16 +56,18 @@ def test_several_sweeps_and_recomputation_change_nothing(make_job, model, stage,
         gradient_accumulation_steps=jobs.ROWS_PER_STEP // ranks // rows,
         disable_gradient_checkpointing=not recompute,
     )
-    job.train("--placement", "exact")
+    job.train("--placement", "exact", "--trace", job.folder / "trace.json")
     job.assert_matches_oracle()
+    assert sweeps_of_first_step(job.folder / "trace.json") >= 3
 
 
-@pytest.mark.parametrize(("ranks", "placement"), [(1, "auto"), (2, "auto"), (2, "exact")])
-def test_a_sweep_of_several_passes_gives_the_plain_result(make_job, ranks, placement):
-    job = make_job(ranks=ranks, stage=3, dataset="long", max_steps=2)
-    job.train("--placement", placement)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_sweep_of_several_passes_gives_the_plain_result(make_job, stage):
+    job = make_job(ranks=2, stage=stage, dataset="long", max_steps=2)
+    job.train("--trace", job.folder / "trace.json")
     job.assert_matches_oracle()
-    assert min(job.read("train_results.json")["rank_tokens"]) > 2 * 2048
+    tokens_of_a_step = min(job.read("train_results.json")["rank_tokens"]) / 2
+    assert tokens_of_a_step / sweeps_of_first_step(job.folder / "trace.json") > job.read("plan.json")["pass_tokens"]
 
 
 @pytest.mark.parametrize("stage", [1, 3])

@@ -136,7 +136,7 @@ void write_tokens(const ModelContext& context, const TokenLists& lists, IndexWri
 Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const SweepRows& sweep, const Tensor& host,
                  const Tensor& device) {
   IndexWriter writer(host, device);
-  Batch batch;
+  Batch batch{.from = &rows.from};
   TokenLists tokens;
   auto& [ids, target_tokens, labels] = tokens;
   for (const RowList& pass : sweep) {
@@ -144,6 +144,7 @@ Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const Swee
     PassLists lists;
     for (const int64_t place : pass) {
       add_row(context, rows, place, lists);
+      batch.rows.push_back(rows.list[place]);
       const auto row_ids = rows.from.ids(rows.list[place]);
       if (context.spec.has_output) {
         const auto row_labels = rows.from.labels(rows.list[place]);

@@ -39,6 +39,8 @@ struct Batch {
     int64_t with_gradient{};  // The first this many. The rest have the padding id.
   };
 
+  const TokenRows* from = nullptr;
+  RowList rows;  // Of `from`, in the order of their tokens.
   int64_t tokens = 0;
   int64_t targets = 0;
   std::vector<Pass> passes;

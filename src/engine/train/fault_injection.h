@@ -2,22 +2,13 @@
 // infinite, on that rank, in the steps from FIRST to LAST.
 #pragma once
 
-#include "train/unit_runner.h"
+#include <memory>
+
+#include "sweep/observer.h"
 
 namespace shardfit {
 
-class FaultInjection {
- public:
-  FaultInjection(const ModelLayout& layout, int rank);  // Throws UserError if the variable is malformed.
-
-  UnitRunner::Element poisoned_in(int64_t step) const {
-    return step >= first_step_ && step <= last_step_ ? element_ : UnitRunner::Element{};
-  }
-
- private:
-  UnitRunner::Element element_;
-  int64_t first_step_ = 0;  // Steps count from 1.
-  int64_t last_step_ = 0;
-};
+// One that sees nothing, unless the variable names this rank. Throws UserError if it is malformed.
+std::unique_ptr<Observer> observer_from_environment(const ModelLayout& layout, int rank);
 
 }  // namespace shardfit

@@ -1,12 +1,10 @@
-// Stands between the loop and the objective, so that a value that is not finite never reaches the weights.
-// All ranks hold the same loss and norm, so all decide alike.
+// Keeps a value that is not finite from ever reaching the weights, and sets the loss scale.
 #pragma once
 
 #include <string>
 
-#include "train/fault_injection.h"
+#include "train/finding.h"
 #include "train/loss_scaler.h"
-#include "train/objective.h"
 
 namespace shardfit {
 
@@ -18,38 +16,30 @@ class Guard {
     int64_t failures = 0;  // Skipped steps since the last update that a smaller loss scale would not have saved.
   };
 
-  struct Step {
-    Measured measured;
-    double loss_scale = 0;    // For the log; 0 unless the job is in fp16.
+  struct Verdict {
+    double loss_scale = 0;    // Of the step, for the log; 0 unless the job is in fp16.
     std::string skip_reason;  // Empty if the update is to be made.
 
-    bool skipped() const { return !skip_reason.empty(); }
+    bool skips() const { return !skip_reason.empty(); }
   };
 
-  explicit Guard(Objective& objective);  // It outlives the guard.
+  Guard(const LossScaleSettings& settings, DType compute)
+      : compute_(compute), scaler_(settings, compute), last_scaler_(scaler_) {}
 
-  // A collective. `step` counts from 1.
-  Step compute_gradient(const RowList& examples, int64_t step);
+  double loss_scale() const { return scaler_.scale(); }  // For the next step.
+  Verdict judge(double loss, double gradient_norm);
 
-  // So many steps in a row have failed that skipping cannot help.
-  bool gives_up() const;
-
-  // Why the run stops: when gives_up(), or when it ends with `updates` at 0. Runs the step that was just skipped
-  // again, under a probe. A collective, with the same message on every rank.
-  std::string diagnose(const RowList& examples, int64_t step, int64_t updates);
+  bool gives_up() const;  // So many steps in a row have failed that skipping cannot help.
+  FailedStep last_step(int64_t step, int64_t updates) const;  // As far as the guard knows it.
 
   State state() const { return {scaler_.state(), failures_}; }
   void restore(const State& state);
 
  private:
-  bool is_fp16() const;
-  void judge_first_loss(double loss) const;
-
-  Objective& objective_;
-  FaultInjection injection_;
+  DType compute_;
   LossScaler scaler_;
-  int64_t failures_ = 0;
   LossScaler last_scaler_;  // As it was for the last step.
+  int64_t failures_ = 0;
 };
 
 }  // namespace shardfit

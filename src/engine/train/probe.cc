@@ -25,19 +25,16 @@ const char* fault_in(const Tensor& values) {
 
 }  // namespace
 
-std::vector<Probe::RowSpan> Probe::spans_of(const RowsInPlay& rows, const SweepRows& sweep) {
-  std::vector<RowSpan> spans;
+void Probe::start_sweep(const Batch& batch) {
+  spans_.clear();
   Range tokens;
   Range targets;
-  for (const RowList& pass : sweep) {
-    for (const int64_t place : pass) {
-      const RowSize size = rows.from.sizes()[rows.list[place]];
-      tokens = {tokens.end, tokens.end + size.tokens};
-      targets = {targets.end, targets.end + size.targets};
-      spans.push_back({rows.from.origin(rows.list[place]), tokens, targets});
-    }
+  for (const int64_t row : batch.rows) {
+    const RowSize size = batch.from->sizes()[row];
+    tokens = {tokens.end, tokens.end + size.tokens};
+    targets = {targets.end, targets.end + size.targets};
+    spans_.push_back({batch.from->origin(row), tokens, targets});
   }
-  return spans;
 }
 
 bool Probe::is_wanted(Kind kind, int64_t station) const {
@@ -73,37 +70,44 @@ void Probe::check_rows(Way way, int64_t station, const std::string& name, const 
   }
 }
 
-void Probe::check_weights(Unit unit, const UnitTensors& tensors) {
+void Probe::see_weights(Unit unit, const UnitTensors& tensors) {
   ++station_;
   if (unit.frozen >= 0) check_group(Kind::kWeight, layout_.frozen.groups[unit.frozen], tensors.frozen, unit);
   if (unit.trained >= 0) check_group(Kind::kWeight, layout_.trained.groups[unit.trained], tensors.trained, unit);
 }
 
-void Probe::check_gradient(Unit unit, const Tensor& gradient) {
+void Probe::see_gradient(Unit unit, const Tensor& gradient) {
+  usual_.see_gradient(unit, gradient);
   ++station_;
   check_group(Kind::kWeightGradient, layout_.trained.groups[unit.trained], gradient, unit);
 }
 
-void Probe::check_tokens(Way way, const char* name, const Tensor& tokens) {
+void Probe::see_tokens(Way way, const char* name, const Tensor& tokens) {
   check_rows(way, ++station_, name, tokens, &RowSpan::tokens, 0);
 }
 
-void Probe::check_targets(Way way, const char* name, const std::vector<Tensor>& targets) {
+void Probe::see_targets(Way way, const char* name, const std::vector<Tensor>& targets) {
   ++station_;
   for (const Tensor& values : targets) check_rows(way, station_, name, values, &RowSpan::targets, 0);
 }
 
-void Probe::enter_layer(int64_t layer) {
-  layer_ = layer;
-  station_ += kStationsOfALayer;
-}
-
-void Probe::check_pass(Way way, const NamedTensors& tensors, int64_t first_token) {
-  SHARDFIT_ASSERT(std::ssize(tensors) <= kStationsOfALayer);
-  int64_t station = station_ - kStationsOfALayer;
-  for (const auto& [name, values] : tensors) {
-    check_rows(way, ++station, fmt::format("{} of layer {}", name, layer_), values, &RowSpan::tokens, first_token);
+void Probe::run_layer(const Layer& layer, const Batch& batch, const UnitTensors& unit) {
+  const bool backward = layer.way == Way::kBackward;
+  const UnitTensors ready = unit.ready_to_add();
+  Batch single = batch;
+  for (const Batch::Pass& pass : batch.passes) {
+    single.passes = {pass};
+    layer.run(single, ready);
+    auto tensors = layer.decoder.inner_tensors(pass, layer.index, ready, backward);
+    tensors.emplace_back(backward ? "the input" : "the output", pass.rows_of(layer.y));
+    SHARDFIT_ASSERT(std::ssize(tensors) <= kStationsOfALayer);
+    int64_t station = station_;
+    for (const auto& [name, values] : tensors) {
+      check_rows(layer.way, ++station, fmt::format("{} of layer {}", name, layer.index), values, &RowSpan::tokens,
+                 pass.first_token);
+    }
   }
+  station_ += kStationsOfALayer;
 }
 
 }  // namespace shardfit

@@ -5,7 +5,7 @@
 #include "state_io/export.h"
 #include "state_io/load.h"
 #include "state_io/state.h"
-#include "train/embedding_objective.h"
+#include "train/fault_injection.h"
 #include "zero/shared_buffers.h"
 
 namespace shardfit {
@@ -66,15 +66,11 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       frozen_(Weights::frozen({frozen_sharding_, memory_, streams_, mover_, collectives, teams_})),
       gradients_(context_, sums_.device_squares(), sums_.host_squares(), prepared.job.seed),
       optimizer_(context_, trained_, gradients_, adam_settings(prepared.job.optimizer)),
-      sweeper_(context_, model_, {streams_.compute, trained_, frozen_, gradients_}, sums_.loss()) {
+      observer_(observer_from_environment(layout_, rank_)),
+      sweeper_(context_, model_, {streams_.compute, trained_, frozen_, gradients_, *observer_}) {
   streams_.synchronize(streams_.compute.run(
       {}, [&backend, size = compute_temporaries(plan.ranks[rank_])] { backend.reserve_temporaries(size); }));
   if (const Path& trace = prepared.job.output.trace_file; !trace.empty()) streams_.timeline.trace_to(trace, rank_);
-  if (prepared.spec.has_output) {
-    objective_ = std::make_unique<LanguageObjective>(parts());
-  } else {
-    objective_ = std::make_unique<EmbeddingObjective>(parts());
-  }
 }
 
 void Rank::load(const WeightIndex& trained, const WeightIndex& frozen) {
@@ -102,12 +98,6 @@ CheckedFile Rank::save_state(const Path& checkpoint) { return shardfit::save_sta
 StepSums::Totals Rank::wait_for_all() {
   sums_.collect();  // The figures that are sent next are then up to date.
   return sums_.collect(0, backend_.measured_peak());
-}
-
-void Rank::write_vectors() {
-  load(prepared_.weights, prepared_.weights);
-  dynamic_cast<EmbeddingObjective&>(*objective_).write_vectors(prepared_.vectors_file);
-  wait_for_all();
 }
 
 }  // namespace shardfit

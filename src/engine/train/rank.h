@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "checkpoint/manifest.h"
-#include "train/objective.h"
+#include "objectives/objective.h"
 #include "zero/optimizer.h"
 
 namespace shardfit {
@@ -23,19 +23,18 @@ class Rank {
   void save_model(const Path& folder);
   CheckedFile save_state(const Path& checkpoint);  // No collective.
 
-  Objective& objective() { return *objective_; }
+  int count() const { return context_.collectives.size(); }  // Of all ranks.
+  bool is_leader() const { return rank_ == 0; }
+  Objective::Parts parts() { return {prepared_, context_, model_, sweeper_, sums_}; }
+  Sweeper& sweeper() { return sweeper_; }
+  Gradients& gradients() { return gradients_; }
   Optimizer& optimizer() { return optimizer_; }
   StepSums& sums() { return sums_; }
   Timeline& timeline() { return streams_.timeline; }
   Bytes measured_peak() { return backend_.measured_peak(); }
   StepSums::Totals wait_for_all();  // For each rank's measured peak and busy time.
 
-  // All of `shardfit embed`.
-  void write_vectors();
-
  private:
-  Objective::Parts parts() { return {prepared_, context_, model_, sweeper_, gradients_, sums_}; }
-
   const PreparedJob& prepared_;
   Backend& backend_;
   const int rank_;
@@ -53,8 +52,8 @@ class Rank {
   Weights frozen_;
   Gradients gradients_;
   Optimizer optimizer_;
+  const std::unique_ptr<Observer> observer_;
   Sweeper sweeper_;
-  std::unique_ptr<Objective> objective_;
 };
 
 }  // namespace shardfit

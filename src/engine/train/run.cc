@@ -9,6 +9,7 @@
 #include "launch/binding.h"
 #include "launch/failure.h"
 #include "launch/signals.h"
+#include "objectives/embedding_objective.h"
 #include "platform/watched.h"
 #include "train/agreement.h"
 #include "train/replanning.h"
@@ -95,7 +96,10 @@ class RankRun {
   // Returns false if a signal stopped it.
   bool work() {
     if (!prepared_.vectors_file.empty()) {
-      embedder_.emplace(prepared_, plan_, *backend_, *collectives_).write_vectors();
+      Rank& rank = rank_.emplace(prepared_, plan_, *backend_, *collectives_);
+      rank.load(prepared_.weights, prepared_.weights);
+      embedder_.emplace(rank.parts()).write_vectors(prepared_.vectors_file);
+      rank.wait_for_all();
       return true;
     }
     const bool finished = trainer_.emplace(prepared_, plan_, *backend_, *collectives_, share_).run();
@@ -118,7 +122,8 @@ class RankRun {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collectives> collectives_;
   std::optional<Trainer> trainer_;
-  std::optional<Rank> embedder_;
+  std::optional<Rank> rank_;  // These two in its place, for `shardfit embed`.
+  std::optional<EmbeddingObjective> embedder_;
 };
 
 }  // namespace

@@ -14,6 +14,7 @@
 #include "launch/failure.h"
 #include "launch/signals.h"
 #include "report/model_card.h"
+#include "train/diagnosis.h"
 #include "train/standings.h"
 
 namespace shardfit {
@@ -34,13 +35,6 @@ std::uint32_t requested_flags() {
 // What the measured peak is a figure of: a GPU's memory, or on a CPU the whole process.
 Bytes planned_peak(const Plan& plan, const RankPlan& rank) {
   return plan.hardware.kind == DeviceKind::kCpu ? rank.device + rank.host : rank.device;
-}
-
-// The least climb of the loss that counts as a divergence: one nat, or a tenth for the losses that square a distance.
-double least_rise(const Job& job) {
-  const EmbeddingLoss loss = job.embedding.loss;
-  const bool squares = loss == EmbeddingLoss::kCosineSimilarity || loss == EmbeddingLoss::kContrastive;
-  return job.data.task == Task::kEmbedding && squares ? 0.1 : 1;
 }
 
 // Beside the checkpoint that names it, unless an earlier resume went on in another folder.
@@ -64,7 +58,9 @@ Trainer::Trainer(const PreparedJob& prepared, const Plan& plan, Backend& backend
       learning_rate_(prepared_.job.schedule, prepared_.job.optimizer.learning_rate, steps_.total_steps()),
       checkpoints_(prepared, plan, collectives.rank(), share),
       rank_(prepared_, plan, backend, collectives),
-      guard_(rank_.objective()) {
+      objective_(make_objective(rank_.parts())),
+      guard_(prepared.job.loss_scale, plan.placement.compute),
+      step_(rank_, *objective_, guard_) {
   state_.standings.metric = output_.best_metric;
   totals_.rank_tokens.resize(collectives.size());
   for (const RankPlan& rank : plan.ranks) totals_.planned_peaks.push_back(planned_peak(plan, rank));
@@ -197,26 +193,22 @@ void Trainer::train_step() {
   score_.reset();
   checkpoint_.clear();
 
-  rank_.timeline().begin_step(step);
-  const Guard::Step outcome = guard_.compute_gradient(rows, step);
-  const Measured& measured = outcome.measured;
+  const double learning_rate = learning_rate_.rate(state_.updates);
+  const auto [measured, verdict] = step_.run(rows, step, learning_rate);
+  if (!verdict.skips()) ++state_.updates;
+  if (step == 1 && leader_) objective_->judge_first_loss(measured.loss);
   StepRecord record{.step = step,
                     .epoch = steps_.epoch_after(state_.data_step),
                     .loss = measured.loss,
                     .grad_norm = measured.gradient_norm,
-                    .learning_rate = learning_rate_.rate(state_.updates),
-                    .skipped = outcome.skipped(),
+                    .learning_rate = learning_rate,
+                    .skipped = verdict.skips(),
                     .rows = std::ssize(rows),
                     .flops = measured.flops,
                     .memory = rank_.measured_peak(),
-                    .loss_scale = outcome.loss_scale,
-                    .skip_reason = outcome.skip_reason};
-  if (!record.skipped) {
-    rank_.optimizer().update(record.learning_rate, record.grad_norm, measured.gradient_scale);
-    ++state_.updates;
-  }
-  rank_.timeline().end_step();
-
+                    .loss_scale = verdict.loss_scale,
+                    .skip_reason = verdict.skip_reason,
+                    .metrics = measured.metrics};
   flops_ += measured.flops;
   for (std::size_t rank = 0; rank < measured.rank_tokens.size(); ++rank) {
     totals_.rank_tokens[rank] += measured.rank_tokens[rank];
@@ -225,7 +217,7 @@ void Trainer::train_step() {
   if (log_) log_->add_step(record);
   if (!record.skipped) watch_loss(record.loss);
   if (guard_.gives_up() || (step == steps_.total_steps() && state_.updates == 0)) {
-    const std::string cause = guard_.diagnose(rows, step, state_.updates);
+    const std::string cause = diagnose(rank_, step_, rows, guard_.last_step(step, state_.updates));
     if (log_) log_->fail(cause);
     rank_.wait_for_all();  // The first rank to fail ends the others, so the log must be complete by then.
     throw FinalError(cause);
@@ -236,7 +228,7 @@ void Trainer::train_step() {
 void Trainer::watch_loss(double loss) {
   LossTrend& trend = state_.trend;
   const bool had_diverged = trend.has_diverged();
-  trend.add(state_.step, loss, least_rise(prepared_.job));
+  trend.add(state_.step, loss, objective_->least_rise());
   if (const int64_t saved = std::exchange(unproven_step_, 0); saved > 0 && trend.is_steady()) {
     state_.sound_step = saved;
     checkpoints_.prune(state_);
@@ -260,7 +252,7 @@ std::string Trainer::divergence_advice() const {
 EvaluationRecord Trainer::evaluate() {
   const Clock::time_point start = Clock::now();
   const Dataset& dataset = prepared_.dataset;
-  const Measured outcome = rank_.objective().evaluate();
+  const Evaluated outcome = objective_->evaluate();
   return {.step = state_.step,
           .epoch = steps_.epoch_after(state_.data_step),
           .loss = outcome.loss,

@@ -8,8 +8,7 @@
 #include "config/schedule.h"
 #include "dataset/steps.h"
 #include "report/run_log.h"
-#include "train/guard.h"
-#include "train/rank.h"
+#include "train/step.h"
 
 namespace shardfit {
 
@@ -55,7 +54,9 @@ class Trainer {
   LearningRateSchedule learning_rate_;
   CheckpointStore checkpoints_;
   Rank rank_;
+  const std::unique_ptr<Objective> objective_;
   Guard guard_;
+  Step step_;
   std::optional<RunLog> log_;  // The leader's.
 
   LoopState state_;

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "base/embedding_scratch.h"
-#include "model/embedding_blocks.h"
-#include "model/embedding_loss.h"
+#include "objectives/embedding_blocks.h"
+#include "objectives/embedding_loss.h"
 
 namespace shardfit {
 namespace {

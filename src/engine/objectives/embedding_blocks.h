@@ -7,9 +7,11 @@
 #include <span>
 #include <vector>
 
-#include "model/embedding_loss.h"
+#include "objectives/embedding_loss.h"
 
 namespace shardfit {
+
+inline constexpr double kLeastNorm = 1e-12;  // As in torch.nn.functional.normalize.
 
 // Rows of `pooled`, cut to their first `width` values and normalised. Holds up to kSimilarityBlock of them, or `texts`
 // if that is less.

@@ -1,4 +1,4 @@
-#include "train/layer_inputs.h"
+#include "sweep/layer_inputs.h"
 
 #include "base/error.h"
 #include "plan/buffers.h"

@@ -1,5 +1,5 @@
 // Batches that span several tiles, against whole matrices in fp64 and autograd.
-#include "model/embedding_loss.h"
+#include "objectives/embedding_loss.h"
 
 #include <ATen/Context.h>
 #include <ATen/TensorOperators.h>

@@ -1,4 +1,4 @@
-#include "train/step_sums.h"
+#include "sweep/step_sums.h"
 
 #include <algorithm>
 #include <cstring>

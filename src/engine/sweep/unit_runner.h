@@ -4,20 +4,18 @@
 #include <functional>
 #include <vector>
 
-#include "model/context.h"
+#include "sweep/observer.h"
 #include "zero/gradients.h"
 #include "zero/weights.h"
 
 namespace shardfit {
 
-class Probe;
-
 class UnitRunner {
  public:
   using Task = std::function<void(const UnitTensors&)>;
 
-  UnitRunner(Stream& compute, Weights& trained, Weights& frozen, Gradients& gradients)
-      : compute_(compute), trained_(trained), frozen_(frozen), gradients_(gradients) {}
+  UnitRunner(Stream& compute, Weights& trained, Weights& frozen, Gradients& gradients, Observer& observer)
+      : compute_(compute), trained_(trained), frozen_(frozen), gradients_(gradients), observer_(&observer) {}
 
   // Announces the units of the next calls to forward() and backward(), so that they are gathered ahead.
   void expect(const std::vector<Unit>& units);
@@ -28,15 +26,8 @@ class UnitRunner {
   Event backward_into_blank(Unit unit, bool last, const Event& after, Task task);  // It heeds UnitTensors::blank.
   Event backward_without_weights(Unit unit, bool last, Task task);
 
-  // From now on each task's weights and gradient are shown to `probe`; null ends that.
-  void attach(Probe* probe) { probe_ = probe; }
-
-  // For tests: from now on this element of a trained group's gradient is made infinite. Group -1 ends that.
-  struct Element {
-    int group = -1;
-    int64_t offset = 0;
-  };
-  void poison(Element element) { poisoned_ = element; }
+  Observer& observer() const { return *observer_; }
+  void show_to(Observer& observer) { observer_ = &observer; }  // Every stream must be idle.
 
  private:
   Event run(Unit unit, UnitTensors tensors, Event after, Task task);
@@ -46,8 +37,7 @@ class UnitRunner {
   Weights& trained_;
   Weights& frozen_;
   Gradients& gradients_;
-  Probe* probe_ = nullptr;
-  Element poisoned_;
+  Observer* observer_;
 };
 
 }  // namespace shardfit

@@ -1,4 +1,4 @@
-#include "model/embedding_loss.h"
+#include "objectives/embedding_loss.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 
 #include "base/embedding_scratch.h"
 #include "base/error.h"
-#include "model/embedding_blocks.h"
+#include "objectives/embedding_blocks.h"
 
 namespace shardfit {
 namespace {

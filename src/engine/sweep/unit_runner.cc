@@ -1,8 +1,4 @@
-#include "train/unit_runner.h"
-
-#include <cmath>
-
-#include "train/probe.h"
+#include "sweep/unit_runner.h"
 
 namespace shardfit {
 namespace {
@@ -38,21 +34,18 @@ Event UnitRunner::run(Unit unit, UnitTensors tensors, Event after, Task task) {
 Event UnitRunner::with_gradient(Unit unit, Unit weights, bool last, const Event& after, Task task) {
   if (!unit.is_trained()) return run(weights, {}, after, std::move(task));
   const auto [lease, blank] = gradients_.open(unit.trained);
-  const Tensor gradient = lease.tensor;
-  Event done = run(weights, {.gradient = gradient, .blank = blank}, after + lease.ready, std::move(task));
-  if (unit.trained == poisoned_.group) {
-    done = compute_.run({}, [element = gradient.narrow(0, poisoned_.offset, 1)] { element.fill_(INFINITY); });
-  }
-  if (probe_ != nullptr)
-    done = compute_.run({}, [probe = probe_, unit, gradient] { probe->check_gradient(unit, gradient); });
+  Event done = run(weights, {.gradient = lease.tensor, .blank = blank}, after + lease.ready,
+                   [this, unit, task = std::move(task)](const UnitTensors& tensors) {
+                     task(tensors);
+                     observer_->see_gradient(unit, tensors.gradient);
+                   });
   gradients_.close(unit.trained, done, last);
   return done;
 }
 
 Event UnitRunner::forward(Unit unit, const Event& after, Task task) {
-  if (probe_ == nullptr) return run(unit, {}, after, std::move(task));
-  return run(unit, {}, after, [probe = probe_, unit, task = std::move(task)](const UnitTensors& tensors) {
-    probe->check_weights(unit, tensors);
+  return run(unit, {}, after, [this, unit, task = std::move(task)](const UnitTensors& tensors) {
+    observer_->see_weights(unit, tensors);
     task(tensors);
   });
 }

@@ -1,4 +1,4 @@
-#include "model/embedding_blocks.h"
+#include "objectives/embedding_blocks.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
@@ -12,8 +12,6 @@
 
 namespace shardfit {
 namespace {
-
-constexpr double kLeastNorm = 1e-12;  // As in torch.nn.functional.normalize.
 
 int64_t capacity_for(int64_t texts) { return std::min(texts, kSimilarityBlock); }
 

@@ -1,0 +1,23 @@
+// The mean cross-entropy of the step's labelled tokens. Each target's weight is known before its forward, so the loss
+// is summed on the device, and no sweep waits for another.
+#pragma once
+
+#include "objectives/objective.h"
+
+namespace shardfit {
+
+class LanguageObjective : public Objective {
+ public:
+  using Objective::Objective;
+
+  DealtStep deal_step(const RowList& examples, int64_t step, double loss_scale) override;
+  void take_outputs(const Deal& deal, int64_t sweep, const SharedBatch& batch) override;
+  void backward(const Deal& deal, int64_t sweep, const Swept& swept, bool last) override;
+  Evaluated evaluate() override;
+  void judge_first_loss(double loss) const override;
+
+ private:
+  double weight_ = 0;  // Of each target of the step, with the gradient's scale.
+};
+
+}  // namespace shardfit

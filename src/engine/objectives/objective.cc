@@ -1,0 +1,43 @@
+#include "objectives/objective.h"
+
+#include <fmt/core.h>
+
+#include <numeric>
+
+#include "base/log.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "objectives/embedding_objective.h"
+#include "objectives/language_objective.h"
+
+namespace shardfit {
+
+Swept Objective::forward(const Deal& deal, int64_t sweep, bool for_backward) {
+  Swept swept = parts_.sweeper.forward(deal.rows, deal.own[sweep], head_.units(for_backward), for_backward);
+  head_.forward(swept);
+  return swept;
+}
+
+std::optional<std::uint64_t> Objective::dropout_key(int64_t step) const {
+  if (!parts_.model.layout.has_dropout) return std::nullopt;
+  return random_bits(random_key(parts_.prepared.job.seed, "dropout"), step);
+}
+
+void Objective::for_each_deal(const TokenRows& from, std::string_view activity,
+                              const std::function<void(const Deal&)>& action) const {
+  for (const Range range : chunks_of({0, from.count()}, kRowsDealtAtOnce * parts_.model.placement.ranks)) {
+    if (is_leader()) {
+      show_status(fmt::format("{}: {} of {}", activity, with_commas(range.begin), counted(from.count(), "row")));
+    }
+    RowList list(range.size());
+    std::iota(list.begin(), list.end(), range.begin);
+    action(deal({from, std::move(list)}, 0));
+  }
+}
+
+std::unique_ptr<Objective> make_objective(const Objective::Parts& parts) {
+  if (parts.prepared.job.data.task == Task::kEmbedding) return std::make_unique<EmbeddingObjective>(parts);
+  return std::make_unique<LanguageObjective>(parts);
+}
+
+}  // namespace shardfit

@@ -1,0 +1,113 @@
+#include "sweep/sweeper.h"
+
+#include "device/pinned.h"
+#include "model/embedding.h"
+
+namespace shardfit {
+
+Sweeper::Sweeper(const RankContext& rank, const ModelContext& model, UnitRunner units)
+    : streams_(rank.streams),
+      model_(model),
+      layout_(model.layout),
+      units_(units),
+      decoder_(model),
+      inputs_(model, rank.mover),
+      host_indices_(rank.memory.buffer("indices", at::kInt, Tier::kHost)),
+      device_indices_(rank.memory.buffer("indices", at::kInt)) {
+  for (const VocabularyTile& tile : layout_.tiles) forward_units_.push_back(tile.embedding);
+  forward_units_.push_back(layout_.positions.value_or(Unit{}));
+  for (const LayerLayout& layer : layout_.layers) forward_units_.push_back(layer.unit);
+  for (int64_t layer = model.spec.layers - 1; layer >= layout_.first_backward_layer; --layer) {
+    backward_units_.push_back(layout_.layers[layer].unit);
+  }
+  streams_.synchronize(streams_.compute.run({}, [this] { decoder_.prepare(); }));
+}
+
+UnitRunner::Task Sweeper::layer_task(Observer::Way way, const SharedBatch& batch, int64_t layer, const Tensor& x,
+                                     const Tensor& y) {
+  return [this, batch, work = Observer::Layer{decoder_, way, layer, x, y}](const UnitTensors& unit) {
+    units_.observer().run_layer(work, *batch, unit);
+  };
+}
+
+SharedBatch Sweeper::upload(const RowsInPlay& rows, const SweepRows& sweep) {
+  Lease& staged = host_indices_.next();
+  streams_.synchronize(staged.ready);  // This also keeps the queues from growing past two sweeps.
+  auto batch = std::make_shared<Batch>(pack_batch(model_, rows, sweep, staged.tensor, device_indices_));
+  const SweepLimits& limits = model_.placement.limits;
+  SHARDFIT_ASSERT(batch->tokens <= limits.tokens && batch->targets <= limits.targets);
+
+  // On the compute stream, which puts it behind the last sweep's reads.
+  staged.ready = streams_.compute.run({}, [this, batch, from = staged.tensor] {
+    const Range used{0, batch->indices};
+    copy_pinned(slice(device_indices_, used), slice(from, used));
+    units_.observer().start_sweep(*batch);
+  });
+  inputs_.start_sweep(batch->tokens);
+  return batch;
+}
+
+Event Sweeper::embed(const SharedBatch& batch, const Lease& x) {
+  for (std::size_t tile = 0; tile < layout_.tiles.size(); ++tile) {
+    units_.forward(layout_.tiles[tile].embedding, x.ready, [this, batch, tile, x](const UnitTensors& unit) {
+      look_up(batch->lookups[tile], layout_.tiles[tile], unit.only(), x.tensor);
+    });
+  }
+  return units_.forward(layout_.positions.value_or(Unit{}), {}, [this, batch, x](const UnitTensors& unit) {
+    finish_embedding(model_, *batch, unit, x.tensor);
+    units_.observer().see_tokens(Observer::Way::kForward, "the embedding's output", x.tensor);
+  });
+}
+
+Swept Sweeper::forward(const RowsInPlay& rows, const SweepRows& sweep, const std::vector<Unit>& head,
+                       bool for_backward) {
+  streams_.compute.set_activity({Phase::kForward, "embedding"});
+  units_.expect(forward_units_);
+  units_.expect(head);
+  if (for_backward) units_.expect(backward_units_);
+  const SharedBatch batch = upload(rows, sweep);
+
+  Lease x = inputs_.create(0);
+  Event written = embed(batch, x);
+  streams_.compute.set_activity({Phase::kForward, "layer"});
+  for (int64_t layer = 0; layer < model_.spec.layers; ++layer) {
+    if (for_backward && layer >= layout_.first_backward_layer) inputs_.save(layer, written);
+    const Lease y = inputs_.create(layer + 1);
+    written = units_.forward(layout_.layers[layer].unit, y.ready,
+                             layer_task(Observer::Way::kForward, batch, layer, x.tensor, y.tensor));
+    inputs_.release(layer, written);
+    x = y;
+  }
+  return {batch, x.tensor};
+}
+
+void Sweeper::backward(const Swept& swept, bool last) {
+  const auto& [batch, d_x] = swept;
+  streams_.compute.set_activity({Phase::kBackward, "layer backward"});
+  for (int64_t layer = model_.spec.layers - 1; layer >= layout_.first_backward_layer; --layer) {
+    if (layer > layout_.first_backward_layer) inputs_.prefetch(layer - 1);
+    const Lease x = inputs_.get(layer);
+    inputs_.release(layer,
+                    units_.backward_into_blank(layout_.layers[layer].unit, last, x.ready,
+                                               layer_task(Observer::Way::kBackward, batch, layer, x.tensor, d_x)));
+  }
+  streams_.compute.set_activity({Phase::kBackward, "embedding backward"});
+  embed_backward(batch, d_x, last);
+}
+
+void Sweeper::embed_backward(const SharedBatch& batch, const Tensor& d_x, bool last) {
+  const Unit positions = layout_.positions.value_or(Unit{});
+  const bool tokens_trained = layout_.tiles[0].embedding.is_trained();
+  if (!tokens_trained && !positions.is_trained()) return;
+  units_.backward_without_weights(positions, last, [this, batch, d_x](const UnitTensors& unit) {
+    finish_embedding_backward(model_, *batch, unit, d_x);
+  });
+  for (std::size_t tile = 0; tokens_trained && tile < layout_.tiles.size(); ++tile) {
+    units_.backward_without_weights(layout_.tiles[tile].embedding, last,
+                                    [this, batch, tile, d_x](const UnitTensors& unit) {
+                                      look_up_backward(batch->lookups[tile], layout_.tiles[tile], unit.gradient, d_x);
+                                    });
+  }
+}
+
+}  // namespace shardfit
