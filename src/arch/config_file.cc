@@ -61,6 +61,14 @@ const Json& ConfigFile::require(const std::string& key) const {
 
 bool ConfigFile::is_null(const std::string& key) const { return object_->contains(key) && !has(key); }
 
+bool ConfigFile::is_set(const std::string& key) const { return has(key) && *find(key) != false && *find(key) != 0; }
+
+ConfigFile ConfigFile::with(const std::string& key, const Json& value) const {
+  auto changed = std::make_shared<Json>(*object_);
+  (*changed)[key] = value;
+  return {path_, prefix_, std::move(changed)};
+}
+
 int64_t ConfigFile::integer(const std::string& key, int64_t least, int64_t most,
                             std::optional<int64_t> fallback) const {
   if (fallback && !has(key)) return *fallback;

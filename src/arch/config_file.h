@@ -21,6 +21,7 @@ class ConfigFile {
 
   bool has(const std::string& key) const { return find(key) != nullptr; }
   bool is_null(const std::string& key) const;  // The key is there, and says null.
+  bool is_set(const std::string& key) const;   // It has a value other than false and 0.
 
   // Without a fallback, the key is required.
   int64_t integer(const std::string& key, int64_t least, int64_t most, std::optional<int64_t> fallback = {}) const;
@@ -35,6 +36,7 @@ class ConfigFile {
   std::vector<double> positives(const std::string& key, int64_t count) const;
 
   std::optional<ConfigFile> section(const std::string& key) const;  // Empty also for {}.
+  ConfigFile with(const std::string& key, const Json& value) const;
 
   Path folder() const { return path_.parent_path(); }
   std::string about(std::string_view problem) const;  // `problem` with the file's name in front.

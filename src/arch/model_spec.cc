@@ -8,6 +8,8 @@
 #include <numeric>
 
 #include "arch/family.h"
+#include "arch/missing_parts.h"
+#include "arch/wrapper.h"
 #include "base/error.h"
 #include "base/text.h"
 
@@ -30,18 +32,16 @@ const Family& family_of(const ConfigFile& config) {
   const std::string type = config.text("model_type", "");
   const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
   if (family != kFamilies.end()) return *family;
-  if (type == "gemma3") {
-    throw UserError(
-        config.about("this Gemma 3 also reads images. Save its text model alone, as a Gemma3ForCausalLM with "
-                     "model_type gemma3_text, "
-                     "and use that folder."));
-  }
   std::vector<std::string> known;
   known.reserve(kFamilies.size());
   for (const Family& other : kFamilies) known.emplace_back(other.model_type);
-  throw UserError(config.about(
-      fmt::format("{}. Choose a model of one of these types: {}.",
-                  type.empty() ? "model_type is missing" : "unknown model_type " + in_quotes(type), join(known))));
+  const std::string key = config.full_name("model_type");
+  std::string problem = type.empty() ? key + " is missing" : fmt::format("unknown {} {}", key, in_quotes(type));
+  if (const std::vector<std::string> parts = missing_parts(config); !type.empty() && !parts.empty()) {
+    problem =
+        fmt::format("{} {} cannot be trained, because shardfit lacks {}", key, in_quotes(type), join(parts, " and "));
+  }
+  throw UserError(config.about(fmt::format("{}. Choose a model of one of these types: {}.", problem, join(known))));
 }
 
 // Those that transformers heeds in every family.
@@ -109,17 +109,39 @@ std::string ModelSpec::name_in_language_model(const std::string& name) const {
 
 std::string ModelSpec::name_in_base_model(const std::string& name) const {
   const std::string full = name_in_language_model(name);
-  return full.starts_with(base_prefix) ? full.substr(base_prefix.size()) : full;
+  return full.starts_with(base_prefix) ? decoder_module + full.substr(base_prefix.size()) : full;
+}
+
+std::string ModelSpec::name_under(const std::string& prefix, const std::string& name) const {
+  if (name.starts_with(base_prefix)) return prefix + name.substr(base_prefix.size());
+  return prefix == "language_model.model." ? "language_model." + name : name;
+}
+
+void ModelSpec::store_under(const std::string& prefix) {
+  const auto rename = [&](std::string& name) { name = name_under(prefix, name_in_language_model(name)); };
+  rename(embedding.name);
+  rename(layer_prefix);
+  for (TensorSpec& tensor : final_norm) rename(tensor.name);
+  if (positions) rename(positions->name);
+  if (head) rename(head->name);
+  stored_prefix = prefix;
 }
 
 ModelSpec read_model_spec(const Path& config_json) {
-  const ConfigFile config(config_json);
+  const ConfigFile whole(config_json);
+  const std::optional<ConfigFile> decoder = unwrap(whole);
+  const ConfigFile& config = decoder ? *decoder : whole;
   const Family& family = family_of(config);
   ModelSpec spec{.model_type = std::string(family.model_type)};
   read_common_keys(config, spec);
   family.read(config, spec);
   read_stored_dtype(config, spec);
   spec.stored_prefix = spec.base_prefix;
+  if (decoder) {
+    read_common_keys(whole, spec);
+    read_stored_dtype(whole, spec);
+    wrap(spec);
+  }
   std::ranges::stable_sort(spec.layer_tensors, {}, &TensorSpec::role);
   if (spec.parameters() > kMaxParameters) {
     throw UserError(config.about(fmt::format("these sizes make {} parameters, and the limit is {}. Correct them.",

@@ -61,7 +61,7 @@ struct ModelSpec {
   double norm_epsilon = 0;
   NormKind norm = NormKind::kRms;
   Activation activation = Activation::kSilu;
-  DType stored_dtype = DType::kFloat32;  // Of the weight files; the widest, if they mix types.
+  DType stored_dtype = DType::kFloat32;  // Of the weight files; fp32 if they mix types, unless only vectors differ.
 
   Rotary rotary;                        // No frequencies: none.
   std::optional<Rotary> window_rotary;  // Takes its place in layers that have a window.
@@ -102,6 +102,10 @@ struct ModelSpec {
   std::string base_prefix;  // "model."
   std::string stored_prefix;
   std::string head_module = "lm_head";  // In transformers' language model, whether tied or not.
+  std::string decoder_module;  // "language_model.", the end of `base_prefix`, in a model that reads images too.
+
+  // What the names of tensors start with that the files may hold and training does not use. A saved model has them too.
+  std::vector<std::string> unused_prefixes;
 
   std::string vocabulary_key = "vocab_size";  // Where config.json gives `vocabulary`.
   int64_t stored_vocabulary = 0;              // The rows in the weight files: fewer after grow_vocabulary.
@@ -120,6 +124,10 @@ struct ModelSpec {
   // What transformers calls one of these tensors or modules in AutoModelForCausalLM, and in AutoModel.
   std::string name_in_language_model(const std::string& name) const;
   std::string name_in_base_model(const std::string& name) const;
+
+  // What files whose base model lies under `prefix` call the tensor that the language model calls `name`.
+  std::string name_under(const std::string& prefix, const std::string& name) const;
+  void store_under(const std::string& prefix);  // Renames every tensor so, and sets `stored_prefix`.
 };
 
 // Throws UserError for a missing or broken file, an unknown model type, or sizes that make no sense.

@@ -32,7 +32,10 @@ Bytes result_size(const PreparedJob& prepared) {
   for (const TensorSpec& tensor : whole ? prepared.spec.all_tensors() : trained_tensors(prepared)) {
     elements += tensor.elements();
   }
-  return size_of(prepared.job.compute) * elements + side_files_size(prepared);
+  Bytes size = size_of(prepared.job.compute) * elements + side_files_size(prepared);
+  for (const UnusedTensor& unused : prepared.unused)
+    size += size_of(unused.entry.tensor.dtype) * unused.entry.tensor.elements;
+  return size;
 }
 
 void check_room(const Path& dir, Bytes needed, std::string_view subject, std::string_view remedy) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -18,17 +19,19 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kCopyElements = 1 << 16;  // Small, because no plan counts it.
 
-void copy_side_file(const SideFile& file, const Path& folder) {
-  fs::create_directories((folder / file.name).parent_path());
-  const File copy = File::create(folder / file.name);
-  const Bytes size = file.content->size();
+void copy_bytes(const File& from, Bytes begin, Bytes size, const File& into, Bytes offset) {
   std::vector<char> buffer(kCopyElements);
   for (Bytes done; done < size;) {
     const Bytes piece = std::min(size - done, Bytes{kCopyElements});
-    file.content->read_at(done, buffer.data(), piece);
-    copy.write_at(done, buffer.data(), piece);
+    from.read_at(begin + done, buffer.data(), piece);
+    into.write_at(offset + done, buffer.data(), piece);
     done += piece;
   }
+}
+
+void copy_side_file(const SideFile& file, const Path& folder) {
+  fs::create_directories((folder / file.name).parent_path());
+  copy_bytes(*file.content, {}, file.content->size(), File::create(folder / file.name), {});
 }
 
 [[noreturn]] void cannot_save(const Path& folder, const fs::filesystem_error& error) {
@@ -48,7 +51,7 @@ ModelWriter::ModelWriter(const PreparedJob& prepared, Path folder, Bytes shard_s
     fs::create_directories(partial_);
     for (const SideFile& file : prepared.side_files) copy_side_file(file, partial_);
     if (wants_frozen_) {
-      start_model(prepared.spec, shard_size);
+      start_model(prepared, shard_size);
     } else {
       start_adapter(prepared);
     }
@@ -89,45 +92,62 @@ void ModelWriter::copy_frozen(const PreparedJob& prepared, const TensorSpec& ten
   }
 }
 
-void ModelWriter::start_model(const ModelSpec& spec, Bytes shard_size) {
+void ModelWriter::start_model(const PreparedJob& prepared, Bytes shard_size) {
+  std::vector<TensorSpec> tensors = prepared.spec.all_tensors();
+  for (const auto& [entry, file] : prepared.unused) {
+    tensors.push_back({entry.name, entry.shape});
+    own_types_[entry.name] = entry.tensor.dtype;
+  }
   std::vector<std::vector<SavedTensor>> shards;
   Bytes filled;
-  for (const TensorSpec& tensor : spec.all_tensors()) {
-    const Bytes size = size_of(dtype_) * tensor.elements();
+  Bytes total;
+  for (const TensorSpec& tensor : tensors) {
+    const SavedTensor saved{tensor.name, tensor};
+    const Bytes size = element_size(saved) * tensor.elements();
     if (shards.empty() || filled + size > shard_size) {
       shards.emplace_back();
       filled = {};
     }
-    shards.back().push_back({tensor.name, tensor});
+    shards.back().push_back(saved);
     filled += size;
-  }
-  if (shards.size() == 1) {
-    start_file(kWeightsFile, shards.front());
-    return;
+    total += size;
   }
 
   Json file_of = Json::object();
-  for (const std::vector<SavedTensor>& tensors : shards) {
+  for (const std::vector<SavedTensor>& shard : shards) {
     const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", files_.size() + 1, shards.size());
-    start_file(name, tensors);
-    for (const SavedTensor& tensor : tensors) file_of[tensor.name] = name;
+    start_file(shards.size() == 1 ? kWeightsFile : name, shard);
+    for (const SavedTensor& tensor : shard) file_of[tensor.name] = name;
   }
-  const Bytes total = size_of(dtype_) * spec.parameters();
-  write_json(partial_ / kShardIndexFile, {{"metadata", {{"total_size", total.count}}}, {"weight_map", file_of}});
+  if (shards.size() > 1) {
+    write_json(partial_ / kShardIndexFile, {{"metadata", {{"total_size", total.count}}}, {"weight_map", file_of}});
+  }
+  for (const auto& [entry, file] : prepared.unused) {
+    const Place& place = places_.at(entry.name);
+    const StoredTensor& stored = entry.tensor;
+    copy_bytes(*file, stored.offset, size_of(stored.dtype) * stored.elements, files_[place.file], place.offset);
+  }
 }
 
-void ModelWriter::start_file(const std::string& name, const std::vector<SavedTensor>& tensors) {
+void ModelWriter::start_file(const std::string& name, std::vector<SavedTensor> tensors) {
+  // Wide types come first, so that every tensor is aligned.
+  std::ranges::stable_sort(tensors, std::greater(), [this](const SavedTensor& tensor) { return element_size(tensor); });
   std::vector<TensorSpec> listed;
   listed.reserve(tensors.size());
   for (const SavedTensor& tensor : tensors) listed.push_back(tensor.in_file);
-  const std::string header = safetensors_header(listed, dtype_);
+  const std::string header = safetensors_header(listed, dtype_, own_types_);
   Bytes offset{std::ssize(header)};
   files_.push_back(File::create(partial_ / name));
   files_.back().write_at({0}, header.data(), offset);
   for (const SavedTensor& tensor : tensors) {
     places_[tensor.name] = {files_.size() - 1, offset};
-    offset += size_of(dtype_) * tensor.in_file.elements();
+    offset += element_size(tensor) * tensor.in_file.elements();
   }
+}
+
+Bytes ModelWriter::element_size(const SavedTensor& tensor) const {
+  const auto own = own_types_.find(tensor.name);
+  return size_of(own == own_types_.end() ? dtype_ : own->second);
 }
 
 void ModelWriter::write(const std::string& tensor, int64_t first_element, const void* values, int64_t elements) const {

@@ -37,12 +37,14 @@ class ModelWriter {
 
   void copy_frozen(const PreparedJob& prepared, const TensorSpec& tensor) const;
   void start_adapter(const PreparedJob& prepared);
-  void start_model(const ModelSpec& spec, Bytes shard_size);
-  void start_file(const std::string& name, const std::vector<SavedTensor>& tensors);
+  void start_model(const PreparedJob& prepared, Bytes shard_size);
+  void start_file(const std::string& name, std::vector<SavedTensor> tensors);
+  Bytes element_size(const SavedTensor& tensor) const;
 
   Path folder_;
   Path partial_;
   DType dtype_;
+  std::map<std::string, DType> own_types_;  // Of the tensors that are copied through.
   bool wants_frozen_;
   std::vector<File> files_;
   std::map<std::string, Place> places_;

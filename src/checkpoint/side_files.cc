@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
+#include "arch/stop_tokens.h"
+#include "arch/wrapper.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -58,15 +60,30 @@ void write_config(const SideFileSources& sources, const Path& into) {
   const DType compute = sources.job.compute;
   const char* dtype = compute == DType::kFloat32 ? "float32" : compute == DType::kBFloat16 ? "bfloat16" : "float16";
   Json config = read_json_object(sources.model_folder / "config.json");
-  if (config.contains("dtype")) config["dtype"] = dtype;
-  if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = dtype;
+  if (!config.contains("dtype")) config["torch_dtype"] = dtype;
   const ModelSpec& spec = sources.model.spec;
-  if (spec.vocabulary != spec.stored_vocabulary) {
-    config[spec.vocabulary_key] = spec.vocabulary;
-    if (config.contains("vocab_size")) config["vocab_size"] = spec.vocabulary;
-  }
-  if (spec.head) config["tie_word_embeddings"] = false;
+  const bool grown = spec.vocabulary != spec.stored_vocabulary;
+  const auto update = [&](Json& keys) {
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (keys.contains(key)) keys[key] = dtype;
+    }
+    if (grown && keys.contains("vocab_size")) keys["vocab_size"] = spec.vocabulary;
+    if (spec.head) keys["tie_word_embeddings"] = false;
+  };
+  update(config);
+  Json& decoder = spec.decoder_module.empty() ? config : config[kTextSection];
+  update(decoder);
+  if (grown) decoder[spec.vocabulary_key] = spec.vocabulary;
   write_json(into / "config.json", config);
+}
+
+// Without these, servers refuse a model that reads images.
+void copy_processor(const SideFileSources& sources, const Path& into) {
+  for (const char* name : {"preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"}) {
+    copy_if_there(sources.model_folder / name, into);
+  }
+  // It would hide a template that was trained in its place.
+  if (!fs::exists(into / "chat_template.jinja")) copy_if_there(sources.model_folder / "chat_template.json", into);
 }
 
 // Generation stops where the training rows did, and still wherever the base model stopped.
@@ -76,10 +93,9 @@ void write_generation_config(const SideFileSources& sources, const Path& into) {
   copy_if_there(sources.tokenizer_folder / kName, into);
   if (sources.chat == nullptr) return;
 
-  const Json config = read_json_object(sources.model_folder / "config.json");
   Json generation = object_or_empty(into / kName);
   Json stops = sources.chat->stop_ids;
-  for (const Json& id : generation.value("eos_token_id", config.value("eos_token_id", Json()))) {
+  for (const Json& id : generation.value("eos_token_id", Json(read_config_stop_ids(sources.model_folder)))) {
     if (std::find(stops.begin(), stops.end(), id) == stops.end()) stops.push_back(id);
   }
   generation["eos_token_id"] = stops;
@@ -190,6 +206,7 @@ void write_all(const SideFileSources& sources, const Path& into) {
   copy_code(sources.model_folder, into);
   if (sources.tokenizer == nullptr) return;
   write_tokenizer(sources, *sources.tokenizer, into);
+  if (!model.spec.decoder_module.empty()) copy_processor(sources, into);
   if (!model.spec.has_output) write_embedding_files(sources, *sources.tokenizer, into);
 }
 

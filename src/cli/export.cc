@@ -12,6 +12,7 @@
 #include "checkpoint/output_folder.h"
 #include "checkpoint/output_lock.h"
 #include "checkpoint/result_files.h"
+#include "checkpoint/unused_tensors.h"
 #include "cli/commands.h"
 #include "run/inputs.h"
 #include "templates/encoding.h"
@@ -103,6 +104,7 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
   }
   merged.side_files =
       make_side_files({job, model, folder, source, tokenizer ? &*tokenizer : nullptr, chat ? &*chat : nullptr});
+  merged.unused = open_unused_tensors(merged);
   return adapters;
 }
 

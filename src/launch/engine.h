@@ -25,6 +25,13 @@ struct SideFile {
   std::shared_ptr<const File> content;
 };
 
+// A tensor of the model's files that training does not use. Its file is kept open, so that a model which is moved or
+// deleted during the run is still saved whole.
+struct UnusedTensor {
+  StoredEntry entry;
+  std::shared_ptr<const File> file;
+};
+
 // A job with its inputs read and checked.
 struct PreparedJob {
   Job job;
@@ -37,6 +44,7 @@ struct PreparedJob {
   std::set<std::string> saved_frozen;  // Frozen tensors that are not the base model's, and so go with a saved adapter.
   Path vectors_file;   // If given, nothing is trained: the vectors of dataset.train's rows are written there.
   std::string launch;  // Marks the checkpoints of this start of the job, so that a restart knows them from others.
+  std::vector<UnusedTensor> unused;  // Saved beside the weights. Only rank 0 is sure to have them.
 };
 
 struct RankRequest {

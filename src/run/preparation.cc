@@ -15,6 +15,7 @@
 #include "checkpoint/result_files.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/side_files.h"
+#include "checkpoint/unused_tensors.h"
 #include "dataset/row_scan.h"
 #include "run/inputs.h"
 #include "run/row_checks.h"
@@ -280,6 +281,7 @@ bool Preparation::find_weights() {
 void Preparation::make_side_files() {
   prepared_.side_files = shardfit::make_side_files(
       {prepared_.job, tuned_, prepared_.model_folder, tokenizer_folder_, &tokenizer(), &prepared_.dataset.chat});
+  prepared_.unused = open_unused_tensors(prepared_);
 }
 
 void Preparation::release_tokenizer() {

@@ -76,7 +76,8 @@ std::vector<std::string> target_modules(const ModelSpec& spec, const Tuning& tun
   }
   std::vector<std::string> names = short_names(adapted);
   const std::vector<std::string> unwanted = short_names(others);
-  if (std::ranges::find_first_of(names, unwanted) == names.end()) return names;
+  // A vision tower has layers of the same names.
+  if (spec.decoder_module.empty() && std::ranges::find_first_of(names, unwanted) == names.end()) return names;
   names.clear();
   for (const TensorSpec& tensor : adapted) names.push_back(module_of(spec.name_in_base_model(tensor.name)));
   return names;

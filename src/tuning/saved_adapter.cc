@@ -75,8 +75,14 @@ class AdapterFile {
   using Entries = std::map<std::string, StoredEntry>;
 
   Entries::const_iterator locate(const ModelSpec& spec, const std::string& tensor) const {
-    const auto found = entries_.find(spec.name_in_language_model(tensor));
-    return found != entries_.end() ? found : entries_.find(spec.name_in_base_model(tensor));
+    const std::string name = spec.name_in_language_model(tensor);
+    // The last two are those of a decoder beside a vision tower: before transformers 4.52, and when loaded alone.
+    for (const std::string& spelled :
+         {name, spec.name_in_base_model(tensor), spec.name_under("language_model.model.", name),
+          spec.name_under("model.", name)}) {
+      if (const auto found = entries_.find(spelled); found != entries_.end()) return found;
+    }
+    return entries_.end();
   }
 
   Path path_;

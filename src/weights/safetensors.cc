@@ -164,12 +164,14 @@ TensorEntries read_safetensors_header(const Path& path) {
   return entries;
 }
 
-std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype) {
-  const std::string_view type = std::ranges::find(kTypes, std::optional(dtype), &StoredType::dtype)->name;
+std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype,
+                               const std::map<std::string, DType>& own_types) {
   std::string text = R"({"__metadata__":{"format":"pt"})";
   Bytes end;
   for (const TensorSpec& tensor : tensors) {
-    const Bytes begin = std::exchange(end, end + size_of(dtype) * tensor.elements());
+    const DType own = own_types.contains(tensor.name) ? own_types.at(tensor.name) : dtype;
+    const std::string_view type = std::ranges::find(kTypes, std::optional(own), &StoredType::dtype)->name;
+    const Bytes begin = std::exchange(end, end + size_of(own) * tensor.elements());
     text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", nlohmann::json(tensor.name).dump(),
                         type, nlohmann::json(tensor.shape).dump(), begin.count, end.count);
   }

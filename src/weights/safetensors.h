@@ -23,7 +23,9 @@ constexpr Bytes kMaxSafetensorsHeader = mib(32);
 TensorEntries read_safetensors_header(const Path& path);
 
 // The bytes that precede `tensors` when these are stored back to back in that order. The size is a multiple of 8.
-std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype);
+// A tensor has the type `dtype`, unless `own_types` names it.
+std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype,
+                               const std::map<std::string, DType>& own_types = {});
 
 // From tensor name to the name of its shard, which stays inside the index's folder. Throws UserError.
 std::map<std::string, std::string> read_shard_index(const Path& path);

@@ -23,34 +23,27 @@ constexpr int64_t kVocabularyMultiple = 64;
 
 // What may stand in place of the base model's prefix: nothing, in a model saved without its head class, or what a model
 // that also reads images calls its text part.
-constexpr std::array kOtherPrefixes = {"", "model.", "transformer.", "language_model.model.", "model.language_model."};
+constexpr std::array kOtherPrefixes = {
+    "", "model.", "transformer.", "language_model.model.", "model.language_model.", "language_model."};
 
 // Tables that the config determines, which older versions of transformers stored.
 constexpr std::array kBufferEndings = {".inv_freq", ".attn.bias", ".attn.masked_bias"};
 
-// What files whose base model lies under `prefix` call the tensor that the language model calls `name`.
-std::string stored_name(const ModelSpec& spec, const std::string& prefix, const std::string& name) {
-  if (name.starts_with(spec.base_prefix)) return prefix + name.substr(spec.base_prefix.size());
-  return prefix.starts_with("language_model.") ? "language_model." + name : name;
-}
-
 std::string stored_head_name(const ModelSpec& spec) {
-  return stored_name(spec, spec.stored_prefix, spec.head_module + ".weight");
+  return spec.name_under(spec.stored_prefix, spec.head_module + ".weight");
 }
 
 void rename_as_stored(const FolderEntries& stored, ModelSpec& spec) {
-  const std::string landmark = spec.name_in_base_model(spec.final_norm.front().name);
+  const std::string landmark = spec.final_norm.front().name.substr(spec.stored_prefix.size());
   if (stored.contains(spec.stored_prefix + landmark)) return;
   const auto* prefix =
       std::ranges::find_if(kOtherPrefixes, [&](const char* other) { return stored.contains(other + landmark); });
-  if (prefix == kOtherPrefixes.end()) return;
-  const auto rename = [&](std::string& name) { name = stored_name(spec, *prefix, spec.name_in_language_model(name)); };
-  rename(spec.embedding.name);
-  rename(spec.layer_prefix);
-  for (TensorSpec& tensor : spec.final_norm) rename(tensor.name);
-  if (spec.positions) rename(spec.positions->name);
-  if (spec.head) rename(spec.head->name);
-  spec.stored_prefix = *prefix;
+  if (prefix != kOtherPrefixes.end()) spec.store_under(*prefix);
+}
+
+bool is_unused(const ModelSpec& spec, std::string_view name) {
+  return std::ranges::any_of(spec.unused_prefixes,
+                             [name](const std::string& start) { return name.starts_with(start); });
 }
 
 // A tied matrix may be stored as the head alone.
@@ -137,10 +130,15 @@ void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
   rename_as_stored(stored, spec);
   untie_distinct_head(stored, spec);
   std::set<DType> types;
+  std::set<DType> matrix_types;
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const auto found = find_tensor(stored, tensor.name, spec);
-    if (found != stored.end()) types.insert(found->second.entry.dtype.value_or(DType::kFloat32));
+    if (found == stored.end()) continue;
+    const DType type = found->second.entry.dtype.value_or(DType::kFloat32);
+    types.insert(type);
+    if (tensor.shape.size() > 1) matrix_types.insert(type);
   }
+  if (matrix_types == std::set{spec.stored_dtype}) return;  // Qwen3.5 keeps some vectors in fp32.
   if (!types.empty()) spec.stored_dtype = types.size() == 1 ? *types.begin() : DType::kFloat32;
 }
 
@@ -170,11 +168,22 @@ WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec) {
   stored.erase(stored_head_name(fitted));  // The second copy of a tied matrix, or a head that the job does without.
   for (const auto& [name, left] : stored) {
     const std::string_view view = name;
+    if (is_unused(spec, view)) continue;
     if (std::ranges::any_of(kBufferEndings, [view](const char* ending) { return view.ends_with(ending); })) continue;
     throw UserError(fmt::format("{}: tensor {} is no part of the model that config.json describes. {}",
                                 left.file.string(), in_quotes(name), kMismatchRemedy));
   }
   return index;
+}
+
+std::vector<StoredEntry> index_unused(const Path& model_folder, const ModelSpec& spec) {
+  std::vector<StoredEntry> unused;
+  for (const auto& [name, found] : read_folder_entries(model_folder)) {
+    // Old vision towers store a table of integers, which no loader reads.
+    if (!is_unused(spec, name) || name.ends_with(".position_ids")) continue;
+    unused.push_back({name, found.entry.shape, readable(found.file, name, found.entry)});
+  }
+  return unused;
 }
 
 std::map<std::string, StoredEntry> read_weight_file(const Path& file) {

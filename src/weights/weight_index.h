@@ -42,6 +42,9 @@ struct StoredEntry {
   StoredTensor tensor;
 };
 
+// Those that spec.unused_prefixes names. Throws UserError, also for a tensor of an unsupported type.
+std::vector<StoredEntry> index_unused(const Path& model_folder, const ModelSpec& spec);
+
 // The tensors of one safetensors or .bin file, such as an adapter, by name. Throws UserError for a missing, truncated
 // or malformed file, and for a tensor of an unsupported type.
 std::map<std::string, StoredEntry> read_weight_file(const Path& file);

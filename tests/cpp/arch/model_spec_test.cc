@@ -28,8 +28,9 @@ TEST(ModelSpec, CountsEqualThoseOfTheCorpus) {
     const std::vector<std::string> cells = split_list(line, '\t');
     SCOPED_TRACE(cells[0]);
     if (refusal([&] { corpus_spec(cells[0]); }).find("model_type") != std::string::npos) continue;  // Another family.
-    ++models;
     const ModelSpec spec = corpus_spec(cells[0]);
+    if (!spec.decoder_module.empty()) continue;  // The table counts its vision tower too.
+    ++models;
     int64_t listed = 0;
     for (const TensorSpec& tensor : spec.all_tensors()) listed += tensor.elements();
     EXPECT_EQ(spec.parameters(), std::stoll(cells[1]));
@@ -183,31 +184,36 @@ TEST(ModelSpec, WhatCannotBeComputedIsPlannedButNotTrained) {
 }
 
 TEST(ModelSpec, NonsenseIsRefusedByName) {
-  for (const auto& c :
-       Cases{{R"("model_type": "bert")", "\"bert\". Choose a model of one of these types: chatglm, gemma2,"},
-             {R"("model_type": "gemma3")", "gemma3_text"},
-             {R"("model_type": null)", "model_type is missing"},
-             {R"("model_type": "mistral", "layer_types": ["full_attention"])", "lists 1 layer"},
-             {R"("model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"])", "switched off"},
-             {R"("model_type": "qwen3", "layer_types": ["full_attention", "linear_attention"])", "linear_attention"},
-             {R"("rope_parameters": {"rope_type": "longrope", "short_factor": [1]})", "a list of 6 positive numbers"},
-             {R"("rope_parameters": {"full_attention": {"rope_theta": 5}})", "by layer type"},
-             {R"("attention_dropout": 1)", "below 1"},
-             {R"("hidden_size": null)", "hidden_size is missing"},
-             {R"("hidden_size": "48")", "hidden_size is \"48\""},
-             {R"("hidden_size": 2)", "heads of size 0"},
-             {R"("num_attention_heads": 0)", "num_attention_heads is 0"},
-             {R"("num_key_value_heads": 3)", "must divide"},
-             {R"("num_hidden_layers": 18446744073709551615)", "num_hidden_layers"},
-             {R"("vocab_size": 10.5)", "vocab_size"},
-             {R"("pad_token_id": 10)", "pad_token_id"},
-             {R"("rms_norm_eps": -1)", "rms_norm_eps"},
-             {R"("tie_word_embeddings": "false")", "true or false"},
-             {R"("rope_theta": 1)", "rope_theta"},
-             {R"("rope_scaling": {"factor": 2})", "rope_scaling.rope_type is missing"},
-             {R"("rope_scaling": {"type": "linear", "factor": 0})", "rope_scaling.factor"},
-             {R"("hidden_size": 131072, "num_attention_heads": 4096, "head_dim": 4096, "num_hidden_layers": 1024)",
-              "the limit is"}}) {
+  for (const auto& c : Cases{
+           {R"("model_type": "bert")", "\"bert\". Choose a model of one of these types: chatglm, gemma2,"},
+           {R"("model_type": "gemma3")", "text_config is missing"},
+           {R"("model_type": "mistral3", "text_config": {"hidden_size": 8})",
+            "text_config.num_hidden_layers is missing"},
+           {R"("model_type": "deepseek_v3", "kv_lora_rank": 8, "alibi": false)", "lacks multi-head latent attention. "},
+           {R"("model_type": "mllama", "text_config": {"cross_attention_layers": [3]}, "vision_config": {"a": 1})",
+            "lacks its vision tower and an encoder with cross-attention"},
+           {R"("model_type": null)", "model_type is missing"},
+           {R"("model_type": "mistral", "layer_types": ["full_attention"])", "lists 1 layer"},
+           {R"("model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"])", "switched off"},
+           {R"("model_type": "qwen3", "layer_types": ["full_attention", "linear_attention"])", "linear_attention"},
+           {R"("rope_parameters": {"rope_type": "longrope", "short_factor": [1]})", "a list of 6 positive numbers"},
+           {R"("rope_parameters": {"full_attention": {"rope_theta": 5}})", "by layer type"},
+           {R"("attention_dropout": 1)", "below 1"},
+           {R"("hidden_size": null)", "hidden_size is missing"},
+           {R"("hidden_size": "48")", "hidden_size is \"48\""},
+           {R"("hidden_size": 2)", "heads of size 0"},
+           {R"("num_attention_heads": 0)", "num_attention_heads is 0"},
+           {R"("num_key_value_heads": 3)", "must divide"},
+           {R"("num_hidden_layers": 18446744073709551615)", "num_hidden_layers"},
+           {R"("vocab_size": 10.5)", "vocab_size"},
+           {R"("pad_token_id": 10)", "pad_token_id"},
+           {R"("rms_norm_eps": -1)", "rms_norm_eps"},
+           {R"("tie_word_embeddings": "false")", "true or false"},
+           {R"("rope_theta": 1)", "rope_theta"},
+           {R"("rope_scaling": {"factor": 2})", "rope_scaling.rope_type is missing"},
+           {R"("rope_scaling": {"type": "linear", "factor": 0})", "rope_scaling.factor"},
+           {R"("hidden_size": 131072, "num_attention_heads": 4096, "head_dim": 4096, "num_hidden_layers": 1024)",
+            "the limit is"}}) {
     EXPECT_THAT(refusal([&] { tiny_spec(c.first); }), AllOf(HasSubstr("config.json: "), HasSubstr(c.second)));
   }
 }
