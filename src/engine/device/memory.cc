@@ -22,7 +22,7 @@ Memory::Memory(Backend& backend, const std::vector<BufferRequest>& requests, con
   }
   if (used[Tier::kDisk].count > 0) file_ = create_offload_file(offload_folder, used[Tier::kDisk]);
   for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
-    SHARDFIT_ASSERT(used[tier].count > 0);
+    used[tier] = std::max(used[tier], Bytes{4096});  // Empty buffers are views of an arena too.
     arenas_[tier] = backend.allocate(tier, used[tier]);
     checked_ranges_.emplace_back(tier, arenas_[tier].const_data_ptr(), used[tier]);
   }

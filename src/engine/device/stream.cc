@@ -180,6 +180,11 @@ void Streams::synchronize(const Event& event) const {
   timeline.trim();
 }
 
+void Streams::order_after(const Event& event) const {
+  event.wait(/*on_device_queue=*/true);
+  if (const std::exception_ptr error = failure_.get()) std::rethrow_exception(error);
+}
+
 Event Streams::everything() const {
   return compute.last() + exchange.last() + upload.last() + download.last() + host.last() + cast.last() +
          disk_read.last() + disk_write.last();

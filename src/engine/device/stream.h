@@ -127,6 +127,9 @@ class Streams {
   // Blocks the caller until `event` has fired. Throws what any task has thrown.
   void synchronize(const Event& event) const;
 
+  // For a caller with a device queue of its own: that queue waits, and the caller only until the work is queued.
+  void order_after(const Event& event) const;
+
   Event everything() const;  // Fires when all tasks submitted so far are done.
 
  private:

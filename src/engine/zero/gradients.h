@@ -29,6 +29,9 @@ class Gradients {
   // The random rounding depends on `step` and on no earlier one, so a resumed run repeats it.
   void start_step(int64_t step);
 
+  // Says that stored() already holds a part of this step's sum for the group, which the caller has put there.
+  void continue_sum(int group) { progress_[group] = Progress::kPartial; }
+
   struct Open {
     Lease lease;
     bool blank;  // It holds no sum yet, and no zeros either: all of it is to be written.

@@ -39,6 +39,10 @@ class Optimizer {
   // The stored gradients are `loss_scale` times the true ones; the norm is that of the true ones.
   void update(double learning_rate, double gradient_norm, double loss_scale = 1);
 
+  // The same for a client that has its own parameter groups and counts: one step for each segment of each group.
+  // A segment whose `step` is 0 stays as it is.
+  void update(const std::vector<std::vector<ops::AdamStep>>& steps);
+
  private:
   // Masters, first moments, second moments and gradients.
   static constexpr int kOperands = 4;
@@ -60,24 +64,21 @@ class Optimizer {
   // Neighbouring segments that are updated alike, and so in one call.
   struct Run {
     Range range;  // Within the group.
-    double rate;
-    bool decay;
+    ops::AdamStep step;
   };
 
-  std::vector<Run> runs_of(const Group& group) const;
-  Updated update_group(int group, const ops::AdamStep& step);
-  Event queue_on_device(int group, int64_t offset, const Operands& operands, const Event& after,
-                        const ops::AdamStep& step);
-  Event update_on_host(int group, const Sources& sources, Range chunk, const ops::AdamStep& step);
-  Event update_on_device(int group, const Sources& sources, Range chunk, const ops::AdamStep& step);
-  void apply(int group, int64_t offset, const Operands& operands, const Tensor& rounded,
-             const ops::AdamStep& step) const;
+  static std::vector<Run> runs_of(const Group& group, const std::vector<ops::AdamStep>& steps);
+  Updated update_group(int group);
+  Event queue_on_device(int group, int64_t offset, const Operands& operands, const Event& after);
+  Event update_on_host(int group, const Sources& sources, Range chunk);
+  Event update_on_device(int group, const Sources& sources, Range chunk);
+  void apply(int group, int64_t offset, const Operands& operands, const Tensor& rounded) const;
 
   RankContext context_;
   Weights& weights_;
   const Gradients& gradients_;
   Settings settings_;
-  std::vector<std::vector<Run>> runs_;  // For each group.
+  std::vector<std::vector<Run>> runs_;  // For each group, in the latest update.
   TieredArray first_moments_;
   TieredArray second_moments_;
   std::deque<Lease> ring_;  // fp32 slots of [kOperands, chunk], the next to be used first. May be empty.

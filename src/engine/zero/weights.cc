@@ -55,22 +55,31 @@ void Weights::expect(const std::vector<int>& groups) {
   prefetch();
 }
 
+std::optional<Lease> Weights::resident(int group) const {
+  const Range range = context_.sharding.whole(group);
+  if (!kept_whole() || whole_copy().type() != scalar_type(context_.sharding.placement().compute) ||
+      !whole_copy().holds(Tier::kDevice, range)) {
+    return std::nullopt;
+  }
+  return Lease{whole_copy().view(Tier::kDevice, range), published_[group]};
+}
+
+Event Weights::gather(int group, const Tensor& whole, const Event& after) {
+  const Event ready = published_[group] + after;
+  return kept_whole() ? context_.mover.fetch(whole, whole_copy(), context_.sharding.whole(group), ready)
+                      : gather_from_masters(group, whole, ready);
+}
+
 void Weights::prefetch() {
-  const Placement& placement = context_.sharding.placement();
   for (; !expected_.empty() && std::ssize(gathered_) < kRingSlots; expected_.pop_front()) {
     const int group = expected_.front();
-    const Range range = context_.sharding.whole(group);
-    if (kept_whole() && whole_copy().type() == scalar_type(placement.compute) &&
-        whole_copy().holds(Tier::kDevice, range)) {
-      gathered_.push_back({group, {whole_copy().view(Tier::kDevice, range), published_[group]}, nullptr});
+    if (const std::optional<Lease> in_place = resident(group)) {
+      gathered_.push_back({group, *in_place, nullptr});
       continue;
     }
     Lease& slot = ring_.next();
-    const Tensor whole = slot.tensor.narrow(0, 0, range.size());
-    const Event after = published_[group] + slot.ready;
-    const Event filled = kept_whole() ? context_.mover.fetch(whole, whole_copy(), range, after)
-                                      : gather_from_masters(group, whole, after);
-    gathered_.push_back({group, {whole, filled}, &slot});
+    const Tensor whole = slot.tensor.narrow(0, 0, context_.sharding.whole(group).size());
+    gathered_.push_back({group, {whole, gather(group, whole, slot.ready)}, &slot});
   }
 }
 

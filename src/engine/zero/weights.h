@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "zero/ring.h"
@@ -46,6 +47,11 @@ class Weights {
   // The next group, flat. One is held at a time.
   Lease acquire(int group);
   void release(const Event& last_use);
+
+  // For a client that holds several groups, in memory of its own. The first gives the flat group if it can be used
+  // where it lies. If not, the second fills `whole`, which is flat, of the compute type, and free once `after` fires.
+  std::optional<Lease> resident(int group) const;
+  Event gather(int group, const Tensor& whole, const Event& after);
 
  private:
   struct Gathered {
