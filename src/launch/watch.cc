@@ -27,6 +27,7 @@
 //   pulse EXCHANGES IDLE                 both ways
 //   end LOST STATUS FINAL WHO MESSAGE    to rank 0 as a rank's own error, from it as the verdict
 //   bye                                  to rank 0, and from it once all have said so
+//   gone EXCHANGES                       both ways, last
 
 namespace shardfit {
 namespace {
@@ -76,6 +77,7 @@ struct Peer {
   Line line;
   std::optional<Who> who;  // Empty until it has said hello.
   bool leaving = false;
+  std::optional<std::int64_t> gone_after;  // So many exchanges.
   Clock::time_point since = Clock::now();
 };
 
@@ -134,6 +136,13 @@ class Watch::Keeper {
     thread_.join();
   }
 
+  void depart() {
+    done_ = true;
+    ring();
+    thread_.join();
+    tell_all(fmt::format("gone {}", exchanges_.load()));
+  }
+
  private:
   bool judges() const { return self_.rank == 0; }
   void ring() const { eventfd_write(bell_.descriptor(), 1); }
@@ -172,7 +181,7 @@ class Watch::Keeper {
   void listen(Milliseconds time) {
     std::vector<pollfd> sources{{bell_.descriptor(), POLLIN, 0},
                                 {listener_ ? listener_->socket.descriptor() : -1, POLLIN, 0}};
-    for (const Peer& peer : peers_) sources.push_back({peer.line.descriptor(), POLLIN, 0});
+    for (const Peer& peer : peers_) sources.push_back({peer.gone_after ? -1 : peer.line.descriptor(), POLLIN, 0});
     if (poll(sources.data(), sources.size(), static_cast<int>(std::max(time, 0ms).count())) <= 0) return;
 
     eventfd_t rings = 0;
@@ -182,7 +191,7 @@ class Watch::Keeper {
       if ((source++)->revents == 0) continue;
       for (const std::string& message : peer.line.receive()) handle(peer, message);
       const std::optional<Who>& who = peer.who;
-      if (who && peer.line.closed() && !done_) {
+      if (who && peer.line.closed() && !done_ && !peer.gone_after) {
         give_up(*who, "has died. Its own output, or its machine's log, may say why.");
       }
     }
@@ -213,6 +222,8 @@ class Watch::Keeper {
       roster_.hear(peer.who->rank, pulse);
     } else if (Ending ending; kind == "end" && fields >> ending) {
       conclude(ending);
+    } else if (std::int64_t exchanges = 0; kind == "gone" && fields >> exchanges) {
+      peer.gone_after = exchanges;
     } else if (kind == "bye") {
       peer.leaving = true;
       if (!judges()) done_ = true;
@@ -235,6 +246,11 @@ class Watch::Keeper {
   void beat(Pulse own, Milliseconds passed) {
     tell_all(fmt::format("pulse {} {:d}", own.exchanges, own.idle));
     if (judges()) roster_.hear(self_.rank, own);
+    for (const Peer& peer : peers_) {
+      if (!peer.who || !peer.gone_after) continue;
+      if (own.exchanges > *peer.gone_after) give_up(*peer.who, "has ended, but the other ranks still need it.");
+      roster_.hear(peer.who->rank, own);
+    }
     const std::optional<Roster::Finding> finding = roster_.advance(passed);
     if (!finding) return;
 
@@ -267,7 +283,7 @@ class Watch::Keeper {
 
   void tell_all(const std::string& message) {
     for (Peer& peer : peers_) {
-      if (peer.who) peer.line.send(message);
+      if (peer.who && !peer.gone_after) peer.line.send(message);
     }
   }
 
@@ -323,5 +339,6 @@ Watch::~Watch() = default;
 void Watch::count_exchange() { keeper_->count_exchange(); }
 void Watch::fail(const std::exception& error) { keeper_->fail(error); }
 void Watch::leave() { keeper_->leave(); }
+void Watch::depart() { keeper_->depart(); }
 
 }  // namespace shardfit

@@ -32,6 +32,10 @@ class Watch {
   // Returns once all ranks have called it. From then on they may end.
   void leave();
 
+  // The same without waiting, where the ranks end at different times. The others fail if they then enter a collective
+  // that this rank did not.
+  void depart();
+
  private:
   class Keeper;
   std::unique_ptr<Keeper> keeper_;
