@@ -66,5 +66,6 @@ std::span<const OpCase> op_cases();
 
 // An op that is no member of Form has its case in a file of its own. That calls the op itself, which takes the portable
 // form in the trial of the reference.
+std::span<const OpCase> expert_cases();
 
 }  // namespace shardfit

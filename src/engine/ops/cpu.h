@@ -15,6 +15,14 @@ void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, con
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& out, const Tensor& log_sums,
                         const PackedRows& rows, const AttentionShape& shape);
 
+// Many products at once, whose results do not overlap: as matmul() on each, but a thread takes whole small ones.
+struct Multiplication {
+  Tensor out;  // Not empty, and its rows are contiguous.
+  Tensor a;
+  Tensor b;
+};
+void multiply_all(const std::vector<Multiplication>& products, Into into, double scale);
+
 // The addresses of a tensor's elements.
 class Elements {
  public:

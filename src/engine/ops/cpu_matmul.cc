@@ -2,7 +2,10 @@
 #include <ATen/Parallel.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdlib>
+#include <functional>
 #include <memory>
 #include <new>
 
@@ -76,6 +79,41 @@ Tiles tiles_for(const Product& product, int64_t threads) {
   return best;
 }
 
+Product product_of(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
+  return {.factors = dtype_of(a),
+          .result = dtype_of(out),
+          .out = out.data_ptr(),
+          .out_stride = out.stride(0),
+          .left = factor_of(a),
+          .right = factor_of(b.t()),
+          .rows = out.size(0),
+          .columns = out.size(1),
+          .depth = a.size(1),
+          .scale = static_cast<float>(scale),
+          .add = into == Into::kAdd,
+          .few_rows = out.size(0) <= kFewRows};
+}
+
+int64_t work_of(const Product& product) { return product.rows * product.columns * product.depth; }
+int64_t threads_for(int64_t work) { return std::min<int64_t>(at::get_num_threads(), ceil_div(work, kWorkOfOneThread)); }
+
+int64_t count_of(const Product& whole, Tiles tiles) {
+  return ceil_div(whole.rows, tiles.rows) * ceil_div(whole.columns, tiles.columns);
+}
+
+Product tile_of(const Product& whole, Tiles tiles, int64_t index) {
+  const int64_t across = ceil_div(whole.columns, tiles.columns);
+  const int64_t row = index / across * tiles.rows;
+  const int64_t column = index % across * tiles.columns;
+  Product tile = whole;
+  tile.out = static_cast<char*>(whole.out) + (size_of(whole.result) * (row * whole.out_stride + column)).count;
+  tile.left = from_line(whole.left, row, whole.factors);
+  tile.right = from_line(whole.right, column, whole.factors);
+  tile.rows = std::min(tiles.rows, whole.rows - row);
+  tile.columns = std::min(tiles.columns, whole.columns - column);
+  return tile;
+}
+
 }  // namespace
 
 void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, double scale) {
@@ -84,36 +122,35 @@ void matmul(const Tensor& out, const Tensor& a, const Tensor& b, Into into, doub
   if (a.scalar_type() == at::kFloat && kernels::instruction_set() == "SCALAR") {
     return portable::matmul(out, a, b, into, scale);
   }
-  const Product whole{.factors = dtype_of(a),
-                      .result = dtype_of(out),
-                      .out_stride = out.stride(0),
-                      .left = factor_of(a),
-                      .right = factor_of(b.t()),
-                      .rows = out.size(0),
-                      .columns = out.size(1),
-                      .depth = a.size(1),
-                      .scale = static_cast<float>(scale),
-                      .add = into == Into::kAdd,
-                      .few_rows = out.size(0) <= kFewRows};
-  const int64_t threads =
-      std::min<int64_t>(at::get_num_threads(), ceil_div(out.numel() * whole.depth, kWorkOfOneThread));
+  const Product whole = product_of(out, a, b, into, scale);
+  const int64_t threads = threads_for(work_of(whole));
   const Tiles tiles = tiles_for(whole, threads);
-  const int64_t across = ceil_div(whole.columns, tiles.columns);
-  const int64_t count = ceil_div(whole.rows, tiles.rows) * across;
+  const int64_t count = count_of(whole, tiles);
   const kernels::MultiplyTile multiply = kernels::tile_multiplier();
-  const Elements results(out);
   at::parallel_for(0, count, ceil_div(count, threads), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = i / across * tiles.rows;
-      const int64_t column = i % across * tiles.columns;
-      Product tile = whole;
-      tile.out = results.row(row, column);
-      tile.left = from_line(whole.left, row, whole.factors);
-      tile.right = from_line(whole.right, column, whole.factors);
-      tile.rows = std::min(tiles.rows, whole.rows - row);
-      tile.columns = std::min(tiles.columns, whole.columns - column);
-      multiply(tile, workspace());
-    }
+    for (int64_t i = begin; i < end; ++i) multiply(tile_of(whole, tiles, i), workspace());
+  });
+}
+
+// Threads take the tiles as they come free, the largest first. Who computes a tile does not change its bits.
+void multiply_all(const std::vector<Multiplication>& products, Into into, double scale) {
+  constexpr int64_t kTilesOfThread = 4;  // At least, so that none is left to finish alone for long.
+  int64_t work = 0;
+  for (const Multiplication& each : products) work += each.out.numel() * each.a.size(1);
+  if (work == 0) return;
+  const int64_t threads = threads_for(work);
+  std::vector<Product> queue;
+  for (const Multiplication& each : products) {
+    const Product whole = product_of(each.out, each.a, each.b, into, scale);
+    const Tiles tiles =
+        tiles_for(whole, std::min(threads, ceil_div(work_of(whole), ceil_div(work, kTilesOfThread * threads))));
+    for (int64_t i = 0; i < count_of(whole, tiles); ++i) queue.push_back(tile_of(whole, tiles, i));
+  }
+  std::ranges::stable_sort(queue, std::greater(), work_of);
+  const kernels::MultiplyTile multiply = kernels::tile_multiplier();
+  std::atomic<std::size_t> next = 0;
+  at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (std::size_t i = next++; i < queue.size(); i = next++) multiply(queue[i], workspace());
   });
 }
 

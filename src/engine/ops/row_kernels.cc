@@ -18,11 +18,6 @@ namespace {
 
 HWY_INLINE float mean_of(Floats sums, int64_t n) { return sum_of(sums) / static_cast<float>(n); }
 
-HWY_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exp_or_zero(hn::Neg(hn::Abs(x)));
-  return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(small, splat(1)));
-}
-
 struct Activated {
   Floats value;
   Floats slope;

@@ -147,6 +147,11 @@ HWY_INLINE Floats exp_or_zero(Floats x) {
   return hn::IfThenZeroElse(negligible, hn::Mul(series, from_bits(hn::ShiftLeft<23>(bits_of(biased)))));
 }
 
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_or_zero(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(small, splat(1)));
+}
+
 // cap * tanh(x / cap), and NaN for NaN.
 HWY_INLINE Floats capped(Floats x, float cap) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Mul(hn::Tanh(FloatTag(), hn::Mul(x, splat(1 / cap))), splat(cap)));

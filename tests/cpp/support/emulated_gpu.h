@@ -142,6 +142,9 @@ inline unsigned short float_to_fp16(float value) { return c10::Half(value).x; }
 
 }  // namespace shardfit::ops::fused
 
+// It builds on the above.
+#include "support/emulated_tensor_cores.h"
+
 #define __shared__ static
 #include <all_fused_kernels.h>
 #undef __shared__
