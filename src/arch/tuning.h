@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "base/units.h"
+#include "base/format.h"
 
 namespace shardfit {
 
@@ -21,6 +21,10 @@ struct Tuning {
   std::map<std::string, Adapter> adapters;  // By the name of the layer's matrix, which is frozen.
   double dropout = 0;
   double b_rate = 1;  // Multiplies the learning rate of each B.
+
+  std::map<std::string, Format> packed;   // Frozen tensors that are held in a packed format.
+  DType beside_packed = DType::kFloat32;  // If there are any, the type in which the other frozen tensors are held.
+  bool narrow_moments = false;            // 8-bit AdamW.
 };
 
 // "x.q_proj.weight" gives "x.q_proj.lora_A.weight": the name in a WeightIndex, and to a ModelWriter.

@@ -175,9 +175,10 @@ Facts base_checksums(const PreparedJob& prepared, int rank, int ranks, const Sha
     dealt[reader] += tensor.elements();
     names[reader].push_back(tensor.name);
     if (reader != rank) continue;
-    const StoredTensor& stored = prepared.weights.at(tensor.name);
     Checksum checksum;
-    checksum.add(File::open_for_reading(stored.file), stored.offset, size_of(stored.dtype) * stored.elements);
+    for (const FileRange& range : prepared.weights.at(tensor.name).ranges()) {
+      checksum.add(File::open_for_reading(range.file), range.offset, range.size);
+    }
     own += checksum.hex();
   }
   const std::vector<std::string> all = share(own);

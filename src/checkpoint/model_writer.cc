@@ -79,15 +79,15 @@ void ModelWriter::start_adapter(const PreparedJob& prepared) {
   }
   start_file(kAdapterWeightsFile, saved);
   for (const TensorSpec& tensor : tensors) {
-    if (prepared.saved_frozen.contains(tensor.name)) copy_frozen(prepared, tensor);
+    if (prepared.saved_frozen.contains(tensor.name)) copy_converted(prepared.weights.at(tensor.name), tensor);
   }
 }
 
-void ModelWriter::copy_frozen(const PreparedJob& prepared, const TensorSpec& tensor) const {
+void ModelWriter::copy_converted(const StoredTensor& stored, const TensorSpec& tensor) const {
   std::vector<float> values;
   for (int64_t first = 0; first < tensor.elements(); first += kCopyElements) {
     values.resize(std::min(kCopyElements, tensor.elements() - first));
-    read_elements(prepared.weights.at(tensor.name), first, values);
+    read_elements(stored, first, values);
     write(tensor.name, first, narrowed(values, dtype_).data(), std::ssize(values));
   }
 }
@@ -96,7 +96,7 @@ void ModelWriter::start_model(const PreparedJob& prepared, Bytes shard_size) {
   std::vector<TensorSpec> tensors = prepared.spec.all_tensors();
   for (const auto& [entry, file] : prepared.unused) {
     tensors.push_back({entry.name, entry.shape});
-    own_types_[entry.name] = entry.tensor.dtype;
+    if (!entry.tensor.coding) own_types_[entry.name] = entry.tensor.dtype;
   }
   std::vector<std::vector<SavedTensor>> shards;
   Bytes filled;
@@ -125,7 +125,11 @@ void ModelWriter::start_model(const PreparedJob& prepared, Bytes shard_size) {
   for (const auto& [entry, file] : prepared.unused) {
     const Place& place = places_.at(entry.name);
     const StoredTensor& stored = entry.tensor;
-    copy_bytes(*file, stored.offset, size_of(stored.dtype) * stored.elements, files_[place.file], place.offset);
+    if (stored.coding) {
+      copy_converted(stored, {entry.name, entry.shape});
+    } else {
+      copy_bytes(*file, stored.offset, size_of(stored.dtype) * stored.elements, files_[place.file], place.offset);
+    }
   }
 }
 

@@ -35,7 +35,7 @@ class ModelWriter {
     TensorSpec in_file;
   };
 
-  void copy_frozen(const PreparedJob& prepared, const TensorSpec& tensor) const;
+  void copy_converted(const StoredTensor& stored, const TensorSpec& tensor) const;
   void start_adapter(const PreparedJob& prepared);
   void start_model(const PreparedJob& prepared, Bytes shard_size);
   void start_file(const std::string& name, std::vector<SavedTensor> tensors);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/text.h"
 #include "weights/safetensors.h"
@@ -10,19 +11,26 @@
 namespace shardfit {
 namespace {
 
-constexpr Bytes kElement = size_of(DType::kFloat32);
 constexpr int64_t kMostElements = int64_t{1} << 50;
+
+constexpr std::array kStateArrays{kMasters, kFirstMoments, kSecondMoments, kMomentScalePairs, kMomentCodePairs};
+
+std::vector<int64_t> shape_of_piece(const StateArray& array, int64_t entries) {
+  return array.numbers == 1 ? std::vector{entries} : std::vector{entries, array.numbers};
+}
 
 StatePiece piece_of(const std::string& name, const TensorEntry& entry, const Path& file) {
   const std::size_t slash = name.find('/');
   const std::size_t at = name.rfind('@');
   const bool named = at != std::string::npos && slash < at;
   const int64_t first = named ? parse_integer(std::string_view(name).substr(at + 1)).value_or(-1) : -1;
-  if (first < 0 || first > kMostElements || entry.dtype != DType::kFloat32 || entry.shape.size() != 1) {
+  const auto* array = std::ranges::find(kStateArrays, std::string_view(name).substr(0, slash), &StateArray::name);
+  if (first < 0 || first > kMostElements || array == kStateArrays.end() || entry.type_name != array->type ||
+      entry.shape.empty() || entry.shape != shape_of_piece(*array, entry.shape[0])) {
     throw UserError(fmt::format("{}: {} is not a piece of the optimizer's state. Resume from another checkpoint.",
                                 file.string(), in_quotes(name)));
   }
-  return {name.substr(0, slash), name.substr(slash + 1, at - slash - 1), first, entry.shape[0]};
+  return {*array, name.substr(slash + 1, at - slash - 1), first, entry.shape[0]};
 }
 
 }  // namespace
@@ -31,12 +39,14 @@ std::string state_file_name(int rank) { return fmt::format("{}/state-{:05}.safet
 
 StateWriter::StateWriter(const Path& checkpoint, int rank, const std::vector<StatePiece>& pieces)
     : name_(state_file_name(rank)), file_(File::create(checkpoint / name_)) {
-  std::vector<TensorSpec> listed;
-  for (const StatePiece& piece : pieces) {
-    listed.push_back({fmt::format("{}/{}@{}", piece.array, piece.tensor, piece.first), {piece.elements}});
-    expected_ += kElement * piece.elements;
+  std::vector<HeaderEntry> listed;
+  listed.reserve(pieces.size());
+  for (const auto& [array, tensor, first, entries] : pieces) {
+    listed.push_back({fmt::format("{}/{}@{}", array.name, tensor, first), array.type, shape_of_piece(array, entries),
+                      array.entry * entries});
+    expected_ += listed.back().size;
   }
-  const std::string header = safetensors_header(listed, DType::kFloat32);
+  const std::string header = safetensors_header(listed);
   expected_ += Bytes{std::ssize(header)};
   write(std::as_bytes(std::span(header)));
 }
@@ -47,10 +57,10 @@ void StateWriter::write(std::span<const std::byte> bytes) {
   written_ += Bytes{std::ssize(bytes)};
 }
 
-void StateWriter::append(std::span<const float> values) noexcept {
+void StateWriter::append(std::span<const std::byte> values) noexcept {
   if (failure_) return;
   try {
-    write(std::as_bytes(values));
+    write(values);
   } catch (const std::exception&) {
     failure_ = std::current_exception();
   }
@@ -72,26 +82,33 @@ StateReader::StateReader(const Path& checkpoint, const Manifest& manifest,
     for (const auto& [name, entry] : read_safetensors_header(file)) {
       const StatePiece piece = piece_of(name, entry, file);
       if (!wanted(piece)) continue;
-      places_[{piece.array, piece.tensor}][piece.first] = {files_.size() - 1, entry.offset, piece.elements};
+      places_[{piece.array.name, piece.tensor}][piece.first] = {files_.size() - 1, entry.offset, piece.first,
+                                                                piece.entries};
     }
   }
 }
 
-void StateReader::read(std::string_view array, const std::string& tensor, int64_t first, std::span<float> into) const {
-  if (const auto pieces = places_.find({std::string(array), tensor}); pieces != places_.end()) {
-    while (!into.empty() && pieces->second.upper_bound(first) != pieces->second.begin()) {
-      const auto& [start, place] = *std::prev(pieces->second.upper_bound(first));
-      const int64_t count = std::min(std::ssize(into), start + place.elements - first);
-      if (count <= 0) break;
-      File::open_for_reading(files_[place.file])
-          .read_at(place.offset + kElement * (first - start), into.data(), kElement * count);
-      first += count;
-      into = into.subspan(count);
+const StateReader::Place* StateReader::find(const StateArray& array, const std::string& tensor, int64_t entry) const {
+  const auto pieces = places_.find({array.name, tensor});
+  if (pieces == places_.end() || pieces->second.upper_bound(entry) == pieces->second.begin()) return nullptr;
+  const Place& place = std::prev(pieces->second.upper_bound(entry))->second;
+  return entry < place.first + place.entries ? &place : nullptr;
+}
+
+void StateReader::read(const StateArray& array, const std::string& tensor, int64_t first,
+                       std::span<std::byte> into) const {
+  while (!into.empty()) {
+    const Place* place = find(array, tensor, first);
+    if (place == nullptr) {
+      throw UserError(fmt::format("{}: no file holds the {} of {} at element {}. Resume from another checkpoint.",
+                                  checkpoint_.string(), array.name, tensor, with_commas(first * array.elements)));
     }
+    const int64_t count = std::min(std::ssize(into) / array.entry.count, place->first + place->entries - first);
+    File::open_for_reading(files_[place->file])
+        .read_at(place->offset + array.entry * (first - place->first), into.data(), array.entry * count);
+    first += count;
+    into = into.subspan((array.entry * count).count);
   }
-  if (into.empty()) return;
-  throw UserError(fmt::format("{}: no file holds the {} of {} at element {}. Resume from another checkpoint.",
-                              checkpoint_.string(), array, tensor, with_commas(first)));
 }
 
 }  // namespace shardfit

@@ -8,6 +8,7 @@
 
 #include "base/dtype.h"
 #include "base/files.h"
+#include "base/format.h"
 #include "base/secret.h"
 #include "config/data_rules.h"
 #include "config/task.h"
@@ -103,6 +104,7 @@ struct TuningSettings {
   std::vector<std::string> trained_whole;  // Modules, beside the adapters or the unfrozen layers.
   std::vector<Path> adapters;              // To start from.
   bool create_new_adapter = false;
+  Format base_format = {};  // In which the frozen matrices are to be held. For int8, without its block.
 
   // LLaMA-Factory's freeze tuning.
   int64_t trained_layers = 2;                // The last n; if negative, the first.
@@ -158,6 +160,7 @@ struct OptimizerSettings {
   double weight_decay = 0;
   bool decay_everything = false;  // A DeepSpeed optimizer block also decays norms and biases.
   double max_grad_norm = 1;       // 0: no clipping.
+  bool narrow_moments = false;    // 8-bit AdamW.
 };
 
 // DeepSpeed's scale on the loss of an fp16 job.

@@ -38,6 +38,8 @@ void list_tuning(const TuningSettings& tuning, FieldList& all) {
   all.add_flag(kOnUpdate, "create_new_adapter", tuning.create_new_adapter, !tuning.adapters.empty());
   all.add(own ? kOnUpdate : 0U, "lora_dropout", tuning.lora_dropout, lora);
   all.add(kOnUpdate, "loraplus_lr_ratio", tuning.lora_b_rate, lora && tuning.lora_b_rate != 1);
+  all.add_as(kOnUpdate, "quantization", only_if(tuning.base_format.packed(), name_of(tuning.base_format)),
+             tuning.base_format);
   all.close(tuning);
 }
 
@@ -116,6 +118,7 @@ void list_update(const OptimizerSettings& optimizer, const ScheduleSettings& sch
   all.add(kOnUpdate, "weight_decay", optimizer.weight_decay);
   all.add_flag(kOnUpdate, "decay_norms_and_biases", optimizer.decay_everything, optimizer.weight_decay > 0);
   all.add(kOnUpdate, "max_grad_norm", optimizer.max_grad_norm);
+  all.add_as(kOnUpdate, "optim", only_if(optimizer.narrow_moments, "adamw_8bit"), optimizer.narrow_moments);
   all.close(optimizer);
   all.close(schedule);
 }

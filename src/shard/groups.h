@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "base/units.h"
+#include "base/format.h"
 
 namespace shardfit {
 
@@ -20,12 +20,20 @@ struct Segment {
   bool decay = true;
   double rate = 1;           // Multiplies the learning rate.
   double initial_bound = 0;  // If no file holds the tensor, it starts uniform within plus and minus this.
+
+  // See shard/formats.h.
+  Format format = {};           // In a packed group.
+  Bytes stored_at = {};         // Within a packed group's words.
+  bool narrow_moments = false;  // Adam's moments have 8 bits.
 };
 
 // A flat run of segments, in order of offset. The gaps between them hold zeros.
 struct Group {
   std::vector<Segment> segments;
   int64_t elements = 0;  // Padded, so that every rank's shard is a whole number of blocks.
+  int64_t words = 0;     // If the group is packed: its length as stored, padded likewise.
+
+  int64_t stored() const { return words > 0 ? words : elements; }  // The length that is sharded.
 };
 
 }  // namespace shardfit

@@ -33,8 +33,9 @@ struct Spread {
 //   replica    The compute type, whole. Only in 16-bit stages 0 to 2; stage 3 casts the masters as it gathers them.
 //   gradients  Whole in stages 0 and 1, otherwise shards.
 //   moments    Two fp32 arrays that are spread alike. Shards.
+//              With 8-bit AdamW most of the elements are in `narrow_moments` instead (shard/formats.h).
 // In stage 0 a rank's "shard" is the whole group. Frozen groups have one array instead:
-//   frozen     Shards in stage 3, otherwise whole.
+//   frozen     Shards in stage 3, otherwise whole. If the groups are packed, its elements are their words.
 //
 // The ranks form `replicas` shard groups of consecutive ranks, and each of those holds all of the state. Weights are
 // gathered and gradients reduced within a shard group. Once a step, each rank all-reduces its shard of the gradients
@@ -47,6 +48,7 @@ struct Placement {
   SweepLimits limits;
   DType frozen = DType::kFloat32;  // As stored, or the compute type if that has 16 bits.
   int replicas = 1;                // Divides `ranks`. Above 1 only in stages 1 to 3, with shard groups of 2 or more.
+  bool packed = false;             // The frozen groups are. `frozen` is then kPackedWord.
 
   int shard_ranks() const { return ranks / replicas; }  // Of one shard group.
   int shards() const { return stage == 0 ? 1 : shard_ranks(); }
@@ -56,6 +58,7 @@ struct Placement {
   bool narrow_gradients_possible() const { return compute == DType::kBFloat16 && (ranks == 1 || stage >= 2); }
 
   int frozen_shards() const { return stage == 3 ? shard_ranks() : 1; }
+  DType frozen_gathered() const { return packed ? frozen : compute; }
 
   // The lengths of the arrays, given the elements of all groups.
   int64_t master_elements(int64_t all) const { return whole_masters() ? all : all / shards(); }
@@ -72,6 +75,7 @@ struct RankPlacement {
   Spread gradients;
   Spread moments;
   Spread frozen;
+  Spread narrow_moments;
   int64_t kept_layers = 0;  // The last this many keep their activations. The others are recomputed.
   int64_t kept_tiles = 0;   // The first this many vocabulary tiles keep their logits, likewise.
   // Of the layers that have a backward, the first `disk_inputs` leave their inputs on disk, and the next `host_inputs`
@@ -80,7 +84,8 @@ struct RankPlacement {
   int64_t host_inputs = 0;
   bool streamed_update = false;  // Offloaded state passes through the device to be updated, and not the host's cores.
 
-  std::array<Spread, 5> state() const { return {masters, replica, gradients, moments, frozen}; }
+  std::array<Spread, 6> state() const { return {masters, replica, gradients, moments, frozen, narrow_moments}; }
+  bool moments_offloaded() const { return moments.offloaded() || narrow_moments.offloaded(); }
   int64_t offloaded_inputs() const { return disk_inputs + host_inputs; }
   friend bool operator==(const RankPlacement&, const RankPlacement&) = default;
 };

@@ -44,13 +44,15 @@ uint16_t to_fp16(float value) {
 
 void read_elements(const StoredTensor& tensor, int64_t first, std::span<float> into) {
   const int64_t stored = std::clamp<int64_t>(tensor.elements - first, 0, std::ssize(into));
-  const File file = File::open_for_reading(tensor.file);
+  const FileRange range = tensor.ranges().front();
   const Bytes size = size_of(tensor.dtype);
-  if (tensor.dtype == DType::kFloat32) {
-    file.read_at(tensor.offset + size * first, into.data(), size * stored);
+  if (tensor.coding) {
+    if (stored > 0) tensor.coding->read(first, into.first(stored));
+  } else if (tensor.dtype == DType::kFloat32) {
+    range.read(size * first, into.data(), size * stored);
   } else {
     std::vector<uint16_t> raw(stored);
-    file.read_at(tensor.offset + size * first, raw.data(), size * stored);
+    range.read(size * first, raw.data(), size * stored);
     if (tensor.dtype == DType::kBFloat16) {
       std::ranges::transform(raw, into.begin(), [](uint16_t bits) { return from_bf16(bits); });
     } else {

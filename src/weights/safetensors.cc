@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "weights/number_types.h"
 
 namespace shardfit {
 namespace {
@@ -21,24 +22,6 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr Bytes kLengthField = {8};
 constexpr uint64_t kLargestCount = uint64_t{1} << 60;
-
-struct StoredType {
-  std::string_view name;
-  int64_t width;
-  std::optional<DType> dtype;
-};
-
-// The size of a tensor of any other type is taken on trust; nothing reads it.
-constexpr std::array<StoredType, 10> kTypes = {{{"F32", 4, DType::kFloat32},
-                                                {"BF16", 2, DType::kBFloat16},
-                                                {"F16", 2, DType::kFloat16},
-                                                {"F64", 8},
-                                                {"I64", 8},
-                                                {"I32", 4},
-                                                {"I16", 2},
-                                                {"I8", 1},
-                                                {"U8", 1},
-                                                {"BOOL", 1}}};
 
 [[noreturn]] void truncated(const Path& path, Bytes size, Bytes needed, bool exact) {
   const char* bound = exact ? "" : "at least ";
@@ -118,8 +101,9 @@ TensorEntry read_entry(const std::string& name, const nlohmann::json& value, Byt
                     .offset = data_start + Bytes{range->front()},
                     .size = {range->back() - range->front()}};
 
-  const auto* type = std::ranges::find(kTypes, entry.type_name, &StoredType::name);
-  if (type == kTypes.end()) return entry;
+  // The size of a tensor of any other type is taken on trust; nothing reads it.
+  const NumberType* type = find_number_type(&NumberType::name, entry.type_name);
+  if (type == nullptr) return entry;
   entry.dtype = type->dtype;
   int64_t bytes = type->width;
   bool overflowed = false;
@@ -166,14 +150,22 @@ TensorEntries read_safetensors_header(const Path& path) {
 
 std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype,
                                const std::map<std::string, DType>& own_types) {
-  std::string text = R"({"__metadata__":{"format":"pt"})";
-  Bytes end;
+  std::vector<HeaderEntry> entries;
+  entries.reserve(tensors.size());
   for (const TensorSpec& tensor : tensors) {
     const DType own = own_types.contains(tensor.name) ? own_types.at(tensor.name) : dtype;
-    const std::string_view type = std::ranges::find(kTypes, std::optional(own), &StoredType::dtype)->name;
-    const Bytes begin = std::exchange(end, end + size_of(own) * tensor.elements());
-    text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", nlohmann::json(tensor.name).dump(),
-                        type, nlohmann::json(tensor.shape).dump(), begin.count, end.count);
+    entries.push_back({tensor.name, number_type(own).name, tensor.shape, size_of(own) * tensor.elements()});
+  }
+  return safetensors_header(entries);
+}
+
+std::string safetensors_header(const std::vector<HeaderEntry>& entries) {
+  std::string text = R"({"__metadata__":{"format":"pt"})";
+  Bytes end;
+  for (const HeaderEntry& entry : entries) {
+    const Bytes begin = std::exchange(end, end + entry.size);
+    text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", nlohmann::json(entry.name).dump(),
+                        entry.type, nlohmann::json(entry.shape).dump(), begin.count, end.count);
   }
   text += '}';
   text.resize(round_up(std::ssize(text), 8), ' ');

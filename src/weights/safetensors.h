@@ -27,6 +27,15 @@ TensorEntries read_safetensors_header(const Path& path);
 std::string safetensors_header(const std::vector<TensorSpec>& tensors, DType dtype,
                                const std::map<std::string, DType>& own_types = {});
 
+// The same for tensors of any type.
+struct HeaderEntry {
+  std::string name;
+  std::string_view type;  // "U8"
+  std::vector<int64_t> shape;
+  Bytes size;
+};
+std::string safetensors_header(const std::vector<HeaderEntry>& entries);
+
 // From tensor name to the name of its shard, which stays inside the index's folder. Throws UserError.
 std::map<std::string, std::string> read_shard_index(const Path& path);
 

@@ -3,10 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "weights/number_types.h"
 #include "weights/pickle.h"
 #include "weights/zip.h"
 
@@ -19,27 +19,7 @@ constexpr std::string_view kTensorCall = "torch._utils._rebuild_tensor_v2";
 constexpr std::string_view kOldFormatMark = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";  // A pickled number.
 constexpr std::size_t kMaxDimensions = 16;
 
-struct StorageType {
-  std::string_view name;
-  int64_t width;
-  std::optional<DType> dtype;
-};
-
-constexpr std::array<StorageType, 10> kStorageTypes = {{{"torch.FloatStorage", 4, DType::kFloat32},
-                                                        {"torch.BFloat16Storage", 2, DType::kBFloat16},
-                                                        {"torch.HalfStorage", 2, DType::kFloat16},
-                                                        {"torch.DoubleStorage", 8},
-                                                        {"torch.LongStorage", 8},
-                                                        {"torch.IntStorage", 4},
-                                                        {"torch.ShortStorage", 2},
-                                                        {"torch.CharStorage", 1},
-                                                        {"torch.ByteStorage", 1},
-                                                        {"torch.BoolStorage", 1}}};
-
-const StorageType* storage_type(std::string_view name) {
-  const auto* type = std::ranges::find(kStorageTypes, name, &StorageType::name);
-  return type == kStorageTypes.end() ? nullptr : type;
-}
+const NumberType* storage_type(std::string_view name) { return find_number_type(&NumberType::storage, name); }
 
 // The second also carries a parameter's attributes, such as those that transformers sets on loading.
 bool wraps_a_tensor(std::string_view global) {
@@ -97,7 +77,7 @@ class TensorReader {
     require(call.text == kTensorCall);
     const PickleValue& arguments = item(call, 0, Kind::kSequence);
     const PickleValue& storage = item(item(arguments, 0, Kind::kPersistent), 0, Kind::kSequence);
-    const StorageType* type = storage_type(item(storage, 1, Kind::kGlobal).text);
+    const NumberType* type = storage_type(item(storage, 1, Kind::kGlobal).text);
     require(type != nullptr);
     const ZipMember& member = archive_.member("data/" + item(storage, 2, Kind::kText).text);
     const int64_t first = count(arguments, 1);
@@ -116,7 +96,7 @@ class TensorReader {
     if (elements > 0 && last >= member.size.count / type->width) {
       damaged(archive_.path(), fmt::format("tensor {} reaches beyond its storage", in_quotes(name_)));
     }
-    return {.type_name = std::string(type->name),
+    return {.type_name = std::string(type->storage),
             .dtype = type->dtype,
             .shape = shape,
             .offset = {sum(member.offset.count, product(first, type->width))},

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "weights/quantized.h"
 #include "weights/torch_file.h"
 
 namespace shardfit {
@@ -58,6 +59,13 @@ TensorEntries read_tensor_entries(const Path& file) {
   return pickled ? read_torch_file(file) : read_safetensors_header(file);
 }
 
+FolderEntry coded_entry(std::vector<int64_t> shape, std::shared_ptr<const Coding> coding) {
+  Bytes size = size_of(DType::kFloat32);
+  for (const int64_t extent : shape) size = size * extent;
+  const FileRange codes = coding->ranges().front();
+  return {codes.file, {"F32", DType::kFloat32, std::move(shape), codes.offset, size}, std::move(coding)};
+}
+
 FolderEntries read_folder_entries(const Path& folder) {
   const char* entry_point = entry_point_in(folder, has_entry);
   if (entry_point == nullptr) {
@@ -65,17 +73,17 @@ FolderEntries read_folder_entries(const Path& folder) {
                                 folder.string(), join({kWeightEntryPoints.begin(), kWeightEntryPoints.end()})));
   }
   FolderEntries entries;
-  if (!is_shard_index(entry_point)) {
-    add_file(folder / entry_point, entries);
-    return entries;
-  }
-  for (const std::string& shard : shards_of(folder / entry_point)) {
+  const bool is_sharded = is_shard_index(entry_point);
+  for (const std::string& shard :
+       is_sharded ? shards_of(folder / entry_point) : std::vector<std::string>{entry_point}) {
     if (!has_entry(folder / shard)) {
       throw UserError(fmt::format("{}: this shard is missing, though {} lists it. Download it again.",
                                   (folder / shard).string(), entry_point));
     }
     add_file(folder / shard, entries);
   }
+  fold_bitsandbytes(entries);
+  fold_fp8(entries);
   return entries;
 }
 

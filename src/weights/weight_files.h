@@ -3,10 +3,12 @@
 
 #include <array>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "weights/coding.h"
 #include "weights/safetensors.h"
 #include "weights/tensor_entry.h"
 
@@ -30,10 +32,13 @@ TensorEntries read_tensor_entries(const Path& file);
 struct FolderEntry {
   Path file;
   TensorEntry entry;
+  std::shared_ptr<const Coding> coding = {};  // If there is one, `entry` describes the fp32 tensor that it decodes.
 };
+FolderEntry coded_entry(std::vector<int64_t> shape, std::shared_ptr<const Coding> coding);
+
 using FolderEntries = std::map<std::string, FolderEntry>;  // By tensor name.
 
-// Throws UserError.
+// A quantised tensor and its scales are one entry. Throws UserError.
 FolderEntries read_folder_entries(const Path& folder);
 
 }  // namespace shardfit

@@ -72,7 +72,8 @@ std::string shape_text(const std::vector<int64_t>& shape) {
   return fmt::format("[{}]", join(extents));
 }
 
-StoredTensor readable(const Path& file, const std::string& name, const TensorEntry& entry) {
+StoredTensor readable(const std::string& name, const FolderEntry& found) {
+  const auto& [file, entry, coding] = found;
   if (!entry.dtype) {
     throw UserError(fmt::format(
         "{}: tensor {} has type {}, and only fp32, bf16 and fp16 can be trained. Use the model's 16-bit release.",
@@ -82,11 +83,11 @@ StoredTensor readable(const Path& file, const std::string& name, const TensorEnt
     throw UserError(
         fmt::format("{}: tensor {} is not contiguous. {}", file.string(), in_quotes(name, 200), how_to_save_again()));
   }
-  return {file, entry.offset, *entry.dtype, entry.size.count / size_of(*entry.dtype).count};
+  return {file, entry.offset, *entry.dtype, entry.size.count / size_of(*entry.dtype).count, {}, coding};
 }
 
 StoredTensor checked(const FolderEntry& found, const TensorSpec& tensor, const ModelSpec& spec) {
-  StoredTensor stored = readable(found.file, tensor.name, found.entry);
+  StoredTensor stored = readable(tensor.name, found);
   const bool by_token = tensor.name == spec.embedding.name || (spec.head && tensor.name == spec.head->name);
   const std::vector<int64_t> shape = by_token ? std::vector{spec.stored_vocabulary, spec.hidden} : tensor.shape;
   if (found.entry.shape != shape) {
@@ -119,7 +120,7 @@ void untie_distinct_head(const FolderEntries& stored, ModelSpec& spec) {
   const auto head = stored.find(stored_head_name(spec));
   const auto embedding = stored.find(spec.embedding.name);
   if (head == stored.end() || embedding == stored.end()) return;
-  const auto tensor_of = [](auto found) { return readable(found->second.file, found->first, found->second.entry); };
+  const auto tensor_of = [](auto found) { return readable(found->first, found->second); };
   if (!have_same_values(tensor_of(head), tensor_of(embedding))) spec.head = {head->first, spec.embedding.shape};
 }
 
@@ -133,7 +134,7 @@ void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
   std::set<DType> matrix_types;
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const auto found = find_tensor(stored, tensor.name, spec);
-    if (found == stored.end()) continue;
+    if (found == stored.end() || found->second.coding) continue;
     const DType type = found->second.entry.dtype.value_or(DType::kFloat32);
     types.insert(type);
     if (tensor.shape.size() > 1) matrix_types.insert(type);
@@ -181,7 +182,7 @@ std::vector<StoredEntry> index_unused(const Path& model_folder, const ModelSpec&
   for (const auto& [name, found] : read_folder_entries(model_folder)) {
     // Old vision towers store a table of integers, which no loader reads.
     if (!is_unused(spec, name) || name.ends_with(".position_ids")) continue;
-    unused.push_back({name, found.entry.shape, readable(found.file, name, found.entry)});
+    unused.push_back({name, found.entry.shape, readable(name, found)});
   }
   return unused;
 }
@@ -189,7 +190,7 @@ std::vector<StoredEntry> index_unused(const Path& model_folder, const ModelSpec&
 std::map<std::string, StoredEntry> read_weight_file(const Path& file) {
   std::map<std::string, StoredEntry> tensors;
   for (const auto& [name, entry] : read_tensor_entries(file)) {
-    tensors.emplace(name, StoredEntry{name, entry.shape, readable(file, name, entry)});
+    tensors.emplace(name, StoredEntry{name, entry.shape, readable(name, {file, entry})});
   }
   return tensors;
 }

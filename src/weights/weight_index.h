@@ -2,12 +2,14 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "arch/model_spec.h"
 #include "base/dtype.h"
 #include "base/files.h"
+#include "weights/coding.h"
 
 namespace shardfit {
 
@@ -18,6 +20,12 @@ struct StoredTensor {
   int64_t elements = 0;  // In the file, row-major.
   // For a vocabulary that has grown: the row that each row beyond those elements starts as.
   std::vector<float> new_row;
+  // If there is one, it gives the elements, in fp32, and `file` and `offset` only say where its codes are.
+  std::shared_ptr<const Coding> coding = {};
+
+  std::vector<FileRange> ranges() const {
+    return coding ? coding->ranges() : std::vector{FileRange{file, offset, size_of(dtype) * elements}};
+  }
 };
 
 // By the names of ModelSpec::all_tensors(); it has exactly those.

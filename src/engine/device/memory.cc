@@ -40,11 +40,9 @@ Tensor Memory::buffer(std::string_view name, at::ScalarType type, Tier tier) con
                                             size.count / static_cast<int64_t>(at::elementSize(type)));
 }
 
-TieredArray Memory::array(std::string_view name, DType type) const {
+TieredArray Memory::array(std::string_view name, at::ScalarType type) const {
   const auto [offset, size] = extent(name, Tier::kDisk);
-  return {buffer(name, scalar_type(type)),
-          buffer(name, scalar_type(type), Tier::kHost),
-          {file_ ? &*file_ : nullptr, offset, size}};
+  return {buffer(name, type), buffer(name, type, Tier::kHost), {file_ ? &*file_ : nullptr, offset, size}};
 }
 
 }  // namespace shardfit

@@ -38,7 +38,8 @@ class Memory {
   Tensor buffer(std::string_view name, at::ScalarType type, Tier tier = Tier::kDevice) const;
 
   // The buffers of that name in all tiers, as one array.
-  TieredArray array(std::string_view name, DType type) const;
+  TieredArray array(std::string_view name, at::ScalarType type) const;
+  TieredArray array(std::string_view name, DType type) const { return array(name, scalar_type(type)); }
 
  private:
   struct Extent {

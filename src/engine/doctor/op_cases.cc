@@ -364,6 +364,7 @@ std::span<const OpCase> op_cases() {
     const auto add = [&](std::span<const OpCase> more) { cases.insert(cases.end(), more.begin(), more.end()); };
     add(kCases);
     add(expert_cases());
+    add(packed_cases());
     return cases;
   }();
   return all;

@@ -617,6 +617,13 @@ void run(const SumSquares& a) {
   if (threadIdx.x == 0) a.sums[blockIdx.x] = sum;
 }
 
+inline void adam_element(float& w, float& m, float& v, float gradient, const AdamFactors& factors) {
+  const float g = gradient * factors.gradient_scale;
+  m += (g - m) * factors.one_minus_beta1;
+  v = v * factors.beta2 + g * factors.one_minus_beta2 * g;
+  w = w * factors.decay - m / (sqrtf(v) * factors.second_correction + factors.epsilon) * factors.step_size;
+}
+
 template <class T>
 void run(const AdamW& a) {
   constexpr int N = kFlatPack;
@@ -625,13 +632,7 @@ void run(const AdamW& a) {
     Floats<N> m = load<N>(a.first_moment + first, left);
     Floats<N> v = load<N>(a.second_moment + first, left);
     const Floats<N> gradient = load<N>(static_cast<const T*>(a.gradient) + first, left);
-    SHARDFIT_EACH_LANE(i, N) {
-      const float g = gradient[i] * a.factors.gradient_scale;
-      m[i] += (g - m[i]) * a.factors.one_minus_beta1;
-      v[i] = v[i] * a.factors.beta2 + g * a.factors.one_minus_beta2 * g;
-      w[i] = w[i] * a.factors.decay -
-             m[i] / (sqrtf(v[i]) * a.factors.second_correction + a.factors.epsilon) * a.factors.step_size;
-    }
+    SHARDFIT_EACH_LANE(i, N) adam_element(w[i], m[i], v[i], gradient[i], a.factors);
     store(a.weights + first, left, w);
     store(a.first_moment + first, left, m);
     store(a.second_moment + first, left, v);

@@ -1,15 +1,17 @@
 #include "state_io/load.h"
 
+#include <memory>
+
 #include "base/error.h"
 #include "base/random.h"
 #include "ops/ops.h"
+#include "state_io/packer.h"
 #include "state_io/weight_check.h"
 
 namespace shardfit {
 namespace {
 
-// Each of these fills `into` with the elements `wanted` of one tensor. `raw` is fp32 scratch, at least as long.
-
+// Fills `into` with the elements `wanted` of one tensor. `raw` is fp32 scratch, at least as long.
 void initialise(const Segment& segment, Range wanted, std::uint64_t seed, const Tensor& into, const Tensor& raw) {
   const std::uint64_t key = random_key(seed, segment.name);
   auto* values = raw.data_ptr<float>();
@@ -20,14 +22,19 @@ void initialise(const Segment& segment, Range wanted, std::uint64_t seed, const 
   ops::convert(into, raw.narrow(0, 0, wanted.size()));
 }
 
-void read(const std::string& name, const StoredTensor& stored, Range wanted, const Tensor& into, const Tensor& raw,
-          DType compute) {
+}  // namespace
+
+void read_stored(const std::string& name, const StoredTensor& stored, Range wanted, const Tensor& into,
+                 const Tensor& raw, DType compute) {
   const Range in_file = overlap(wanted, {0, stored.elements});
   if (in_file.size() > 0) {
     const Bytes element = size_of(stored.dtype);
     const Tensor as_stored = raw.view(scalar_type(stored.dtype)).narrow(0, 0, in_file.size());
-    File::open_for_reading(stored.file)
-        .read_at(stored.offset + element * in_file.begin, as_stored.data_ptr(), element * in_file.size());
+    if (stored.coding) {
+      stored.coding->read(in_file.begin, {as_stored.data_ptr<float>(), static_cast<std::size_t>(in_file.size())});
+    } else {
+      stored.ranges().front().read(element * in_file.begin, as_stored.data_ptr(), element * in_file.size());
+    }
     check_weights({stored.file, name, stored.dtype, as_stored.const_data_ptr(), in_file.size(), in_file.begin},
                   compute);
     ops::convert(into.narrow(0, 0, in_file.size()), as_stored);
@@ -38,8 +45,6 @@ void read(const std::string& name, const StoredTensor& stored, Range wanted, con
   for (int64_t i = wanted.end - added; i < wanted.end; ++i) *values++ = stored.new_row[i % stored.new_row.size()];
   ops::convert(into.narrow(0, in_file.size(), added), raw.narrow(0, 0, added));
 }
-
-}  // namespace
 
 void load_elements(const Group& group, Range wanted, const WeightIndex& index, std::uint64_t seed, const Tensor& into,
                    const Tensor& raw, DType compute) {
@@ -54,7 +59,7 @@ void load_elements(const Group& group, Range wanted, const WeightIndex& index, s
       initialise(segment, in_tensor, seed, values, raw);
       continue;
     }
-    read(segment.name, stored->second, in_tensor, values, raw, compute);
+    read_stored(segment.name, stored->second, in_tensor, values, raw, compute);
   }
 }
 
@@ -62,6 +67,7 @@ void load_weights(Weights& weights, const WeightIndex& index, std::uint64_t seed
   const RankContext& context = weights.context();
   Mover& mover = context.mover;
   const DType compute = context.sharding.placement().compute;
+  const auto packer = std::make_shared<Packer>(index, compute);  // For the host stream alone.
   for (int group = 0; group < context.sharding.group_count(); ++group) {
     const Range owned = context.sharding.owned(group);
     const int64_t to_masters = weights.owned_masters(group).begin - owned.begin;
@@ -70,9 +76,14 @@ void load_weights(Weights& weights, const WeightIndex& index, std::uint64_t seed
       const Mover::Loan masters = mover.borrow(weights.masters(), chunk.shifted(to_masters), Mover::Access::kWrite, {});
       const Mover::Loan raw = mover.scratch(at::kFloat, chunk.size());
       const Event filled = context.streams.host.run(
-          masters.ready + raw.ready,
-          [&source = context.sharding.groups()[group], &index, seed, compute, chunk, into = masters.tensor,
-           raw = raw.tensor] { load_elements(source, chunk, index, seed, into, raw, compute); });
+          masters.ready + raw.ready, [&source = context.sharding.groups()[group], &index, packer, seed, compute, chunk,
+                                      into = masters.tensor, raw = raw.tensor] {
+            if (source.words > 0) {
+              packer->load(source, chunk, into);
+            } else {
+              load_elements(source, chunk, index, seed, into, raw, compute);
+            }
+          });
       mover.give_back(raw, filled);
       loaded += mover.give_back(masters, filled);
     }

@@ -6,6 +6,10 @@
 
 namespace shardfit {
 
+// Fills `into` with the elements `wanted` of one tensor. The rest is as below.
+void read_stored(const std::string& name, const StoredTensor& stored, Range wanted, const Tensor& into,
+                 const Tensor& raw, DType compute);
+
 // Fills `into` with the group's elements `wanted`. Both tensors are on the host; `raw` is fp32 scratch, as long.
 // Throws UserError for a weight that is not finite, or would not be in the `compute` type.
 void load_elements(const Group& group, Range wanted, const WeightIndex& index, std::uint64_t seed, const Tensor& into,

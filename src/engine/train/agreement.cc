@@ -32,7 +32,7 @@ json settings_of(const PreparedJob& prepared) {
 json weights_of(const PreparedJob& prepared) {
   json samples = json::object();
   for (const auto& [name, stored] : prepared.weights) {
-    const Bytes size = size_of(stored.dtype) * stored.elements;
+    const Bytes size = stored.ranges().front().size;
     const Bytes sampled = std::min(size, kSampled);
     Checksum checksum;
     checksum.add(File::open_for_reading(stored.file), stored.offset + (size - sampled) / 2, sampled);

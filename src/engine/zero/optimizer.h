@@ -10,6 +10,7 @@
 
 #include "ops/ops.h"
 #include "zero/gradients.h"
+#include "zero/moments.h"
 #include "zero/weights.h"
 
 namespace shardfit {
@@ -29,9 +30,10 @@ class Optimizer {
 
   int64_t updates() const { return updates_; }
 
-  // For checkpoints. Each holds this rank's shard of every group. No update may be under way.
-  const TieredArray& first_moments() const { return first_moments_; }
-  const TieredArray& second_moments() const { return second_moments_; }
+  // For checkpoints. No update may be under way. Without 8-bit moments, the two arrays hold the shard of every group.
+  const Moments& moments() const { return moments_; }
+  const TieredArray& first_moments() const { return moments_.first; }
+  const TieredArray& second_moments() const { return moments_.second; }
   void set_updates(int64_t updates) { updates_ = updates; }
 
   // Clips by the global `gradient_norm`, which is finite, and queues the update. Every stream must be idle: that is so
@@ -44,15 +46,18 @@ class Optimizer {
   void update(const std::vector<std::vector<ops::AdamStep>>& steps);
 
  private:
-  // Masters, first moments, second moments and gradients.
+  // Masters, first moments, second moments and gradients. 8-bit moments are codes and scales instead.
   static constexpr int kOperands = 4;
   static constexpr int kGradient = 3;
   using Operands = std::array<Tensor, kOperands>;
 
-  // Where this rank's share of a group starts in an array.
+  // Where a piece of a shard starts in an array.
   struct Source {
     const TieredArray* array;
     int64_t start;
+    int64_t each = 1;  // The elements that one of the array's stands for. `start` counts those too.
+
+    Range of(Range elements) const { return {(start + elements.begin) / each, (start + elements.end) / each}; }
   };
   using Sources = std::array<Source, kOperands>;
 
@@ -65,22 +70,31 @@ class Optimizer {
   struct Run {
     Range range;  // Within the group.
     ops::AdamStep step;
+    bool narrow = false;
+  };
+
+  // Some elements of a group, whose moments are of one kind.
+  struct Part {
+    int group;
+    Range range;
+    bool narrow;
   };
 
   static std::vector<Run> runs_of(const Group& group, const std::vector<ops::AdamStep>& steps);
   Updated update_group(int group);
-  Event queue_on_device(int group, int64_t offset, const Operands& operands, const Event& after);
-  Event update_on_host(int group, const Sources& sources, Range chunk);
-  Event update_on_device(int group, const Sources& sources, Range chunk);
-  void apply(int group, int64_t offset, const Operands& operands, const Tensor& rounded) const;
+  Sources sources_of(int group, const Moments::Piece& piece) const;
+  Event queue_on_device(const Part& part, const Operands& operands, const Event& after);
+  // `chunk` counts from the start of the sources.
+  Event update_on_host(const Part& part, const Sources& sources, Range chunk);
+  Event update_on_device(const Part& part, const Sources& sources, Range chunk);
+  void apply(const Part& part, const Operands& operands, const Tensor& rounded) const;
 
   RankContext context_;
   Weights& weights_;
   const Gradients& gradients_;
   Settings settings_;
   std::vector<std::vector<Run>> runs_;  // For each group, in the latest update.
-  TieredArray first_moments_;
-  TieredArray second_moments_;
+  Moments moments_;
   std::deque<Lease> ring_;  // fp32 slots of [kOperands, chunk], the next to be used first. May be empty.
   int64_t updates_ = 0;
 };

@@ -1,4 +1,4 @@
-// Where each group lies in a rank's arrays, and what the parts of zero/ share.
+// Where each group lies in a rank's arrays, and what the parts of zero/ share. Of a packed group, ranges count words.
 #pragma once
 
 #include <vector>
@@ -18,7 +18,7 @@ class Sharding {
     int64_t start = 0;
     for (const Group& group : groups_) {
       starts_.push_back(start);
-      start += group.elements;
+      start += group.stored();
     }
   }
 
@@ -28,12 +28,12 @@ class Sharding {
 
   // The elements that this rank updates, counted within the group.
   Range owned(int group) const {
-    const int64_t size = groups_[group].elements / placement_.shards();
+    const int64_t size = groups_[group].stored() / placement_.shards();
     return {shard_ * size, (shard_ + 1) * size};
   }
 
   // The group in an array of whole groups.
-  Range whole(int group) const { return {starts_[group], starts_[group] + groups_[group].elements}; }
+  Range whole(int group) const { return {starts_[group], starts_[group] + groups_[group].stored()}; }
 
   // The owned elements in an array of whole groups, or of shards.
   Range owned_in(bool whole_groups, int group) const {

@@ -22,10 +22,9 @@ std::vector<SharedBuffer> share_buffers(const std::vector<RankPlacement>& ranks,
   };
 
   // Wider weights than the compute type are better gathered: each rank then casts only its own shard.
-  const auto add_weights = [&](std::string_view name, const Sharding& sharding, DType type,
+  const auto add_weights = [&](std::string_view name, const Sharding& sharding, DType type, DType gathered,
                                Spread RankPlacement::*part) {
-    if (placement.stage < 3 || sharding.group_count() == 0 || size_of(type) > size_of(placement.compute) ||
-        offloaded(part)) {
+    if (placement.stage < 3 || sharding.group_count() == 0 || size_of(type) > size_of(gathered) || offloaded(part)) {
       return;
     }
     const auto in_bytes = [&](Range elements) {
@@ -36,8 +35,8 @@ std::vector<SharedBuffer> share_buffers(const std::vector<RankPlacement>& ranks,
     }
     size = places.emplace_back(name, in_bytes({0, sharding.whole(sharding.group_count() - 1).end})).second.end;
   };
-  add_weights("masters", trained, DType::kFloat32, &RankPlacement::masters);
-  add_weights("frozen", frozen, placement.frozen, &RankPlacement::frozen);
+  add_weights("masters", trained, DType::kFloat32, placement.compute, &RankPlacement::masters);
+  add_weights("frozen", frozen, placement.frozen, placement.frozen_gathered(), &RankPlacement::frozen);
 
   // Each rank has a buffer of one size. `all` names them together.
   const auto add_each = [&](std::string_view name, std::string_view all, int64_t each) {

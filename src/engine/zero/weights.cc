@@ -1,19 +1,28 @@
 #include "zero/weights.h"
 
+#include "shard/formats.h"
+#include "zero/unpacking.h"
+
 namespace shardfit {
 
-Weights Weights::trained(const RankContext& context) { return {context, "masters", DType::kFloat32, "weight_ring"}; }
-
-Weights Weights::frozen(const RankContext& context) {
-  return {context, "frozen", context.sharding.placement().frozen, "frozen_ring"};
+Weights Weights::trained(const RankContext& context) {
+  return {context, "masters", DType::kFloat32, "weight_ring", context.sharding.placement().compute};
 }
 
-Weights::Weights(const RankContext& context, std::string_view masters, DType type, std::string_view ring)
+Weights Weights::frozen(const RankContext& context) {
+  const Placement& placement = context.sharding.placement();
+  return {context, "frozen", placement.frozen, "frozen_ring", placement.frozen_gathered()};
+}
+
+Weights::Weights(const RankContext& context, std::string_view masters, DType type, std::string_view ring,
+                 DType gathered)
     : context_(context),
       shared_(context.memory.is_shared(masters)),
       masters_(context.memory.array(masters, type)),
       replica_(context.memory.array("replica", context.sharding.placement().compute)),
-      ring_(context.memory.buffer(ring, replica_.type())),
+      gathered_type_(scalar_type(gathered)),
+      ring_(context.memory.buffer(ring, gathered_type_)),
+      unpacked_{context.memory.buffer("unpacked", replica_.type()), {}},
       published_(context.sharding.group_count()) {}
 
 Range Weights::owned_masters(int group) const { return context_.sharding.owned_in(whole_masters(), group); }
@@ -57,8 +66,7 @@ void Weights::expect(const std::vector<int>& groups) {
 
 std::optional<Lease> Weights::resident(int group) const {
   const Range range = context_.sharding.whole(group);
-  if (!kept_whole() || whole_copy().type() != scalar_type(context_.sharding.placement().compute) ||
-      !whole_copy().holds(Tier::kDevice, range)) {
+  if (!kept_whole() || whole_copy().type() != gathered_type_ || !whole_copy().holds(Tier::kDevice, range)) {
     return std::nullopt;
   }
   return Lease{whole_copy().view(Tier::kDevice, range), published_[group]};
@@ -85,12 +93,21 @@ void Weights::prefetch() {
 
 Lease Weights::acquire(int group) {
   SHARDFIT_ASSERT(!gathered_.empty() && gathered_.front().group == group);
-  return gathered_.front().lease;
+  const Lease& stored = gathered_.front().lease;
+  const Group& source = context_.sharding.groups()[group];
+  const DType compute = context_.sharding.placement().compute;
+  if (source.words == 0) return stored;
+  if (lies_as(source, compute)) return {view_group(stored.tensor, source, compute), stored.ready};
+  const Tensor whole = unpacked_.tensor.narrow(0, 0, source.elements);
+  unpacked_.ready = context_.streams.compute.run(
+      stored.ready + unpacked_.ready, [whole, words = stored.tensor, &source] { unpack_group(whole, words, source); });
+  return {whole, unpacked_.ready};
 }
 
 void Weights::release(const Event& last_use) {
   const Gathered& held = gathered_.front();
-  if (held.slot != nullptr) held.slot->ready = held.lease.ready + last_use;
+  if (context_.sharding.groups()[held.group].words > 0) unpacked_.ready += last_use;
+  if (held.slot != nullptr) held.slot->ready = held.lease.ready + unpacked_.ready + last_use;
   gathered_.pop_front();
   prefetch();
 }

@@ -24,7 +24,9 @@ inline Placement frozen_placement(Placement placement) {
 class Weights {
  public:
   static Weights trained(const RankContext& context);
-  static Weights frozen(const RankContext& context);  // Its sharding has the placement that frozen_placement() gives.
+  // Its sharding has the placement that frozen_placement() gives. If its groups are packed, all of this is about their
+  // words, and only acquire() gives elements.
+  static Weights frozen(const RankContext& context);
 
   const RankContext& context() const { return context_; }
 
@@ -60,7 +62,7 @@ class Weights {
     Lease* slot;  // Null if the group is used where it lies.
   };
 
-  Weights(const RankContext& context, std::string_view masters, DType type, std::string_view ring);
+  Weights(const RankContext& context, std::string_view masters, DType type, std::string_view ring, DType gathered);
 
   bool kept_whole() const { return context_.sharding.placement().stage < 3 || whole_masters(); }
   const TieredArray& whole_copy() const { return context_.sharding.placement().has_replica() ? replica_ : masters_; }
@@ -71,7 +73,9 @@ class Weights {
   bool shared_;  // The masters are whole groups in the shard group's memory. See shared_buffers.h.
   TieredArray masters_;
   TieredArray replica_;
+  at::ScalarType gathered_type_;
   Ring ring_;
+  Lease unpacked_;                // One slot is enough: the compute stream fills it, between one use and the next.
   std::vector<Event> published_;  // For each group.
   std::deque<int> expected_;
   std::deque<Gathered> gathered_;  // The first is the one that is held, or acquired next.

@@ -73,7 +73,7 @@ TEST(StateFiles, AnyRangeIsReadAcrossTheRanksThatWroteIt) {
   std::iota(values.begin(), values.end(), 0.F);
   Manifest manifest;
   for (const auto& [rank, first, count] : {std::tuple(0, 0, 3), std::tuple(1, 3, 1), std::tuple(2, 4, 6)}) {
-    StateWriter writer(folder.path(), rank, {{"masters", "a/b@c", first, count}});
+    StateWriter writer(folder.path(), rank, {{kMasters, "a/b@c", first, count}});
     writer.append(std::span(values).subspan(first, count));
     manifest.files.push_back(writer.finish());
     EXPECT_EQ(manifest.files.back().checksum,
