@@ -2,41 +2,43 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "base/text.h"
+#include "family_files.h"
 
 namespace shardfit {
-namespace {
 
-Role bias_role(Role weight) {
-  switch (weight) {
-    case Role::kQkv:
-      return Role::kQkvBias;
-    case Role::kAttentionOut:
-      return Role::kAttentionOutBias;
-    case Role::kMlpIn:
-      return Role::kMlpInBias;
-    case Role::kMlpOut:
-      return Role::kMlpOutBias;
-    case Role::kAttentionNorm:
-      return Role::kAttentionNormBias;
-    case Role::kMlpNorm:
-      return Role::kMlpNormBias;
-    default:
-      return Role::kOther;
+#define SHARDFIT_DECLARE(name) std::vector<Family> name##_families();
+SHARDFIT_FAMILY_FILES(SHARDFIT_DECLARE)
+#undef SHARDFIT_DECLARE
+
+const std::vector<Family>& all_families() {
+  static const std::vector<Family> families = [] {
+    std::vector<Family> all;
+#define SHARDFIT_ADD(name) std::ranges::copy(name##_families(), std::back_inserter(all));
+    SHARDFIT_FAMILY_FILES(SHARDFIT_ADD)
+#undef SHARDFIT_ADD
+    std::ranges::sort(all, {}, &Family::model_type);
+    return all;
+  }();
+  return families;
+}
+
+std::vector<std::string> family_side_files() {
+  std::vector<std::string> files;
+  for (const Family& family : all_families()) {
+    if (family.side_file != nullptr) files.emplace_back(family.side_file);
   }
+  return files;
 }
 
-}  // namespace
-
-void add_linear(ModelSpec& spec, const std::string& name, int64_t out, int64_t in, Role role, bool bias) {
-  spec.layer_tensors.push_back({name + ".weight", spec.transposed ? std::vector{in, out} : std::vector{out, in}, role});
-  if (bias) spec.layer_tensors.push_back({name + ".bias", {out}, bias_role(role)});
-}
-
-void add_norm(ModelSpec& spec, const std::string& name, Role role) {
-  const int64_t width = role == Role::kQueryNorm || role == Role::kKeyNorm ? spec.head_dim : spec.hidden;
-  spec.layer_tensors.push_back({name + ".weight", {width}, role});
-  if (spec.norm == NormKind::kLayer) spec.layer_tensors.push_back({name + ".bias", {width}, bias_role(role)});
+void repeat_block(ModelSpec& spec, const BranchSpec& mixer, const BranchSpec& feed_forward) {
+  spec.blocks.assign(spec.layers, {.hidden = spec.hidden,
+                                   .norm = spec.norm,
+                                   .norm_epsilon = spec.norm_epsilon,
+                                   .mixer = mixer,
+                                   .feed_forward = feed_forward});
 }
 
 void set_final_norm(ModelSpec& spec, const std::string& name) {
@@ -50,36 +52,35 @@ void set_vocabulary(const ConfigFile& config, ModelSpec& spec, const std::string
   if (!tied) spec.head = {spec.head_module + ".weight", spec.embedding.shape};
 }
 
-int64_t implied_head_dim(const ConfigFile& config, const ModelSpec& spec, const std::string& heads_key) {
-  const int64_t head_dim = spec.hidden / spec.heads;
+int64_t implied_head_dim(const ConfigFile& config, int64_t hidden, int64_t heads, const std::string& heads_key) {
+  const int64_t head_dim = hidden / heads;
   if (head_dim < 1 || head_dim > kMaxHeadDim) {
     config.reject(heads_key,
                   fmt::format("is {}, which with a hidden size of {} makes heads of size {}; the limits are 1 and {}",
-                              spec.heads, spec.hidden, head_dim, kMaxHeadDim));
+                              heads, hidden, head_dim, kMaxHeadDim));
   }
   return head_dim;
 }
 
-void read_kv_heads(const ConfigFile& config, ModelSpec& spec, const std::string& key, int64_t fallback) {
-  spec.kv_heads = config.is_null(key) ? spec.heads : config.integer(key, 1, kMaxHeads, fallback);
-  if (spec.heads % spec.kv_heads != 0) {
-    config.reject(key, fmt::format("is {}{}, but must divide num_attention_heads, which is {}", spec.kv_heads,
-                                   config.has(key) ? "" : " by default", spec.heads));
+int64_t read_kv_heads(const ConfigFile& config, int64_t heads, const std::string& key, int64_t fallback) {
+  const int64_t kv_heads = config.is_null(key) ? heads : config.integer(key, 1, kMaxHeads, fallback);
+  if (heads % kv_heads != 0) {
+    config.reject(key, fmt::format("is {}{}, but must divide num_attention_heads, which is {}", kv_heads,
+                                   config.has(key) ? "" : " by default", heads));
   }
+  return kv_heads;
 }
 
-void read_activation(const ConfigFile& config, ModelSpec& spec, const std::string& key, Activation fallback) {
+Activation read_activation(const ConfigFile& config, ModelSpec& spec, const std::string& key, Activation fallback) {
   const std::string name = config.text(key, "");
-  spec.activation = fallback;
-  if (name == "silu" || name == "swish") {
-    spec.activation = Activation::kSilu;
-  } else if (name == "gelu_pytorch_tanh" || name == "gelu_new" || name == "gelu_fast") {
-    spec.activation = Activation::kGeluTanh;
-  } else if (!name.empty()) {
+  if (name == "silu" || name == "swish") return Activation::kSilu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new" || name == "gelu_fast") return Activation::kGeluTanh;
+  if (!name.empty()) {
     forbid_training(
         config, spec,
         fmt::format("{} is {}. Use a model with silu, gelu_pytorch_tanh or gelu_new", key, in_quotes(name)));
   }
+  return fallback;
 }
 
 void forbid_training(const ConfigFile& config, ModelSpec& spec, std::string_view obstacle) {

@@ -1,11 +1,15 @@
-// A family reads the config.json of one model_type. To add one, write its function in a family_*.cc file and list it in
-// model_spec.cc.
+// A family reads the config.json of one model_type.
+//
+// The build lists every file family_NAME.cc here, each of which defines `std::vector<Family> NAME_families()`.
 #pragma once
 
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "arch/attention.h"
 #include "arch/config_file.h"
+#include "arch/mlp.h"
 #include "arch/model_spec.h"
 
 namespace shardfit {
@@ -20,44 +24,42 @@ constexpr int64_t kMaxVocabulary = int64_t{1} << 23;
 constexpr int64_t kMaxPositions = int64_t{1} << 40;
 constexpr int64_t kMaxParameters = 10'000'000'000'000;
 
-// The one file beside config.json that a family may need.
-constexpr const char* kChatGlmCodeFile = "modeling_chatglm.py";
+struct Family {
+  std::string_view model_type;
+  void (*read)(const ConfigFile&, ModelSpec&);  // Fills in a spec that has only its model_type.
+  const char* side_file = nullptr;              // One beside config.json that it may read.
+};
 
-// Each fills in a spec that has only its model_type. Layer tensors may come in any order of roles.
-void read_llama(const ConfigFile& config, ModelSpec& spec);
-void read_mistral(const ConfigFile& config, ModelSpec& spec);
-void read_qwen2(const ConfigFile& config, ModelSpec& spec);
-void read_qwen3(const ConfigFile& config, ModelSpec& spec);
-void read_phi3(const ConfigFile& config, ModelSpec& spec);
-void read_glm(const ConfigFile& config, ModelSpec& spec);
-void read_glm4(const ConfigFile& config, ModelSpec& spec);
-void read_gemma2(const ConfigFile& config, ModelSpec& spec);
-void read_gemma3(const ConfigFile& config, ModelSpec& spec);
-void read_qwen(const ConfigFile& config, ModelSpec& spec);
-void read_chatglm(const ConfigFile& config, ModelSpec& spec);
-void read_gpt2(const ConfigFile& config, ModelSpec& spec);
+const std::vector<Family>& all_families();  // By model_type.
+std::vector<std::string> family_side_files();
 
-// These take module names. Outside the layers, they put spec.base_prefix in front.
+// Gives each of spec.layers a block of these branches, with the spec's width and kind of norm.
+void repeat_block(ModelSpec& spec, const BranchSpec& mixer, const BranchSpec& feed_forward);
 
-// Adds a matrix to the layer, stored as spec.transposed says, and its bias if asked. `role` is that of the matrix.
-void add_linear(ModelSpec& spec, const std::string& name, int64_t out, int64_t in, Role role, bool bias);
+// The mixers and feed-forwards of one kind, in the order of their layers.
+template <class Kind, class Model>
+auto branches_of(Model& spec) {
+  std::vector<decltype(spec.blocks[0].mixer.kind.template as<Kind>())> found;
+  for (auto& block : spec.blocks) {
+    for (auto* branch : {&block.mixer, &block.feed_forward}) {
+      if (auto* kind = branch->kind.template as<Kind>()) found.push_back(kind);
+    }
+  }
+  return found;
+}
 
-// Adds a norm of the kind spec.norm to the layer.
-void add_norm(ModelSpec& spec, const std::string& name, Role role);
-
+// These take module names, and put spec.base_prefix in front.
 void set_final_norm(ModelSpec& spec, const std::string& name);
-
-// Sets the embedding, and the head unless it is `tied`.
-void set_vocabulary(const ConfigFile& config, ModelSpec& spec, const std::string& name, bool tied);
+void set_vocabulary(const ConfigFile& config, ModelSpec& spec, const std::string& name, bool tied);  // And the head.
 
 // hidden / heads, for a config that gives no head size. `heads_key` is for the message.
-int64_t implied_head_dim(const ConfigFile& config, const ModelSpec& spec,
+int64_t implied_head_dim(const ConfigFile& config, int64_t hidden, int64_t heads,
                          const std::string& heads_key = "num_attention_heads");
 
-// Sets kv_heads, which must divide the heads.
-void read_kv_heads(const ConfigFile& config, ModelSpec& spec, const std::string& key, int64_t fallback);
+// They must divide the heads.
+int64_t read_kv_heads(const ConfigFile& config, int64_t heads, const std::string& key, int64_t fallback);
 
-void read_activation(const ConfigFile& config, ModelSpec& spec, const std::string& key, Activation fallback);
+Activation read_activation(const ConfigFile& config, ModelSpec& spec, const std::string& key, Activation fallback);
 
 // Sets cannot_train, unless it is set. `obstacle` gives the cause and then the remedy, with no final full stop.
 void forbid_training(const ConfigFile& config, ModelSpec& spec, std::string_view obstacle);

@@ -4,6 +4,7 @@
 #include "arch/family.h"
 
 namespace shardfit {
+namespace {
 
 void read_gpt2(const ConfigFile& config, ModelSpec& spec) {
   constexpr int64_t kMaxLearnedPositions = kMaxVocabulary;
@@ -12,21 +13,33 @@ void read_gpt2(const ConfigFile& config, ModelSpec& spec) {
   const char* heads_key = key_of("n_head", "num_attention_heads");
   spec.hidden = config.integer(key_of("n_embd", "hidden_size"), 1, kMaxHidden);
   spec.layers = config.integer(key_of("n_layer", "num_hidden_layers"), 1, kMaxLayers);
-  spec.heads = spec.kv_heads = config.integer(heads_key, 1, kMaxHeads);
-  spec.head_dim = implied_head_dim(config, spec, heads_key);
-  if (spec.attention_width() != spec.hidden) config.reject(heads_key, "must divide n_embd");
-  spec.mlp = config.integer("n_inner", 1, kMaxMlp, 4 * spec.hidden);
+  const int64_t heads = config.integer(heads_key, 1, kMaxHeads);
+  const int64_t head_dim = implied_head_dim(config, spec.hidden, heads, heads_key);
+  if (heads * head_dim != spec.hidden) config.reject(heads_key, "must divide n_embd");
   spec.max_positions = spec.position_limit =
       config.integer(key_of("n_positions", "max_position_embeddings"), 1, kMaxLearnedPositions, 1024);
-  spec.gated_mlp = false;
-  spec.transposed = true;
   spec.norm = NormKind::kLayer;
   spec.norm_epsilon = config.positive("layer_norm_epsilon", 1e-5);
-  read_activation(config, spec, "activation_function", Activation::kGeluTanh);
   spec.embedding_dropout = config.probability("embd_pdrop", 0.1);
-  spec.attention_dropout = config.probability("attn_pdrop", 0.1);
-  spec.residual_dropout = config.probability("resid_pdrop", 0.1);
-  if (!config.flag("scale_attn_weights", true)) spec.attention_scale = 1;
+  const AttentionSpec attention{.heads = heads,
+                                .kv_heads = heads,
+                                .head_dim = head_dim,
+                                .qkv = {"attn.c_attn"},
+                                .out = "attn.c_proj",
+                                .qkv_bias = true,
+                                .out_bias = true,
+                                .scale = config.flag("scale_attn_weights", true) ? 0.0 : 1.0,
+                                .dropout = config.probability("attn_pdrop", 0.1)};
+  const MlpSpec mlp{.width = config.integer("n_inner", 1, kMaxMlp, 4 * spec.hidden),
+                    .in = {"mlp.c_fc"},
+                    .out = "mlp.c_proj",
+                    .bias = true,
+                    .gated = false,
+                    .activation = read_activation(config, spec, "activation_function", Activation::kGeluTanh)};
+  const double dropout = config.probability("resid_pdrop", 0.1);
+  repeat_block(spec, {.norm = "ln_1", .kind = attention, .dropout = dropout},
+               {.norm = "ln_2", .kind = mlp, .dropout = dropout});
+  for (BlockSpec& block : spec.blocks) block.transposed = true;
   for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
     if (config.flag(key, false)) forbid_training(config, spec, fmt::format("{} is true. Use a model without it", key));
   }
@@ -36,12 +49,10 @@ void read_gpt2(const ConfigFile& config, ModelSpec& spec) {
   set_vocabulary(config, spec, "wte", config.flag("tie_word_embeddings", true));
   spec.positions = {"transformer.wpe.weight", {spec.max_positions, spec.hidden}};
   set_final_norm(spec, "ln_f");
-  add_linear(spec, "attn.c_attn", spec.qkv_width(), spec.hidden, Role::kQkv, /*bias=*/true);
-  add_linear(spec, "attn.c_proj", spec.hidden, spec.hidden, Role::kAttentionOut, /*bias=*/true);
-  add_linear(spec, "mlp.c_fc", spec.mlp, spec.hidden, Role::kMlpIn, /*bias=*/true);
-  add_linear(spec, "mlp.c_proj", spec.hidden, spec.mlp, Role::kMlpOut, /*bias=*/true);
-  add_norm(spec, "ln_1", Role::kAttentionNorm);
-  add_norm(spec, "ln_2", Role::kMlpNorm);
 }
+
+}  // namespace
+
+std::vector<Family> gpt2_families() { return {{"gpt2", read_gpt2}}; }
 
 }  // namespace shardfit

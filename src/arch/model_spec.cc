@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <numeric>
 
@@ -16,25 +15,14 @@
 namespace shardfit {
 namespace {
 
-struct Family {
-  std::string_view model_type;
-  void (*read)(const ConfigFile&, ModelSpec&);
-};
-
-constexpr std::array kFamilies = {
-    Family{"chatglm", read_chatglm}, Family{"gemma2", read_gemma2},   Family{"gemma3_text", read_gemma3},
-    Family{"glm", read_glm},         Family{"glm4", read_glm4},       Family{"gpt2", read_gpt2},
-    Family{"llama", read_llama},     Family{"mistral", read_mistral}, Family{"phi3", read_phi3},
-    Family{"qwen", read_qwen},       Family{"qwen2", read_qwen2},     Family{"qwen3", read_qwen3},
-};
-
 const Family& family_of(const ConfigFile& config) {
   const std::string type = config.text("model_type", "");
-  const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
-  if (family != kFamilies.end()) return *family;
+  const std::vector<Family>& families = all_families();
+  const auto family = std::ranges::find(families, type, &Family::model_type);
+  if (family != families.end()) return *family;
   std::vector<std::string> known;
-  known.reserve(kFamilies.size());
-  for (const Family& other : kFamilies) known.emplace_back(other.model_type);
+  known.reserve(families.size());
+  for (const Family& other : families) known.emplace_back(other.model_type);
   const std::string key = config.full_name("model_type");
   std::string problem = type.empty() ? key + " is missing" : fmt::format("unknown {} {}", key, in_quotes(type));
   if (const std::vector<std::string> parts = missing_parts(config); !type.empty() && !parts.empty()) {
@@ -71,18 +59,15 @@ void read_stored_dtype(const ConfigFile& config, ModelSpec& spec) {
   if (name == "float16") spec.stored_dtype = DType::kFloat16;
 }
 
-int64_t total_elements(const std::vector<TensorSpec>& tensors) {
-  return std::transform_reduce(tensors.begin(), tensors.end(), int64_t{0}, std::plus(),
-                               std::mem_fn(&TensorSpec::elements));
-}
-
 }  // namespace
 
-int64_t TensorSpec::elements() const { return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+std::string ModelSpec::prefix_of_layer(int64_t layer) const { return fmt::format("{}{}.", layer_prefix, layer); }
 
 std::vector<TensorSpec> ModelSpec::tensors_of_layer(int64_t layer) const {
-  std::vector<TensorSpec> tensors = layer_tensors;
-  for (TensorSpec& tensor : tensors) tensor.name = fmt::format("{}{}.{}", layer_prefix, layer, tensor.name);
+  std::vector<TensorSpec> tensors = describe(blocks[layer]).tensors;
+  std::ranges::stable_sort(tensors, {}, &TensorSpec::role);
+  const std::string prefix = prefix_of_layer(layer);
+  for (TensorSpec& tensor : tensors) tensor.name.insert(0, prefix);
   return tensors;
 }
 
@@ -98,8 +83,9 @@ std::vector<TensorSpec> ModelSpec::all_tensors() const {
 }
 
 int64_t ModelSpec::parameters() const {
-  return embedding.elements() + layers * total_elements(layer_tensors) + total_elements(final_norm) +
-         (positions ? positions->elements() : 0) + (head ? head->elements() : 0);
+  const std::vector<TensorSpec> tensors = all_tensors();
+  return std::transform_reduce(tensors.begin(), tensors.end(), int64_t{0}, std::plus(),
+                               std::mem_fn(&TensorSpec::elements));
 }
 
 std::string ModelSpec::name_in_language_model(const std::string& name) const {
@@ -142,7 +128,7 @@ ModelSpec read_model_spec(const Path& config_json) {
     read_stored_dtype(whole, spec);
     wrap(spec);
   }
-  std::ranges::stable_sort(spec.layer_tensors, {}, &TensorSpec::role);
+  SHARDFIT_ASSERT(std::ssize(spec.blocks) == spec.layers);
   if (spec.parameters() > kMaxParameters) {
     throw UserError(config.about(fmt::format("these sizes make {} parameters, and the limit is {}. Correct them.",
                                              with_commas(spec.parameters()), with_commas(kMaxParameters))));

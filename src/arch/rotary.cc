@@ -192,8 +192,8 @@ double read_theta(const ConfigFile& config, const std::string& key, double fallb
   return theta;
 }
 
-int64_t rotated_width(const ConfigFile& config, ModelSpec& spec, double share) {
-  const auto width = static_cast<int64_t>(static_cast<double>(spec.head_dim) * share);
+int64_t rotated_width(const ConfigFile& config, ModelSpec& spec, int64_t head_dim, double share) {
+  const auto width = static_cast<int64_t>(static_cast<double>(head_dim) * share);
   if (width % 2 != 0) {
     forbid_training(
         config, spec,
@@ -204,7 +204,7 @@ int64_t rotated_width(const ConfigFile& config, ModelSpec& spec, double share) {
   return width;
 }
 
-void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& spec) {
+int64_t read_rotary(const ConfigFile& config, const RotaryRules& rules, int64_t head_dim, ModelSpec& spec) {
   const std::optional<ConfigFile> old_form = config.section("rope_scaling");
   std::optional<ConfigFile> new_form = config.section("rope_parameters");
   std::optional<ConfigFile> window_form;
@@ -230,7 +230,7 @@ void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& 
         config, spec,
         fmt::format("{} is not 1, and {} rotates the whole of each head. Remove it", share_key, spec.model_type));
   }
-  const int64_t width = rotated_width(config, spec, share);
+  const int64_t width = rotated_width(config, spec, head_dim, share);
   const double theta = read_theta(holder_of("rope_theta"), "rope_theta", rules.default_theta);
   spec.rotary = {.frequencies = plain_frequencies(theta, width)};
   if (scaling) scale(config, *scaling, rules, theta, width, spec);
@@ -246,6 +246,7 @@ void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& 
     forbid_training(config, spec,
                     "rope_scaling hides rope_parameters, which has another rope_theta. Merge the two into one");
   }
+  return width;
 }
 
 }  // namespace shardfit

@@ -17,7 +17,7 @@ std::vector<float> plain_frequencies(double theta, int64_t width);
 double read_theta(const ConfigFile& config, const std::string& key, double fallback);
 
 // How many dimensions of each head make up `share` of it. Forbids training unless they form whole pairs.
-int64_t rotated_width(const ConfigFile& config, ModelSpec& spec, double share);
+int64_t rotated_width(const ConfigFile& config, ModelSpec& spec, int64_t head_dim, double share);
 
 // Where the families differ.
 struct RotaryRules {
@@ -28,7 +28,7 @@ struct RotaryRules {
   std::optional<double> default_window_theta;  // If set, layers with a window have a rotary of their own.
 };
 
-// Sets the rotaries and position_limit of a spec that has its head_dim and max_positions.
-void read_rotary(const ConfigFile& config, const RotaryRules& rules, ModelSpec& spec);
+// Sets the rotaries and position_limit of a spec that has its max_positions. Returns the rotated width.
+int64_t read_rotary(const ConfigFile& config, const RotaryRules& rules, int64_t head_dim, ModelSpec& spec);
 
 }  // namespace shardfit

@@ -16,7 +16,7 @@ struct Adapter {
 };
 
 struct Tuning {
-  // Full tensor names. Tensors of one role in one layer are all frozen or all trained; so are the final norm's.
+  // Full tensor names. The tensors of one TensorSlot are all frozen or all trained; so are the final norm's.
   std::set<std::string> frozen;
   std::map<std::string, Adapter> adapters;  // By the name of the layer's matrix, which is frozen.
   double dropout = 0;

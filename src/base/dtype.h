@@ -1,6 +1,7 @@
 // Element types and kinds of memory, for code that does not see libtorch.
 #pragma once
 
+#include <stdexcept>
 #include <string_view>
 
 #include "base/units.h"
@@ -9,10 +10,28 @@ namespace shardfit {
 
 enum class DType { kFloat32, kBFloat16, kFloat16 };
 
-constexpr Bytes size_of(DType type) { return {type == DType::kFloat32 ? 4 : 2}; }
+// These have no default, so that a new type does not compile until it is listed.
+constexpr Bytes size_of(DType type) {
+  switch (type) {
+    case DType::kFloat32:
+      return {4};
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      return {2};
+  }
+  throw std::invalid_argument("not a DType");
+}
 
 constexpr std::string_view name_of(DType type) {
-  return type == DType::kFloat32 ? "fp32" : type == DType::kBFloat16 ? "bf16" : "fp16";
+  switch (type) {
+    case DType::kFloat32:
+      return "fp32";
+    case DType::kBFloat16:
+      return "bf16";
+    case DType::kFloat16:
+      return "fp16";
+  }
+  throw std::invalid_argument("not a DType");
 }
 
 enum class DeviceKind { kCpu, kCuda };

@@ -38,7 +38,9 @@ struct AttentionLoad {
   int64_t rows = 0;         // Of one pass.
   int64_t longest_row = 0;  // Tokens.
   bool unusual = false;     // With a score cap, a prefix or dropout.
-  int64_t window = 0;       // The widest of all layers; 0 if one of them has none.
+  int64_t window = 0;       // 0: none.
+
+  friend bool operator==(const AttentionLoad&, const AttentionLoad&) = default;
 };
 
 // The fp32 elements that one CPU thread works in: blocks of queries, keys and scores, and the gradients of one head's

@@ -109,7 +109,7 @@ std::vector<TensorSpec> trained_tensors(const PreparedJob& prepared) {
     if (!prepared.tuning.frozen.contains(tensor.name)) trained.push_back(tensor);
     const auto adapter = prepared.tuning.adapters.find(tensor.name);
     if (adapter == prepared.tuning.adapters.end()) continue;
-    for (const TensorSpec& half : adapter_pair(prepared.spec, tensor, adapter->second.rank)) trained.push_back(half);
+    for (const TensorSpec& half : adapter_pair(tensor, adapter->second.rank)) trained.push_back(half);
   }
   return trained;
 }

@@ -73,7 +73,7 @@ void merge_tensor(const PreparedJob& model, const std::vector<SavedAdapter>& ada
       source = &whole->second;
       products.clear();
     }
-    if (saved.adapters.contains(tensor.name)) products.push_back(product_of(saved, tensor.name, model.spec.transposed));
+    if (saved.adapters.contains(tensor.name)) products.push_back(product_of(saved, tensor.name, tensor.transposed));
   }
 
   const DType dtype = model.job.compute;

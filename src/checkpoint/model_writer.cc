@@ -75,7 +75,7 @@ void ModelWriter::start_adapter(const PreparedJob& prepared) {
     if (!prepared.tuning.frozen.contains(tensor.name) || prepared.saved_frozen.contains(tensor.name)) add(tensor);
     const auto adapter = prepared.tuning.adapters.find(tensor.name);
     if (adapter == prepared.tuning.adapters.end()) continue;
-    for (const TensorSpec& half : adapter_pair(spec, tensor, adapter->second.rank)) add(half);
+    for (const TensorSpec& half : adapter_pair(tensor, adapter->second.rank)) add(half);
   }
   start_file(kAdapterWeightsFile, saved);
   for (const TensorSpec& tensor : tensors) {

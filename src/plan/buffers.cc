@@ -25,7 +25,7 @@ class Lister {
     state();
     communication();
     layers();
-    layer_options();
+    adapters();
     head();
     list_reserves(inputs_, placement_, rank_, buffers_);
     return std::move(buffers_);
@@ -96,12 +96,6 @@ class Lister {
     transfer("sums", Tier::kHost, sums + kDouble);
   }
 
-  // What a layer's backward needs is kept for a sweep in each kept layer, and for one pass in all the others together.
-  int64_t saved_tokens() const {
-    const SweepLimits& limits = placement_.limits;
-    return rank_.kept_layers * limits.tokens + (rank_.kept_layers < spec_.layers ? limits.pass_tokens : 0);
-  }
-
   void layers() {
     const SweepLimits& limits = placement_.limits;
     const Bytes input = aligned(element_ * (limits.tokens * spec_.hidden));
@@ -109,17 +103,16 @@ class Lister {
            {layer_input_slots(layout_) - rank_.offloaded_inputs(), rank_.host_inputs, rank_.disk_inputs}, input);
     activation("input_ring", Lifetime::kLayer, input * std::min(rank_.offloaded_inputs(), kInputRingSlots));
 
-    const int64_t saved = saved_tokens();
-    activation("saved_qkv", Lifetime::kSweep, element_ * (saved * spec_.qkv_width()));
-    activation("saved_attention", Lifetime::kSweep, element_ * (saved * spec_.attention_width()));
-    activation("saved_log_sums", Lifetime::kSweep, kFloatSize * (saved * spec_.heads));
-    activation("saved_residual", Lifetime::kSweep, element_ * (saved * spec_.hidden));
-    activation("saved_mlp_in", Lifetime::kSweep, element_ * (saved * spec_.mlp_in_width()));
-
-    const int64_t pass = limits.pass_tokens;
-    activation("normed", Lifetime::kPass, element_ * (pass * spec_.hidden));
-    activation("mlp_activation", Lifetime::kPass, element_ * (pass * spec_.mlp));
-    activation("branch_gradient", Lifetime::kPass, element_ * (pass * std::max(spec_.hidden, spec_.attention_width())));
+    for (const BlockBuffer& buffer : layout_.buffers) {
+      if (buffer.use != BufferUse::kSaved) continue;
+      const int64_t recomputed = rank_.kept_layers < spec_.layers ? buffer.shared(limits) : 0;
+      activation(buffer.name, Lifetime::kSweep,
+                 size_of(buffer.element, placement_.compute) * (buffer.kept(rank_.kept_layers, limits) + recomputed));
+    }
+    for (const BlockBuffer& buffer : layout_.buffers) {
+      if (buffer.use != BufferUse::kScratch) continue;
+      activation(buffer.name, Lifetime::kPass, size_of(buffer.element, placement_.compute) * buffer.shared(limits));
+    }
     activation("rotary_table", Lifetime::kRun,
                kFloatSize * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) *
                              (spec_.window_rotary || spec_.long_rotary ? 2 : 1)));
@@ -130,27 +123,11 @@ class Lister {
     add("indices", Category::kActivations, Tier::kHost, Lifetime::kSweep, indices * kRingSlots);
   }
 
-  // What only some families, or adapters, need.
-  void layer_options() {
-    const auto has = [&](Role role) { return layout_.layers[0].places[static_cast<int>(role)].offset >= 0; };
-    const int64_t pass = placement_.limits.pass_tokens;
-    if (has(Role::kQueryNorm)) {
-      activation("saved_raw_qk", Lifetime::kSweep,
-                 element_ * (saved_tokens() * (spec_.heads + spec_.kv_heads) * spec_.head_dim));
-    }
-    if (has(Role::kAttentionPostNorm)) {
-      activation("saved_branches", Lifetime::kSweep, element_ * (saved_tokens() * 2 * spec_.hidden));
-    }
-    if (has(Role::kAttentionPostNorm) || spec_.residual_dropout > 0) {
-      activation("branch_output", Lifetime::kPass, element_ * (pass * spec_.hidden));
-    }
-    if (spec_.qkv_by_head) activation("qkv_by_head", Lifetime::kPass, element_ * (pass * spec_.qkv_width()));
-    activation("saved_adapters", Lifetime::kSweep, element_ * (saved_tokens() * layout_.layer_ranks));
-    activation("adapter_narrow", Lifetime::kPass, element_ * (pass * layout_.largest_rank));
-    if (layout_.adapter_dropout > 0) {
-      activation("adapter_dropped", Lifetime::kPass,
-                 element_ * (pass * std::max({spec_.hidden, spec_.attention_width(), spec_.mlp})));
-    }
+  void adapters() {
+    const int64_t tile = placement_.limits.tile();
+    activation("adapter_narrow", Lifetime::kPass, element_ * (tile * layout_.largest_rank));
+    if (layout_.adapter_dropout > 0)
+      activation("adapter_dropped", Lifetime::kPass, element_ * (tile * layout_.widest_input));
   }
 
   void head() {
@@ -167,8 +144,7 @@ class Lister {
       return;
     }
     activation("target_sums", Lifetime::kSweep, kFloatSize * (2 * targets));
-    const int64_t chunk =
-        rank_.kept_tiles < layout_.output_tiles ? std::min(targets, placement_.limits.pass_tokens) : 0;
+    const int64_t chunk = rank_.kept_tiles < layout_.output_tiles ? std::min(targets, placement_.limits.tile()) : 0;
     activation("logits", Lifetime::kSweep, element_ * ((rank_.kept_tiles * targets + chunk) * layout_.tiles[0].ids));
   }
 

@@ -79,15 +79,6 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
   return std::max<int64_t>(std::ssize(rows), ranks);
 }
 
-double weights_of(const ModelLayout& layout, Unit unit) {
-  int64_t weights = 0;
-  for (const auto& [set, group] : {std::pair{&layout.trained, unit.trained}, {&layout.frozen, unit.frozen}}) {
-    if (group < 0) continue;
-    for (const Segment& segment : set->groups[group].segments) weights += segment.elements;
-  }
-  return static_cast<double>(weights);
-}
-
 // No step has more texts than the examples that have the most.
 VectorCounts count_vectors(const Workload& workload, int64_t examples_per_step, int ranks) {
   const Examples& examples = workload.train_examples;
@@ -165,7 +156,7 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
     if (sample) sampled += std::ssize(demand.sample.back().rows);
   }
   for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *sum /= steps;
-  demand.forward_flops = 2 * demand.tokens * weights_of(layout, layout.layers.back().unit);
+  demand.forward_flops = demand.tokens * layout.layers.back().forward_flops;
   return demand;
 }
 

@@ -40,8 +40,15 @@ std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const Inf
   const auto [compute, context, sequences] = plan.shape;
   const Bytes element = size_of(compute);
   const int64_t pass = plan.placement.limits.pass_tokens;
-  const int64_t keys = context * spec.kv_heads * spec.head_dim;  // Of one sequence in one layer.
-  const int64_t scores = std::clamp(kScoreElements, spec.heads * context, spec.heads * context * pass);
+  int64_t heads = 1;  // Each is the largest of any layer.
+  int64_t queries = 0;
+  int64_t keys = 0;
+  for (const AttentionLoad& shape : inputs.layout.attentions) {
+    heads = std::max(heads, shape.heads);
+    queries = std::max(queries, pass * shape.heads * shape.head_dim);
+    keys = std::max(keys, context * shape.kv_heads * shape.head_dim);
+  }
+  const int64_t scores = std::clamp(kScoreElements, heads * context, heads * context * pass);
 
   std::vector<Buffer> buffers = buffers_of_a_pass(inputs, plan.placement);
   const auto add = [&](std::string_view name, Category category, Tier tier, Lifetime lifetime, Bytes size) {
@@ -52,16 +59,19 @@ std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const Inf
   };
   add("weights", Category::kWeights, Tier::kDevice, Lifetime::kRun,
       element * (inputs.layout.trained.elements + inputs.layout.frozen.elements));
-  add("key_value_cache", Category::kActivations, Tier::kDevice, Lifetime::kRun,
-      element * (2 * keys * spec.layers * sequences));
+  for (const BlockBuffer& buffer : inputs.layout.buffers) {
+    if (buffer.use != BufferUse::kCached) continue;
+    add(buffer.name, Category::kActivations, Tier::kDevice, Lifetime::kRun,
+        size_of(buffer.element, compute) * (buffer.cached(spec.layers, context) * sequences));
+  }
   scratch("residuals", element * (2 * pass * spec.hidden));
-  scratch("attention_queries", kFloatSize * (pass * spec.attention_width()));
+  scratch("attention_queries", kFloatSize * queries);
   scratch("attention_scores", kFloatSize * scores);
   if (compute != DType::kFloat32) scratch("attention_widened", kFloatSize * (2 * keys));
   scratch("next_logits", kFloatSize * (sequences * spec.vocabulary));
   add("next_logits", Category::kActivations, Tier::kHost, Lifetime::kPass, kFloatSize * (sequences * spec.vocabulary));
   add("staging", Category::kCommunication, Tier::kHost, Lifetime::kLayer, kLoadingChunk * 2);
-  add("attention_masks", Category::kReserve, Tier::kDevice, Lifetime::kPass, Bytes{2} * (scores / spec.heads));
+  add("attention_masks", Category::kReserve, Tier::kDevice, Lifetime::kPass, Bytes{2} * (scores / heads));
   add("tokenizer_and_sampler", Category::kReserve, Tier::kHost, Lifetime::kRun,
       (kTokenizerPerId + kSamplerPerId) * spec.vocabulary);
   return buffers;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "base/error.h"
 
@@ -18,9 +17,8 @@ constexpr int64_t kTileMultiple = 64;
 
 // The Trainer exempts a LayerNorm by its class, and biases and other norms by their names. So it decays an RMSNorm that
 // is called ln_1.
-Segment segment_of(const TensorSpec& tensor, const ModelSpec& spec) {
-  const bool is_layer_norm = spec.norm == NormKind::kLayer && tensor.shape.size() == 1;
-  const bool exempt = is_layer_norm || tensor.name.ends_with(".bias") || tensor.name.ends_with("norm.weight");
+Segment segment_of(const TensorSpec& tensor, bool is_layer_norm = false) {
+  const bool exempt = is_layer_norm || tensor.name.ends_with("bias") || tensor.name.ends_with("norm.weight");
   return {.name = tensor.name, .elements = tensor.elements(), .decay = !exempt};
 }
 
@@ -36,11 +34,12 @@ class Builder {
   Builder(const ModelSpec& spec, int ranks, const Tuning& tuning) : spec_(spec), ranks_(ranks), tuning_(tuning) {}
 
   ModelLayout build() && {
+    for (const BlockSpec& block : spec_.blocks) layout_.layers.push_back({describe(block)});
     cut_vocabulary();
     for (VocabularyTile& tile : layout_.tiles) tile.embedding = tile.head = add_tile(spec_.embedding, tile);
     if (spec_.positions) layout_.positions = add_alike({*spec_.positions});
     const bool trained_from_start = !layout_.trained.groups.empty();
-    for (int64_t layer = 0; layer < spec_.layers; ++layer) layout_.layers.push_back(add_layer(layer));
+    for (int64_t layer = 0; layer < spec_.layers; ++layer) add_layer(layout_.layers[layer], layer);
     layout_.final_norm = add_alike(spec_.final_norm);
     if (spec_.head) {
       for (VocabularyTile& tile : layout_.tiles) tile.head = add_tile(*spec_.head, tile);
@@ -48,24 +47,37 @@ class Builder {
 
     layout_.output_tiles = spec_.has_output ? std::ssize(layout_.tiles) : 0;
     while (!trained_from_start && layout_.first_backward_layer < spec_.layers &&
-           !layout_.layers[layout_.first_backward_layer].unit.is_trained()) {
+           !layout_.layers[layout_.first_backward_layer].is_trained()) {
       ++layout_.first_backward_layer;
     }
     layout_.adapter_dropout = tuning_.adapters.empty() ? 0 : tuning_.dropout;
-    layout_.has_dropout =
-        layout_.adapter_dropout + spec_.embedding_dropout + spec_.attention_dropout + spec_.residual_dropout > 0;
-    layout_.cost = cost();
+    layout_.has_dropout = layout_.adapter_dropout + spec_.embedding_dropout > 0;
+    layout_.cost.per_token = 0;
+    for (int64_t layer = 0; layer < spec_.layers; ++layer) sum_up(layout_.layers[layer], layer);
+    layout_.streamed /= static_cast<double>(spec_.layers);
+    if (spec_.has_output) {
+      layout_.cost.per_target =
+          (layout_.tiles[0].head.is_trained() ? 6 : 4) * static_cast<double>(spec_.vocabulary * spec_.hidden);
+    }
     return std::move(layout_);
   }
 
  private:
-  bool trained(const TensorSpec& tensor) const { return !tuning_.frozen.contains(tensor.name); }
+  bool trained(const TensorSpec& tensor) const {
+    return tensor.role != Role::kConstant && !tuning_.frozen.contains(tensor.name);
+  }
 
-  // A tile is no larger than a layer, so that it fits the buffers that layers need anyway.
+  // A tile is no larger than a part of a layer, so that it fits the buffers that layers need anyway.
   void cut_vocabulary() {
-    int64_t layer = 0;
-    for (const TensorSpec& tensor : spec_.layer_tensors) layer += tensor.elements();
-    const int64_t width = std::clamp(round_down(layer / spec_.hidden, kTileMultiple), kTileMultiple, kWidestTile);
+    int64_t largest = 0;
+    for (const LayerLayout& layer : layout_.layers) {
+      std::vector<int64_t> parts(layer.block.parts);
+      for (const TensorSlot& slot : layer.block.slots) {
+        for (const TensorSlot::Piece& piece : slot.pieces) parts[slot.part] += piece.elements;
+      }
+      largest = std::max(largest, std::ranges::max(parts));
+    }
+    const int64_t width = std::clamp(round_down(largest / spec_.hidden, kTileMultiple), kTileMultiple, kWidestTile);
     for (int64_t first = 0; first < spec_.vocabulary; first += width) {
       layout_.tiles.push_back({first, std::min(width, spec_.vocabulary - first)});
     }
@@ -89,90 +101,110 @@ class Builder {
   // Tensors that are all trained or all frozen, back to back.
   Unit add_alike(const std::vector<TensorSpec>& tensors) {
     Group group;
-    for (const TensorSpec& tensor : tensors) append(group, segment_of(tensor, spec_), /*aligned=*/false);
+    for (const TensorSpec& tensor : tensors) {
+      append(group, segment_of(tensor, spec_.norm == NormKind::kLayer && tensor.shape.size() == 1), /*aligned=*/false);
+    }
     return add_unit(std::move(group), trained(tensors[0]));
   }
 
   Unit add_tile(const TensorSpec& matrix, const VocabularyTile& tile) {
-    Segment rows = segment_of(matrix, spec_);
+    Segment rows = segment_of(matrix);
     rows.tensor_offset = tile.first_id * spec_.hidden;
     rows.elements = tile.ids * spec_.hidden;
     return add_unit({{rows}, rows.elements}, trained(matrix));
   }
 
-  LayerLayout add_layer(int64_t index) {
-    LayerLayout layer;
-    Group trained_part;
-    Group frozen_part;
-    const std::vector<TensorSpec> tensors = spec_.tensors_of_layer(index);
-    for (const TensorSpec& tensor : tensors) {
-      LayerLayout::Place& place = layer.places[static_cast<int>(tensor.role)];
-      const bool first_of_role = place.offset < 0;
-      const int64_t offset =
-          append(trained(tensor) ? trained_part : frozen_part, segment_of(tensor, spec_), first_of_role);
-      if (first_of_role) place = {offset, trained(tensor)};
+  void add_layer(LayerLayout& layer, int64_t index) {
+    BlockDescription& block = layer.block;
+    for (TensorSpec& tensor : block.tensors) tensor.name.insert(0, spec_.prefix_of_layer(index));
+    std::vector<Group> trained_parts(block.parts);
+    std::vector<Group> frozen_parts(block.parts);
+    for (const TensorSlot& slot : block.slots) {
+      const bool is_trained = trained(block.tensors[slot.pieces[0].tensor]);
+      Group& group = (is_trained ? trained_parts : frozen_parts)[slot.part];
+      for (const TensorSlot::Piece& piece : slot.pieces) {
+        Segment segment = segment_of(block.tensors[piece.tensor], slot.norm == NormKind::kLayer);
+        segment.tensor_offset = piece.first;
+        segment.elements = piece.elements;
+        const bool first = &piece == slot.pieces.data();
+        const int64_t offset = append(group, std::move(segment), /*aligned=*/first);
+        if (first) layer.places.push_back({offset, is_trained});
+      }
     }
-
-    add_adapters(layer, trained_part, tensors);
-    layer.unit = {add(layout_.trained, std::move(trained_part)), add(layout_.frozen, std::move(frozen_part))};
-    return layer;
+    add_adapters(layer, trained_parts[0]);
+    for (int part = 0; part < block.parts; ++part) {
+      layer.units.push_back(
+          {add(layout_.trained, std::move(trained_parts[part])), add(layout_.frozen, std::move(frozen_parts[part]))});
+    }
   }
 
-  void add_adapters(LayerLayout& layer, Group& group, const std::vector<TensorSpec>& tensors) {
-    std::array<int64_t, std::tuple_size_v<decltype(layer.places)>> outputs_before{};  // By role.
-    auto ranks_before = outputs_before;
+  void add_adapters(LayerLayout& layer, Group& group) {
+    BlockDescription& block = layer.block;
     std::vector<Segment> bs;
-    for (const TensorSpec& matrix : tensors) {
-      if (matrix.shape.size() != 2) continue;
-      const int64_t outputs = matrix.shape[spec_.transposed ? 1 : 0];
-      const int64_t inputs = matrix.elements() / outputs;
-      const int64_t first_output = outputs_before[static_cast<int>(matrix.role)];
-      outputs_before[static_cast<int>(matrix.role)] += outputs;
-      const auto found = tuning_.adapters.find(matrix.name);
-      if (found == tuning_.adapters.end()) continue;
+    int64_t all_ranks = 0;
+    for (int slot = 0; slot < std::ssize(block.slots) && block.slots[slot].role == Role::kMatrix; ++slot) {
+      int64_t ranks = 0;
+      int64_t end = 0;  // Of the outputs so far.
+      for (const TensorSlot::Piece& piece : block.slots[slot].pieces) {
+        const TensorSpec& matrix = block.tensors[piece.tensor];
+        const int64_t outputs = matrix.shape[matrix.transposed ? 1 : 0];
+        const int64_t inputs = matrix.elements() / outputs;
+        end += outputs;
+        layout_.widest_input = std::max(layout_.widest_input, inputs);
+        const auto found = tuning_.adapters.find(matrix.name);
+        if (found == tuning_.adapters.end()) continue;
 
-      const Adapter& adapter = found->second;
-      int64_t& ranks = ranks_before[static_cast<int>(matrix.role)];
-      SHARDFIT_ASSERT(ranks == 0 || layer.adapters.back().role == matrix.role);  // A role's matrices are neighbours.
-      const Segment a{.name = adapter_tensor(matrix.name, 'A'),
-                      .elements = adapter.rank * inputs,
-                      .initial_bound = 1 / std::sqrt(static_cast<double>(inputs))};
-      layer.adapters.push_back({adapter, matrix.role, first_output, outputs, append(group, a, /*aligned=*/ranks == 0)});
-      bs.push_back(
-          {.name = adapter_tensor(matrix.name, 'B'), .elements = outputs * adapter.rank, .rate = tuning_.b_rate});
-      ranks += adapter.rank;
+        const Adapter& adapter = found->second;
+        const Segment a{.name = adapter_tensor(matrix.name, 'A'),
+                        .elements = adapter.rank * inputs,
+                        .initial_bound = 1 / std::sqrt(static_cast<double>(inputs))};
+        layer.adapters.push_back({adapter, slot, end - outputs, outputs, append(group, a, /*aligned=*/ranks == 0)});
+        bs.push_back(
+            {.name = adapter_tensor(matrix.name, 'B'), .elements = outputs * adapter.rank, .rate = tuning_.b_rate});
+        ranks += adapter.rank;
+      }
       layout_.largest_rank = std::max(layout_.largest_rank, ranks);
+      all_ranks += ranks;
     }
-    layout_.layer_ranks = std::max(layout_.layer_ranks, std::reduce(ranks_before.begin(), ranks_before.end()));
     for (std::size_t i = 0; i < bs.size(); ++i) layer.adapters[i].b_offset = append(group, bs[i], /*aligned=*/true);
+    if (all_ranks == 0) return;
+    const Extent extent = block.parts > 1 ? Extent::kSweep : Extent::kPass;
+    block.buffers.push_back({{"saved_adapters", {all_ranks}, extent}, BufferUse::kSaved, Side::kMixer, kAdapterInputs});
   }
 
   // Each weight takes 2 FLOP forward, 2 to pass the gradient on, and 2 for its own gradient.
-  RowCost cost() const {
-    const auto elements = [](const GroupSet& set, int group) {
-      int64_t sum = 0;
-      if (group < 0) return 0.0;
-      for (const Segment& segment : set.groups[group].segments) sum += segment.elements;
-      return static_cast<double>(sum);
-    };
-    RowCost cost{.per_token = 0};
-    for (int64_t layer = 0; layer < spec_.layers; ++layer) {
-      const Unit unit = layout_.layers[layer].unit;
-      const bool backward = layer >= layout_.first_backward_layer;
-      cost.per_token +=
-          6 * elements(layout_.trained, unit.trained) + (backward ? 4 : 2) * elements(layout_.frozen, unit.frozen);
-      const double per_pair = (backward ? 6 : 2) * static_cast<double>(spec_.attention_width());
-      cost.per_token_pair += per_pair;
-      if (!spec_.windows.empty() && spec_.windows[layer] > 0) {
-        cost.per_windowed_pair += per_pair;
-        cost.window = std::max(cost.window, spec_.windows[layer]);
+  void sum_up(LayerLayout& layer, int64_t index) {
+    const BlockDescription& block = layer.block;
+    double trained_weights = 0;  // That a token meets.
+    double frozen_weights = 0;
+    for (std::size_t slot = 0; slot < block.slots.size(); ++slot) {
+      for (const TensorSlot::Piece& piece : block.slots[slot].pieces) {
+        (layer.places[slot].trained ? trained_weights : frozen_weights) +=
+            block.slots[slot].share * static_cast<double>(piece.elements);
       }
     }
-    if (spec_.has_output) {
-      cost.per_target =
-          (layout_.tiles[0].head.is_trained() ? 6 : 4) * static_cast<double>(spec_.vocabulary * spec_.hidden);
+    for (const LayerLayout::AdapterPlace& adapter : layer.adapters) {
+      const TensorSlot& slot = block.slots[adapter.slot];
+      const int64_t inputs = slot.shape[block.tensors[slot.pieces[0].tensor].transposed ? 0 : 1];
+      trained_weights += static_cast<double>(adapter.rank * (inputs + adapter.outputs));
     }
-    return cost;
+    layer.forward_flops = 2 * (trained_weights + frozen_weights) + block.cost.per_token;
+
+    const bool backward = index >= layout_.first_backward_layer;
+    const double times = backward ? 3 : 1;
+    RowCost& cost = layout_.cost;
+    cost.per_token += 6 * trained_weights + (backward ? 4 : 2) * frozen_weights + times * block.cost.per_token;
+    cost.per_token_pair += times * block.cost.per_token_pair;
+    if (block.cost.window > 0) cost.per_windowed_pair += times * block.cost.per_token_pair;
+    cost.window = std::max(cost.window, block.cost.window);
+
+    layer.buffers = add_block_buffers(block.buffers, index, spec_.layers, layout_.buffers);
+    if (block.attention && std::ranges::count(layout_.attentions, *block.attention) == 0) {
+      layout_.attentions.push_back(*block.attention);
+    }
+    layout_.streamed += block.cost.streamed;
+    layout_.recurrent |= block.recurrent;
+    layout_.has_dropout |= block.has_dropout;
   }
 
   const ModelSpec& spec_;
@@ -182,6 +214,8 @@ class Builder {
 };
 
 }  // namespace
+
+bool LayerLayout::is_trained() const { return std::ranges::any_of(units, &Unit::is_trained); }
 
 ModelLayout lay_out(const ModelSpec& spec, int ranks, const Tuning& tuning) {
   return Builder(spec, ranks, tuning).build();

@@ -1,13 +1,13 @@
 // Cuts a model into groups.
 #pragma once
 
-#include <array>
 #include <optional>
 #include <vector>
 
 #include "arch/model_spec.h"
 #include "arch/tuning.h"
 #include "dataset/dealing.h"
+#include "plan/block_buffers.h"
 #include "shard/groups.h"
 
 namespace shardfit {
@@ -30,24 +30,30 @@ struct VocabularyTile {
 };
 
 struct LayerLayout {
+  // Within the trained or the frozen group of the slot's part.
   struct Place {
-    int64_t offset = -1;  // -1: the layer has no such tensor.
+    int64_t offset = 0;
     bool trained = false;
   };
 
-  // An adapter on some of the outputs of a role's matrix. Its two tensors are in the trained group. The A's of one
-  // role lie back to back in the order of `adapters`, and so form one matrix.
+  // An adapter on some of the outputs of a slot's matrix. Its two tensors are in the trained group. The A's of one
+  // slot lie back to back in the order of `adapters`, and so form one matrix.
   struct AdapterPlace : Adapter {
-    Role role = Role::kOther;
+    int slot = 0;
     int64_t first_output = 0;
     int64_t outputs = 0;
     int64_t a_offset = 0;
     int64_t b_offset = 0;
   };
 
-  Unit unit;
-  std::array<Place, static_cast<int>(Role::kOther) + 1> places;  // By role.
+  BlockDescription block;     // With full names, and the buffer that adapters need.
+  std::vector<Unit> units;    // For each part.
+  std::vector<Place> places;  // For each slot.
+  std::vector<int> buffers;   // For each of the block's, the index in ModelLayout::buffers.
   std::vector<AdapterPlace> adapters;
+  double forward_flops = 0;  // For each token, attention left out.
+
+  bool is_trained() const;
 };
 
 struct GroupSet {
@@ -67,8 +73,13 @@ struct ModelLayout {
   Unit final_norm;
   int64_t first_backward_layer = 0;  // Nothing before this layer is trained, so the backward ends with it.
 
-  int64_t largest_rank = 0;  // Of all the adapters on one role together; 0 if there is none.
-  int64_t layer_ranks = 0;   // Of all the adapters of one layer together, at most.
+  std::vector<BlockBuffer> buffers;
+  std::vector<AttentionLoad> attentions;  // The distinct shapes among the layers.
+  double streamed = 0;                    // BlockCost's, for a mean layer.
+  bool recurrent = false;                 // In any layer.
+
+  int64_t largest_rank = 0;  // Of all the adapters on one slot together; 0 if there is none.
+  int64_t widest_input = 0;  // Of any linear layer.
   double adapter_dropout = 0;
   bool has_dropout = false;  // In the adapters, or in the model itself.
   RowCost cost;              // Forward and backward, without recomputation.

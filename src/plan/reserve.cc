@@ -20,17 +20,20 @@ constexpr Bytes kNccl = mib(768);
 constexpr Bytes kNcclSubgroups = mib(768);  // The communicators of a shard group, and across the replicas.
 constexpr Bytes kCudaHostRuntime = gib(2);
 
-AttentionLoad attention_load(const BufferInputs& inputs, const Placement& placement) {
-  const ModelSpec& spec = inputs.spec;
-  return {.compute = placement.compute,
-          .heads = spec.heads,
-          .kv_heads = spec.kv_heads,
-          .head_dim = spec.head_dim,
-          .tokens = placement.limits.pass_tokens,
-          .rows = std::min(placement.limits.rows, placement.limits.pass_tokens),
-          .longest_row = inputs.longest_row,
-          .unusual = spec.score_cap > 0 || spec.prefix_end_id.has_value() || spec.attention_dropout > 0,
-          .window = spec.windows.empty() || std::ranges::min(spec.windows) == 0 ? 0 : std::ranges::max(spec.windows)};
+// Of the layer that takes the most.
+Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placement) {
+  Bytes most;
+  for (AttentionLoad load : inputs.layout.attentions) {
+    load.compute = placement.compute;
+    load.tokens = placement.limits.pass_tokens;
+    load.rows = std::min(placement.limits.rows, load.tokens);
+    load.longest_row = inputs.longest_row;
+    const AttentionKernel kernel =
+        cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);
+    most = std::max(most, inputs.kind == DeviceKind::kCpu ? cpu_attention_temporaries(load, inputs.hardware.threads)
+                                                          : cuda_attention_temporaries(kernel, load));
+  }
+  return most;
 }
 
 }  // namespace
@@ -45,11 +48,9 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, const
     add("loss_temporaries", Tier::kHost, Lifetime::kStep,
         embedding_loss_temporaries(inputs.vectors.all, inputs.spec.hidden));
   }
-  const AttentionLoad load = attention_load(inputs, placement);
   if (inputs.kind == DeviceKind::kCpu) {
     add("runtime", Tier::kDevice, Lifetime::kRun, kCpuRuntime + kCpuPerThread * inputs.hardware.threads);
-    add("attention_temporaries", Tier::kDevice, Lifetime::kPass,
-        cpu_attention_temporaries(load, inputs.hardware.threads));
+    add("attention_temporaries", Tier::kDevice, Lifetime::kPass, attention_temporaries(inputs, placement));
     return;
   }
   add("runtime", Tier::kHost, Lifetime::kRun, kCudaHostRuntime);
@@ -68,9 +69,7 @@ void list_reserves(const BufferInputs& inputs, const Placement& placement, const
     const int64_t slice = std::min(kPortableSliceElements, inputs.layout.trained.largest / placement.shards());
     add("download_temporaries", Tier::kDevice, Lifetime::kPass, kFloatSize * (kPortableTemporaries * slice));
   }
-  const AttentionKernel kernel =
-      cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);
-  add("attention_temporaries", Tier::kDevice, Lifetime::kPass, cuda_attention_temporaries(kernel, load));
+  add("attention_temporaries", Tier::kDevice, Lifetime::kPass, attention_temporaries(inputs, placement));
 }
 
 Bytes start_allowance(const Placement& placement) { return kCudaContext + (placement.ranks > 1 ? kNccl : Bytes{}); }

@@ -227,7 +227,7 @@ class TimeModel {
   // What a layer's other ops read and write for one token, forward and backward: norms and residuals, the activation,
   // the rotary embedding, and adapters, whose products are so thin that memory bounds them.
   double elements_between_products() const {
-    double elements = 20.0 * spec_.hidden + 9.0 * spec_.mlp + 4.0 * spec_.qkv_width();
+    double elements = layout_.streamed;
     for (const LayerLayout::AdapterPlace& adapter : layout_.layers.back().adapters) {
       elements += 4.0 * (spec_.hidden + adapter.outputs);
     }

@@ -127,7 +127,7 @@ class RemoteModel {
       }
       revision_ = ask(call, "resolve").get<std::string>();
     }
-    fetch(call, {kChatGlmCodeFile});
+    fetch(call, family_side_files());
   }
 
   void fetch_text_files(Call& call) {

@@ -1,7 +1,7 @@
 // The size of a sweep, which dealing keeps within and the buffers are made for.
 #pragma once
 
-#include <cstdint>
+#include "base/units.h"
 
 namespace shardfit {
 
@@ -11,6 +11,12 @@ struct SweepLimits {
   int64_t targets = 0;
   int64_t rows = 0;
   int64_t pass_tokens = 0;  // At most `tokens`.
+  // If positive, all that treats each token alone takes this many of a pass at a time. Less than `pass_tokens`.
+  int64_t tile_tokens = 0;
+
+  int64_t tile() const { return tile_tokens > 0 ? tile_tokens : pass_tokens; }
+  // Attention needs whole rows, so it is cut by heads instead: into pieces of at least a tile's size.
+  int64_t kv_heads_at_once(int64_t kv_heads) const { return ceil_div(kv_heads * tile(), pass_tokens); }
 };
 
 }  // namespace shardfit

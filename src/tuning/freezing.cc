@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
+#include "arch/description.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "tuning/modules.h"
@@ -20,35 +20,21 @@ void require_among(const std::string& module, const std::set<std::string>& known
                               did_you_mean(module, names), join(names)));
 }
 
-// The order in which transformers lists a layer's modules, by the roles of their weights.
-std::vector<Role> module_order(const ModelSpec& spec) {
-  using enum Role;
-  const auto has = [&spec](std::string_view start) {
-    return std::ranges::any_of(spec.layer_tensors, [start](const auto& each) { return each.name.starts_with(start); });
-  };
-  if (!has("self_attn.")) return {kAttentionNorm, kQkv, kAttentionOut, kMlpNorm, kMlpIn, kMlpOut};
-  std::vector order = {kQkv,    kAttentionOut,  kQueryNorm,         kKeyNorm, kMlpIn,
-                       kMlpOut, kAttentionNorm, kAttentionPostNorm, kMlpNorm, kMlpPostNorm};
-  if (has("self_attn.qkv_proj")) std::swap(order[0], order[1]);
-  if (has("post_self_attn_layernorm")) std::swap(order[7], order[8]);
-  return order;
-}
-
 // As model.parameters() lists them.
-std::vector<TensorSpec> in_transformers_order(ModelSpec spec) {
-  const std::vector<Role> order = module_order(spec);
-  std::vector<TensorSpec> listed;
-  for (const Role role : order) {
-    for (const TensorSpec& weight : spec.layer_tensors) {
-      if (weight.role != role) continue;
-      for (const TensorSpec& tensor : spec.layer_tensors) {
-        if (module_of(tensor.name) == module_of(weight.name)) listed.push_back(tensor);
-      }
-    }
+std::vector<TensorSpec> in_transformers_order(const ModelSpec& spec) {
+  std::vector<TensorSpec> listed = spec.all_tensors();
+  auto next = std::ranges::find_if(listed, [](const TensorSpec& tensor) { return tensor.role != Role::kOutside; });
+  for (int64_t layer = 0; layer < spec.layers; ++layer) {
+    const std::vector<std::string>& first = spec.blocks[layer].listed_first;
+    std::vector<TensorSpec> tensors = describe(spec.blocks[layer]).tensors;
+    std::ranges::stable_sort(tensors, {}, [&first](const TensorSpec& tensor) {
+      return std::ranges::find_if(first, [&](const std::string& start) { return tensor.name.starts_with(start); });
+    });
+    for (TensorSpec& tensor : tensors) tensor.name.insert(0, spec.prefix_of_layer(layer));
+    next = std::ranges::move(tensors, next).out;
   }
-  SHARDFIT_ASSERT(listed.size() == spec.layer_tensors.size());
-  spec.layer_tensors = std::move(listed);
-  return spec.all_tensors();
+  std::erase_if(listed, [](const TensorSpec& tensor) { return tensor.role == Role::kConstant; });
+  return listed;
 }
 
 std::vector<std::string> names_starting(const ModelSpec& spec, const std::vector<std::string>& prefixes,
@@ -82,10 +68,13 @@ void check_alike(const std::vector<TensorSpec>& tensors, const std::set<std::str
 
 std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettings& settings) {
   std::set<std::string> inside = {"all"};
-  for (const TensorSpec& tensor : spec.layer_tensors) inside.insert(tensor.name.substr(0, tensor.name.find('.')));
+  for (const BlockSpec& block : spec.blocks) {
+    for (const TensorSpec& tensor : describe(block).tensors)
+      inside.insert(tensor.name.substr(0, tensor.name.find('.')));
+  }
   std::set<std::string> outside;
   for (const TensorSpec& tensor : spec.all_tensors()) {
-    if (tensor.role == Role::kOther) outside.insert(last_part(module_of(tensor.name)));
+    if (tensor.role == Role::kOutside) outside.insert(last_part(module_of(tensor.name)));
   }
   for (const std::string& module : settings.trained_modules) require_among(module, inside, "freeze_trainable_modules");
   for (const std::string& module : settings.trained_whole) require_among(module, outside, "freeze_extra_modules");
@@ -129,9 +118,14 @@ std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSett
 
 void check_frozen_together(const ModelSpec& spec, const std::set<std::string>& frozen) {
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
-    std::map<Role, std::vector<TensorSpec>> by_role;
-    for (const TensorSpec& tensor : spec.tensors_of_layer(layer)) by_role[tensor.role].push_back(tensor);
-    for (const auto& [role, tensors] : by_role) check_alike(tensors, frozen);
+    const BlockDescription block = describe(spec.blocks[layer]);
+    const std::string prefix = spec.prefix_of_layer(layer);
+    for (const TensorSlot& slot : block.slots) {
+      std::vector<TensorSpec> tensors;
+      tensors.reserve(slot.pieces.size());
+      for (const TensorSlot::Piece& piece : slot.pieces) tensors.push_back({prefix + block.tensors[piece.tensor].name});
+      check_alike(tensors, frozen);
+    }
   }
   check_alike(spec.final_norm, frozen);
 }

@@ -133,7 +133,7 @@ void write_lora_config(const Path& adapter_folder, const LoraConfig& config, con
               {"target_modules", target_modules(spec, tuning)},
               {"modules_to_save", config.trained_whole.empty() ? Json() : Json(config.trained_whole)},
               {"bias", "none"},
-              {"fan_in_fan_out", spec.transposed},
+              {"fan_in_fan_out", spec.blocks.front().transposed},
               {"init_lora_weights", true},
               {"inference_mode", true}});
 }
@@ -143,9 +143,9 @@ std::string name_in_adapter(const ModelSpec& spec, const std::string& tensor) {
          (spec.has_output ? spec.name_in_language_model(tensor) : spec.name_in_base_model(tensor));
 }
 
-std::vector<TensorSpec> adapter_pair(const ModelSpec& spec, const TensorSpec& matrix, int64_t rank) {
-  const int64_t out = matrix.shape[spec.transposed ? 1 : 0];
-  const int64_t in = matrix.shape[spec.transposed ? 0 : 1];
+std::vector<TensorSpec> adapter_pair(const TensorSpec& matrix, int64_t rank) {
+  const int64_t out = matrix.shape[matrix.transposed ? 1 : 0];
+  const int64_t in = matrix.shape[matrix.transposed ? 0 : 1];
   return {{adapter_tensor(matrix.name, 'A'), {rank, in}}, {adapter_tensor(matrix.name, 'B'), {out, rank}}};
 }
 

@@ -45,6 +45,6 @@ void write_lora_config(const Path& adapter_folder, const LoraConfig& config, con
 std::string name_in_adapter(const ModelSpec& spec, const std::string& tensor);
 
 // A and B of the adapter on `matrix`, under their adapter_tensor() names.
-std::vector<TensorSpec> adapter_pair(const ModelSpec& spec, const TensorSpec& matrix, int64_t rank);
+std::vector<TensorSpec> adapter_pair(const TensorSpec& matrix, int64_t rank);
 
 }  // namespace shardfit

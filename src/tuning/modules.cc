@@ -28,7 +28,7 @@ bool is_called(std::string_view module, std::string_view name) {
   return module.ends_with(name) && (module.size() == name.size() || module[module.size() - name.size() - 1] == '.');
 }
 
-bool is_linear(const TensorSpec& tensor) { return tensor.role != Role::kOther && tensor.shape.size() == 2; }
+bool is_linear(const TensorSpec& tensor) { return tensor.role == Role::kMatrix; }
 
 std::vector<std::string> short_names(const std::vector<TensorSpec>& tensors) {
   std::vector<std::string> names;

@@ -145,7 +145,7 @@ SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
     if (!is_linear(tensor) || file.find(spec, adapter_tensor(tensor.name, 'A')) == nullptr) continue;
     const auto rank = static_cast<int64_t>(ranks.of(spec, tensor.name, config.rank_pattern));
     saved.adapters[tensor.name] = config.adapter(rank, alphas.of(spec, tensor.name, config.alpha_pattern));
-    for (const TensorSpec& half : adapter_pair(spec, tensor, rank)) file.take(spec, half, saved.pairs);
+    for (const TensorSpec& half : adapter_pair(tensor, rank)) file.take(spec, half, saved.pairs);
   }
   file.expect_nothing_left(spec);
   // The file shows how the release of PEFT that saved it matched the names.

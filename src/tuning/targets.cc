@@ -26,7 +26,7 @@ void add_matches(const ModelSpec& spec, const std::string& target, const Matcher
   std::vector<TensorSpec> linear;
   bool any = false;
   for (const TensorSpec& tensor : tensors_and_head(spec)) {
-    if (tensor.shape.size() != 2) continue;
+    if (tensor.shape.size() != 2 || (tensor.role != Role::kOutside && !is_linear(tensor))) continue;
     if (is_linear(tensor)) linear.push_back(tensor);
     const std::string module = module_of(spec.name_in_language_model(tensor.name));
     if (!matches(module)) continue;
@@ -83,7 +83,7 @@ std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std:
     } else if (module == "all-norm") {
       std::vector<TensorSpec> norms = spec.all_tensors();
       std::erase_if(norms,
-                    [](const auto& tensor) { return tensor.shape.size() > 1 || tensor.name.ends_with(".bias"); });
+                    [](const auto& tensor) { return tensor.shape.size() > 1 || !tensor.name.ends_with(".weight"); });
       add(norms);
     } else if (!named.empty()) {
       checked.insert(checked.end(), named.begin(), named.end());

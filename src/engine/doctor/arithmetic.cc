@@ -144,7 +144,8 @@ bool check_precision(Workbench& bench, DType type, Checkup& checkup) {
   }
   std::vector<OpCheck> checks;
   bench.run(bench.streams.compute, [&] {
-    checks = check_ops(bench.room(at::kByte).device(), type, bench.request.hardware.compute_capability, Extent::kFull);
+    checks =
+        check_ops(bench.room(at::kByte).device(), type, bench.request.hardware.compute_capability, Thoroughness::kFull);
   });
   for (const OpCheck& check : checks) {
     checkup.checks.push_back(

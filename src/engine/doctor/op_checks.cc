@@ -57,9 +57,9 @@ void compare(const Trial& tested, const Trial& reference, Size size, OpCheck& ch
 }
 
 std::vector<OpCheck> run_cases(const Variants& variants, const OpUse* job, at::Device device, DType compute,
-                               int compute_capability, Extent extent, const ops::Form& form) {
+                               int compute_capability, Thoroughness thoroughness, const ops::Form& form) {
   std::vector<Size> sizes = {{37, 131}, {70, 320}};
-  if (extent == Extent::kFull) sizes.push_back({270, 520});
+  if (thoroughness == Thoroughness::kFull) sizes.push_back({270, 520});
   std::vector<OpCheck> checks;
   for (const auto& [op, run, needed, used_by] : op_cases()) {
     if (needed != nullptr && !(variants.*needed)) continue;
@@ -114,13 +114,13 @@ const ops::Form& dispatching_form() {
   return form;
 }
 
-std::vector<OpCheck> check_ops(at::Device device, DType compute, int compute_capability, Extent extent,
+std::vector<OpCheck> check_ops(at::Device device, DType compute, int compute_capability, Thoroughness thoroughness,
                                const ops::Form& form) {
-  return run_cases(all_variants(compute), nullptr, device, compute, compute_capability, extent, form);
+  return run_cases(all_variants(compute), nullptr, device, compute, compute_capability, thoroughness, form);
 }
 
 std::vector<OpCheck> check_ops_of(const OpUse& job, at::Device device, int compute_capability, const ops::Form& form) {
-  return run_cases(variants_of(job), &job, device, job.compute, compute_capability, Extent::kShort, form);
+  return run_cases(variants_of(job), &job, device, job.compute, compute_capability, Thoroughness::kShort, form);
 }
 
 }  // namespace shardfit

@@ -9,7 +9,7 @@
 
 namespace shardfit {
 
-enum class Extent {
+enum class Thoroughness {
   kShort,  // Widths of 131 and 320, in a few MiB.
   kFull,   // Also sizes that are split among threads and blocks.
 };
@@ -29,7 +29,7 @@ struct OpCheck {
 const ops::Form& dispatching_form();
 
 // One result for each op. Runs on the calling thread, and waits for the device.
-std::vector<OpCheck> check_ops(at::Device device, DType compute, int compute_capability, Extent extent,
+std::vector<OpCheck> check_ops(at::Device device, DType compute, int compute_capability, Thoroughness thoroughness,
                                const ops::Form& form = dispatching_form());
 
 // The short check, of only those ops and variants that the job uses, and with its own shape of attention.

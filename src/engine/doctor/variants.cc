@@ -2,24 +2,45 @@
 
 #include <algorithm>
 
+#include "arch/attention.h"
+#include "arch/mlp.h"
+
 namespace shardfit {
 namespace {
 
 constexpr double kSomeCap = 3;
 
-bool is_linear_bias(const TensorSpec& tensor) {
-  return tensor.role == Role::kQkvBias || tensor.role == Role::kAttentionOutBias || tensor.role == Role::kMlpInBias ||
-         tensor.role == Role::kMlpOutBias;
+template <class Value>
+void add_once(std::vector<Value>& values, Value value) {
+  if (std::find(values.begin(), values.end(), value) == values.end()) values.push_back(value);
 }
 
 // A row that is shorter than its window is run without one, and evaluation has no dropout.
-std::vector<AttentionVariant> attentions_of(const ModelSpec& spec, bool trains) {
-  const AttentionVariant plain{.score_cap = spec.score_cap > 0, .prefix = spec.prefix_end_id.has_value()};
-  const bool window = std::ranges::any_of(spec.windows, [](int64_t keys) { return keys > 0; });
-  std::vector<AttentionVariant> variants{plain};
-  if (window) variants.emplace_back(plain).window = true;
-  if (trains && spec.attention_dropout > 0) variants.emplace_back(variants.back()).dropout = true;
-  return variants;
+void add_variants(const AttentionSpec& attention, Variants& used) {
+  AttentionVariant variant{.score_cap = attention.score_cap > 0, .prefix = attention.prefix};
+  add_once(used.attentions, variant);
+  variant.window = attention.window > 0;
+  add_once(used.attentions, variant);
+  variant.dropout = used.backward && attention.dropout > 0;
+  add_once(used.attentions, variant);
+  used.rotary |= attention.rotated > 0 && !attention.fuses_norms();
+  used.head_norms |= attention.fuses_norms();
+  add_once(used.rotary_pairs, attention.rotary_pairs);
+  used.head_dim = attention.head_dim;
+  used.grouped_queries |= attention.kv_heads < attention.heads;
+}
+
+void add_variants(const BlockSpec& block, Variants& used) {
+  for (const TensorSlot& slot : describe(block).slots) {
+    used.bias |= slot.role == Role::kBias;
+    if (slot.norm) add_once(used.norms, *slot.norm);
+  }
+  used.dropout |= used.backward && block.mixer.dropout + block.feed_forward.dropout > 0;
+  if (const auto* attention = block.mixer.kind.as<AttentionSpec>()) add_variants(*attention, used);
+  if (const auto* mlp = block.feed_forward.kind.as<MlpSpec>()) {
+    add_once(used.activations, mlp->activation);
+    add_once(used.gates, mlp->gated);
+  }
 }
 
 }  // namespace
@@ -40,27 +61,21 @@ Variants all_variants(DType compute) {
 Variants variants_of(const OpUse& job) {
   const ModelSpec& spec = job.spec;
   const bool trains = job.gradient.has_value();
-  const bool bias = std::ranges::any_of(spec.layer_tensors, is_linear_bias);
-  const bool head_norms = std::ranges::count(spec.layer_tensors, Role::kQueryNorm, &TensorSpec::role) > 0;
   Variants used{.backward = trains,
                 .cast_update = trains && job.compute != DType::kFloat32,
                 .loss = trains && spec.has_output,
-                .bias = bias,
-                .bias_backward = trains && bias,
-                .rotary = !spec.rotary.frequencies.empty() && !head_norms,
-                .head_norms = head_norms,
-                .head_norms_backward = trains && head_norms,
-                .dropout = trains && std::max({job.tuning.dropout, spec.embedding_dropout, spec.residual_dropout}) > 0,
+                .bias = false,
+                .rotary = false,
+                .head_norms = false,
+                .dropout = trains && job.tuning.dropout + spec.embedding_dropout > 0,
                 .soft_cap = spec.has_output && spec.logit_cap > 0,
                 .norms = {spec.norm},
-                .activations = {spec.activation},
-                .gates = {spec.gated_mlp},
-                .rotary_pairs = {spec.rotary_pairs},
                 .logit_caps = {spec.logit_cap > 0 ? kSomeCap : 0},
                 .gradients = {at::kFloat},
-                .attentions = attentions_of(spec, trains),
-                .head_dim = spec.head_dim,
-                .grouped_queries = spec.kv_heads < spec.heads};
+                .grouped_queries = false};
+  for (const BlockSpec& block : spec.blocks) add_variants(block, used);
+  used.bias_backward = trains && used.bias;
+  used.head_norms_backward = trains && used.head_norms;
   if (job.gradient == DType::kBFloat16) used.gradients.push_back(at::kBFloat16);
   return used;
 }

@@ -15,6 +15,8 @@ struct AttentionVariant {
   bool score_cap = false;
   bool dropout = false;
   bool prefix = false;
+
+  friend bool operator==(const AttentionVariant&, const AttentionVariant&) = default;
 };
 
 struct Variants {

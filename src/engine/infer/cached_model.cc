@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "device/pinned.h"
-#include "infer/key_value_cache.h"
 #include "model/decoder.h"
 #include "model/embedding.h"
 #include "model/head.h"
@@ -23,17 +22,17 @@ class CachedModel : public LanguageModel {
       : backend_(std::move(backend)),
         spec_(prepared.spec),
         layout_(lay_out(spec_, 1, prepared.tuning)),
-        placement_(plan.placement),
         memory_(*backend_, requests_for(plan.buffers), {}),
         context_{spec_,
                  layout_,
-                 placement_,
-                 nothing_kept_,
                  memory_,
+                 plan.placement.compute,
+                 plan.placement.limits,
+                 /*kept_layers=*/0,
+                 /*kept_tiles=*/0,
                  plan.shape.context,
                  plan.hardware.ranks.front().compute_capability},
-        cache_(context_),
-        decoder_(context_, [this](const auto&... arguments) { attend(arguments...); }),
+        decoder_(context_),
         head_(context_),
         trained_(load(layout_.trained, 0, prepared.weights)),
         frozen_(load(layout_.frozen, layout_.trained.elements, prepared.weights)),
@@ -43,7 +42,7 @@ class CachedModel : public LanguageModel {
 
   std::span<float> next_logits(std::span<const Sequence> sequences) override {
     const c10::InferenceMode no_bookkeeping;
-    const int64_t room = placement_.limits.pass_tokens;
+    const int64_t room = context_.limits.pass_tokens;
     const Tensor logits =
         matrix_at(memory_.buffer("next_logits", at::kFloat), 0, std::ssize(sequences), spec_.vocabulary);
     int64_t tokens = 0;
@@ -55,13 +54,13 @@ class CachedModel : public LanguageModel {
     for (const auto& [slot, ids] : sequences) {
       SHARDFIT_ASSERT(!ids.empty() && std::ssize(ids) <= context_.longest_row);
       // The last token is computed in any case: the cache does not hold its logits.
-      const int64_t known = std::min(tokens_computed_alike(context_, slots_.at(slot), ids), std::ssize(ids) - 1);
+      int64_t known = std::min(tokens_computed_alike(context_, slots_.at(slot), ids), std::ssize(ids) - 1);
+      if (layout_.recurrent && known < std::ssize(slots_[slot])) known = 0;
       slots_[slot].assign(ids.begin(), ids.end());
       for (const Range fresh : chunks_of({known, std::ssize(ids)}, room)) {
         if (tokens + fresh.size() > room) run_pass();
         tokens += fresh.size();
-        pass_rows_.push_back({ids, fresh});
-        pass_slots_.push_back(slot);
+        pass_rows_.push_back({ids, fresh, slot});
       }
     }
     run_pass();
@@ -87,7 +86,7 @@ class CachedModel : public LanguageModel {
       const Tensor& whole = groups.emplace_back(weights.narrow(0, offset, group.elements));
       for (const Range chunk : chunks_of({0, group.elements}, staging.size(1))) {
         const Tensor values = staging[0].view(weights.scalar_type()).narrow(0, 0, chunk.size());
-        load_elements(group, chunk, index, /*seed=*/0, values, staging[1], placement_.compute);
+        load_elements(group, chunk, index, /*seed=*/0, values, staging[1], context_.compute);
         copy_and_wait(slice(whole, chunk), values);
       }
       offset += group.elements;
@@ -117,7 +116,8 @@ class CachedModel : public LanguageModel {
     }
     finish_embedding(context_, batch_, tensors_of(layout_.positions.value_or(Unit{})), x);
     for (int64_t layer = 0; layer < spec_.layers; ++layer) {
-      decoder_.forward(batch_, layer, tensors_of(layout_.layers[layer].unit), x, y);
+      for (const LayerStep& step : forward_steps(layout_, layer))
+        decoder_.run(step, batch_, tensors_of(step.unit), x, y);
       std::swap(x, y);
     }
     head_.start(batch_, tensors_of(layout_.final_norm), x);
@@ -126,27 +126,14 @@ class CachedModel : public LanguageModel {
     }
     computed_tokens_ += batch_.tokens;
     pass_rows_.clear();
-    pass_slots_.clear();
     return batch_.targets;
-  }
-
-  void attend(const Tensor& out, const Tensor& qkv, int64_t layer, const ops::AttentionShape& shape) const {
-    const ops::PackedRows& packed = batch_.passes.front().rows;
-    for (std::size_t row = 0; row < pass_rows_.size(); ++row) {
-      const Range own{packed.bounds[row], packed.bounds[row + 1]};
-      const int64_t prefix = packed.prefixes.empty() ? 0 : packed.prefixes[row];
-      cache_.attend(slice(out, own), slice(qkv, own), {pass_slots_[row], layer, pass_rows_[row].fresh, prefix}, shape);
-    }
   }
 
   const std::unique_ptr<Backend> backend_;
   const ModelSpec& spec_;
   const ModelLayout layout_;
-  const Placement placement_;
-  const RankPlacement nothing_kept_;
   const Memory memory_;
   const ModelContext context_;
-  const KeyValueCache cache_;
   const Decoder decoder_;
   const Head head_;
   const std::vector<Tensor> trained_;  // By group. Adapters count as trained, although nothing is.
@@ -154,7 +141,6 @@ class CachedModel : public LanguageModel {
 
   std::vector<std::vector<int32_t>> slots_;  // The ids whose keys and values each holds.
   std::vector<Continuation> pass_rows_;      // Of the pass that is being gathered or run.
-  std::vector<int64_t> pass_slots_;
   Batch batch_;
   int64_t computed_tokens_ = 0;
 };

@@ -59,7 +59,7 @@ struct PassLists {
   Indices prefixes;
 };
 
-// The first ChatGLM: the answer stands at the mask token's position, and counts its own tokens in a second one.
+// After a prefix, the answer stands at the mask token's position, and counts its own tokens in a second one.
 void add_prefixed_positions(const ModelSpec& spec, std::span<const int32_t> ids, PassLists& lists) {
   const auto find = [&](std::optional<int64_t> id) {
     return static_cast<int32_t>(std::ranges::find_if(ids, [id](int32_t other) { return other == id; }) - ids.begin());
@@ -168,7 +168,8 @@ Batch pack_continuations(const ModelContext& context, std::span<const Continuati
                          const Tensor& device) {
   TokenLists tokens;
   PassLists lists;
-  for (const auto& [ids, fresh] : rows) {
+  std::vector<CachedRow> cached;
+  for (const auto& [ids, fresh, slot] : rows) {
     const auto append_fresh = [range = fresh](Indices& to, std::span<const int32_t> from) {
       if (!from.empty()) to.insert(to.end(), from.begin() + range.begin, from.begin() + range.end);
     };
@@ -178,10 +179,12 @@ Batch pack_continuations(const ModelContext& context, std::span<const Continuati
     append_fresh(lists.second_positions, whole.second_positions);
     lists.prefixes.insert(lists.prefixes.end(), whole.prefixes.begin(), whole.prefixes.end());
     lists.bounds.push_back(std::ssize(tokens.ids));
+    cached.push_back({slot, fresh, whole.prefixes.empty() ? 0 : whole.prefixes[0]});
     if (fresh.end == std::ssize(ids)) tokens.targets.push_back(std::ssize(tokens.ids) - 1);
   }
   IndexWriter writer(host, device);
   Batch batch{.passes = {write_pass(0, lists, writer)}};
+  batch.passes[0].cached = std::move(cached);
   write_tokens(context, tokens, writer, batch);
   return batch;
 }

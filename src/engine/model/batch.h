@@ -19,6 +19,13 @@ struct RowsInPlay {
   int64_t first_counter = 0;
 };
 
+// In generation: some consecutive tokens of one sequence.
+struct CachedRow {
+  int64_t slot = 0;    // The sequence's place in the caches.
+  Range tokens;        // Those before them are in the slot already.
+  int64_t prefix = 0;  // How many leading keys all queries see. At most tokens.end.
+};
+
 // Tensors are int32 views of device memory.
 struct Batch {
   struct Pass {
@@ -28,6 +35,7 @@ struct Batch {
     Tensor second_positions;  // Undefined unless the family has two.
     Tensor dropout_keys;      // Undefined unless there is dropout.
     ops::PackedRows rows;
+    std::vector<CachedRow> cached;  // For each row, in generation only.
 
     Tensor rows_of(const Tensor& sweep) const { return sweep.narrow(0, first_token, tokens); }
   };
@@ -59,6 +67,7 @@ Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const Swee
 struct Continuation {
   std::span<const int32_t> ids;  // The whole row.
   Range fresh;                   // The tokens to compute. If the row's last is among them, that is a target.
+  int64_t slot = 0;
 };
 
 // As pack_batch(), in one pass and without labels.

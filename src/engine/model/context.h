@@ -9,7 +9,6 @@
 #include "device/memory.h"
 #include "ops/ops.h"
 #include "plan/layout.h"
-#include "shard/placement.h"
 
 namespace shardfit {
 
@@ -31,17 +30,19 @@ struct UnitTensors {
 struct ModelContext {
   const ModelSpec& spec;
   const ModelLayout& layout;
-  const Placement& placement;
-  const RankPlacement& rank;
   const Memory& memory;
+  DType compute;
+  SweepLimits limits;
+  int64_t kept_layers;  // The last this many keep their activations. The others are recomputed.
+  int64_t kept_tiles;   // The first this many vocabulary tiles keep their logits, likewise.
   int64_t longest_row;  // Tokens.
   int compute_capability;
 
-  Tensor activations(std::string_view name) const { return memory.buffer(name, scalar_type(placement.compute)); }
+  Tensor activations(std::string_view name) const { return memory.buffer(name, scalar_type(compute)); }
 };
 
 // Every use of dropout has its own mask. A layer has one site for each of these, and then one for each adapter.
-enum class Site : std::uint32_t { kEmbedding, kAttention, kAttentionOut, kMlpOut, kFirstAdapter };
+enum class Site : std::uint32_t { kEmbedding, kMixer, kMixerOut, kFeedForwardOut, kFirstAdapter };
 
 constexpr std::uint32_t site_of(int64_t layer, Site site, int64_t index = 0) {
   constexpr int64_t kSitesPerLayer = 64;
@@ -54,7 +55,6 @@ struct NormLayer {
   Tensor d_weight;
   Tensor d_bias;
 
-  bool exists() const { return weights.weight.defined(); }
   void backward(const Tensor& d_x, const Tensor& d_y, const Tensor& x) const {  // Adds to d_x.
     ops::norm_backward(d_x, d_weight, d_bias, d_y, x, weights);
   }

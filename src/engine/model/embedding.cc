@@ -12,7 +12,7 @@ void drop(const ModelSpec& spec, const Batch::Pass& pass, const Tensor& x) {
 void scale(const ModelContext& context, const Tensor& x) {
   const auto factor = static_cast<float>(context.spec.embedding_scale);
   if (factor == 1) return;
-  const DType type = context.placement.compute;
+  const DType type = context.compute;
   x.mul_(type == DType::kFloat32    ? factor
          : type == DType::kBFloat16 ? static_cast<float>(at::BFloat16(factor))
                                     : static_cast<float>(at::Half(factor)));
@@ -38,10 +38,10 @@ void finish_embedding(const ModelContext& context, const Batch& batch, const Uni
   scale(context, x);
   for (const Batch::Pass& pass : batch.passes) {
     const Tensor part = pass.rows_of(x);
-    if (positions.only().defined()) {
-      const Tensor looked_up = matrix_at(context.activations("normed"), 0, pass.tokens, x.size(1));
-      ops::copy_rows(looked_up, {}, position_table(context.spec, positions.only()), pass.positions);
-      part.add_(looked_up);
+    for (const Range tile : chunks_of({0, positions.only().defined() ? pass.tokens : 0}, context.limits.tile())) {
+      const Tensor looked_up = matrix_at(context.activations("normed"), 0, tile.size(), x.size(1));
+      ops::copy_rows(looked_up, {}, position_table(context.spec, positions.only()), slice(pass.positions, tile));
+      slice(part, tile).add_(looked_up);
     }
     drop(context.spec, pass, part);
   }

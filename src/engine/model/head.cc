@@ -13,15 +13,14 @@ Head::Head(const ModelContext& context)
       gradient_(context.memory.buffer("head_gradient", at::kFloat)),
       logits_(context.activations("logits")) {
   if (!context.spec.has_output) return;
-  const Tensor sums =
-      matrix_at(context.memory.buffer("target_sums", at::kFloat), 0, 2, context.placement.limits.targets);
+  const Tensor sums = matrix_at(context.memory.buffer("target_sums", at::kFloat), 0, 2, context.limits.targets);
   log_sums_ = sums[0];
   picked_ = sums[1];
 }
 
 std::vector<Range> Head::chunks(const Batch& batch) const {
   // Even chunks: a small remainder would multiply slowly.
-  const int64_t count = ceil_div(batch.targets, context_.placement.limits.pass_tokens);
+  const int64_t count = ceil_div(batch.targets, context_.limits.tile());
   return chunks_of({0, batch.targets}, count == 0 ? 1 : ceil_div(batch.targets, count));
 }
 
@@ -31,9 +30,9 @@ Tensor Head::rows(const Tensor& flat, Range targets) const {
 
 // A kept tile has room for all targets. The others share room for one chunk, after those.
 Tensor Head::logits(int64_t tile, Range targets) const {
-  const int64_t kept = context_.rank.kept_tiles;
+  const int64_t kept = context_.kept_tiles;
   const int64_t ids = context_.layout.tiles[tile].ids;
-  const int64_t room = context_.placement.limits.targets * context_.layout.tiles[0].ids;
+  const int64_t room = context_.limits.targets * context_.layout.tiles[0].ids;
   return matrix_at(logits_, tile < kept ? tile * room + targets.begin * ids : kept * room, targets.size(), ids);
 }
 
@@ -90,7 +89,7 @@ void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, d
   unit.zero_if_blank(batch.targets > 0 ? std::vector{d_matrix} : std::vector<Tensor>());
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
-    if (tile >= context_.rank.kept_tiles) score(scores, chunk, matrix);
+    if (tile >= context_.kept_tiles) score(scores, chunk, matrix);
     ops::cross_entropy_backward(scores, slice(log_sums_, chunk), slice(batch.labels, chunk), ids.first_id, scale,
                                 context_.spec.logit_cap);
     if (d_matrix.defined()) {

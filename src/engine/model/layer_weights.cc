@@ -1,7 +1,5 @@
 #include "model/layer_weights.h"
 
-#include <optional>
-
 namespace shardfit {
 namespace {
 
@@ -9,78 +7,68 @@ Tensor part_of(const Tensor& flat, int64_t offset, at::IntArrayRef shape) {
   return flat.defined() ? flat.narrow(0, offset, c10::multiply_integers(shape)).view(shape) : Tensor();
 }
 
-class Viewer {
- public:
-  Viewer(const ModelContext& context, int64_t index, const UnitTensors& unit)
-      : spec_(context.spec), index_(index), layer_(context.layout.layers[index]), unit_(unit) {}
-
-  NormLayer norm(Role role, std::optional<Role> bias_role, int64_t width) const {
-    const auto [weight, d_weight] = view(role, {width});
-    const auto [bias, d_bias] = bias_role ? view(*bias_role, {width}) : std::pair<Tensor, Tensor>();
-    return {{spec_.norm, spec_.norm_epsilon, weight, bias}, d_weight, d_bias};
+// Gives `linear`, which has its matrix, the adapters of that slot.
+void view_adapters(const LayerLayout& layout, int64_t layer, int slot, const UnitTensors& unit, Linear& linear) {
+  int64_t ranks = 0;
+  int64_t a_offset = 0;
+  for (int64_t i = 0; i < std::ssize(layout.adapters); ++i) {
+    const LayerLayout::AdapterPlace& place = layout.adapters[i];
+    if (place.slot < slot) linear.ranks_before += place.rank;
+    if (place.slot != slot) continue;
+    if (ranks == 0) a_offset = place.a_offset;
+    const auto b = [&](const Tensor& flat) { return part_of(flat, place.b_offset, {place.outputs, place.rank}); };
+    linear.adapters.push_back({Range{0, place.outputs}.shifted(place.first_output), Range{ranks, ranks + place.rank},
+                               place.scale, site_of(layer, Site::kFirstAdapter, i), b(unit.trained), b(unit.gradient)});
+    ranks += place.rank;
   }
-
-  Linear linear(Role role, Role bias_role, int64_t out, int64_t in) const {
-    Linear linear;
-    std::tie(linear.matrix, linear.d_matrix) = spec_.transposed ? view(role, {in, out}) : view(role, {out, in});
-    std::tie(linear.bias, linear.d_bias) = view(bias_role, {out});
-    if (spec_.transposed) linear.matrix = linear.matrix.t();
-    if (spec_.transposed && linear.d_matrix.defined()) linear.d_matrix = linear.d_matrix.t();
-
-    int64_t ranks = 0;
-    int64_t a_offset = 0;
-    for (int64_t i = 0; i < std::ssize(layer_.adapters); ++i) {
-      const LayerLayout::AdapterPlace& place = layer_.adapters[i];
-      if (place.role != role) continue;
-      if (ranks == 0) a_offset = place.a_offset;
-      const auto b = [&](const Tensor& flat) { return part_of(flat, place.b_offset, {place.outputs, place.rank}); };
-      linear.adapters.push_back({Range{0, place.outputs}.shifted(place.first_output), Range{ranks, ranks + place.rank},
-                                 place.scale, site_of(index_, Site::kFirstAdapter, i), b(unit_.trained),
-                                 b(unit_.gradient)});
-      ranks += place.rank;
-    }
-    if (ranks > 0) {
-      linear.a = part_of(unit_.trained, a_offset, {ranks, in});
-      linear.d_a = part_of(unit_.gradient, a_offset, {ranks, in});
-    }
-    return linear;
-  }
-
- private:
-  // A role's values and gradient.
-  std::pair<Tensor, Tensor> view(Role role, at::IntArrayRef shape) const {
-    const auto [offset, trained] = layer_.places[static_cast<int>(role)];
-    if (offset < 0) return {};
-    if (!trained) return {part_of(unit_.frozen, offset, shape), {}};
-    return {part_of(unit_.trained, offset, shape), part_of(unit_.gradient, offset, shape)};
-  }
-
-  const ModelSpec& spec_;
-  int64_t index_;
-  const LayerLayout& layer_;
-  const UnitTensors& unit_;
-};
+  if (ranks == 0) return;
+  linear.a = part_of(unit.trained, a_offset, {ranks, linear.matrix.size(1)});
+  linear.d_a = part_of(unit.gradient, a_offset, {ranks, linear.matrix.size(1)});
+}
 
 }  // namespace
 
-LayerWeights::LayerWeights(const ModelContext& context, int64_t index, const UnitTensors& unit) : index(index) {
-  const ModelSpec& spec = context.spec;
-  const Viewer viewer(context, index, unit);
-  attention_norm = viewer.norm(Role::kAttentionNorm, Role::kAttentionNormBias, spec.hidden);
-  qkv = viewer.linear(Role::kQkv, Role::kQkvBias, spec.qkv_width(), spec.hidden);
-  query_norm = viewer.norm(Role::kQueryNorm, {}, spec.head_dim);
-  key_norm = viewer.norm(Role::kKeyNorm, {}, spec.head_dim);
-  attention_post_norm = viewer.norm(Role::kAttentionPostNorm, {}, spec.hidden);
-  mlp_post_norm = viewer.norm(Role::kMlpPostNorm, {}, spec.hidden);
-  attention_out = viewer.linear(Role::kAttentionOut, Role::kAttentionOutBias, spec.hidden, spec.attention_width());
-  mlp_norm = viewer.norm(Role::kMlpNorm, Role::kMlpNormBias, spec.hidden);
-  mlp_in = viewer.linear(Role::kMlpIn, Role::kMlpInBias, spec.mlp_in_width(), spec.hidden);
-  mlp_out = viewer.linear(Role::kMlpOut, Role::kMlpOutBias, spec.hidden, spec.mlp);
-  int64_t ranks = 0;
-  for (Linear* linear : linears()) {
-    linear->ranks_before = ranks;
-    if (linear->a.defined()) ranks += linear->a.size(0);
+std::array<BranchWeights, 2> view_weights(const ModelContext& context, int64_t layer, int part, const UnitTensors& unit,
+                                          bool has_tokens) {
+  const LayerLayout& layout = context.layout.layers[layer];
+  std::array<BranchWeights, 2> branches;
+  std::vector<Tensor> written;  // By the first tile.
+  for (int index = 0; index < std::ssize(layout.places); ++index) {
+    const TensorSlot& slot = layout.block.slots[index];
+    if (slot.part != part) continue;
+    const auto [offset, trained] = layout.places[index];
+    const Tensor value = part_of(trained ? unit.trained : unit.frozen, offset, slot.shape);
+    const Tensor gradient = trained ? part_of(unit.gradient, offset, slot.shape) : Tensor();
+    if (slot.role == Role::kMatrix || slot.role == Role::kStack) written.push_back(gradient);
+
+    BranchWeights& branch = branches[static_cast<int>(slot.side)];
+    if (slot.role == Role::kMatrix) {
+      const bool transposed = layout.block.tensors[slot.pieces[0].tensor].transposed;
+      Linear& linear = branch.linears[LinearId{slot.id}];
+      linear.matrix = transposed ? value.t() : value;
+      linear.d_matrix = transposed && gradient.defined() ? gradient.t() : gradient;
+      view_adapters(layout, layer, index, unit, linear);
+      written.push_back(linear.d_a);
+      for (const Linear::Adapter& adapter : linear.adapters) written.push_back(adapter.d_b);
+    } else if (slot.role == Role::kBias) {
+      Linear& linear = branch.linears[LinearId{slot.id}];
+      linear.bias = value;
+      linear.d_bias = gradient;
+    } else if (slot.role == Role::kNormBias) {
+      NormLayer& norm = branch.norms[NormId{slot.id}];
+      norm.weights.bias = value;
+      norm.d_bias = gradient;
+    } else if (slot.norm) {
+      NormLayer& norm = branch.norms[NormId{slot.id}];
+      norm.weights = {*slot.norm, context.spec.blocks[layer].norm_epsilon, value, norm.weights.bias};
+      norm.d_weight = gradient;
+    } else {
+      branch.others[WeightId{slot.id}] = {value, gradient};
+    }
   }
+  std::erase_if(written, [has_tokens](const Tensor& gradient) { return !has_tokens || !gradient.defined(); });
+  unit.zero_if_blank(std::move(written));
+  return branches;
 }
 
 }  // namespace shardfit

@@ -1,28 +1,26 @@
-// One layer's tensors by what they are for: views into its groups.
+// One branch's tensors by their handles: views into the groups of one part of a layer.
 #pragma once
 
 #include <array>
+#include <map>
 
 #include "model/linear.h"
 
 namespace shardfit {
 
-struct LayerWeights {
-  LayerWeights(const ModelContext& context, int64_t index, const UnitTensors& unit);
-
-  std::array<Linear*, 4> linears() { return {&qkv, &attention_out, &mlp_in, &mlp_out}; }
-
-  int64_t index;
-  NormLayer attention_norm;
-  Linear qkv;
-  NormLayer query_norm;  // This and the three below exist in some families only.
-  NormLayer key_norm;
-  NormLayer attention_post_norm;
-  NormLayer mlp_post_norm;
-  Linear attention_out;
-  NormLayer mlp_norm;
-  Linear mlp_in;
-  Linear mlp_out;
+struct Weight {
+  Tensor value;     // In the shape that was described.
+  Tensor gradient;  // fp32; undefined where it is not wanted.
 };
+
+struct BranchWeights {
+  std::map<LinearId, Linear> linears;
+  std::map<NormId, NormLayer> norms;
+  std::map<WeightId, Weight> others;
+};
+
+// By Side. If the unit's gradient is blank, zeroes it; with `has_tokens`, but for those of matrices and stacks.
+std::array<BranchWeights, 2> view_weights(const ModelContext& context, int64_t layer, int part, const UnitTensors& unit,
+                                          bool has_tokens);
 
 }  // namespace shardfit

@@ -9,18 +9,7 @@ using ops::Into;
 
 Tensor columns(const Tensor& matrix, Range range) { return matrix.narrow(1, range.begin, range.size()); }
 
-Tensor narrow_of(const Linear& linear, const AdapterPass& pass, int64_t tokens) {
-  return matrix_at(pass.narrow, tokens * linear.ranks_before, tokens, linear.a.size(0));
-}
-
 }  // namespace
-
-std::vector<Tensor> Linear::matrix_gradients() const {
-  std::vector<Tensor> all{d_matrix, d_a};
-  for (const Adapter& adapter : adapters) all.push_back(adapter.d_b);
-  std::erase_if(all, [](const Tensor& gradient) { return !gradient.defined(); });
-  return all;
-}
 
 Projector::Projector(const ModelContext& context)
     : dropout_(context.layout.adapter_dropout),
@@ -45,9 +34,8 @@ Tensor Projector::dropped(const Tensor& x, const ops::Dropout& mask) const {
 
 void Projector::fill_narrow(const Tensor& x, const Linear& linear, const AdapterPass& pass) const {
   if (linear.adapters.empty()) return;
-  const Tensor narrow = narrow_of(linear, pass, x.size(0));
   for (const auto& [ranks, mask] : sharers_of(linear, pass.keys)) {
-    ops::matmul(columns(narrow, ranks), dropped(x, mask), slice(linear.a, ranks).t(), Into::kReplace);
+    ops::matmul(columns(pass.narrow, ranks), dropped(x, mask), slice(linear.a, ranks).t(), Into::kReplace);
   }
 }
 
@@ -57,13 +45,18 @@ void Projector::forward(const Tensor& y, const Tensor& x, const Linear& linear, 
   if (linear.bias.defined()) ops::add_bias(y, linear.bias);
   fill_narrow(x, linear, pass);
   for (const Linear::Adapter& adapter : linear.adapters) {
-    const Tensor narrow = columns(narrow_of(linear, pass, x.size(0)), adapter.ranks);
+    const Tensor narrow = columns(pass.narrow, adapter.ranks);
     ops::matmul(columns(y, adapter.outputs), narrow, adapter.b.t(), Into::kAdd, adapter.scale);
   }
 }
 
-Projector::Backward::Backward(const Projector& projector, Tensor d_y, const Linear& linear, AdapterPass pass)
-    : projector_(projector), linear_(linear), d_y_(std::move(d_y)), pass_(std::move(pass)) {
+Projector::Backward::Backward(const Projector& projector, Tensor d_y, const Linear& linear, AdapterPass pass,
+                              Into into_gradients)
+    : projector_(projector),
+      linear_(linear),
+      d_y_(std::move(d_y)),
+      pass_(std::move(pass)),
+      into_gradients_(into_gradients) {
   if (linear.adapters.empty()) return;
   d_narrow_ = matrix_at(projector.d_narrow_, 0, d_y_.size(0), linear.a.size(0));
   for (const Linear::Adapter& adapter : linear.adapters) {
@@ -72,8 +65,8 @@ Projector::Backward::Backward(const Projector& projector, Tensor d_y, const Line
   }
 }
 
-void Projector::Backward::input_gradient(const Tensor& d_x) const {
-  ops::matmul(d_x, d_y_, linear_.matrix, Into::kReplace);
+void Projector::Backward::input_gradient(const Tensor& d_x, Into into) const {
+  ops::matmul(d_x, d_y_, linear_.matrix, into);
   if (linear_.adapters.empty()) return;
   for (const auto& [ranks, mask] : projector_.sharers_of(linear_, pass_.keys)) {
     if (mask.active()) {
@@ -87,7 +80,7 @@ void Projector::Backward::input_gradient(const Tensor& d_x) const {
 }
 
 void Projector::Backward::add_weight_gradients(const Tensor& x) const {
-  const Into into = linear_.into_gradients;
+  const Into into = into_gradients_;
   if (linear_.d_matrix.defined() && linear_.d_matrix.is_contiguous()) {
     ops::matmul(linear_.d_matrix, d_y_.t(), x, into);
   } else if (linear_.d_matrix.defined()) {
@@ -98,9 +91,9 @@ void Projector::Backward::add_weight_gradients(const Tensor& x) const {
   for (const auto& [ranks, mask] : projector_.sharers_of(linear_, pass_.keys)) {
     ops::matmul(slice(linear_.d_a, ranks), columns(d_narrow_, ranks).t(), projector_.dropped(x, mask), into);
   }
-  const Tensor narrow = narrow_of(linear_, pass_, x.size(0));
   for (const Linear::Adapter& adapter : linear_.adapters) {
-    ops::matmul(adapter.d_b, columns(d_y_, adapter.outputs).t(), columns(narrow, adapter.ranks), into, adapter.scale);
+    ops::matmul(adapter.d_b, columns(d_y_, adapter.outputs).t(), columns(pass_.narrow, adapter.ranks), into,
+                adapter.scale);
   }
 }
 

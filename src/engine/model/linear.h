@@ -22,20 +22,16 @@ struct Linear {
   Tensor bias;
   Tensor d_matrix;
   Tensor d_bias;
-  ops::Into into_gradients = ops::Into::kAdd;  // Those of matrices; a bias's is always added to.
   std::vector<Adapter> adapters;
   Tensor a;  // [all their ranks, in]: the A of every adapter, so that one product with x serves them all.
   Tensor d_a;
   int64_t ranks_before = 0;  // Of the adapters of the layer's earlier linear layers.
-
-  std::vector<Tensor> matrix_gradients() const;
-  bool is_trained() const { return d_matrix.defined() || d_bias.defined() || !adapters.empty(); }
 };
 
-// What the adapters of one layer need for one pass.
+// What the adapters of one linear layer need for some tokens.
 struct AdapterPass {
   Tensor keys;    // The dropout keys of the rows of x. Undefined outside training.
-  Tensor narrow;  // Flat: x A' of each linear layer in turn, [tokens, its ranks], from the forward for the backward.
+  Tensor narrow;  // x A', [tokens, all their ranks], from the forward for the backward.
 };
 
 class Projector {
@@ -44,18 +40,19 @@ class Projector {
   // It holds the projector's scratch, and so lasts only until the next backward().
   class Backward {
    public:
-    void input_gradient(const Tensor& d_x) const;
-    void add_weight_gradients(const Tensor& x) const;
+    void input_gradient(const Tensor& d_x, ops::Into into = ops::Into::kReplace) const;
+    void add_weight_gradients(const Tensor& x) const;  // x may be undefined if nothing is trained.
 
    private:
     friend Projector;
-    Backward(const Projector& projector, Tensor d_y, const Linear& linear, AdapterPass pass);
+    Backward(const Projector& projector, Tensor d_y, const Linear& linear, AdapterPass pass, ops::Into into_gradients);
 
     const Projector& projector_;
     const Linear& linear_;
     Tensor d_y_;
     AdapterPass pass_;
-    Tensor d_narrow_;  // The gradient of x A', [tokens, all ranks].
+    ops::Into into_gradients_;  // Those of matrices; a bias's is always added to.
+    Tensor d_narrow_;           // The gradient of x A', [tokens, all ranks].
   };
 
   explicit Projector(const ModelContext& context);
@@ -63,8 +60,8 @@ class Projector {
   void forward(const Tensor& y, const Tensor& x, const Linear& linear, ops::Into into, const AdapterPass& pass) const;
   // Of the forward, only what the backward needs.
   void fill_narrow(const Tensor& x, const Linear& linear, const AdapterPass& pass) const;
-  Backward backward(const Tensor& d_y, const Linear& linear, const AdapterPass& pass) const {
-    return {*this, d_y, linear, pass};
+  Backward backward(const Tensor& d_y, const Linear& linear, const AdapterPass& pass, ops::Into into_gradients) const {
+    return {*this, d_y, linear, pass, into_gradients};
   }
 
  private:

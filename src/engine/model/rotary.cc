@@ -4,8 +4,6 @@
 
 #include <cmath>
 
-#include "base/error.h"
-
 namespace shardfit {
 
 RotaryTables::RotaryTables(const ModelContext& context)
@@ -42,26 +40,6 @@ void RotaryTables::fill(const Rotary& rotary, const Tensor& table) const {
 
 Tensor RotaryTables::table_of(bool windowed_layer) const {
   return windowed_layer && spec_.window_rotary ? tables_.narrow(0, longest_row_, longest_row_) : tables_;
-}
-
-void RotaryTables::rotate(const Tensor& qkv, const Batch::Pass& pass, bool windowed_layer, bool inverse) const {
-  if (spec_.rotary.frequencies.empty()) return;
-  const Tensor table = table_of(windowed_layer);
-  ops::RotaryShape shape{spec_.heads + spec_.kv_heads, spec_.head_dim, 0, spec_.rotary_pairs};
-  ops::rotary(qkv, shape, table, pass.positions, inverse);
-  if (pass.second_positions.defined()) {
-    shape.first = spec_.head_dim / 2;
-    ops::rotary(qkv, shape, table, pass.second_positions, inverse);
-  }
-}
-
-void RotaryTables::norm_and_rotate(const Tensor& qkv, const Tensor& raw, const LayerWeights& weights,
-                                   const Batch::Pass& pass, bool windowed_layer, bool backward) const {
-  SHARDFIT_ASSERT(!spec_.rotary_pairs && !pass.second_positions.defined());
-  const ops::HeadNorms norms{spec_.heads, spec_.kv_heads, weights.query_norm.weights, weights.key_norm.weights};
-  if (!backward) return ops::norm_and_rotate(qkv, raw, norms, table_of(windowed_layer), pass.positions);
-  ops::norm_and_rotate_backward(qkv, weights.query_norm.d_weight, weights.key_norm.d_weight, raw, norms,
-                                table_of(windowed_layer), pass.positions);
 }
 
 }  // namespace shardfit

@@ -1,8 +1,7 @@
-// The rotation of q and k by position, from tables of cosines and sines.
+// The tables of cosines and sines by which q and k are rotated.
 #pragma once
 
-#include "model/batch.h"
-#include "model/layer_weights.h"
+#include "model/context.h"
 
 namespace shardfit {
 
@@ -12,15 +11,9 @@ class RotaryTables {
 
   void fill() const;  // Once, on the compute stream.
 
-  // In place. Does nothing in a family without rotation.
-  void rotate(const Tensor& qkv, const Batch::Pass& pass, bool windowed_layer, bool inverse) const;
-
-  // The same after the norms of the heads, and the backward of both. See ops::norm_and_rotate().
-  void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const LayerWeights& weights, const Batch::Pass& pass,
-                       bool windowed_layer, bool backward) const;
+  Tensor table_of(bool windowed_layer) const;  // As ops::rotary() takes it.
 
  private:
-  Tensor table_of(bool windowed_layer) const;
   void fill(const Rotary& rotary, const Tensor& table) const;
 
   const ModelSpec& spec_;

@@ -5,9 +5,8 @@
 
 namespace shardfit {
 
-Deal::Deal(RowsInPlay rows_to_deal, const ModelContext& model, int rank, int64_t turn)
-    : rows(std::move(rows_to_deal)), rank_tokens(model.placement.ranks), first_target(rows.list.size()) {
-  const int ranks = model.placement.ranks;
+Deal::Deal(RowsInPlay rows_to_deal, const ModelContext& model, int rank, int ranks, int64_t turn)
+    : rows(std::move(rows_to_deal)), rank_tokens(ranks), first_target(rows.list.size()) {
   const RowCost& cost = model.layout.cost;
   std::vector<RowSize> sizes;
   for (const int64_t row : rows.list) flops += cost.of(sizes.emplace_back(rows.from.sizes()[row]));
@@ -15,7 +14,7 @@ Deal::Deal(RowsInPlay rows_to_deal, const ModelContext& model, int rank, int64_t
   std::iota(places.begin(), places.end(), 0);
   std::vector<RowList> shares = deal_rows(sizes, places, ranks, cost);
   std::rotate(shares.begin(), shares.begin() + turn % ranks, shares.end());
-  const std::vector<std::vector<SweepRows>> all = pack_sweeps(sizes, shares, model.placement.limits, cost);
+  const std::vector<std::vector<SweepRows>> all = pack_sweeps(sizes, shares, model.limits, cost);
 
   own = all[rank];
   targets_of.resize(own.size());

@@ -7,7 +7,7 @@ namespace shardfit {
 
 struct Deal {
   // `turn` shifts the shares among the ranks, so that the largest does not always go to the same one.
-  Deal(RowsInPlay rows, const ModelContext& model, int rank, int64_t turn);
+  Deal(RowsInPlay rows, const ModelContext& model, int rank, int ranks, int64_t turn);
 
   int64_t sweeps() const { return std::ssize(own); }
 

@@ -26,7 +26,7 @@ std::span<const Item> part_of(const std::vector<Item>& items, Range range) {
 EmbeddingObjective::EmbeddingObjective(const Parts& parts)
     : Objective(parts),
       settings_(parts.prepared.job.embedding),
-      batch_size_(parts.prepared.job.samples_per_loss(parts.model.placement.ranks)),
+      batch_size_(parts.prepared.job.samples_per_loss(parts.rank.sharding.placement().ranks)),
       vectors_(parts.rank, parts.model.spec.hidden) {}
 
 // Under dropout each use of a text has its own masks, and so its own vector.

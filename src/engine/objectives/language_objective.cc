@@ -30,7 +30,7 @@ DealtStep LanguageObjective::deal_step(const RowList& examples, int64_t step, do
   DealtStep dealt{{deal({dataset.train, dataset.train_examples.flatten(examples), dropout_key(step)}, step)}};
   const int64_t targets = dealt.deals[0].targets;
   dealt.loss_factor = 1 / static_cast<double>(targets);
-  dealt.gradient_scale = loss_scale * boost_for(targets, parts_.model.placement.compute);
+  dealt.gradient_scale = loss_scale * boost_for(targets, parts_.model.compute);
   weight_ = dealt.gradient_scale * dealt.loss_factor;
   return dealt;
 }

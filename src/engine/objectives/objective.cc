@@ -25,7 +25,7 @@ std::optional<std::uint64_t> Objective::dropout_key(int64_t step) const {
 
 void Objective::for_each_deal(const TokenRows& from, std::string_view activity,
                               const std::function<void(const Deal&)>& action) const {
-  for (const Range range : chunks_of({0, from.count()}, kRowsDealtAtOnce * parts_.model.placement.ranks)) {
+  for (const Range range : chunks_of({0, from.count()}, kRowsDealtAtOnce * parts_.rank.sharding.placement().ranks)) {
     if (is_leader()) {
       show_status(fmt::format("{}: {} of {}", activity, with_commas(range.begin), counted(from.count(), "row")));
     }

@@ -69,7 +69,8 @@ class Objective {
  protected:
   bool is_leader() const { return parts_.rank.collectives.rank() == 0; }
   Deal deal(RowsInPlay rows, int64_t turn) const {
-    return {std::move(rows), parts_.model, parts_.rank.collectives.rank(), turn};
+    return {std::move(rows), parts_.model, parts_.rank.collectives.rank(), parts_.rank.sharding.placement().ranks,
+            turn};
   }
   std::optional<std::uint64_t> dropout_key(int64_t step) const;
 

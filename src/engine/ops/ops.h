@@ -103,11 +103,12 @@ struct AttentionShape {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
-  int compute_capability = 0;  // Picks the CUDA kernel; see cuda_attention_kernel() in base/scratch.h.
-  double scale = 0;            // 0: 1 / sqrt(d).
-  int64_t window = 0;          // How many keys a query sees, itself included. 0: all.
-  double score_cap = 0;        // c tanh(z / c); 0 is none.
-  Dropout dropout;             // On the probabilities, by the query's key, the head and the key's position.
+  int compute_capability = 0;    // Picks the CUDA kernel; see cuda_attention_kernel() in base/scratch.h.
+  double scale = 0;              // 0: 1 / sqrt(d).
+  int64_t window = 0;            // How many keys a query sees, itself included. 0: all.
+  double score_cap = 0;          // c tanh(z / c); 0 is none.
+  Dropout dropout;               // On the probabilities, by the query's key, the head and the key's position.
+  int64_t kv_heads_at_once = 0;  // Bounds what a GPU's kernels allocate, and leaves the result alone. 0: all.
 };
 
 struct PackedRows {

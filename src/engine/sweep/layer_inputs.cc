@@ -5,15 +5,14 @@
 
 namespace shardfit {
 
-LayerInputs::LayerInputs(const ModelContext& context, Mover& mover)
+LayerInputs::LayerInputs(const ModelContext& context, const RankPlacement& placement, Mover& mover)
     : mover_(mover),
-      rank_(context.rank),
       layers_(context.spec.layers),
       first_saved_(context.layout.first_backward_layer),
       hidden_(context.spec.hidden),
-      stored_(context.memory.array("layer_inputs", context.placement.compute)),
+      stored_(context.memory.array("layer_inputs", context.compute)),
       stride_(stored_.size() / layer_input_slots(context.layout)),
-      saved_(rank_.offloaded_inputs()) {
+      saved_(placement.offloaded_inputs()) {
   const Tensor ring = context.activations("input_ring");
   for (const Range slot : chunks_of({0, ring.numel()}, stride_)) ring_.push_back({{slice(ring, slot)}});
 }

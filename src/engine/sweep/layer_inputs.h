@@ -11,12 +11,13 @@
 
 #include "device/mover.h"
 #include "model/context.h"
+#include "shard/placement.h"
 
 namespace shardfit {
 
 class LayerInputs {
  public:
-  LayerInputs(const ModelContext& context, Mover& mover);
+  LayerInputs(const ModelContext& context, const RankPlacement& placement, Mover& mover);
 
   void start_sweep(int64_t tokens);
 
@@ -38,7 +39,6 @@ class LayerInputs {
   Slot& slot_of(int64_t index) { return ring_[index % std::ssize(ring_)]; }
 
   Mover& mover_;
-  const RankPlacement& rank_;
   int64_t layers_;
   int64_t first_saved_;
   int64_t hidden_;

@@ -5,36 +5,44 @@
 
 namespace shardfit {
 
-Sweeper::Sweeper(const RankContext& rank, const ModelContext& model, UnitRunner units)
+Sweeper::Sweeper(const RankContext& rank, const ModelContext& model, const RankPlacement& placement, UnitRunner units)
     : streams_(rank.streams),
       model_(model),
       layout_(model.layout),
       units_(units),
       decoder_(model),
-      inputs_(model, rank.mover),
+      inputs_(model, placement, rank.mover),
       host_indices_(rank.memory.buffer("indices", at::kInt, Tier::kHost)),
       device_indices_(rank.memory.buffer("indices", at::kInt)) {
   for (const VocabularyTile& tile : layout_.tiles) forward_units_.push_back(tile.embedding);
   forward_units_.push_back(layout_.positions.value_or(Unit{}));
-  for (const LayerLayout& layer : layout_.layers) forward_units_.push_back(layer.unit);
+  for (int64_t layer = 0; layer < model.spec.layers; ++layer) {
+    for (const LayerStep& step : forward_steps(layout_, layer)) forward_units_.push_back(step.unit);
+  }
   for (int64_t layer = model.spec.layers - 1; layer >= layout_.first_backward_layer; --layer) {
-    backward_units_.push_back(layout_.layers[layer].unit);
+    for (const LayerStep& step : backward_steps(layout_, layer)) backward_units_.push_back(step.unit);
   }
   streams_.synchronize(streams_.compute.run({}, [this] { decoder_.prepare(); }));
 }
 
-UnitRunner::Task Sweeper::layer_task(Observer::Way way, const SharedBatch& batch, int64_t layer, const Tensor& x,
-                                     const Tensor& y) {
-  return [this, batch, work = Observer::Layer{decoder_, way, layer, x, y}](const UnitTensors& unit) {
-    units_.observer().run_layer(work, *batch, unit);
-  };
+Event Sweeper::run_layer(const std::vector<LayerStep>& steps, const SharedBatch& batch, const Tensor& x,
+                         const Tensor& y, const Event& after, bool last) {
+  Event done;
+  for (const LayerStep& step : steps) {
+    const auto task = [this, step, batch, x, y](const UnitTensors& unit) {
+      decoder_.run(step, *batch, unit, x, y, units_.observer().watch_layer(step));
+    };
+    done = step.action == LayerStep::Action::kBackward ? units_.backward_into_blank(step.unit, last, after, task)
+                                                       : units_.forward(step.unit, after, task);
+  }
+  return done;
 }
 
 SharedBatch Sweeper::upload(const RowsInPlay& rows, const SweepRows& sweep) {
   Lease& staged = host_indices_.next();
   streams_.synchronize(staged.ready);  // This also keeps the queues from growing past two sweeps.
   auto batch = std::make_shared<Batch>(pack_batch(model_, rows, sweep, staged.tensor, device_indices_));
-  const SweepLimits& limits = model_.placement.limits;
+  const SweepLimits& limits = model_.limits;
   SHARDFIT_ASSERT(batch->tokens <= limits.tokens && batch->targets <= limits.targets);
 
   // On the compute stream, which puts it behind the last sweep's reads.
@@ -73,8 +81,7 @@ Swept Sweeper::forward(const RowsInPlay& rows, const SweepRows& sweep, const std
   for (int64_t layer = 0; layer < model_.spec.layers; ++layer) {
     if (for_backward && layer >= layout_.first_backward_layer) inputs_.save(layer, written);
     const Lease y = inputs_.create(layer + 1);
-    written = units_.forward(layout_.layers[layer].unit, y.ready,
-                             layer_task(Observer::Way::kForward, batch, layer, x.tensor, y.tensor));
+    written = run_layer(forward_steps(layout_, layer), batch, x.tensor, y.tensor, y.ready, /*last=*/false);
     inputs_.release(layer, written);
     x = y;
   }
@@ -87,9 +94,7 @@ void Sweeper::backward(const Swept& swept, bool last) {
   for (int64_t layer = model_.spec.layers - 1; layer >= layout_.first_backward_layer; --layer) {
     if (layer > layout_.first_backward_layer) inputs_.prefetch(layer - 1);
     const Lease x = inputs_.get(layer);
-    inputs_.release(layer,
-                    units_.backward_into_blank(layout_.layers[layer].unit, last, x.ready,
-                                               layer_task(Observer::Way::kBackward, batch, layer, x.tensor, d_x)));
+    inputs_.release(layer, run_layer(backward_steps(layout_, layer), batch, x.tensor, d_x, x.ready, last));
   }
   streams_.compute.set_activity({Phase::kBackward, "embedding backward"});
   embed_backward(batch, d_x, last);

@@ -18,7 +18,7 @@ struct Swept {
 
 class Sweeper {
  public:
-  Sweeper(const RankContext& rank, const ModelContext& model, UnitRunner units);
+  Sweeper(const RankContext& rank, const ModelContext& model, const RankPlacement& placement, UnitRunner units);
 
   UnitRunner& units() { return units_; }
 
@@ -32,8 +32,9 @@ class Sweeper {
   SharedBatch upload(const RowsInPlay& rows, const SweepRows& sweep);
   Event embed(const SharedBatch& batch, const Lease& x);
   void embed_backward(const SharedBatch& batch, const Tensor& d_x, bool last);
-  UnitRunner::Task layer_task(Observer::Way way, const SharedBatch& batch, int64_t layer, const Tensor& x,
-                              const Tensor& y);
+  // Returns the event of its last step.
+  Event run_layer(const std::vector<LayerStep>& steps, const SharedBatch& batch, const Tensor& x, const Tensor& y,
+                  const Event& after, bool last);
 
   Streams& streams_;
   const ModelContext& model_;

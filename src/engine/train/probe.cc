@@ -6,14 +6,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
-
 namespace shardfit {
 namespace {
 
 using Kind = Finding::Kind;
-
-constexpr int64_t kStationsOfALayer = 16;
 
 // "NaN", "infinity", or null if all is finite. Unlike isfinite(), this makes no tensor of the same size.
 const char* fault_in(const Tensor& values) {
@@ -47,7 +43,8 @@ void Probe::check_group(Kind kind, const Group& group, const Tensor& flat, Unit 
     const char* fault = fault_in(flat.narrow(0, segment.offset, segment.elements));
     if (fault == nullptr) continue;
     finding_ = {.kind = kind, .station = station_, .tensor = segment.name, .fault = fault};
-    const auto layer = std::ranges::find(layout_.layers, unit, &LayerLayout::unit);
+    const auto layer = std::ranges::find_if(
+        layout_.layers, [unit](const LayerLayout& each) { return std::ranges::count(each.units, unit) > 0; });
     if (layer != layout_.layers.end()) finding_->tensor += fmt::format(" in layer {}", layer - layout_.layers.begin());
     for (const RowSpan& span : spans_) finding_->rows.push_back(span.origin);
     return;
@@ -91,23 +88,14 @@ void Probe::see_targets(Way way, const char* name, const std::vector<Tensor>& ta
   for (const Tensor& values : targets) check_rows(way, station_, name, values, &RowSpan::targets, 0);
 }
 
-void Probe::run_layer(const Layer& layer, const Batch& batch, const UnitTensors& unit) {
-  const bool backward = layer.way == Way::kBackward;
-  const UnitTensors ready = unit.ready_to_add();
-  Batch single = batch;
-  for (const Batch::Pass& pass : batch.passes) {
-    single.passes = {pass};
-    layer.run(single, ready);
-    auto tensors = layer.decoder.inner_tensors(pass, layer.index, ready, backward);
-    tensors.emplace_back(backward ? "the input" : "the output", pass.rows_of(layer.y));
-    SHARDFIT_ASSERT(std::ssize(tensors) <= kStationsOfALayer);
-    int64_t station = station_;
-    for (const auto& [name, values] : tensors) {
-      check_rows(layer.way, ++station, fmt::format("{} of layer {}", name, layer.index), values, &RowSpan::tokens,
-                 pass.first_token);
-    }
-  }
+const LayerWatch* Probe::watch_layer(const LayerStep& step) {
+  const Way way = step.action == LayerStep::Action::kForward ? Way::kForward : Way::kBackward;
+  watch_ = [this, way, layer = step.layer, first = station_ + 1](int station, const char* name, const Tensor& values,
+                                                                 int64_t first_token) {
+    check_rows(way, first + station, fmt::format("{} of layer {}", name, layer), values, &RowSpan::tokens, first_token);
+  };
   station_ += kStationsOfALayer;
+  return &watch_;
 }
 
 }  // namespace shardfit

@@ -23,7 +23,7 @@ class Probe : public Observer {
   void see_gradient(Unit unit, const Tensor& gradient) override;
   void see_tokens(Way way, const char* name, const Tensor& tokens) override;
   void see_targets(Way way, const char* name, const std::vector<Tensor>& targets) override;
-  void run_layer(const Layer& layer, const Batch& batch, const UnitTensors& unit) override;
+  const LayerWatch* watch_layer(const LayerStep& step) override;
 
   // The first of the forward, if there is one: its gradients are then beside the point. Otherwise the first.
   const std::optional<Finding>& finding() const { return finding_; }
@@ -45,6 +45,7 @@ class Probe : public Observer {
   Observer& usual_;
   std::vector<RowSpan> spans_;
   int64_t station_ = 0;
+  LayerWatch watch_;
   std::optional<Finding> finding_;
 };
 

@@ -56,9 +56,11 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       context_{sharding_, memory_, streams_, mover_, collectives, teams_},
       model_{prepared.spec,
              layout_,
-             plan.placement,
-             plan.ranks[rank_].placement,
              memory_,
+             plan.placement.compute,
+             plan.placement.limits,
+             plan.ranks[rank_].placement.kept_layers,
+             plan.ranks[rank_].placement.kept_tiles,
              plan.longest_row,
              plan.hardware.ranks[rank_].compute_capability},
       sums_(context_),
@@ -67,7 +69,8 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       gradients_(context_, sums_.device_squares(), sums_.host_squares(), prepared.job.seed),
       optimizer_(context_, trained_, gradients_, adam_settings(prepared.job.optimizer)),
       observer_(observer_from_environment(layout_, rank_)),
-      sweeper_(context_, model_, {streams_.compute, trained_, frozen_, gradients_, *observer_}) {
+      sweeper_(context_, model_, plan.ranks[rank_].placement,
+               {streams_.compute, trained_, frozen_, gradients_, *observer_}) {
   streams_.synchronize(streams_.compute.run(
       {}, [&backend, size = compute_temporaries(plan.ranks[rank_])] { backend.reserve_temporaries(size); }));
   if (const Path& trace = prepared.job.output.trace_file; !trace.empty()) streams_.timeline.trace_to(trace, rank_);

@@ -1,6 +1,7 @@
 #include <fstream>
 
 #include "arch/estimate.h"
+#include "arch/family.h"
 #include "base/text.h"
 #include "tiny_config.h"
 
@@ -37,7 +38,8 @@ TEST(ModelSpec, CountsEqualThoseOfTheCorpus) {
     EXPECT_EQ(listed, spec.parameters());
     EXPECT_THAT(explain_estimate(estimate_inputs(spec, 3, 1, 1)),
                 HasSubstr(with_commas(std::stoll(cells[2])) + " parameters of the"));
-    EXPECT_EQ(std::ssize(spec.rotary.frequencies), spec.head_dim / (spec.model_type == "chatglm" ? 4 : 2));
+    EXPECT_EQ(std::ssize(spec.rotary.frequencies),
+              branches_of<AttentionSpec>(spec)[0]->head_dim / (spec.model_type == "chatglm" ? 4 : 2));
     EXPECT_EQ(spec.cannot_train, "");
   }
   EXPECT_GE(models, 9);
@@ -46,8 +48,9 @@ TEST(ModelSpec, CountsEqualThoseOfTheCorpus) {
 TEST(ModelSpec, TensorsOfOneRoleAreAdjacentAndInOrder) {
   std::vector<std::string> found;
   for (const TensorSpec& tensor :
-       tiny_spec(R"("attention_bias": true, "mlp_bias": true, "head_dim": 6)").layer_tensors) {
-    found.push_back(tensor.name.substr(tensor.name.starts_with("self_attn.") ? 10 : 0));
+       tiny_spec(R"("attention_bias": true, "mlp_bias": true, "head_dim": 6)").tensors_of_layer(0)) {
+    const std::string name = tensor.name.substr(std::string("model.layers.0.").size());
+    found.push_back(name.substr(name.starts_with("self_attn.") ? 10 : 0));
     for (const int64_t extent : tensor.shape) found.back() += " " + std::to_string(extent);
   }
   EXPECT_EQ(join(found),
@@ -145,7 +148,10 @@ TEST(ModelSpec, WindowsFollowEachFamilysRule) {
            {R"("gemma2", "sliding_window": 8)", {8, 0, 8}},
            {R"("gemma3_text", "sliding_window": 8, "sliding_window_pattern": 3)", {8, 8, 0}},
            {R"("gemma2", "layer_types": ["full_attention", "sliding_attention", "full_attention"])", {0, 4096, 0}}}) {
-    EXPECT_EQ(tiny_spec(R"("num_hidden_layers": 3, "model_type": )" + changes).windows, windows) << changes;
+    const ModelSpec spec = tiny_spec(R"("num_hidden_layers": 3, "model_type": )" + changes);
+    std::vector<int64_t> found;
+    for (const AttentionSpec* attention : branches_of<AttentionSpec>(spec)) found.push_back(attention->window);
+    EXPECT_EQ(found, windows.empty() ? std::vector<int64_t>(3) : windows) << changes;
   }
 }
 

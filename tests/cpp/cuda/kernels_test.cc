@@ -61,7 +61,7 @@ TEST_F(Kernels, TheChecksOfTheOpsLaunchThemAllAndEachCompilesInEveryType) {
   should_run = [&](const Launch& launch) { return launches[{launch.kernel, launch.type}] = launch, true; };
   ops::fused::install(this);
   for (const DType compute : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
-    for (const OpCheck& check : check_ops(c10::kCPU, compute, 0, Extent::kShort)) EXPECT_EQ(check.failure, "");
+    for (const OpCheck& check : check_ops(c10::kCPU, compute, 0, Thoroughness::kShort)) EXPECT_EQ(check.failure, "");
   }
 
   std::set<std::string> compiled;

@@ -8,6 +8,8 @@
 #include <optional>
 #include <stdexcept>
 
+#include "arch/family.h"
+
 namespace shardfit {
 namespace {
 
@@ -20,7 +22,7 @@ class OpChecks : public testing::TestWithParam<DType> {
  protected:
   static std::vector<std::string> failures(const ops::Form& form) {
     std::vector<std::string> found;
-    for (const OpCheck& check : check_ops(at::kCPU, GetParam(), 0, Extent::kShort, form)) {
+    for (const OpCheck& check : check_ops(at::kCPU, GetParam(), 0, Thoroughness::kShort, form)) {
       if (!check.passed()) found.push_back(check.op + ": " + check.failure);
     }
     return found;
@@ -83,7 +85,9 @@ TEST(OpChecksOfAJob, AFaultCountsOnlyInAVariantThatTheJobUses) {
   form.soft_cap = [](const Tensor& /*x*/, double /*cap*/) {};
   form.dropout = [](const Tensor&, const Tensor&, const ops::Dropout&, ops::Into) {};
   const auto failing = [&](const std::function<void(ModelSpec&, Tuning&)>& change, bool trains = true) {
-    ModelSpec spec{.heads = 4, .kv_heads = 4, .head_dim = 32};
+    ModelSpec spec{.layers = 2};
+    repeat_block(spec, {"norm", AttentionSpec{.heads = 4, .kv_heads = 4, .head_dim = 32, .qkv = {"qkv"}}},
+                 {"norm", MlpSpec{.in = {"in"}}});
     Tuning tuning;
     change(spec, tuning);
     const auto gradient = trains ? std::optional(DType::kFloat32) : std::nullopt;
@@ -93,16 +97,18 @@ TEST(OpChecksOfAJob, AFaultCountsOnlyInAVariantThatTheJobUses) {
     }
     return failed;
   };
+  static constexpr auto last = [](ModelSpec& spec) { return branches_of<AttentionSpec>(spec).back(); };
   const auto both_attentions = ElementsAre("attention", "attention_backward");
   EXPECT_THAT(failing([](ModelSpec&, Tuning&) {}), IsEmpty());
-  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.windows = {0, 4096}; }), both_attentions);
-  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.score_cap = 50; }), both_attentions);
-  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.prefix_end_id = 7; }), both_attentions);
-  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.attention_dropout = 0.1; }), both_attentions);
-  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.attention_dropout = 0.1; }, false), IsEmpty());
-  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.head_dim = 64; }, false), ElementsAre("attention"));
-  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.activation = Activation::kGeluTanh; }),
-              ElementsAre("activate"));
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { last(spec)->window = 4096; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { last(spec)->score_cap = 50; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { last(spec)->prefix = true; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { last(spec)->dropout = 0.1; }), both_attentions);
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { last(spec)->dropout = 0.1; }, false), IsEmpty());
+  EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { last(spec)->head_dim = 64; }, false), ElementsAre("attention"));
+  EXPECT_THAT(
+      failing([](ModelSpec& spec, Tuning&) { branches_of<MlpSpec>(spec).back()->activation = Activation::kGeluTanh; }),
+      ElementsAre("activate"));
   EXPECT_THAT(failing([](ModelSpec& spec, Tuning&) { spec.logit_cap = 30; }), ElementsAre("soft_cap"));
   EXPECT_THAT(failing([](ModelSpec&, Tuning& tuning) { tuning.dropout = 0.1; }), ElementsAre("dropout"));
 }

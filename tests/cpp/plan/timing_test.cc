@@ -4,6 +4,8 @@
 #include "plan/fixtures.h"
 #include "plan/reserve.h"
 
+#include "arch/attention.h"
+
 namespace shardfit {
 namespace {
 
@@ -33,8 +35,7 @@ TEST(TimeModel, WindowedLayersAttendOnlyWithinTheirWindow) {
   const Job job = on_cards("H200", 1, 0);
   ModelSpec spec = test::llama_135m();
   const Plan full = plan_of_rows(job, spec, kTokens);
-  spec.windows.assign(spec.layers, 0);
-  std::fill_n(spec.windows.begin(), 20, kWindow);
+  for (int layer = 0; layer < 20; ++layer) spec.blocks[layer].mixer.kind.as<AttentionSpec>()->window = kWindow;
   const Plan windowed = plan_of_rows(job, spec, kTokens);
 
   double unseen_pairs = 0;

@@ -1,4 +1,4 @@
-#include "infer/key_value_cache.h"
+#include "model/key_value_cache.h"
 
 #include <ATen/ops/bmm.h>
 
@@ -34,45 +34,38 @@ void hide_unseen(const Tensor& scores, Range queries, Range keys, int64_t window
 
 }  // namespace
 
-KeyValueCache::KeyValueCache(const ModelContext& context)
-    : cache_(start_of(context.activations("key_value_cache"),
-                      {context.placement.limits.rows, context.spec.layers, 2 * context.spec.kv_heads,
-                       context.longest_row, context.spec.head_dim})),
-      queries_(context.memory.buffer("attention_queries", at::kFloat)),
-      scores_(context.memory.buffer("attention_scores", at::kFloat)),
-      widened_(context.memory.buffer("attention_widened", at::kFloat)) {}
-
-Tensor KeyValueCache::widened(const Tensor& cached) const {
-  return cached.scalar_type() == at::kFloat ? cached : start_of(widened_, cached.sizes()).copy_(cached);
-}
-
-void KeyValueCache::attend(const Tensor& out, const Tensor& qkv, const Piece& piece,
-                           const ops::AttentionShape& shape) const {
+void attend_with_cache(const ModelContext& context, const Tensor& out, const Tensor& qkv, const Tensor& cache,
+                       const CachedRow& row, const ops::AttentionShape& shape) {
+  const Tensor query_room = context.memory.buffer("attention_queries", at::kFloat);
+  const Tensor score_room = context.memory.buffer("attention_scores", at::kFloat);
   const int64_t h = shape.heads;
   const int64_t g = shape.kv_heads;
   const int64_t d = shape.head_dim;
-  const Range tokens = piece.tokens;
-  SHARDFIT_ASSERT(qkv.size(0) == tokens.size() && piece.prefix <= tokens.end);
+  const Range tokens = row.tokens;
+  SHARDFIT_ASSERT(qkv.size(0) == tokens.size() && row.prefix <= tokens.end);
   const auto by_head = [&](const Tensor& x) { return x.view({tokens.size(), -1, d}).transpose(0, 1); };  // [n,T,d]
   const Tensor heads = by_head(qkv);
-  const Tensor cached = cache_[piece.slot][piece.layer];
+  const Tensor cached = cache.view({2 * g, -1, d});  // The key heads, then the value heads.
   cached.narrow(1, tokens.begin, tokens.size()).copy_(heads.narrow(0, h, 2 * g));
 
-  const Range all_seen = seen_by(tokens, shape.window, piece.prefix);
-  const Tensor wide = widened(cached.narrow(1, all_seen.begin, all_seen.size()));
+  const Range all_seen = seen_by(tokens, shape.window, row.prefix);
+  Tensor wide = cached.narrow(1, all_seen.begin, all_seen.size());
+  if (wide.scalar_type() != at::kFloat) {
+    wide = start_of(context.memory.buffer("attention_widened", at::kFloat), wide.sizes()).copy_(wide);
+  }
   const double cap = shape.score_cap;
-  for (const Range tile : chunks_of(tokens, scores_.numel() / (h * all_seen.size()))) {
-    const Range seen = seen_by(tile, shape.window, piece.prefix);
+  for (const Range tile : chunks_of(tokens, score_room.numel() / (h * all_seen.size()))) {
+    const Range seen = seen_by(tile, shape.window, row.prefix);
     const Tensor keys_and_values = wide.narrow(1, seen.begin - all_seen.begin, seen.size());
     const auto of_tile = [&](const Tensor& x) { return x.narrow(1, tile.begin - tokens.begin, tile.size()); };
 
     // The h/g heads that share a key head are stacked, so that one batched product serves them all.
-    const Tensor queries = start_of(queries_, {h, tile.size(), d}).copy_(of_tile(heads.narrow(0, 0, h)));
+    const Tensor queries = start_of(query_room, {h, tile.size(), d}).copy_(of_tile(heads.narrow(0, 0, h)));
     Tensor stacked = queries.mul_(ops::score_scale(shape) / (cap > 0 ? cap : 1)).view({g, -1, d});
-    Tensor scores = start_of(scores_, {g, stacked.size(1), seen.size()});
+    Tensor scores = start_of(score_room, {g, stacked.size(1), seen.size()});
     at::bmm_out(scores, stacked, keys_and_values.narrow(0, 0, g).mT());
     if (cap > 0) scores.tanh_().mul_(cap);
-    hide_unseen(scores.view({h, tile.size(), -1}), tile, seen, shape.window, piece.prefix);
+    hide_unseen(scores.view({h, tile.size(), -1}), tile, seen, shape.window, row.prefix);
     const Tensor sums = scores.sub_(scores.amax(2, true)).exp_().sum(2, true);
     at::bmm_out(stacked, scores, keys_and_values.narrow(0, g, g)).div_(sums);  // The queries have served.
     of_tile(by_head(out)).copy_(queries);
