@@ -16,7 +16,6 @@ namespace shardfit {
 
 // Far above any published model, and low enough that no count of bytes overflows.
 constexpr int64_t kMaxHidden = int64_t{1} << 17;
-constexpr int64_t kMaxLayers = 1024;
 constexpr int64_t kMaxHeads = 4096;
 constexpr int64_t kMaxHeadDim = 4096;
 constexpr int64_t kMaxMlp = int64_t{1} << 21;

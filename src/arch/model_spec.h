@@ -11,6 +11,8 @@
 
 namespace shardfit {
 
+constexpr int64_t kMaxLayers = 1024;
+
 // The rotation of q and k by position.
 struct Rotary {
   std::vector<float> frequencies;  // Radians per position, scaling applied. Twice as many dimensions are rotated.

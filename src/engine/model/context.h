@@ -44,9 +44,11 @@ struct ModelContext {
 // Every use of dropout has its own mask. A layer has one site for each of these, and then one for each adapter.
 enum class Site : std::uint32_t { kEmbedding, kMixer, kMixerOut, kFeedForwardOut, kFirstAdapter };
 
+// Sites come in runs of 64: every layer's first run, then every layer's second. So a layer may have millions.
 constexpr std::uint32_t site_of(int64_t layer, Site site, int64_t index = 0) {
-  constexpr int64_t kSitesPerLayer = 64;
-  return static_cast<std::uint32_t>(layer * kSitesPerLayer + index) + static_cast<std::uint32_t>(site);
+  constexpr int64_t kRun = 64;
+  const int64_t within_layer = static_cast<int64_t>(site) + index;
+  return static_cast<std::uint32_t>((within_layer / kRun * kMaxLayers + layer) * kRun + within_layer % kRun);
 }
 
 // A norm's weights, and their gradients where those are wanted.
