@@ -1,4 +1,4 @@
-"""`plan` and `estimate` on the jobs of real users, for hardware that is only described."""
+"""`plan` and `estimate` on jobs like those that users report, for hardware that is only described."""
 
 import csv
 import itertools
@@ -8,11 +8,11 @@ import re
 import pytest
 
 import program
-from program import SHARED, needs_shared
+from program import ROOT, SHARED, needs_shared
 
-pytestmark = [needs_shared, pytest.mark.usefixtures("shardfit")]
+pytestmark = pytest.mark.usefixtures("shardfit")
 
-CASES = SHARED / "cases"
+CASES = ROOT / "tests/fixtures/plans"
 MIB, GIB = 2**20, 2**30
 FAMILIES = {
     "chatglm",
@@ -63,10 +63,9 @@ def test_7b_offloads_nothing_although_its_file_allows_it():
     assert_fits(plan("qwen7b.yaml", "--gpus", "8xA100-80GB"), offloading=False)
 
 
-@pytest.mark.parametrize("precision", ["--bf16", "--fp16 --deepspeed zero3_fp16.deepspeed.json"])
+@pytest.mark.parametrize("precision", ["--bf16", "--fp16 --deepspeed zero3_fp16.json"])
 def test_1_8b_offloads_nothing(precision):
-    job = (CASES / "qwen1_8b.args").read_text().split()
-    assert_fits(plan(*job, *precision.split(), "--gpus", "1xA100-80GB"), offloading=False)
+    assert_fits(plan("qwen1_8b.yaml", *precision.split(), "--gpus", "1xA100-80GB"), offloading=False)
 
 
 def test_chatglm_fits_four_unequal_cards():
@@ -105,8 +104,7 @@ def test_the_reserve_stays_under_3_gib(job):
         (["llama70b.yaml", "--gpus", "8xH200"], 140 * GIB),
         (["qwen7b.yaml", "deepspeed=zero3", "--bf16", "--gpus", "2xA100-80GB"], 64 * GIB),
         (
-            ["../bench/mixed.yaml", "model_name_or_path=../corpus/models/SmolLM2-135M-Instruct"]
-            + ["deepspeed=../bench/zero3.json", "--device", "cpu", "--nproc", 2, "--host-memory", "4GiB"],
+            ["llama135m.yaml", "--device", "cpu", "--nproc", 2, "--host-memory", "4GiB"],
             1600 * MIB,
         ),
     ],
@@ -141,12 +139,12 @@ def test_lora_on_several_nodes_gathers_its_weights_inside_each():
 
 def estimate(shardfit, model, *flags):
     """The rows of DeepSpeed's table, as (per CPU, per GPU)."""
-    printed = shardfit("estimate", SHARED / "corpus/models" / model, *flags).stdout
+    printed = shardfit("estimate", CASES / model, *flags).stdout
     return re.findall(r"^\s*(\d+\.\d\d)GB \|\s*(\d+\.\d\d)GB \|", printed, re.MULTILINE)
 
 
 def test_estimate_prints_the_twelve_figures_that_deepspeed_printed_for_chatglm(shardfit):
-    assert estimate(shardfit, "chatglm-6b", "--num_gpus_per_node", 4, "--num_nodes", 1, "--stage", 3) == [
+    assert estimate(shardfit, "chatglm6b", "--num_gpus_per_node", 4, "--num_nodes", 1, "--stage", 3) == [
         ("155.23", "1.99"),
         ("155.23", "1.99"),
         ("137.98", "4.87"),
@@ -159,10 +157,11 @@ def test_estimate_prints_the_twelve_figures_that_deepspeed_printed_for_chatglm(s
 def test_estimate_follows_deepspeeds_formulas_for_stage_2(shardfit):
     count, per_node, gpus = 7_615_616_512, 8, 16
     rows = [(count * 4 * gpus * 1.5, 2 * count), (count * 4 * per_node * 1.5, 2 * count + 18 * count // gpus)]
-    found = estimate(shardfit, "Qwen2.5-7B", "--num_gpus_per_node", per_node, "--num_nodes", 2, "--stage", 2)
+    found = estimate(shardfit, "qwen7b", "--num_gpus_per_node", per_node, "--num_nodes", 2, "--stage", 2)
     assert found == [(f"{host / GIB:.2f}", f"{device / GIB:.2f}") for host, device in rows]
 
 
+@needs_shared
 def test_every_known_shape_is_planned_with_its_published_parameter_count():
     models = SHARED / "corpus/models"
     with (models / "SOURCES.tsv").open() as sources:
