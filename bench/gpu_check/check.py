@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import engine_parts
+import long_row_parts
 import op_parts
 import speed_parts
 import torch
@@ -26,6 +27,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "op-times": op_parts.op_times,
     "engine": engine_parts.engine,
     "waits": engine_parts.waits,
+    "long-rows": long_row_parts.long_rows,
     "llmq": speed_parts.llmq,
     "llmq-7b": speed_parts.llmq_7b,
     "lora": speed_parts.lora,

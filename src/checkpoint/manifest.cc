@@ -210,11 +210,13 @@ json json_of(const Placement& placement) {
           {"sweep_tokens", placement.limits.tokens},
           {"sweep_targets", placement.limits.targets},
           {"sweep_rows", placement.limits.rows},
-          {"pass_tokens", placement.limits.pass_tokens}};
+          {"pass_tokens", placement.limits.pass_tokens},
+          {"tile_tokens", placement.limits.tile_tokens}};
 }
 
 Placement read_placement(const Field& field) {
   const int64_t tokens = field["sweep_tokens"].integer(1, kMostTokens);
+  const int64_t pass = field["pass_tokens"].integer(1, tokens);
   return {.ranks = static_cast<int>(field["ranks"].integer(1, kMostRanks)),
           .stage = static_cast<int>(field["stage"].integer(0, 3)),
           .compute = field["compute_dtype"].choice<DType>(kTypeNames),
@@ -222,7 +224,8 @@ Placement read_placement(const Field& field) {
           .limits = {.tokens = tokens,
                      .targets = field["sweep_targets"].integer(1, kMostTokens),
                      .rows = field["sweep_rows"].integer(1, kMostTokens),
-                     .pass_tokens = field["pass_tokens"].integer(1, tokens)},
+                     .pass_tokens = pass,
+                     .tile_tokens = field.has("tile_tokens") ? field["tile_tokens"].integer(0, pass - 1) : 0},
           .replicas = field.has("replicas") ? static_cast<int>(field["replicas"].integer(1, kMostRanks)) : 1};
 }
 

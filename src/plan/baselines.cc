@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/options.h"
+#include "plan/tiles.h"
 
 namespace shardfit {
 
@@ -36,7 +37,7 @@ Outcome literal_outcome(const Cluster& cluster) {
 }
 
 Outcome leanest_outcome(const Cluster& cluster) {
-  const SweepLimits limits = smallest_limits(cluster.problem().demand);
+  const SweepLimits limits = leanest_limits(cluster.problem().demand, cluster.hardware().kind);
   const std::vector<int> stages = stages_to_try(cluster);
   const auto at_stage = [&](int stage) {
     return cluster.fit(narrowed(cluster, base_placement(cluster, stage, limits)), frugal({}));

@@ -46,7 +46,7 @@ struct Demand {
 // Takes a bounded time, apart from one shuffle of the rows. Throws UserError if the settings leave no step.
 Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload& workload, int ranks);
 
-// One row at a time: no other limits take less memory.
+// One row at a time.
 SweepLimits smallest_limits(const Demand& demand);
 
 // One micro-batch for each sweep, in one pass.
@@ -56,7 +56,7 @@ SweepLimits micro_batch_limits(const Demand& demand, const BatchSettings& batch)
 struct StepShape {
   SweepLimits limits;
   double sweeps = 1;
-  double passes = 1;  // Of all its sweeps together.
+  double passes = 1;  // Of all its sweeps together. Each tile counts as one.
   int64_t most_sweeps = 1;
 };
 

@@ -171,6 +171,9 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
                                  "forbids that.");
     }
     reasons.push_back(sweep_reason(problem.demand, plan));
+    if (const int64_t tile = plan.placement.limits.tile_tokens; tile > 0) {
+      reasons.push_back(fmt::format("Long rows go through all but attention in tiles of {}.", counted(tile, "token")));
+    }
     if (problem.demand.vectors.with_gradient > 0 && plan.sweeps > problem.demand.batches) {
       reasons.emplace_back(
           "A batch takes several sweeps, so its vectors are cached and the sweeps replayed for the gradient.");

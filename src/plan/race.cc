@@ -4,6 +4,8 @@
 #include <cmath>
 #include <tuple>
 
+#include "plan/tiles.h"
+
 namespace shardfit {
 namespace {
 
@@ -120,7 +122,10 @@ void Race::run(const std::vector<Placement>& placements, const std::vector<StepS
 void Race::run_nearby_shapes(const std::vector<Placement>& placements) {
   if (finishers_.empty() || fastest_ <= fastest_unlimited_ * kTimeSlack) return;
   const SweepLimits limits = std::ranges::min(finishers_, {}, &Entrant::seconds).shape.limits;
-  run(placements, shapes_near(cluster_.problem().demand, limits));
+  const Demand& demand = cluster_.problem().demand;
+  std::vector<StepShape> shapes = shapes_near(demand, limits);
+  for (StepShape& shape : shapes) shape = in_tiles(demand, shape, limits.tile_tokens);
+  run(placements, shapes);
 }
 
 std::optional<Choice> Race::winner() const {

@@ -30,8 +30,15 @@ Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placeme
     load.longest_row = inputs.longest_row;
     const AttentionKernel kernel =
         cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);
+    const int64_t at_once = placement.limits.kv_heads_at_once(load.kv_heads);
+    Bytes copies;  // Of a group's output and of its gradient, which the kernels want dense.
+    if (inputs.kind == DeviceKind::kCuda && kernel != AttentionKernel::kPortable && at_once < load.kv_heads) {
+      load.heads = load.heads / load.kv_heads * at_once;
+      load.kv_heads = at_once;
+      copies = size_of(load.compute) * (2 * load.tokens * load.heads * load.head_dim);
+    }
     most = std::max(most, inputs.kind == DeviceKind::kCpu ? cpu_attention_temporaries(load, inputs.hardware.threads)
-                                                          : cuda_attention_temporaries(kernel, load));
+                                                          : cuda_attention_temporaries(kernel, load) + copies);
   }
   return most;
 }

@@ -5,13 +5,10 @@
 
 #include "plan/baselines.h"
 #include "plan/options.h"
+#include "plan/tiles.h"
 
 namespace shardfit {
 namespace {
-
-// Longer passes multiply no faster.
-constexpr int64_t kLongestCpuPass = 2048;
-constexpr int64_t kLongestGpuPass = 16384;
 
 // The share of the step's time that must be saved to give up the least and gradual offload.
 constexpr double kLeastSaving = 0.05;
@@ -22,10 +19,11 @@ Choice search(const Cluster& cluster) {
   const Job& job = cluster.problem().job;
   const Demand& demand = cluster.problem().demand;
   Choice leanest{leanest_outcome(cluster), shape_of(demand, smallest_limits(demand))};
+  leanest.shape = in_tiles(demand, leanest.shape, leanest.outcome.placement.limits.tile_tokens);
   if (!leanest.outcome.fits) return leanest;
 
-  std::vector<StepShape> shapes =
-      candidate_shapes(demand, cluster.hardware().kind == DeviceKind::kCpu ? kLongestCpuPass : kLongestGpuPass);
+  const DeviceKind kind = cluster.hardware().kind;
+  std::vector<StepShape> shapes = with_tiles(demand, candidate_shapes(demand, longest_useful_pass(kind)), kind);
   const Options options = list_options(cluster, shapes.back().limits);
   Race to_fit(cluster, {.most_offloaded = options.most_offloaded});
   to_fit.run(options.placements, shapes);
@@ -86,7 +84,7 @@ std::optional<Choice> choose_again(const Cluster& cluster, const Placement& earl
   if (job.zero.shard_ranks > 1 && placement.replicas != fresh.outcome.placement.replicas) return {};
 
   Race race(cluster, {.most_offloaded = with_offload_slack(fresh.outcome.offloaded_fraction), .gradual = false});
-  race.run({placement}, {shape_of(demand, limits)});
+  race.run({placement}, {in_tiles(demand, shape_of(demand, limits), limits.tile_tokens)});
   std::optional<Choice> kept = race.winner();
   if (kept) kept->seconds_with_least_offload = fresh.seconds_with_least_offload;
   return kept;

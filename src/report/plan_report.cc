@@ -284,6 +284,7 @@ std::string plan_json(const Plan& plan) {
       {"sweep_targets", placement.limits.targets},
       {"sweep_rows", placement.limits.rows},
       {"pass_tokens", placement.limits.pass_tokens},
+      {"tile_tokens", placement.limits.tile_tokens},
       {"host_bytes", plan.host.count},
       {"host_budget_bytes", host_budget ? Json(host_budget->count) : Json()},
       {"disk_bytes", plan.offload_disk.count},

@@ -102,6 +102,6 @@ def test_a_planted_wait_fails_the_check(folder, tmp_path):
 
 @pytest.mark.slow
 def test_the_other_parts_pass(folder, tmp_path):
-    result, checks = check(folder, tmp_path, "--only", "ops", "llmq", "llmq-7b", "small-steps")
+    result, checks = check(folder, tmp_path, "--only", "ops", "long-rows", "llmq", "llmq-7b", "small-steps")
     assert result.returncode == 0, result.stdout + result.stderr
     assert checks["small-steps", "the same in a transformers loop"]["tokens_per_second"] > 0

@@ -43,6 +43,26 @@ void assign(const Heads& to, const Heads& from) {
   to.v.copy_(from.v);
 }
 
+// Some of the key heads, with the query heads that read them. A kernel's temporaries are then for these alone.
+struct HeadGroup {
+  Span queries;
+  Span keys;
+
+  Heads operator()(const Heads& all) const { return {queries(all.q, 1), keys(all.k, 1), keys(all.v, 1)}; }
+  Attended operator()(const Attended& all) const { return {queries(all.out, 1), queries(all.log_sums)}; }
+};
+
+std::vector<HeadGroup> head_groups(const AttentionShape& shape) {
+  const int64_t step = shape.kv_heads_at_once > 0 ? shape.kv_heads_at_once : shape.kv_heads;
+  const int64_t ratio = shape.heads / shape.kv_heads;
+  std::vector<HeadGroup> groups;
+  for (int64_t first = 0; first < shape.kv_heads; first += step) {
+    const int64_t count = std::min(step, shape.kv_heads - first);
+    groups.push_back({{first * ratio, count * ratio}, {first, count}});
+  }
+  return groups;
+}
+
 // ---- Efficient attention, which has no grouped queries
 
 Heads with_repeated_keys(const Heads& in) {
@@ -189,13 +209,19 @@ class TiledRow {
 void portable::attention_with(AttentionKernel kernel, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
                               const PackedRows& rows, const AttentionShape& shape) {
   if (kernel == AttentionKernel::kFlash) {
-    return assign({by_head(out, shape), log_sums}, private_aten::flash_attention(split(qkv, shape), rows, shape));
+    for (const HeadGroup& group : head_groups(shape)) {
+      assign(group(Attended{by_head(out, shape), log_sums}),
+             private_aten::flash_attention(group(split(qkv, shape)), rows, shape));
+    }
+    return;
   }
   for (std::size_t i = 0; i + 1 < rows.bounds.size(); ++i) {
     const Span row = span_of(rows, i);
     const Attended to{by_head(row(out), shape), row(log_sums, 1)};
     if (kernel == AttentionKernel::kEfficient) {
-      assign(to, private_aten::efficient_attention(with_repeated_keys(split(row(qkv), shape)), shape));
+      for (const HeadGroup& group : head_groups(shape)) {
+        assign(group(to), private_aten::efficient_attention(with_repeated_keys(group(split(row(qkv), shape))), shape));
+      }
     } else {
       TiledRow(qkv, rows, i, shape).forward(to);
     }
@@ -206,19 +232,24 @@ void portable::attention_backward_with(AttentionKernel kernel, const Tensor& qkv
                                        const Tensor& out, const Tensor& log_sums, const PackedRows& rows,
                                        const AttentionShape& shape) {
   if (kernel == AttentionKernel::kFlash) {
-    const Heads in = split(qkv, shape);
-    return assign(in, private_aten::flash_attention_backward(in, {by_head(out, shape), log_sums}, by_head(d_out, shape),
-                                                             rows, shape));
+    for (const HeadGroup& group : head_groups(shape)) {
+      const Heads in = group(split(qkv, shape));
+      assign(in, private_aten::flash_attention_backward(in, group(Attended{by_head(out, shape), log_sums}),
+                                                        group.queries(by_head(d_out, shape), 1), rows, shape));
+    }
+    return;
   }
   for (std::size_t i = 0; i + 1 < rows.bounds.size(); ++i) {
     const Span row = span_of(rows, i);
     const Attended forward{by_head(row(out), shape), row(log_sums, 1)};
     const Tensor upstream = by_head(row(d_out), shape);
     if (kernel == AttentionKernel::kEfficient) {
-      const Heads in = split(row(qkv), shape);
-      const Heads gradient =
-          private_aten::efficient_attention_backward(with_repeated_keys(in), forward, upstream, shape);
-      assign(in, with_summed_keys(gradient, shape.kv_heads));
+      for (const HeadGroup& group : head_groups(shape)) {
+        const Heads in = group(split(row(qkv), shape));
+        const Heads gradient = private_aten::efficient_attention_backward(with_repeated_keys(in), group(forward),
+                                                                          group.queries(upstream, 1), shape);
+        assign(in, with_summed_keys(gradient, group.keys.count));
+      }
     } else {
       TiledRow(qkv, rows, i, shape).backward(forward, upstream);
     }

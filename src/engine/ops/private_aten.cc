@@ -58,11 +58,11 @@ Heads flash_attention_backward(const Heads& in, const Attended& forward, const T
   const int64_t longest = longest_row(rows);
   const Sides sides = sides_within(longest, shape);
   const Tensor unread_rng_state = in.q.new_empty({2}, at::kUInt64);
-  // The kernel assumes that log_sums is contiguous, and does not check.
+  // The kernel assumes that log_sums is contiguous, and does not check. The operator would copy the other two anyway.
   const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-      d_out, in.q, in.k, in.v, forward.out, forward.log_sums.contiguous(), rows.device_bounds, rows.device_bounds,
-      longest, longest, kNoDropout, kCausal, unread_rng_state, /*unused=*/unread_rng_state, score_scale(shape),
-      sides.left, sides.right);
+      d_out.contiguous(), in.q, in.k, in.v, forward.out.contiguous(), forward.log_sums.contiguous(), rows.device_bounds,
+      rows.device_bounds, longest, longest, kNoDropout, kCausal, unread_rng_state, /*unused=*/unread_rng_state,
+      score_scale(shape), sides.left, sides.right);
   return {d_q, d_k, d_v};
 }
 
@@ -84,7 +84,7 @@ Heads efficient_attention_backward(const Heads& in, const Attended& forward, con
   const Tensor unread_seed = at::scalar_tensor(0, at::kLong);
   // The kernel assumes that `out` is contiguous, and does not check.
   const auto results = at::_efficient_attention_backward(
-      d_out.unsqueeze(0), in.q.unsqueeze(0), in.k.unsqueeze(0), in.v.unsqueeze(0), /*bias=*/{},
+      d_out.contiguous().unsqueeze(0), in.q.unsqueeze(0), in.k.unsqueeze(0), in.v.unsqueeze(0), /*bias=*/{},
       forward.out.contiguous().unsqueeze(0), /*cu_seqlens_q=*/{}, /*cu_seqlens_k=*/{}, tokens, tokens, padded,
       kNoDropout, unread_seed, /*philox_offset=*/unread_seed, kCausalFromTopLeft, /*bias_requires_grad=*/false,
       score_scale(shape), /*num_splits_key=*/{}, window_within(tokens, shape));

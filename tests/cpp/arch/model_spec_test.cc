@@ -226,8 +226,8 @@ TEST(ModelSpec, NonsenseIsRefusedByName) {
 
 // The tables are the output of DeepSpeed 0.20.3.
 TEST(Estimate, PrintsWhatDeepSpeedPrints) {
-  SKIP_WITHOUT_SHARED();
-  EXPECT_EQ(deepspeed_estimate(estimate_inputs(corpus_spec("chatglm-6b"), 3, 4, 1)),
+  const ModelSpec small = read_model_spec(test::source_dir() / "tests/fixtures/plans/chatglm6b/config.json");
+  EXPECT_EQ(deepspeed_estimate(estimate_inputs(small, 3, 4, 1)),
             R"(Estimated memory needed for params, optim states and gradients for a:
 HW: Setup with 1 node, 4 GPUs per node.
 SW: Model with 6173M total params, 534M largest layer params.
@@ -239,7 +239,7 @@ SW: Model with 6173M total params, 534M largest layer params.
    11.95GB |  27.86GB | offload_param=none, offload_optimizer=none, zero_init=1
   137.98GB |  27.86GB | offload_param=none, offload_optimizer=none, zero_init=0
 )");
-  const ModelSpec large = corpus_spec("DeepSeek-R1-Distill-Llama-70B");
+  const ModelSpec large = read_model_spec(test::source_dir() / "examples/llama70b/config.json");
   EXPECT_THAT(deepspeed_estimate(estimate_inputs(large, 3, 8, 1)),
               AllOf(HasSubstr("\n 1774.12GB |   3.91GB |"), HasSubstr("\n 1577.00GB |  20.34GB |"),
                     HasSubstr("\n   46.97GB | 151.76GB |"), HasSubstr("\n 3154.00GB | 151.76GB |")));

@@ -419,7 +419,7 @@ std::string key_tables() {
 
 TEST(KeyTable, GivesTheHelpAndTheManual) {
   EXPECT_THAT(describe_keys(), testing::ContainsRegex("\n  learning_rate +The peak rate. Default: 5e-5.\n"));
-  const Path manual = shared_dir().parent_path().parent_path() / "docs/settings.md";
+  const Path manual = test::source_dir() / "docs/settings.md";
   const std::string page = read_file(manual);
   const std::string fresh = page.substr(0, page.find("-->\n") + 4) + key_tables();
   if (environment("SHARDFIT_UPDATE_DOCS")) write_file(manual, fresh);

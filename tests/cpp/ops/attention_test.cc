@@ -285,6 +285,14 @@ TEST_P(AttentionKernels, TheCudaKernelsAreCalledAsTheyDemand) {
   }
 }
 
+TEST_P(AttentionKernels, TheCudaKernelsGiveTheSameAFewHeadsAtATime) {
+  for (const int64_t at_once : {1, 2}) {
+    const Pack pack{{.heads = 6, .kv_heads = 3, .head_dim = 8, .window = 20, .kv_heads_at_once = at_once}, {0, 5, 47}};
+    expect_autograd(pack, AttentionKernel::kEfficient);
+    if (type() != at::kFloat) expect_autograd(pack, AttentionKernel::kFlash);
+  }
+}
+
 TEST_P(AttentionKernels, TheFormsAgreeOnRandomPacksAndAnyThreads) {
   EXPECT_TRUE(rc::check([&] {
     const auto below = [](int32_t end) { return *rc::gen::resize(100, rc::gen::inRange(0, end)); };

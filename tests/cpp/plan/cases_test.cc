@@ -1,7 +1,6 @@
-// The users' jobs in ../shared/cases, from their files and flags to a plan.
+// The jobs in tests/fixtures/plans, from their files and flags to a plan.
 #include "base/text.h"
 #include "config/load.h"
-#include "dataset/dataset.h"
 #include "plan/fixtures.h"
 
 namespace shardfit {
@@ -17,21 +16,15 @@ using testing::StartsWith;
 
 class Cases : public testing::Test {
  protected:
-  void SetUp() override {
-    SKIP_WITHOUT_SHARED();
-    std::filesystem::current_path(test::shared_dir() / "cases");
-  }
+  void SetUp() override { std::filesystem::current_path(test::source_dir() / "tests/fixtures/plans"); }
   void TearDown() override { std::filesystem::current_path(start_); }
 
-  static Plan plan(std::string command) {
-    std::ranges::replace(command, '\n', ' ');
+  static Plan plan(const std::string& command) {
     const Job job = load_job(split_list(command, ' '), Purpose::kPlan, [](const ResourceSettings& resources) {
       return static_cast<int>(describe_hardware(resources).ranks.size());
     });
-    const RowCounts rows = count_rows(job.data);
     return make_plan(job, read_model_spec(Path(job.model.name_or_path) / "config.json"),
-                     assumed_workload(rows.train, rows.evaluation, job.data.cutoff_len),
-                     describe_hardware(job.resources));
+                     assumed_workload(1000, 0, job.data.cutoff_len), describe_hardware(job.resources));
   }
 
   static void expect_nothing_offloaded(const Plan& plan) {
@@ -98,9 +91,9 @@ TEST_F(Cases, SevenBillionOffloadsNothingAndSaysWhy) {
 }
 
 TEST_F(Cases, OneCardHoldsTheSmallQwen) {
-  const std::string job = read_file("qwen1_8b.args") + " --gpus 1xA100-80GB ";
+  const std::string job = "qwen1_8b.yaml --gpus 1xA100-80GB ";
   expect_nothing_offloaded(plan(job + "--bf16"));
-  expect_nothing_offloaded(plan(job + "--fp16 --deepspeed zero3_fp16.deepspeed.json"));
+  expect_nothing_offloaded(plan(job + "--fp16 --deepspeed zero3_fp16.json"));
 }
 
 TEST_F(Cases, ChatGlmFitsUnequalCardsAndTheSmallOneSpillsMore) {
@@ -122,6 +115,29 @@ TEST_F(Cases, ChatGlmIsRefusedOnASmallHostWithAlternativesThatFitWhenPasted) {
   const int64_t enough = ceil_div(result.host.count, gib(1).count);
   EXPECT_THAT(result.alternatives, Contains("--host-memory " + std::to_string(enough) + "GiB"));
   EXPECT_FALSE(plan(job + "--host-memory " + std::to_string(enough - 1) + "GiB").fits);
+}
+
+constexpr const char* kLongRows =
+    "--model_name_or_path ../../../examples/long_rows --do_train --bf16 --per_device_train_batch_size 1 ";
+
+TEST_F(Cases, EightBillionTrainsInFullOnARowOf600000TokensOnOneH100) {
+  const Plan result =
+      plan(std::string(kLongRows) + "--finetuning_type full --cutoff_len 600000 --gpus 1xH100 --host-memory 320GiB");
+  EXPECT_TRUE(result.fits);
+  EXPECT_GT(result.placement.limits.tile_tokens, 0);
+  EXPECT_THAT(result.reasons, Contains(HasSubstr("in tiles of")));
+}
+
+TEST_F(Cases, ALongerRowNeverTakesLessMemoryAndShortOnesHaveNoTiles) {
+  Bytes least;
+  for (const int tokens : {2048, 4096, 4097, 6000, 8192, 8193, 16385, 40000, 600000}) {
+    const Plan result =
+        plan(std::string(kLongRows) + "--finetuning_type full --gpus 1xH100 --device-memory 1GiB --cutoff_len " +
+             std::to_string(tokens));
+    EXPECT_EQ(result.placement.limits.tile_tokens > 0, tokens > 4096) << tokens;
+    EXPECT_GE(result.ranks[0].device, least) << tokens;
+    least = result.ranks[0].device;
+  }
 }
 
 TEST_F(Cases, EveryKindOfAlternativeFitsWhenPasted) {

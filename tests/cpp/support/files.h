@@ -39,6 +39,7 @@ class TempDir {
 };
 
 inline Path shared_dir() { return SHARDFIT_SHARED_DIR; }
+inline Path source_dir() { return shared_dir().parent_path().parent_path(); }
 
 // The message of the UserError that `action` throws, or "" if it throws none.
 template <class Action>
