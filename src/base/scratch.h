@@ -22,8 +22,9 @@ constexpr AttentionKernel cuda_attention_kernel(DType compute, int64_t head_dim,
                                                 bool unusual = false) {
   if (unusual || head_dim % 8 != 0) return AttentionKernel::kPortable;
   if (compute == DType::kBFloat16 && compute_capability < 80) return AttentionKernel::kPortable;
-  // FlashAttention's backward is not dependable above 192 on every card.
-  const bool flash = compute != DType::kFloat32 && compute_capability >= 80 && head_dim <= 192;
+  // FlashAttention's backward is missing for heads of 193 to 224 on some cards.
+  const bool served = head_dim <= 192 || (head_dim > 224 && head_dim <= 256);
+  const bool flash = compute != DType::kFloat32 && compute_capability >= 80 && served;
   return flash ? AttentionKernel::kFlash : AttentionKernel::kEfficient;
 }
 

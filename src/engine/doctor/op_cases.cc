@@ -363,6 +363,7 @@ std::span<const OpCase> op_cases() {
     std::vector<OpCase> cases;
     const auto add = [&](std::span<const OpCase> more) { cases.insert(cases.end(), more.begin(), more.end()); };
     add(kCases);
+    add(delta_cases());
     add(expert_cases());
     add(packed_cases());
     return cases;

@@ -66,6 +66,7 @@ std::span<const OpCase> op_cases();
 
 // An op that is no member of Form has its case in a file of its own. That calls the op itself, which takes the portable
 // form in the trial of the reference.
+std::span<const OpCase> delta_cases();
 std::span<const OpCase> expert_cases();
 std::span<const OpCase> packed_cases();
 

@@ -130,7 +130,8 @@ struct HeadWork {
         raws(raw),
         position(positions, table.size(0)),
         angles(table.const_data_ptr<float>()),
-        head_dim(table.size(1)),
+        rotated(table.size(1)),
+        head_dim(norms.query.weight.numel()),
         head_bytes(head_dim * qkv.element_size()),
         query_heads(norms.query_heads),
         heads(norms.query_heads + norms.key_heads),
@@ -139,8 +140,8 @@ struct HeadWork {
 
   const kernels::RowNorm& norm_of(int64_t head) const { return head < query_heads ? query : key; }
   void rotate(int64_t token, float direction) const {
-    loops.rotary(tokens.row(token), angles + position[token] * head_dim,
-                 {heads, head_dim, head_dim / 2, /*adjacent=*/false, direction});
+    loops.rotary(tokens.row(token), angles + position[token] * rotated,
+                 {heads, head_dim, rotated / 2, /*adjacent=*/false, direction});
   }
 
   kernels::RowKernels loops;
@@ -148,6 +149,7 @@ struct HeadWork {
   Elements raws;
   RowIndices position;
   const float* angles;
+  int64_t rotated;
   int64_t head_dim;
   int64_t head_bytes;
   int64_t query_heads;

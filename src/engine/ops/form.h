@@ -51,6 +51,10 @@ inline double score_scale(const AttentionShape& shape) {
   return shape.scale != 0 ? shape.scale : 1 / std::sqrt(static_cast<double>(shape.head_dim));
 }
 
+inline RotaryShape rotation_of(const HeadNorms& norms) {
+  return {norms.query_heads + norms.key_heads, norms.query.weight.numel()};
+}
+
 inline fused::AdamFactors factors_of(const AdamStep& step) {
   const auto steps = static_cast<double>(step.step);
   return {

@@ -98,12 +98,12 @@ void rotary(const Tensor& qkv, const RotaryShape& shape, const Tensor& table, co
 
 HeadInput input_of(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
                    const Tensor& positions) {
-  const int64_t pairs = table.size(1) / 2;
+  const int64_t pairs = norms.query.weight.numel() / 2;
   return {.qkv = qkv.data_ptr(),
           .raw = raw.data_ptr(),
           .query_weight = norms.query.weight.const_data_ptr(),
           .key_weight = norms.key.weight.const_data_ptr(),
-          .table = table.const_data_ptr<float>(),
+          .table = table.size(1) == 2 * pairs ? table.const_data_ptr<float>() : nullptr,
           .positions = positions.const_data_ptr<int32_t>(),
           .tokens = qkv.size(0),
           .token_stride = qkv.size(1),
@@ -123,6 +123,7 @@ void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norm
   const HeadInput in = input_of(qkv, raw, norms, table, positions);
   if (in.team > kWarp) return portable::kForm.norm_and_rotate(qkv, raw, norms, table, positions);
   launch(qkv, team_for_each_head(in), NormAndRotate{in});
+  if (in.table == nullptr) fused::rotary(qkv, rotation_of(norms), table, positions, /*inverse=*/false);
 }
 
 void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight, const Tensor& d_key_weight,
@@ -131,11 +132,12 @@ void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight,
   if (in.team > kWarp) {
     return portable::kForm.norm_and_rotate_backward(d_qkv, d_query_weight, d_key_weight, raw, norms, table, positions);
   }
+  if (in.table == nullptr) fused::rotary(d_qkv, rotation_of(norms), table, positions, /*inverse=*/true);
   Grid grid = team_for_each_head(in);
   if (!d_query_weight.defined() && !d_key_weight.defined()) return launch(d_qkv, grid, NormAndRotateBackward{in});
   constexpr int kMostBlocks = 512;  // Enough for any card, and at most 16 MiB of sums.
   grid.blocks = std::min(grid.blocks, kMostBlocks);
-  const Tensor sums = table.new_empty({grid.blocks * grid.threads / kWarp, 2, table.size(1)});
+  const Tensor sums = table.new_empty({grid.blocks * grid.threads / kWarp, 2, 2 * in.pairs});
   launch(d_qkv, grid, NormAndRotateBackward{in, sums.data_ptr<float>()});
   const Tensor totals = sums.sum(0);
   if (d_query_weight.defined()) d_query_weight.add_(totals[0]);

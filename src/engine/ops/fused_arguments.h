@@ -149,7 +149,7 @@ struct HeadInput {
   void* raw;  // [tokens, heads, 2 pairs]
   const void* query_weight;
   const void* key_weight;
-  const float* table;
+  const float* table;  // Null if only a part of each head turns, which Rotate then does.
   const int* positions;
   Index tokens;
   Index token_stride;  // Of qkv.

@@ -360,6 +360,7 @@ struct HeadPart {
   float scale_of(const Halves<N>& x) const { return 1 / sqrtf(mean_product(x, x) + in.epsilon); }
 
   void rotate(Halves<N>& x, float direction) const {
+    if (in.table == nullptr) return;
     const Halves<N> angles = read(in.table + in.positions[token] * 2 * in.pairs);  // Cosines and sines.
     SHARDFIT_EACH_LANE(i, N) {
       const float sine = angles.high[i] * direction;

@@ -35,8 +35,9 @@ void check_head_norms(const Tensor& qkv, const Tensor& raw, const HeadNorms& nor
                       const Tensor& positions) {
   SHARDFIT_ASSERT(is_matrix(qkv) && is(positions, at::kInt, {qkv.size(0)}));
   SHARDFIT_ASSERT(is_matrix(table) && has_type(table, {at::kFloat}) && table.size(1) % 2 == 0);
-  const int64_t head_dim = table.size(1);
-  SHARDFIT_ASSERT(is(norms.query.weight, qkv.scalar_type(), {head_dim}));
+  const int64_t head_dim = norms.query.weight.numel();
+  SHARDFIT_ASSERT(is(norms.query.weight, qkv.scalar_type(), {head_dim}) && head_dim % 2 == 0);
+  SHARDFIT_ASSERT(table.size(1) > 0 && table.size(1) <= head_dim);
   SHARDFIT_ASSERT(is_like(norms.key.weight, norms.query.weight) && norms.query.kind != NormKind::kLayer);
   SHARDFIT_ASSERT(norms.key.kind == norms.query.kind && norms.key.epsilon == norms.query.epsilon);
   SHARDFIT_ASSERT(norms.query_heads > 0 && norms.key_heads > 0);
@@ -163,7 +164,7 @@ void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight,
                                                            &norms.query.weight, &norms.key.weight, &table, &positions});
   check_head_norms(d_qkv, raw, norms, table, positions);
   for (const Tensor* d_weight : {&d_query_weight, &d_key_weight}) {
-    SHARDFIT_ASSERT(!d_weight->defined() || is(*d_weight, at::kFloat, {table.size(1)}));
+    SHARDFIT_ASSERT(!d_weight->defined() || is(*d_weight, at::kFloat, norms.query.weight.sizes()));
   }
   if (raw.numel() > 0) form.norm_and_rotate_backward(d_qkv, d_query_weight, d_key_weight, raw, norms, table, positions);
 }

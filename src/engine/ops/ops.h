@@ -66,8 +66,8 @@ struct HeadNorms {
   Norm key;  // Of the same kind and epsilon.
 };
 
-// In place on qkv, in one pass: norms the heads of q and k, and rotates all of each in halves; so table is [P,d].
-// raw[T,(h+g)d] receives q and k as they were.
+// In place on qkv, in one pass: norms the heads of q and k, and rotates the first r dimensions of each in
+// halves, where table is [P,r]. raw[T,(h+g)d] receives q and k as they were.
 void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norms, const Tensor& table,
                      const Tensor& positions);
 

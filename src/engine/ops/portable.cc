@@ -138,12 +138,12 @@ void norm_and_rotate(const Tensor& qkv, const Tensor& raw, const HeadNorms& norm
       heads.of(slice(qkv)).copy_(y.view({slice.count, -1}));
     }
   }
-  portable::rotary(qkv, {norms.query_heads + norms.key_heads, table.size(1)}, table, positions, /*inverse=*/false);
+  portable::rotary(qkv, rotation_of(norms), table, positions, /*inverse=*/false);
 }
 
 void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight, const Tensor& d_key_weight,
                               const Tensor& raw, const HeadNorms& norms, const Tensor& table, const Tensor& positions) {
-  portable::rotary(d_qkv, {norms.query_heads + norms.key_heads, table.size(1)}, table, positions, /*inverse=*/true);
+  portable::rotary(d_qkv, rotation_of(norms), table, positions, /*inverse=*/true);
   for (const Slice slice : head_slices(raw)) {
     for (const NormedHeads& heads : normed_heads(norms, d_query_weight, d_key_weight)) {
       const Tensor x = heads.by_head(slice(raw));

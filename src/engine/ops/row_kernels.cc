@@ -10,34 +10,13 @@
 #define HWY_TARGET_INCLUDE "ops/row_kernels.cc"
 #include <hwy/foreach_target.h>
 
-#include "ops/simd_inl.h"
+#include "ops/activation_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardfit::ops::kernels::HWY_NAMESPACE {
 namespace {
 
 HWY_INLINE float mean_of(Floats sums, int64_t n) { return sum_of(sums) / static_cast<float>(n); }
-
-struct Activated {
-  Floats value;
-  Floats slope;
-};
-
-// Both activations are x * sigmoid(u): u = x for SiLU, and u = 2 sqrt(2 / pi) (x + 0.044715 x^3) for GELU.
-HWY_INLINE Activated activated(Floats x, Activation f) {
-  Floats u = x;
-  Floats u_slope = splat(1);
-  if (f == Activation::kGeluTanh) {
-    constexpr float kLinear = 1.5957691216F;
-    constexpr float kCubic = kLinear * 0.044715F;
-    const Floats square = hn::Mul(x, x);
-    u = hn::Mul(x, hn::MulAdd(square, splat(kCubic), splat(kLinear)));
-    u_slope = hn::MulAdd(square, splat(3 * kCubic), splat(kLinear));
-  }
-  const Floats open = sigmoid(u);
-  const Floats value = hn::Mul(x, open);
-  return {value, hn::MulAdd(hn::Mul(value, hn::Sub(splat(1), open)), u_slope, open)};
-}
 
 template <class T>
 struct Loops {

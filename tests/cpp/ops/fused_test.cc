@@ -29,26 +29,30 @@ TEST_P(TwoInOne, ANormWithItsCopyAndItsBackwardAgreeWithAutogradOnWideRows) {
   }
 }
 
-// The heads fill a part of a thread's pack, a part of a team, a whole warp, and more than one.
+// The heads fill a part of a thread's pack, a part of a team, a whole warp, and more than one. The last two turn in
+// part.
 TEST_P(TwoInOne, HeadNormsWithTheRotationAgreeWithAutograd) {
   constexpr int64_t kQueries = 3, kKeys = 2, kHeads = kQueries + 2 * kKeys;
   constexpr double kEpsilon = 0.05;  // Large enough to show.
-  const std::vector<std::array<int64_t, 2>> cases{{0, 8}, {1, 2}, {5, 22}, {70, 80}, {9, 128}, {3, 256}, {2, 520}};
+  const std::vector<std::array<int64_t, 3>> cases{{0, 8, 8},     {1, 2, 2},     {5, 22, 22},
+                                                  {70, 80, 80},  {9, 128, 128}, {3, 256, 256},
+                                                  {2, 520, 520}, {5, 256, 64},  {4, 22, 6}};
   for (const auto& sizes : cases) {
-    const int64_t tokens = sizes[0], d = sizes[1];
+    const int64_t tokens = sizes[0], d = sizes[1], r = sizes[2];
     SCOPED_TRACE(testing::Message() << tokens << " tokens, heads of " << d);
     const NormKind kind = tokens % 2 == 0 ? NormKind::kRms : NormKind::kRmsPlusOne;
     const Tensor qkv = random({tokens, kHeads * d}), d_y = random({tokens, kHeads * d}), weights = random({2, d});
-    const Tensor angles = at::randn({9, d / 2}) * 3, table = at::cat({angles.cos(), angles.sin()}, 1);
+    const Tensor angles = at::randn({9, r / 2}) * 3, table = at::cat({angles.cos(), angles.sin()}, 1);
     const Tensor positions = at::randint(9, {tokens}, at::kInt), start = at::randn({2, d});
-    const Tensors turn = table.index_select(0, positions).to(at::kDouble).unsqueeze(1).split(d / 2, 2);
+    const Tensors turn = table.index_select(0, positions).to(at::kDouble).unsqueeze(1).split(r / 2, 2);
 
     const Tensor x = leaf(qkv), exact_weights = leaf(weights);
     Tensors parts = x.view({tokens, kHeads, d}).split_with_sizes({kQueries, kKeys, kKeys}, 1);
     for (const int i : {0, 1}) {
       const Tensor gain = exact_weights[i] + (kind == NormKind::kRmsPlusOne ? 1 : 0);
-      const Tensors half = (parts[i] / (parts[i].square().mean(2, true) + kEpsilon).sqrt() * gain).split(d / 2, 2);
-      parts[i] = at::cat({half[0] * turn[0] - half[1] * turn[1], half[1] * turn[0] + half[0] * turn[1]}, 2);
+      const Tensors half = (parts[i] / (parts[i].square().mean(2, true) + kEpsilon).sqrt() * gain)
+                               .split_with_sizes({r / 2, r / 2, d - r}, 2);
+      parts[i] = at::cat({half[0] * turn[0] - half[1] * turn[1], half[1] * turn[0] + half[0] * turn[1], half[2]}, 2);
     }
     const Tensor y = at::cat(parts, 1).view({tokens, kHeads * d});
     y.backward(d_y.to(at::kDouble));

@@ -142,8 +142,9 @@ inline unsigned short float_to_fp16(float value) { return c10::Half(value).x; }
 
 }  // namespace shardfit::ops::fused
 
-// It builds on the above.
+// They build on the above.
 #include "support/emulated_tensor_cores.h"
+#include "support/emulated_tf32.h"
 
 #define __shared__ static
 #include <all_fused_kernels.h>
