@@ -4,10 +4,12 @@ namespace shardfit {
 
 void AttentionSpec::describe(const Describer& to) const {
   using Modules = std::vector<Describer::Module>;
-  to.linear(kQkv,
-            qkv.size() == 1 ? Modules{{qkv[0], qkv_width()}}
-                            : Modules{{qkv.at(0), query_width()}, {qkv.at(1), key_width()}, {qkv.at(2), key_width()}},
-            to.hidden(), qkv_bias);
+  to.linear(
+      kQkv,
+      qkv.size() == 1
+          ? Modules{{qkv[0], qkv_width()}}
+          : Modules{{qkv.at(0), query_width() + gate_width()}, {qkv.at(1), key_width()}, {qkv.at(2), key_width()}},
+      to.hidden(), qkv_bias);
   to.linear(kOut, {{out, to.hidden()}}, query_width(), out_bias);
 
   // The backward turns kHeads, which are rotated, into their gradient.
@@ -16,6 +18,10 @@ void AttentionSpec::describe(const Describer& to) const {
   to.save(kLogSums, {.name = "saved_log_sums", .room = {heads}, .element = ElementKind::kFloat});
   to.scratch(kAttendedGradient, {kBranchGradientBuffer, {query_width()}, Extent::kPass});
   if (qkv_by_head) to.scratch(kByHead, {"qkv_by_head", {qkv_width()}});
+  if (gated) {
+    to.scratch(kByHead, {"unsaved_qkv", {qkv_width() + gate_width()}});
+    to.save(kGates, {"saved_gates", {gate_width()}});
+  }
   if (has_norms()) {
     to.norm(kQueryNorm, query_norm, norms_span_heads ? query_width() : head_dim);
     to.norm(kKeyNorm, key_norm, norms_span_heads ? key_width() : head_dim);
@@ -27,7 +33,7 @@ void AttentionSpec::describe(const Describer& to) const {
   BlockDescription& whole = to.whole();
   whole.cost.per_token_pair += 2.0 * static_cast<double>(query_width());
   whole.cost.window = window;
-  whole.cost.streamed += 4.0 * static_cast<double>(qkv_width());
+  whole.cost.streamed += 4.0 * static_cast<double>(qkv_width() + (gated ? qkv_width() + 4 * gate_width() : 0));
   whole.attention = {.heads = heads,
                      .kv_heads = kv_heads,
                      .head_dim = head_dim,

@@ -18,6 +18,7 @@ struct AttentionSpec {
   bool qkv_bias = false;
   bool out_bias = false;
   bool qkv_by_head = false;  // The one module gives q, k and v of one head after another.
+  bool gated = false;  // The query's module gives each head a gate too, whose sigmoid multiplies the head's output.
 
   std::string query_norm;  // Before the rotation. Both or neither.
   std::string key_norm;
@@ -35,14 +36,17 @@ struct AttentionSpec {
   static constexpr LinearId kQkv{0}, kOut{1};
   static constexpr NormId kQueryNorm{0}, kKeyNorm{1};
   static constexpr BufferId kHeads{0}, kAttended{1}, kLogSums{2}, kRawQk{3}, kAttendedGradient{4}, kByHead{5},
-      kNormScratch{6}, kKeysAndValues{7};
+      kNormScratch{6}, kKeysAndValues{7}, kGates{8};
 
   int64_t query_width() const { return heads * head_dim; }
   int64_t key_width() const { return kv_heads * head_dim; }
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }
+  int64_t gate_width() const { return gated ? query_width() : 0; }
   bool has_norms() const { return !query_norm.empty(); }
   // Whether one op does the norms and the rotation.
-  bool fuses_norms() const { return has_norms() && !norms_span_heads && rotated == head_dim && !rotary_pairs; }
+  bool fuses_norms() const {
+    return has_norms() && !norms_span_heads && rotated > 0 && head_dim % 2 == 0 && !rotary_pairs;
+  }
 
   void describe(const Describer& to) const;
 };

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "arch/block.h"
+#include "base/delta_shape.h"
 #include "base/scratch.h"
 
 namespace shardfit {
@@ -98,6 +99,7 @@ struct BlockDescription {
   int parts = 1;                         // Those after the first belong to the feed-forward.
   BlockCost cost;
   std::optional<AttentionLoad> attention;  // The shape of its attention, whose kernels allocate for themselves.
+  std::optional<DeltaShape> delta_rule;    // The same for its delta rule.
   bool has_dropout = false;
   bool recurrent = false;  // What it caches cannot be taken back to an earlier token.
 };

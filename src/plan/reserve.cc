@@ -40,6 +40,15 @@ Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placeme
     most = std::max(most, inputs.kind == DeviceKind::kCpu ? cpu_attention_temporaries(load, inputs.hardware.threads)
                                                           : cuda_attention_temporaries(kernel, load) + copies);
   }
+  const int64_t tokens = placement.limits.pass_tokens;
+  for (const LayerLayout& layer : inputs.layout.layers) {
+    const std::optional<DeltaShape>& shape = layer.block.delta_rule;
+    if (!shape) continue;
+    most = std::max(most, inputs.kind == DeviceKind::kCpu
+                              ? cpu_delta_temporaries(*shape, std::min(placement.limits.rows, tokens),
+                                                      inputs.longest_row, inputs.hardware.threads)
+                              : cuda_delta_temporaries(*shape, tokens));
+  }
   return most;
 }
 

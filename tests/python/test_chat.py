@@ -98,6 +98,11 @@ def test_every_family_answers_as_transformers_does(assets, tmp_path, family):
     for answer in answers:
         assert answer["output_ids"] == generate(model, answer["input_ids"], 12, 3.0, stops)
     reused = [answer["cached_tokens"] > 0 for answer in answers]
+    if family == "qwen3_5":  # A recurrent state serves only if all that it has seen is tokenised alike again.
+        seen = [(answer["input_ids"] + answer["output_ids"])[:-1] for answer in answers]
+        goes_on = [later["input_ids"][: len(ids)] == ids for ids, later in zip(seen, answers[1:], strict=False)]
+        assert reused == [False, *goes_on]
+        return
     assert reused == [False, family not in ("chatglm", "phi3"), family != "chatglm"]
 
 

@@ -98,6 +98,19 @@ CONFIGS = {
         "rope_local_base_freq": 100.0,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    "qwen3_5": {
+        **_LLAMA,
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 4,
+        "full_attention_interval": 3,
+        "rms_norm_eps": 0.01,  # With 1e-6, the norm of a head that reads next to nothing magnifies rounding to 1e-5.
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
+    },
     "gpt2": {**_GPT2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen": _QWEN,
     "chatglm": {
@@ -131,15 +144,29 @@ def load(folder):
     return model
 
 
+@torch.no_grad()
+def awaken_delta_nets(model):
+    """Slow decays, so that a state which leaks into the next row or chunk shows, and outputs large enough to count."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.copy_(torch.linspace(-5, -1, len(weight)))
+        elif name.endswith("conv1d.weight"):
+            weight *= 6
+        elif name.endswith("linear_attn.norm.weight"):
+            weight += 1
+
+
 def save_model(config, folder):
     remote = remote_models.from_config(config)
     model = remote or AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
     generator = torch.Generator().manual_seed(7)
-    gain = 0.0 if config["model_type"].startswith("gemma") else 1.0
+    gain = 0.0 if config["model_type"].startswith(("gemma", "qwen3_5")) else 1.0
     with torch.no_grad():
         for name, weight in model.named_parameters():
             is_gain = weight.ndim == 1 and name.endswith(".weight")
             weight.normal_(*((gain, 0.2) if is_gain else (0.0, 0.08)), generator=generator)
+    if config["model_type"].startswith("qwen3_5"):
+        awaken_delta_nets(model)
     if not remote:
         model.save_pretrained(folder)
         return

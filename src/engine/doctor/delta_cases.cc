@@ -1,6 +1,9 @@
 // The cases of the convolution, the delta rule and the gates.
+#include <algorithm>
 #include <array>
 
+#include "arch/delta_net.h"
+#include "arch/family.h"
 #include "doctor/op_cases.h"
 #include "ops/convolution.h"
 #include "ops/delta_rule.h"
@@ -81,8 +84,10 @@ void sigmoid_gate_case(Trial& trial, const ops::Form& /*form*/, int64_t tokens, 
   for (const Tensor& result : {y, gate}) trial.expect(result);
 }
 
-bool has_delta_net(const OpUse& /*job*/) { return false; }
-bool has_gated_attention(const OpUse& /*job*/) { return false; }
+bool has_delta_net(const OpUse& job) { return !branches_of<DeltaNetSpec>(job.spec).empty(); }
+bool has_gated_attention(const OpUse& job) {
+  return std::ranges::any_of(branches_of<AttentionSpec>(job.spec), &AttentionSpec::gated);
+}
 
 }  // namespace
 

@@ -135,7 +135,7 @@ void rotary(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
   }
 }
 
-// Two query heads, one key head and one value head.
+// Two query heads, one key head and one value head. The smaller heads turn only in part.
 template <bool kBackward>
 void norm_and_rotate(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
   constexpr int32_t kPositions = 50;
@@ -143,7 +143,7 @@ void norm_and_rotate(Trial& trial, const Form& form, int64_t tokens, int64_t wid
   for (const NormKind kind : trial.variants().norms) {
     if (kind == NormKind::kLayer) continue;
     const ops::HeadNorms norms{2, 1, some_norm(trial, kind, head_dim), some_norm(trial, kind, head_dim)};
-    const Tensor table = trial.values({kPositions, head_dim}, at::kFloat).mul(0.5);
+    const Tensor table = trial.values({kPositions, head_dim == 20 ? 8 : head_dim}, at::kFloat).mul(0.5);
     const Tensor positions = trial.indices(tokens, kPositions);
     const Tensor qkv = trial.values({tokens, 4 * head_dim});
     const Tensor raw = trial.values({tokens, 3 * head_dim});

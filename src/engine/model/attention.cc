@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "model/key_value_cache.h"
+#include "ops/gates.h"
 
 namespace shardfit {
 namespace {
@@ -16,7 +17,7 @@ class AttentionRunner : public BranchRunner {
   void project(const BranchWork& work, const Tensor& normed) const override {
     const Tensor qkv = work[Spec::kHeads];
     work.forward(projected(work), normed, Spec::kQkv);
-    if (spec_.qkv_by_head) by_kind(qkv).copy_(by_head(projected(work)));
+    for (const auto& [own, as_projected] : rearranged(work)) own.copy_(as_projected);
     if (spec_.fuses_norms()) {
       ops::norm_and_rotate(qkv, work[Spec::kRawQk], head_norms(work), table_, work.of_tile(work.pass.positions));
     } else {
@@ -37,13 +38,15 @@ class AttentionRunner : public BranchRunner {
   }
 
   void output(const BranchWork& work, const Tensor& y, ops::Into into) const override {
-    work.forward(y, work[Spec::kAttended], Spec::kOut, into);
+    work.forward(y, gated(work), Spec::kOut, into);
   }
 
   void output_backward(const BranchWork& work, const Tensor& d_y) const override {
     const Projector::Backward through = work.backward(d_y, Spec::kOut);
-    through.add_weight_gradients(work[Spec::kAttended]);
+    through.add_weight_gradients(gated(work));
     through.input_gradient(work[Spec::kAttendedGradient]);
+    if (spec_.gated)
+      ops::sigmoid_gate_backward(work[Spec::kAttendedGradient], work[Spec::kGates], work[Spec::kAttended]);
   }
 
   void mix_backward(const BranchWork& work) const override {
@@ -61,19 +64,36 @@ class AttentionRunner : public BranchRunner {
       if (spec_.has_norms()) apply_norms(work, /*backward=*/true);
     }
     work.show(Spec::kHeads);
-    if (spec_.qkv_by_head) by_head(projected(work)).copy_(by_kind(d_qkv));
+    for (const auto& [own, as_projected] : rearranged(work)) as_projected.copy_(own);
     const Projector::Backward through = work.backward(projected(work), Spec::kQkv);
     through.add_weight_gradients(normed);
     through.input_gradient(d_normed);
   }
 
  private:
-  Tensor projected(const BranchWork& work) const { return work[spec_.qkv_by_head ? Spec::kByHead : Spec::kHeads]; }
+  Tensor projected(const BranchWork& work) const {
+    return work[spec_.qkv_by_head || spec_.gated ? Spec::kByHead : Spec::kHeads];
+  }
   Tensor log_sums(const BranchWork& work) const { return work[Spec::kLogSums].view({spec_.heads, work.tokens()}); }
 
-  // Both are [tokens, 3, heads, head_dim].
-  Tensor by_kind(const Tensor& qkv) const { return qkv.view({-1, 3, spec_.heads, spec_.head_dim}); }
-  Tensor by_head(const Tensor& qkv) const { return qkv.view({-1, spec_.heads, 3, spec_.head_dim}).transpose(1, 2); }
+  // Where the projection does not lie as the ops want it: pairs of views, of their place and of the projection's.
+  std::vector<std::array<Tensor, 2>> rearranged(const BranchWork& work) const {
+    const Tensor qkv = work[Spec::kHeads];
+    const int64_t h = spec_.heads, d = spec_.head_dim, queries = spec_.query_width();
+    if (spec_.qkv_by_head) return {{qkv.view({-1, 3, h, d}), projected(work).view({-1, h, 3, d}).transpose(1, 2)}};
+    if (!spec_.gated) return {};
+    const Tensor with_gates = projected(work).narrow(1, 0, 2 * queries).view({-1, h, 2, d});
+    return {{qkv.narrow(1, 0, queries).view({-1, h, d}), with_gates.select(2, 0)},
+            {work[Spec::kGates].view({-1, h, d}), with_gates.select(2, 1)},
+            {qkv.slice(1, queries), projected(work).slice(1, 2 * queries)}};
+  }
+
+  // The input of the last linear layer. Behind a gate it lies where its gradient will.
+  Tensor gated(const BranchWork& work) const {
+    if (!spec_.gated) return work[Spec::kAttended];
+    ops::sigmoid_gate(work[Spec::kAttendedGradient], work[Spec::kAttended], work[Spec::kGates]);
+    return work[Spec::kAttendedGradient];
+  }
 
   ops::AttentionShape shape(const BranchWork& work) const {
     const ModelContext& context = work.call.context;

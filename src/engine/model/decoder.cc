@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "model/attention.h"
+#include "model/delta_net.h"
 #include "model/mlp.h"
 
 namespace shardfit {
@@ -13,6 +14,7 @@ using ops::Into;
 
 std::unique_ptr<BranchRunner> make_runner(const BranchKind& kind, const RotaryTables& rotary) {
   if (const auto* attention = kind.as<AttentionSpec>()) return make_attention(*attention, rotary);
+  if (const auto* delta_net = kind.as<DeltaNetSpec>()) return make_delta_net(*delta_net);
   if (const auto* mlp = kind.as<MlpSpec>()) return make_mlp(*mlp);
   throw std::logic_error("a kind of block has no runner");
 }
