@@ -20,6 +20,9 @@ WAITS = ("called a synchronizing CUDA operation", "The host waits for the GPU")
 
 JITTER = {"SHARDFIT_STREAM_JITTER": "1"}
 LORA: dict[str, object] = {"finetuning_type": "lora", "lora_target": "all", "lora_dropout": 0.1}
+QLORA = LORA | {"quantization_bit": 4}
+INT8 = LORA | {"quantization_bit": 8}
+ADAMW_8BIT: dict[str, object] = {"optim": "adamw_8bit"}
 ENGINE_SETUPS = {
     "fp32, stage 0": Setup("fp32", 0),
     "bf16, stage 2": Setup("bf16", 2, gradients="bf16"),
@@ -32,6 +35,12 @@ ENGINE_SETUPS = {
     "bf16, planned, all kept": Setup("bf16", 3, placement="ample", environment=JITTER),
     "bf16, planned, streamed update": Setup("bf16", 3, "cpu", placement="tight", environment=JITTER),
     "fp32, LoRA with dropout": Setup("fp32", 3, keys=LORA),
+    "fp32, QLoRA on the host": Setup("fp32", 3, "cpu", keys=QLORA, environment=JITTER),
+    "bf16, QLoRA": Setup("bf16", 3, keys=QLORA),
+    "fp16, LoRA on int8": Setup("fp16", 3, keys=INT8),
+    "bf16, 8-bit AdamW, partly on the host": Setup("bf16", 2, "cpu", ratio=0.5, keys=ADAMW_8BIT, environment=JITTER),
+    "bf16, 8-bit AdamW, streamed": Setup("bf16", 3, "cpu", placement="tight", keys=ADAMW_8BIT, environment=JITTER),
+    "fp32, QLoRA, two ranks": Setup("fp32", 3, ranks=2, keys=QLORA),
     "fp32, stage 3, two ranks": Setup("fp32", 3, ranks=2, environment=JITTER),
     "bf16, stage 1, two ranks": Setup("bf16", 1, ranks=2),
 }
@@ -87,8 +96,11 @@ def engine(bench: Bench) -> None:
             if setup.precision == "bf16" and bench.precision == "fp16":
                 raise Skipped("this card has no bf16 arithmetic")
             expected = exact
-            if setup.keys is LORA:  # Its first weights and its masks are shardfit's own, and alike on any device.
-                on_cpu = bench.train(job_of(bench, Setup("fp32", 0, keys=LORA)), setup, device="cpu")
+            if setup.keys:  # First weights, masks and codes are shardfit's own, and alike on any device.
+                precision = setup.precision if "quantization_bit" in setup.keys else "fp32"  # What is quantised.
+                on_cpu = bench.train(
+                    job_of(bench, Setup(precision, 0, keys=setup.keys)), Setup("fp32", 0), device="cpu"
+                )
                 expected = on_cpu.losses, on_cpu.norms
             run = placed_run(bench, job_of(bench, setup), setup)
             errors = [
@@ -112,6 +124,7 @@ def waits(bench: Bench) -> None:
     setups = {
         "full tuning, partly on the host": Setup(bench.precision, 2, "cpu", ratio=0.5, environment=report),
         "LoRA": Setup(bench.precision, 3, keys=LORA, environment=report),
+        "QLoRA, 8-bit AdamW": Setup(bench.precision, 3, keys=QLORA | ADAMW_8BIT, environment=report),
     }
     for name, setup in setups.items():
         with bench.session.check(name) as result:

@@ -34,9 +34,7 @@ const Family& family_of(const ConfigFile& config) {
 
 // Those that transformers heeds in every family.
 void read_common_keys(const ConfigFile& config, ModelSpec& spec) {
-  if (config.has("quantization_config")) {
-    forbid_training(config, spec, "it is quantized (it has a quantization_config). Use its 16-bit release");
-  }
+  read_quantization(config, spec);
   if (!config.flag("is_causal", true)) forbid_training(config, spec, "is_causal is false. Use a causal model");
   if (config.section("per_layer_config")) {
     forbid_training(config, spec, "per_layer_config gives some layers settings of their own. Use a model without it");

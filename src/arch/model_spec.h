@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "arch/block.h"
+#include "arch/quantization.h"
 #include "base/dtype.h"
 #include "base/files.h"
 
@@ -28,6 +29,7 @@ struct ModelSpec {
   double norm_epsilon = 0;
   NormKind norm = NormKind::kRms;        // The final one.
   DType stored_dtype = DType::kFloat32;  // Of the weight files; fp32 if they mix types, unless only vectors differ.
+  StoredQuantization quantization = {};
 
   Rotary rotary;                        // No frequencies: none.
   std::optional<Rotary> window_rotary;  // Takes its place in layers that have a window.

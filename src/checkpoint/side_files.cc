@@ -67,6 +67,7 @@ void write_config(const SideFileSources& sources, const Path& into) {
     for (const char* key : {"dtype", "torch_dtype"}) {
       if (keys.contains(key)) keys[key] = dtype;
     }
+    keys.erase("quantization_config");  // The weights are saved decoded.
     if (grown && keys.contains("vocab_size")) keys["vocab_size"] = spec.vocabulary;
     if (spec.head) keys["tie_word_embeddings"] = false;
   };

@@ -14,6 +14,7 @@
 #include "run/inputs.h"
 #include "run/job_checks.h"
 #include "run/preparation.h"
+#include "run/savings.h"
 
 namespace shardfit {
 namespace {
@@ -118,6 +119,7 @@ int plan_command(Arguments arguments) {
   warn_of_the_run(job, workload, ranks, warnings);
 
   Plan plan = make_plan(job, prepared.spec, workload, hardware, prepared.tuning);
+  offer_savings(inputs, workload, hardware, plan);
   plan.warnings.insert(plan.warnings.begin(), warnings.begin(), warnings.end());
   log_remarks(inputs.notes(), plan.warnings);
   if (with_origins && as_json) log_line(describe_origins(job));

@@ -9,6 +9,7 @@
 #include "config/course.h"
 #include "config/dialects.h"
 #include "config/hub_access.h"
+#include "config/quantization.h"
 
 namespace shardfit {
 namespace config {
@@ -58,12 +59,14 @@ KeyTable make_chat_keys() {
       sampling_keys(),
       borrowed("As in a LLaMA-Factory job", Dialect::kLlamaFactory,
                "model_revision cache_dir adapter_folder template add_tokens add_special_tokens template_user "
-               "template_assistant template_system template_prefix template_stop device device_memory host_memory"),
+               "template_assistant template_system template_prefix template_stop device device_memory host_memory "
+               "quantization_bit quantization_method quantization_type double_quantization"),
       borrowed("Downloads", Dialect::kSwift, kHubKeys),
-      borrowed("As in an ms-swift job", Dialect::kSwift, "model_type use_chat_template new_special_tokens"),
+      borrowed("As in an ms-swift job", Dialect::kSwift,
+               "model_type use_chat_template new_special_tokens quant_bits quant_method bnb_4bit_quant_type "
+               "bnb_4bit_use_double_quant"),
   };
   table.groups = {
-      {Role::kUnsupported, "Remove it to use the weights as they are.", "", "quantization_bit quant_bits quant_method"},
       {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
       {Role::kUnsupported, "To answer the rows of a file, run a job with do_predict.", "", "result_path"},
       {Role::kUnsupported,
@@ -203,6 +206,8 @@ ChatJob load_chat_job(std::vector<std::string> arguments) {
   Job& job = chat.job;
   read_subject(settings, subject, job, problems);
   job.data = read_template(settings);
+  job.tuning.base_format = read_base_format(settings, /*is_swift=*/false);
+  if (!job.tuning.base_format.packed()) job.tuning.base_format = read_base_format(settings, /*is_swift=*/true);
   job.resources = read_limits(settings);
   job.generation = read_generation(settings);
   problems.throw_if_any();

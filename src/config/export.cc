@@ -43,8 +43,8 @@ KeyTable make_export_keys() {
   };
   table.groups = {
       {Role::kUnsupported, "Export a merged model first, and convert that with the other tool.",
-       "to_ollama to_mcore to_hf to_peft_format to_cached_dataset",
-       "export_quantization_bit quantization_bit quant_bits quant_method"},
+       "to_ollama to_mcore to_hf to_peft_format to_cached_dataset", "export_quantization_bit quant_bits quant_method"},
+      {Role::kNoEffect, "Adapters are merged into the weights as the model's files have them", "", "quantization_bit"},
       {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
       {Role::kNotDone, "The model is written to a folder, as safetensors.",
        "export_legacy_format safe_serialization=true push_to_hub", "export_hub_model_id"},

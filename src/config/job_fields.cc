@@ -228,6 +228,8 @@ std::string key_of(const Job& job, std::string_view name) {
                                                                           {"lora_target", "target_modules"},
                                                                           {"loraplus_lr_ratio", "lorap_lr_ratio"},
                                                                           {"model_name_or_path", "model"},
+                                                                          {"quantization_bit", "quant_bits"},
+                                                                          {"quantization_method", "quant_method"},
                                                                           {"val_size", "split_dataset_ratio"}};
   const auto found = kSwiftKeys.find(name);
   return std::string(job.data.rules == DataRules::kSwift && found != kSwiftKeys.end() ? found->second : name);

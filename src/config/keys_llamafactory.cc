@@ -1,5 +1,6 @@
 // The keys of LLaMA-Factory, of its older versions, and of forks that people's files come from.
 #include "config/keys.h"
+#include "config/quantization.h"
 
 namespace shardfit::config {
 namespace {
@@ -45,6 +46,7 @@ std::vector<Section> honoured_llamafactory_keys() {
                "name_module_trainable"),
            {"freeze_extra_modules", Type::kList, "", "Modules outside the layers that are trained too."},
        }},
+      quantization_keys(/*is_swift=*/false),
       {"Data",
        {
            {"dataset", Type::kList, "", "Names from dataset_info.json, or paths, with commas between them."},
@@ -118,11 +120,11 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "export_size export_device export_quantization_bit export_quantization_dataset export_quantization_nsamples "
      "export_quantization_maxlen export_hub_model_id"},
     {Role::kNoEffect, "They are options of a feature that is off",
-     "pissa_convert double_quantization galore_layerwise apollo_layerwise apollo_scale_front ppo_score_norm "
+     "pissa_convert galore_layerwise apollo_layerwise apollo_scale_front ppo_score_norm "
      "ppo_whiten_rewards freeze_vision_tower freeze_multi_modal_projector image_do_pan_and_scan crop_to_patches "
      "use_audio_in_video kt_use_lora_experts fp8_enable_fsdp_float8_all_gather",
-     "loraplus_lr_embedding pissa_iter oft_rank oft_block_size oft_target module_dropout quantization_method "
-     "quantization_type quantization_device_map galore_target galore_update_interval apollo_target apollo_rank "
+     "loraplus_lr_embedding pissa_iter oft_rank oft_block_size oft_target module_dropout "
+     "quantization_device_map galore_target galore_update_interval apollo_target apollo_rank "
      "apollo_update_interval apollo_scale apollo_proj apollo_proj_type apollo_scale_type badam_mode badam_start_block "
      "badam_switch_mode badam_switch_interval badam_update_ratio badam_mask_mode badam_verbose pref_beta pref_ftx "
      "pref_bco_weight pref_loss dpo_beta dpo_loss dpo_ftx dpo_label_smoothing kto_beta kto_ftx kto_chosen_weight "

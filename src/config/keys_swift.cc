@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "config/keys.h"
+#include "config/quantization.h"
 
 namespace shardfit::config {
 namespace {
@@ -61,6 +62,7 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
            words_key("trainable_parameters", "", "Starts of names that are trained all the same.")
                .formerly("additional_trainable_parameters"),
        }},
+      quantization_keys(/*is_swift=*/true),
       {"Data",
        {
            words_key("dataset", "", "Files or folders. path#N draws N rows."),
@@ -157,8 +159,6 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
      "lora_bias=none lora_bias_trainable=none init_weights=true init_lora_weights=true target_parameters"},
     {Role::kUnsupported, "Give the starts of names, as freeze_parameters and trainable_parameters.", "",
      "freeze_parameters_regex trainable_parameters_regex lisa_activated_layers"},
-    {Role::kUnsupported, "Remove it: weights that do not fit are offloaded, not quantised.", "",
-     "quant_method quant_bits"},
     {Role::kUnsupported, "Remove it to use AdamW; for LoRA+, set lorap_lr_ratio.", "", "optimizer=default"},
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.", "enable_dft_loss",
      "router_aux_loss_coef=0"},
@@ -196,11 +196,13 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
      "swanlab_email_language swanlab_lark_webhook_url swanlab_lark_secret"},
     {Role::kNoEffect, "They are for generation or export", "stream logprobs enable_thinking ds3_gather_for_generation",
      "stop_words top_logprobs structured_outputs_regex response_prefix"},
+    {Role::kNoEffect, "Quantised weights are decoded to the type that the job computes in", "",
+     "bnb_4bit_compute_dtype bnb_4bit_comp_dtype bnb_4bit_quant_storage"},
     {Role::kNoEffect, "They are options of a feature that is off",
-     "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing bnb_4bit_use_double_quant "
+     "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing "
      "galore_optim_per_parameter galore_with_embedding galore_quantization galore_proj_quant",
      "model_name model_author num_labels problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
-     "hqq_axis bnb_4bit_compute_dtype bnb_4bit_comp_dtype bnb_4bit_quant_type bnb_4bit_quant_storage "
+     "hqq_axis "
      "lora_ga_batch_size lora_ga_iters lora_ga_max_length lora_ga_direction lora_ga_scale lora_ga_stable_gamma "
      "fourier_n_frequency fourier_scaling boft_block_size boft_block_num boft_n_butterfly_factor boft_dropout "
      "vera_rank vera_projection_prng_key vera_dropout vera_d_initial adapter_act adapter_length adalora_target_r "

@@ -62,8 +62,10 @@ std::vector<Section> honoured_trainer_keys() {
        }},
       {"Optimizer",
        {
-           choice_key("optim", "adamw_torch", "AdamW, under any of its names",
-                      "adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit", "*"),
+           choice_key("optim", "adamw_torch", "AdamW, under any of its names. With 8bit its moments have 8 bits",
+                      "adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit adamw_8bit adamw_bnb_8bit "
+                      "paged_adamw_8bit",
+                      "*"),
            number_key("learning_rate", "5e-5", kNotNegative, "The peak rate."),
            number_key("adam_beta1", "0.9", kBelowOne, "The decay of the first moment."),
            number_key("adam_beta2", "0.999", kBelowOne, "The decay of the second moment."),
@@ -160,7 +162,6 @@ constexpr KeyGroup kOtherTrainerKeys[] = {
     {Role::kUnsupported, "Remove it to use AdamW; state that does not fit is offloaded.", "adafactor use_galore",
      "optim_args"},
     {Role::kUnsupported, "Remove it to use plain LoRA.", "use_dora"},
-    {Role::kUnsupported, "Remove it: weights that do not fit are offloaded, not quantised.", "", "quantization_bit"},
     {Role::kUnsupported, "Remove it: rows are computed without padding anyway.", "group_by_length sortish_sampler"},
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.",
      "average_tokens_across_devices=true", "label_smoothing_factor=0 neftune_noise_alpha past_index=-1"},

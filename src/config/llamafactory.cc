@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "config/dialects.h"
+#include "config/quantization.h"
 #include "config/trainer.h"
 
 namespace shardfit::config {
@@ -149,6 +150,7 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
   read_labels(settings, job.data);
   read_llamafactory_template(settings, job.data);
   job.tuning = read_tuning(settings, job.data, problems);
+  job.tuning.base_format = read_base_format(settings, /*is_swift=*/false, job.tuning.method, "finetuning_type");
   job.resources.recompute = !settings.flag("disable_gradient_checkpointing") || settings.flag("gradient_checkpointing");
 
   if (settings.flag("pure_bf16")) {

@@ -37,7 +37,7 @@ Section quantization_keys(bool is_swift) {
   return {"Quantisation",
           {
               number_key(names.bits, "", whole_numbers(0, 64),
-                         "Hold the frozen matrices of a LoRA job in 4 bits (QLoRA), or in int8 with 8.")
+                         "Hold the layers' frozen matrices in 4 bits, as for QLoRA, or with 8 in int8.")
                   .formerly(is_swift ? "quantization_bit" : ""),
               text_key(names.method, is_swift ? "" : "bnb", "Only bnb, for the formats of bitsandbytes."),
               choice_key(names.code, "nf4", "The 4-bit code", "nf4 fp4"),

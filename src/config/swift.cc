@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "config/dialects.h"
 #include "config/document.h"
+#include "config/quantization.h"
 #include "config/trainer.h"
 
 namespace shardfit::config {
@@ -260,6 +261,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   read_lengths(settings, data);
   job.embedding = read_embedding(settings, data.task);
   job.tuning = read_swift_tuning(settings);
+  job.tuning.base_format = read_base_format(settings, /*is_swift=*/true, job.tuning.method, "tuner_type");
   read_dtype(settings, job, problems);
   job.resources.recompute = settings.flag("gradient_checkpointing");
   job.resources.one_rank_by_default = true;

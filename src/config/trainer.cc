@@ -175,7 +175,8 @@ OptimizerSettings read_optimizer(const Settings& settings, bool from_deepspeed) 
           .epsilon = settings.number("adam_epsilon"),
           .weight_decay = settings.number("weight_decay"),
           .decay_everything = from_deepspeed,
-          .max_grad_norm = settings.number("max_grad_norm")};
+          .max_grad_norm = settings.number("max_grad_norm"),
+          .narrow_moments = settings.text("optim").ends_with("8bit")};
 }
 
 ScheduleSettings read_schedule(Settings& settings, const std::optional<ScheduleSettings>& from_deepspeed,

@@ -53,6 +53,11 @@ class Lister {
     spread("gradients", Category::kGradients, Lifetime::kStep, rank_.gradients, size_of(placement_.gradient));
     spread("first_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloatSize);
     spread("second_moments", Category::kMoments, Lifetime::kRun, rank_.moments, kFloatSize);
+    const Spread& narrow = rank_.narrow_moments;
+    spread("moment_codes", Category::kMoments, Lifetime::kRun, narrow, kMomentCodes);
+    spread("moment_scales", Category::kMoments, Lifetime::kRun,
+           {narrow.device / kElementsPerMomentScale, (narrow.host + narrow.disk) / kElementsPerMomentScale},
+           kFloatSize);
   }
 
   void communication() {
@@ -69,9 +74,11 @@ class Lister {
     const bool gradients_in_place =
         placement_.whole_gradients() && placement_.gradient == DType::kFloat32 && !rank_.gradients.offloaded();
     if (!weights_in_place) transfer("weight_ring", Tier::kDevice, element_ * group * kRingSlots);
-    if (placement_.frozen_shards() > 1 || placement_.frozen != placement_.compute || rank_.frozen.offloaded()) {
-      transfer("frozen_ring", Tier::kDevice, element_ * layout_.frozen.largest * kRingSlots);
+    const DType gathered = placement_.frozen_gathered();
+    if (placement_.frozen_shards() > 1 || placement_.frozen != gathered || rank_.frozen.offloaded()) {
+      transfer("frozen_ring", Tier::kDevice, size_of(gathered) * layout_.frozen.largest_stored * kRingSlots);
     }
+    if (placement_.packed) transfer("unpacked", Tier::kDevice, element_ * layout_.frozen.largest);
     if (!gradients_in_place) transfer("gradient_ring", Tier::kDevice, kFloatSize * group * kRingSlots);
     if (inputs_.kind == DeviceKind::kCpu && placement_.ranks > 1) {
       transfer("received_shard", Tier::kDevice, kFloatSize * (group / placement_.shard_ranks()));

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "hardware/cards.h"
+#include "plan/group_formats.h"
 
 namespace shardfit {
 namespace {
@@ -182,6 +183,14 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
     const std::string inputs =
         across_ranks(plan, [](const RankPlan& rank) { return rank.placement.offloaded_inputs(); });
     if (inputs != "0") reasons.push_back(fmt::format("The saved inputs of {} layers wait off the device.", inputs));
+  }
+  if (plan.placement.packed) {
+    reasons.push_back(fmt::format("The layers' frozen matrices are held as {}, so all frozen weights take {}.",
+                                  packed_formats(problem.tuning),
+                                  format_bytes(size_of(kPackedWord) * problem.layout.frozen.stored)));
+  }
+  if (problem.tuning.narrow_moments) {
+    reasons.emplace_back("Adam's moments have 8 bits, as optim asks. Those of embeddings and small tensors stay fp32.");
   }
   if (rows_assumed) {
     reasons.push_back(fmt::format("Nothing was tokenised, so every row is taken to have {}, the most allowed.",

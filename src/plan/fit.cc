@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "plan/group_formats.h"
 #include "plan/timing.h"
 
 namespace shardfit {
@@ -19,10 +20,11 @@ struct StateArray {
 };
 
 // In the order in which they spill: what the sweeps do not need comes first.
-std::array<StateArray, 5> state_arrays(const Placement& placement) {
+std::array<StateArray, 6> state_arrays(const Placement& placement) {
   const StateArray gradients{&RankPlacement::gradients, size_of(placement.gradient), &Eagerness::gradients};
   const StateArray masters{&RankPlacement::masters, kFloatSize, &Eagerness::masters};
   return {{{&RankPlacement::moments, kFloatSize * 2, &Eagerness::moments},
+           {&RankPlacement::narrow_moments, kMomentCodes, &Eagerness::moments},
            placement.has_replica() ? masters : gradients,
            placement.has_replica() ? gradients : masters,
            {&RankPlacement::replica, size_of(placement.compute), &Eagerness::weights},
@@ -118,8 +120,10 @@ RankPlacement RankFitter::resident() const {
   rank.masters.device = placement_.master_elements(all);
   rank.replica.device = placement_.replica_elements(all);
   rank.gradients.device = placement_.gradient_elements(all);
-  rank.moments.device = placement_.moment_elements(all);
-  rank.frozen.device = placement_.frozen_elements(inputs_.layout.frozen.elements);
+  const MomentCounts moments = moment_lengths(inputs_.layout.trained, placement_.shards());
+  rank.moments.device = moments.wide;
+  rank.narrow_moments.device = moments.narrow;
+  rank.frozen.device = placement_.frozen_elements(inputs_.layout.frozen.stored);
   return rank;
 }
 
@@ -140,7 +144,7 @@ RankPlacement RankFitter::fit_device(const Tactics& tactics, bool must_stream) c
     if (excess(rank).count > 0) return rank;
     rank = choose_updater(rank, tactics, must_stream);
     if (excess(rank).count > 0) return rank;
-    if (tactics.gradual && rank.moments.offloaded()) rank = anticipate_ring(rank);
+    if (tactics.gradual && rank.moments_offloaded()) rank = anticipate_ring(rank);
   }
   use_leftover(rank, tactics);
   return rank;
@@ -180,7 +184,7 @@ RankPlacement RankFitter::offload_excess(RankPlacement rank, const Tactics& tact
 
 // Streaming the offloaded state through the device costs a ring there, and so a little more offload.
 RankPlacement RankFitter::choose_updater(const RankPlacement& on_host, const Tactics& tactics, bool must_stream) const {
-  if (!on_host.moments.offloaded() && !on_host.masters.offloaded() && !on_host.gradients.offloaded()) return on_host;
+  if (!on_host.moments_offloaded() && !on_host.masters.offloaded() && !on_host.gradients.offloaded()) return on_host;
   RankPlacement streamed = on_host;
   streamed.streamed_update = true;
   if (must_stream) return offload_excess(streamed, tactics);
@@ -256,6 +260,7 @@ RankPlacement RankFitter::literal(const Job& job) const {
   const ZeroSettings& zero = job.zero;
   RankPlacement rank = job.resources.recompute ? resident() : unlimited();
   demote(rank.moments, zero.optimizer_ratio, zero.optimizer_tier);
+  demote(rank.narrow_moments, zero.optimizer_ratio, zero.optimizer_tier);
   if (placement_.stage >= 2) demote(rank.gradients, zero.optimizer_ratio, zero.optimizer_tier);
   // In fp32 stages 0 to 2 the masters are the weights, which offload_optimizer leaves alone.
   if (placement_.stage == 3 || placement_.has_replica())

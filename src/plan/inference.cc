@@ -57,8 +57,11 @@ std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const Inf
   const auto scratch = [&](std::string_view name, Bytes size) {
     add(name, Category::kActivations, Tier::kDevice, Lifetime::kPass, size);
   };
+  const GroupSet& frozen = inputs.layout.frozen;
   add("weights", Category::kWeights, Tier::kDevice, Lifetime::kRun,
-      element * (inputs.layout.trained.elements + inputs.layout.frozen.elements));
+      element * inputs.layout.trained.elements + size_of(frozen.packed ? kPackedWord : compute) * frozen.stored);
+  if (frozen.packed)
+    add("unpacked", Category::kCommunication, Tier::kDevice, Lifetime::kLayer, element * frozen.largest);
   for (const BlockBuffer& buffer : inputs.layout.buffers) {
     if (buffer.use != BufferUse::kCached) continue;
     add(buffer.name, Category::kActivations, Tier::kDevice, Lifetime::kRun,
@@ -107,9 +110,15 @@ Hardware as_one_rank(const Hardware& node) {
   return one;
 }
 
+ModelLayout lay_out_for_inference(const ModelSpec& spec, Tuning tuning, DType compute) {
+  tuning.beside_packed = compute;
+  tuning.narrow_moments = false;
+  return lay_out(spec, 1, tuning);
+}
+
 InferencePlan plan_inference(const ModelSpec& spec, const Tuning& tuning, const InferenceShape& shape,
                              const Hardware& hardware, Bytes data) {
-  const ModelLayout layout = lay_out(spec, 1, tuning);
+  const ModelLayout layout = lay_out_for_inference(spec, tuning, shape.compute);
   InferencePlan plan{.shape = shape, .hardware = hardware, .placement = place(spec, shape)};
   plan.buffers = list_inference_buffers({.spec = spec,
                                          .layout = layout,

@@ -8,7 +8,7 @@
 namespace shardfit {
 
 struct InferenceShape {
-  DType compute = DType::kFloat32;  // Also of the weights and of the cache.
+  DType compute = DType::kFloat32;  // Also of the cache, and of the weights that are not packed.
   int64_t context = 0;              // The most tokens of one sequence, prompt and answer together.
   int64_t sequences = 1;            // That are continued side by side.
 };
@@ -23,6 +23,9 @@ struct InferencePlan {
 
 // What one process may use once a node's ranks have ended: all their cores, and all their RAM or the first one's GPU.
 Hardware as_one_rank(const Hardware& node);
+
+// Only packed matrices are then held in another type than `compute`.
+ModelLayout lay_out_for_inference(const ModelSpec& spec, Tuning tuning, DType compute);
 
 // `hardware` has one rank. `data` is what the caller's prompts take.
 InferencePlan plan_inference(const ModelSpec& spec, const Tuning& tuning, const InferenceShape& shape,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "plan/group_formats.h"
 
 namespace shardfit {
 namespace {
@@ -20,13 +21,6 @@ constexpr int64_t kTileMultiple = 64;
 Segment segment_of(const TensorSpec& tensor, bool is_layer_norm = false) {
   const bool exempt = is_layer_norm || tensor.name.ends_with("bias") || tensor.name.ends_with("norm.weight");
   return {.name = tensor.name, .elements = tensor.elements(), .decay = !exempt};
-}
-
-// Returns the segment's offset.
-int64_t append(Group& group, Segment segment, bool aligned) {
-  segment.offset = aligned ? round_up(group.elements, kAlignElements) : group.elements;
-  group.elements = segment.offset + segment.elements;
-  return group.segments.emplace_back(std::move(segment)).offset;
 }
 
 class Builder {
@@ -59,6 +53,7 @@ class Builder {
       layout_.cost.per_target =
           (layout_.tiles[0].head.is_trained() ? 6 : 4) * static_cast<double>(spec_.vocabulary * spec_.hidden);
     }
+    give_formats(layout_, spec_, tuning_, ranks_);
     return std::move(layout_);
   }
 
@@ -81,6 +76,13 @@ class Builder {
     for (int64_t first = 0; first < spec_.vocabulary; first += width) {
       layout_.tiles.push_back({first, std::min(width, spec_.vocabulary - first)});
     }
+  }
+
+  // Returns the segment's offset.
+  int64_t append(Group& group, Segment segment, bool aligned) const {
+    segment.offset = round_up(group.elements, !aligned ? 1 : tuning_.narrow_moments ? kBlockElements : kAlignElements);
+    group.elements = segment.offset + segment.elements;
+    return group.segments.emplace_back(std::move(segment)).offset;
   }
 
   int add(GroupSet& set, Group group) const {

@@ -8,7 +8,7 @@
 #include "arch/tuning.h"
 #include "dataset/dealing.h"
 #include "plan/block_buffers.h"
-#include "shard/groups.h"
+#include "shard/formats.h"
 
 namespace shardfit {
 
@@ -61,6 +61,12 @@ struct GroupSet {
   int64_t elements = 0;    // Padding included.
   int64_t parameters = 0;  // Padding left out.
   int64_t largest = 0;     // Elements of one group.
+
+  // Of frozen groups: the same two as they are stored, which is in words if they are packed.
+  bool packed = false;
+  int64_t stored = 0;
+  int64_t largest_stored = 0;
+  std::vector<MomentCounts> moments;  // Of each trained group, if the job has 8-bit moments.
 };
 
 struct ModelLayout {

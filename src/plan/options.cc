@@ -44,7 +44,10 @@ std::vector<int> stages_to_try(const Cluster& cluster) {
 Placement base_placement(const Cluster& cluster, int stage, const SweepLimits& limits) {
   const Job& job = cluster.problem().job;
   Placement placement{static_cast<int>(cluster.hardware().ranks.size()), stage, job.compute, DType::kFloat32, limits};
-  placement.frozen = job.compute == DType::kFloat32 ? cluster.problem().spec.stored_dtype : job.compute;
+  const ModelSpec& spec = cluster.problem().spec;
+  const bool is_exact_as_stored = job.compute == DType::kFloat32 && !spec.quantization.decoded;
+  placement.packed = cluster.problem().layout.frozen.packed;
+  placement.frozen = placement.packed ? kPackedWord : is_exact_as_stored ? spec.stored_dtype : job.compute;
   if (job.zero.gradient_dtype == DType::kBFloat16 && placement.narrow_gradients_possible()) {
     placement.gradient = DType::kBFloat16;
   }

@@ -37,8 +37,14 @@ int64_t checkpoints_at_once(const OutputSettings& output, const Demand& demand) 
 
 // The model, both moments, and the masters unless the model's fp32 weights are those.
 Bytes checkpoint_bytes(const Problem& problem) {
-  const int64_t arrays = problem.job.output.save_only_model ? 0 : problem.job.compute == DType::kFloat32 ? 2 : 3;
-  return saved_model_bytes(problem) + size_of(DType::kFloat32) * (arrays * problem.layout.trained.parameters);
+  if (problem.job.output.save_only_model) return saved_model_bytes(problem);
+  int64_t narrow = 0;
+  for (const Group& group : problem.layout.trained.groups) {
+    for (const Segment& segment : group.segments) narrow += segment.narrow_moments ? segment.elements : 0;
+  }
+  const int64_t floats = (problem.job.compute == DType::kFloat32 ? 2 : 3) * problem.layout.trained.parameters -
+                         2 * narrow + ceil_div(narrow, kElementsPerMomentScale);
+  return saved_model_bytes(problem) + kFloatSize * floats + kMomentCodes * narrow;
 }
 
 }  // namespace

@@ -46,6 +46,14 @@ struct StepEstimate {
   double tokens = 0;
 };
 
+// A setting that changes what is learned, with the plan that the job would have under it.
+struct Saving {
+  std::string name;   // "QLoRA"
+  std::string flags;  // Ready to paste.
+  double step_seconds = 0;
+  double offloaded_fraction = 0;
+};
+
 struct Plan {
   bool fits = false;  // If not, the rest describes the placement that comes nearest.
   Hardware hardware;  // As given, except that a pooled node's RAM may be divided anew.
@@ -72,6 +80,7 @@ struct Plan {
   std::vector<std::string> warnings;
   std::vector<std::string> shortfalls;    // If it does not fit: one for each tier that is too small.
   std::vector<std::string> alternatives;  // If it does not fit: the nearest settings that do, ready to paste.
+  std::vector<Saving> savings;            // See run/savings.h. Their flags are among the alternatives.
 };
 
 // The FLOP per second of all ranks together, in the plan's compute type, that a run's "share of peak" is a share of.

@@ -114,9 +114,11 @@ class TimeModel {
     const bool masters_shared = shares_memory_ && placement_.compute == DType::kFloat32 && !rank_.masters.offloaded();
     const bool frozen_shared = shares_memory_ && !rank_.frozen.offloaded();
     if (placement_.stage == 3 && !masters_shared) busy.collectives += collective(shards_, used * element_, 2 * groups);
+    const double stored = size_of(placement_.frozen).count;
+    const double packed = placement_.packed ? stored * layout_.frozen.stored / frozen_ : 0;  // Bytes an element.
     if (placement_.stage == 3 && !frozen_shared) {
-      busy.collectives +=
-          collective(shards_, used_frozen * element_, 2 * shape.sweeps * std::ssize(layout_.frozen.groups));
+      busy.collectives += collective(shards_, used_frozen * (placement_.packed ? packed : element_),
+                                     2 * shape.sweeps * std::ssize(layout_.frozen.groups));
     }
     if (placement_.stage >= 2) busy.collectives += collective(shards_, reduced * kFloat, groups);
 
@@ -124,9 +126,10 @@ class TimeModel {
     if (placement_.stage == 3 && (placement_.compute != DType::kFloat32 || (shards_.ranks > 1 && !masters_shared))) {
       busy.device += used / shards_.ranks * (kFloat + element_) / rates_.memory;
     }
-    const double stored = size_of(placement_.frozen).count;
     const int frozen_parts = frozen_shared ? 1 : placement_.frozen_shards();
-    if (frozen_parts > 1 || placement_.frozen != placement_.compute) {
+    if (placement_.packed) {
+      busy.device += used_frozen * (packed + element_) / rates_.memory;
+    } else if (frozen_parts > 1 || placement_.frozen != placement_.compute) {
       busy.device += used_frozen / frozen_parts * (stored + element_) / rates_.memory;
     }
     if (!placement_.whole_gradients() || placement_.gradient != DType::kFloat32) {
@@ -167,22 +170,31 @@ class TimeModel {
   Busy update() const {
     const double masters = offloaded_share(rank_.masters);
     const double gradients = offloaded_share(rank_.gradients);
-    const double moments = offloaded_share(rank_.moments);
+    const Spread& wide = rank_.moments;
+    const Spread& narrow = rank_.narrow_moments;
+    const double elements = wide.total() + narrow.total();
+    const double moments =
+        offloaded_share({wide.device + narrow.device, wide.host + narrow.host, wide.disk + narrow.disk});
+    // The bytes of moments that are read and written for each element, and for each of those that are offloaded.
+    const auto both_ways = [](int64_t wides, int64_t narrows) {
+      return narrows == 0 ? 4 * kFloat : (4 * kFloat * wides + 2.0 * kMomentCodes.count * narrows) / (wides + narrows);
+    };
+    const double moment_bytes = both_ways(wide.total(), narrow.total());
+    const double offloaded_bytes = both_ways(wide.host + wide.disk, narrow.host + narrow.disk);
     const double on_host = std::max({masters, gradients, moments});
-    const double elements = rank_.moments.total();
     const double replica = placement_.has_replica() ? element_ : 0;
     // Master and moments are read and written. The gradient is read for its norm, and again here.
-    const double touched = 6 * kFloat + 2 * gradient_ + replica;
-    const double copied = (on_host - masters) * 2 * kFloat + (on_host - moments) * 4 * kFloat +
+    const double touched = 2 * kFloat + moment_bytes + 2 * gradient_ + replica;
+    const double copied = (on_host - masters) * 2 * kFloat + (on_host - moments) * moment_bytes +
                           (on_host - gradients) * gradient_ + on_host * replica;
-    const double stored = (rank_.masters.disk + 2 * rank_.moments.disk) * 2 * kFloat +
+    const double stored = (rank_.masters.disk + 2 * wide.disk) * 2 * kFloat + 2.0 * kMomentCodes.count * narrow.disk +
                           rank_.gradients.disk * 2 * gradient_ + rank_.replica.disk * element_;
     // What the other ranks have updated is gathered on the device, and so is a replica's own part.
     const Spread& weights = placement_.has_replica() ? rank_.replica : rank_.masters;
     const bool gathered = placement_.has_replica() || (placement_.stage < 3 && placement_.shards() > 1);
     const double returned = gathered ? (weights.host + weights.disk) * element_ : 0;
     if (rank_.streamed_update) {
-      const double streamed = masters * (2 * kFloat + replica) + moments * 4 * kFloat + gradients * gradient_;
+      const double streamed = masters * (2 * kFloat + replica) + moments * offloaded_bytes + gradients * gradient_;
       const double chunks = elements * on_host / streamed_chunk(inputs_.kind, rank_);
       return {.device = elements * touched / rates_.memory + chunks * kSecondsPerChunk,
               .copies = (elements * streamed + returned) / rates_.host_copy,
@@ -273,7 +285,8 @@ double update_seconds(const BufferInputs& inputs, const Placement& placement, co
 int64_t streamed_chunk(DeviceKind kind, const RankPlacement& rank) {
   constexpr int64_t kLeastChunks = 600;
   const int64_t most = kind == DeviceKind::kCuda ? int64_t{2} << 20 : int64_t{256} << 10;
-  return std::clamp(round_down(rank.moments.total() / kLeastChunks, kBlockElements), kBlockElements, most);
+  return std::clamp(round_down((rank.moments.total() + rank.narrow_moments.total() / 2) / kLeastChunks, kBlockElements),
+                    kBlockElements, most);
 }
 
 }  // namespace shardfit

@@ -223,6 +223,29 @@ Json buffers_json(const Plan& plan) {
   return buffers;
 }
 
+std::string savings_text(const Plan& plan) {
+  if (plan.savings.empty()) return "";
+  std::string text = "\n  These change what is learned, so they are not chosen unasked:\n";
+  for (const Saving& saving : plan.savings) {
+    const std::string saved =
+        plan.fits ? fmt::format(", {:.0f}% less", 100 * (1 - saving.step_seconds / plan.step_seconds)) : "";
+    text += fmt::format("    {}: about {:.3g} s a step{}, with {:.0f}% offloaded\n      {}\n", saving.name,
+                        saving.step_seconds, saved, 100 * saving.offloaded_fraction, saving.flags);
+  }
+  return text;
+}
+
+Json savings_json(const Plan& plan) {
+  Json savings = Json::array();
+  for (const Saving& saving : plan.savings) {
+    savings.push_back({{"name", saving.name},
+                       {"flags", saving.flags},
+                       {"step_seconds", saving.step_seconds},
+                       {"offloaded_fraction", saving.offloaded_fraction}});
+  }
+  return savings;
+}
+
 Json ranks_json(const Plan& plan) {
   Json ranks = Json::array();
   for (std::size_t index = 0; index < plan.ranks.size(); ++index) {
@@ -256,13 +279,13 @@ std::string plan_text(const Plan& plan, const ModelSpec& spec) {
   text += "\n" + memory_text(plan) + "\n";
   for (const std::string& reason : plan.reasons) text += wrapped("  - ", reason);
   text += "\n";
-  if (plan.fits) return text + estimates_text(plan);
+  if (plan.fits) return text + estimates_text(plan) + savings_text(plan);
 
   for (const std::string& shortfall : plan.shortfalls) text += wrapped("  ", shortfall);
   if (plan.alternatives.empty()) return text + "\n  No change of settings was found that makes it fit here.\n";
   text += plan.alternatives.size() == 1 ? "\n  It fits with:\n" : "\n  It fits with any one of:\n";
   for (const std::string& alternative : plan.alternatives) text += "    " + alternative + "\n";
-  return text;
+  return text + savings_text(plan);
 }
 
 std::string plan_json(const Plan& plan) {
@@ -300,6 +323,7 @@ std::string plan_json(const Plan& plan) {
       {"warnings", plan.warnings},
       {"shortfalls", plan.shortfalls},
       {"alternatives", plan.alternatives},
+      {"savings", savings_json(plan)},
       {"ranks", ranks_json(plan)},
       {"buffers", buffers_json(plan)},
   };

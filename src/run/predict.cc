@@ -20,7 +20,9 @@ namespace {
 constexpr int64_t kMostSequences = 16;
 
 Preparation open_model(Job job, std::vector<Path> adapters) {
-  job.tuning = {.method = adapters.empty() ? Method::kFull : Method::kLora, .adapters = std::move(adapters)};
+  job.tuning = {.method = adapters.empty() ? Method::kFull : Method::kLora,
+                .adapters = std::move(adapters),
+                .base_format = job.tuning.base_format};
   return {std::move(job), Purpose::kTrain, {.frozen = true}};
 }
 

@@ -20,6 +20,7 @@
 #include "run/inputs.h"
 #include "run/row_checks.h"
 #include "templates/chat_template.h"
+#include "tuning/formats.h"
 #include "tuning/modules.h"
 #include "tuning/untrained_tokens.h"
 
@@ -199,14 +200,20 @@ void Preparation::keep_tokens_of(const Path& adapter) {
   }
 }
 
+TunedModel Preparation::tuned_for(const Job& job) const {
+  TuningSettings settings = job.tuning;
+  if (!head_for_stopping_.empty()) settings.trained_whole.push_back(head_for_stopping_);
+  TunedModel model = tune_model(stored_, settings, tuning_inputs_);
+  if (purpose_ != Purpose::kPreview) choose_formats(job, /*trains=*/!tuning_inputs_.frozen, model);
+  return model;
+}
+
 void Preparation::tune() {
   Job& job = prepared_.job;
   if (job.compute_from_model) {
     job.compute = stored_.stored_dtype == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
   }
-  TuningSettings settings = job.tuning;
-  if (!head_for_stopping_.empty()) settings.trained_whole.push_back(head_for_stopping_);
-  tuned_ = tune_model(stored_, settings, tuning_inputs_);
+  tuned_ = tuned_for(job);
   prepared_.spec = tuned_.spec;
   prepared_.tuning = tuned_.tuning;
   prepared_.saved_frozen = tuned_.saved_frozen;
@@ -269,13 +276,15 @@ void Preparation::read_texts(const Path& file, int threads) {
 bool Preparation::find_weights() {
   prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kWeights, show_progress_);
   const ModelSpec before = stored_;
+  const std::map<std::string, Format> packed = prepared_.tuning.packed;
   fit_to_run(prepared_.model_folder, prepared_.job, stored_);
   tune();
   const bool trains_more = see_to_stopping();
   prepared_.weights = index_weights(prepared_.model_folder, tuned_);
   const auto names_differ =
       !std::ranges::equal(before.all_tensors(), stored_.all_tensors(), {}, &TensorSpec::name, &TensorSpec::name);
-  return trains_more || names_differ || before.stored_dtype != stored_.stored_dtype;
+  return trains_more || names_differ || before.stored_dtype != stored_.stored_dtype ||
+         packed != prepared_.tuning.packed;
 }
 
 void Preparation::make_side_files() {

@@ -46,6 +46,7 @@ class Preparation {
   const Tokenizer& tokenizer() const;
   ModelFacts facts() const;
   Workload workload() const;
+  TunedModel tuned_for(const Job& job) const;  // The model under this job, or a changed one. Throws UserError.
 
   // Those of the job, the tuning and the data.
   std::vector<std::string> notes() const;

@@ -25,6 +25,7 @@
 #include "run/job_checks.h"
 #include "run/predict.h"
 #include "run/preparation.h"
+#include "run/savings.h"
 
 namespace shardfit {
 namespace {
@@ -91,6 +92,7 @@ Plan plan_for(const Preparation& inputs, const Hardware& hardware, const std::op
               bool speaks) {
   const PreparedJob& prepared = inputs.prepared();
   Plan plan = make_plan(prepared.job, prepared.spec, inputs.workload(), hardware, prepared.tuning, earlier);
+  if (speaks) offer_savings(inputs, inputs.workload(), hardware, plan);
   if (plan.fits) return plan;
   if (speaks) announce(inputs, plan);
   throw DoesNotFit("the job does not fit, so it was not started. The plan says what is short, and what would fit.");

@@ -130,15 +130,21 @@ void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
   const FolderEntries stored = read_folder_entries(model_folder);
   rename_as_stored(stored, spec);
   untie_distinct_head(stored, spec);
+  std::map<std::string, Format> packed;
   std::set<DType> types;
   std::set<DType> matrix_types;
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const auto found = find_tensor(stored, tensor.name, spec);
-    if (found == stored.end() || found->second.coding) continue;
+    if (found == stored.end()) continue;
+    if (const std::shared_ptr<const Coding>& coding = found->second.coding) {
+      if (coding->format().packed()) packed[tensor.name] = coding->format();
+      continue;
+    }
     const DType type = found->second.entry.dtype.value_or(DType::kFloat32);
     types.insert(type);
     if (tensor.shape.size() > 1) matrix_types.insert(type);
   }
+  spec.quantization.found = std::move(packed);
   if (matrix_types == std::set{spec.stored_dtype}) return;  // Qwen3.5 keeps some vectors in fp32.
   if (!types.empty()) spec.stored_dtype = types.size() == 1 ? *types.begin() : DType::kFloat32;
 }

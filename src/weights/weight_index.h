@@ -32,8 +32,9 @@ struct StoredTensor {
 using WeightIndex = std::map<std::string, StoredTensor>;
 
 // Renames the tensors of `spec` as the files name them (without "model.", say), so that a saved model keeps the
-// source's names, and sets stored_dtype. Reads headers only, unless a tied model stores its head too: if that differs
-// from the embedding, `spec` gets it as its own. Throws UserError for a missing, truncated or malformed file.
+// source's names, and sets stored_dtype and quantization.found. Reads headers only, unless a tied model stores its head
+// too: if that differs from the embedding, `spec` gets it as its own. Throws UserError for a missing, truncated or
+// malformed file.
 void fit_to_weights(const Path& model_folder, ModelSpec& spec);
 
 // Makes room for `tokens` ids. A vocabulary that is too small grows to the next multiple of 64; no other changes.

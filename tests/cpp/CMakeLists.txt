@@ -31,6 +31,10 @@ target_link_libraries(encode PRIVATE shardfit_tokenizer)
 add_executable(chat_format tools/chat_format.cc)
 target_link_libraries(chat_format PRIVATE shardfit_dataset)
 
+# And they compare this one's bytes with bitsandbytes'.
+add_executable(pack_weights tools/pack_weights.cc)
+target_link_libraries(pack_weights PRIVATE shardfit_state_io)
+
 # bench/adamw.py runs this one.
 add_executable(adamw_rate tools/adamw_rate.cc)
 target_link_libraries(adamw_rate PRIVATE shardfit_ops)

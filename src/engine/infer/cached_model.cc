@@ -12,6 +12,8 @@
 #include "model/head.h"
 #include "model/planned_memory.h"
 #include "state_io/load.h"
+#include "state_io/packer.h"
+#include "zero/unpacking.h"
 
 namespace shardfit {
 namespace {
@@ -21,7 +23,7 @@ class CachedModel : public LanguageModel {
   CachedModel(const PreparedJob& prepared, const InferencePlan& plan, std::unique_ptr<Backend> backend)
       : backend_(std::move(backend)),
         spec_(prepared.spec),
-        layout_(lay_out(spec_, 1, prepared.tuning)),
+        layout_(lay_out_for_inference(spec_, prepared.tuning, plan.placement.compute)),
         memory_(*backend_, requests_for(plan.buffers), {}),
         context_{spec_,
                  layout_,
@@ -77,25 +79,42 @@ class CachedModel : public LanguageModel {
     if (const auto copied = backend_->mark(/*timed=*/false)) copied->block_host();
   }
 
-  // Returns a view of each group. They lie in the buffer from `offset` on.
+  // Returns a view of each group as it is stored. They lie in the buffer from `offset` elements of the compute type on.
   std::vector<Tensor> load(const GroupSet& set, int64_t offset, const WeightIndex& index) const {
-    const Tensor weights = context_.activations("weights");
+    Tensor rest = context_.activations("weights").slice(0, offset);
+    if (set.packed) rest = rest.view(scalar_type(kPackedWord));
     const Tensor staging = memory_.buffer("staging", at::kFloat, Tier::kHost).view({2, -1});
+    Packer packer(index, context_.compute);
     std::vector<Tensor> groups;
     for (const Group& group : set.groups) {
-      const Tensor& whole = groups.emplace_back(weights.narrow(0, offset, group.elements));
-      for (const Range chunk : chunks_of({0, group.elements}, staging.size(1))) {
-        const Tensor values = staging[0].view(weights.scalar_type()).narrow(0, 0, chunk.size());
-        load_elements(group, chunk, index, /*seed=*/0, values, staging[1], context_.compute);
+      const Tensor& whole = groups.emplace_back(rest.narrow(0, 0, group.stored()));
+      for (const Range chunk : chunks_of({0, group.stored()}, staging.size(1))) {
+        const Tensor values = staging[0].view(rest.scalar_type()).narrow(0, 0, chunk.size());
+        if (set.packed) {
+          packer.load(group, chunk, values);
+        } else {
+          load_elements(group, chunk, index, /*seed=*/0, values, staging[1], context_.compute);
+        }
         copy_and_wait(slice(whole, chunk), values);
       }
-      offset += group.elements;
+      rest = rest.slice(0, group.stored());
     }
     return groups;
   }
 
+  // A packed group lasts until the next is asked for.
+  Tensor frozen_group(int index) const {
+    const Group& group = layout_.frozen.groups[index];
+    if (!layout_.frozen.packed) return frozen_[index];
+    if (lies_as(group, context_.compute)) return view_group(frozen_[index], group, context_.compute);
+    Tensor whole = context_.activations("unpacked").narrow(0, 0, group.elements);
+    unpack_group(whole, frozen_[index], group);
+    return whole;
+  }
+
   UnitTensors tensors_of(Unit unit) const {
-    return {unit.trained < 0 ? Tensor() : trained_[unit.trained], unit.frozen < 0 ? Tensor() : frozen_[unit.frozen]};
+    return {unit.trained < 0 ? Tensor() : trained_[unit.trained],
+            unit.frozen < 0 ? Tensor() : frozen_group(unit.frozen)};
   }
 
   void upload_pass() {

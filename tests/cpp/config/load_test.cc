@@ -152,7 +152,7 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
       {"mix_strategy: interleave_over\ninterleave_probs: 0.5", "add up to 0.5"},
       {"template_user: 'U: {x}'", "template_assistant: a template of your own needs this key"},
       {"template_user: U\ntemplate_assistant: '{x}'", "this has no {x}"},
-      {"optim: adamw_8bit", "not supported yet"},
+      {"optim: adamw_torch_8bit", "not supported yet"},
       {"ignore_pad_token_for_loss: false", "false is not supported yet"},
       {"lr_scheduler_type: cosin", "Did you mean \"cosine\""},
       {"lr_scheduler_type: cosine\nlr_scheduler_kwargs:\n  num_cycle: 2", ":8: num_cycle: the schedule cosine has no"},

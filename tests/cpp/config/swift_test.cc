@@ -183,7 +183,7 @@ TEST(Swift, EachMistakeGivesOneMessage) {
       {"--cutoff_len 5", "a key of LLaMA-Factory"},
       {"--max_length 5 6", "\"6\" belongs to no key"},
       {"--tuner_type adalora", "Use lora or full"},
-      {"--quant_bits 4", "quant_bits: this is not supported"},
+      {"--quant_bits 4", "quant_bits: this needs quant_method"},
       {"--early_stop_interval 2", "early_stop_interval"},
       {"--torch_dtype bfloat16 --fp16 true", "Make them agree"},
       {R"(--torch_dtype bfloat16 --deepspeed {"bf16":{"enabled":false}})", "bf16.enabled is false"},
