@@ -23,7 +23,6 @@ dependencies:
   - oniguruma
   - libutf8proc
   - xxhash
-  - zlib
   - libsentencepiece
   - libhwy
   - gtest

@@ -18,7 +18,6 @@ needs=(
   "libxxhash-dev <xxhash.h>"
   "libyaml-cpp-dev <yaml-cpp/yaml.h>"
   "nlohmann-json3-dev <nlohmann/json.hpp>"
-  "zlib1g-dev <zlib.h>"
 )
 dev_needs=(
   "ccache ccache" # The wheel is tested without compiling everything again.

@@ -17,7 +17,7 @@ shardfit_folder(hardware USES config PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 shardfit_folder(plan USES arch dataset hardware PRIVATE fmt::fmt)
 shardfit_folder(launch USES plan weights PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 shardfit_folder(checkpoint USES launch tuning PRIVATE fmt::fmt)
-shardfit_folder(report USES checkpoint PRIVATE fmt::fmt ZLIB::ZLIB)
+shardfit_folder(report USES checkpoint PRIVATE fmt::fmt)
 include("${PROJECT_SOURCE_DIR}/cmake/ReportPage.cmake")
 # g++ takes a unity build's files for headers, and then objects to a private class that holds a file-local type.
 foreach(folder launch report)

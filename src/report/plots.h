@@ -6,7 +6,8 @@
 
 namespace shardfit {
 
-// Draws the output folder's trainer_state.json under the file names of the job's dialect. Throws RunError.
+// Draws the output folder's trainer_state.json under the file names of the job's dialect. Throws what
+// Companion does.
 void write_plots(const OutputSettings& output, OwnFiles& own);
 
 }  // namespace shardfit
