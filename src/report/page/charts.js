@@ -122,7 +122,7 @@ function pointText(point) {
   ];
 }
 
-// A series is {name, colour, points}, and a point {x, value, low, high, first, last, finite, gaps}, where `gaps` counts
+// A series is {name, colour, points, dashed}, and a point {x, value, low, high, first, last, finite, gaps}, where `gaps` counts
 // values that were not finite. The line breaks at such a point, and a cross above the chart marks it.
 function drawLines(width, height, series, { title, xName, xEnd, log, keep, named }) {
   series = series.filter(({ points }) => points.length > 0);
@@ -133,14 +133,14 @@ function drawLines(width, height, series, { title, xName, xEnd, log, keep, named
   const picture = svg("svg", { width, height, role: "img", "aria-label": title }, axes(x, y, xName, countLabel));
   if (!values.length) picture.append(svg("text", { x: width / 2, y: height / 2, "text-anchor": "middle" }, "No finite value"));
 
-  for (const { colour, points } of series) {
+  for (const { colour, points, dashed } of series) {
     const path = (heights, kind) => {
       const moves = points.map((point, index) => {
         if (point.gaps > 0) return "";
         const at = `${x.place(point.x)},${y.place(heights[index])}`;
         return index === 0 || points[index - 1].gaps > 0 ? `M${at}h0` : `L${at}`;
       });
-      return svg("path", { class: kind, colour, d: moves.join("") });
+      return svg("path", { class: kind, colour, d: moves.join(""), "stroke-dasharray": dashed ? "6 6" : "none" });
     };
     const merged = points.filter((point) => point.finite > 0 && point.first < point.last);
     const ranges = merged.map((point) => `M${x.place(point.x)},${y.place(point.low)}V${y.place(point.high)}`);
@@ -150,7 +150,7 @@ function drawLines(width, height, series, { title, xName, xEnd, log, keep, named
     const crosses = points.filter((point) => point.gaps > 0).map((point) => `M${x.place(point.x) - 3},5l6,6m0,-6l-6,6`);
     fill(picture, {}, [
       svg("path", { class: "band", colour, d: ranges.join(""), "stroke-width": Math.max(span / points.length, 1) }),
-      keep > 0 && !few ? [path(raw, "line raw"), path(smoothed(points, keep), "line")] : path(raw, "line"),
+      keep > 0 && !few && !dashed ? [path(raw, "line raw"), path(smoothed(points, keep), "line")] : path(raw, "line"),
       few && points.filter((point) => !point.gaps).map((point) => svg("circle", { class: "dot", colour, r: 3.5, cx: x.place(point.x), cy: y.place(point.value) })),
       svg("path", { class: "gap", colour: named ? colour : "alarm", d: crosses.join("") }),
     ]);

@@ -99,20 +99,23 @@ function pointsOf(run, key) {
 function curveCard(key) {
   const title = kCurveTitles[key] ?? key.replace(/^eval_/, "Evaluation ").replaceAll("_", " ");
   const height = key === "loss" ? 340 : 220;
+  const overlaid = key === "loss" && runs.some((run) => run.curves.eval_loss?.length);
   const box = chart(height, (width) => {
     const shown = runs.filter((run) => run.shown);
     const ends = shown.map((run) => (view.epochs ? run.latest.epoch : run.step));
-    return drawLines(width, height, shown.map((run) => ({ name: run.name, colour: run.colour, points: pointsOf(run, key) })), {
+    const series = shown.map((run) => ({ name: several ? run.name : "training", colour: run.colour, points: pointsOf(run, key) }));
+    const evaluations = shown.map((run) => ({ name: several ? `${run.name}, evaluation` : "evaluation", colour: several ? run.colour : "c1", points: pointsOf(run, "eval_loss"), dashed: true }));
+    return drawLines(width, height, overlaid ? [...series, ...evaluations] : series, {
       title,
       xName: view.epochs ? "epoch" : "step",
       xEnd: Math.max(most(ends), 0) || 1,
       log: view.log && key !== "learning_rate",
       keep: key === "loss" || key === "grad_norm" ? view.keep : 0,
-      named: several,
+      named: several || overlaid,
     });
   });
   const hasGaps = runs.some((run) => pointsOf(run, key).some((point) => point.gaps > 0));
-  return fill(card(title, hasGaps && "× skipped or not finite", box), { class: key === "loss" ? "card whole" : "card", id: `curve-${key}` }, []);
+  return fill(card(title, [overlaid && "Dashed: evaluation loss", hasGaps && "× skipped or not finite"].filter(Boolean).join(" · "), box), { class: key === "loss" ? "card whole" : "card", id: `curve-${key}` }, []);
 }
 
 function skippedCard() {
