@@ -10,7 +10,6 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/embedding_files.h"
-#include "checkpoint/output_folder.h"
 #include "cli/chat_session.h"
 #include "cli/commands.h"
 #include "generate/prompts.h"
@@ -72,18 +71,6 @@ void remark_on_context(const ChatJob& chat, const ModelSpec& spec, int64_t conte
   }
 }
 
-// A run that is not done, or that has ms-swift's layout, has its model only in checkpoints. Other words stay as they
-// are.
-std::string model_in_run(const std::string& word) {
-  Path run = word;
-  if (holds_result(run)) return word;
-  if (const std::vector<Path> versions = version_folders_in(run); !versions.empty()) run = versions.front();
-  const std::vector<Path> checkpoints = checkpoints_in(run);
-  if (checkpoints.empty()) return word;
-  log_note(fmt::format("you talk to the run's latest checkpoint, {}.", checkpoints.front().string()));
-  return checkpoints.front();
-}
-
 // Where the record of the training is.
 Path trained_folder(const PreparedJob& prepared) {
   const std::vector<Path>& adapters = prepared.job.tuning.adapters;
@@ -100,6 +87,7 @@ Dialogue start_dialogue(const ChatJob& chat, const Preparation& inputs) {
   const bool as_trained =
       adopt_trained_template(inputs.tokenizer(), inputs.facts(), folder, chat.enable_thinking, settings);
   Dialogue dialogue(settings, inputs.tokenizer(), inputs.facts(), prepared.spec, chat.enable_thinking.value_or(false));
+  dialogue.offer_tools(chat.tools);
   const bool only_continues = dialogue.encoder().format().template_name == "empty";
   if (!as_trained && !only_continues && !dialogue.encoder().warnings().empty()) {
     log_warning(

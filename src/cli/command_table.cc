@@ -112,7 +112,7 @@ const std::vector<Command>& commands() {
        .run = embed_command,
        .summary = "Write the vectors of a file of texts",
        .usage = "shardfit embed MODEL --input FILE --output FILE [--adapters DIR] [--key value ...]\n\n"
-                "  shardfit embed output/checkpoint-100 --input texts.txt --output vectors.npy\n\n"
+                "  shardfit embed output --input texts.txt --output vectors.npy\n\n"
                 "MODEL may be an adapter's folder. Other keys are those of `shardfit sft`, such as --max_length,\n"
                 "--torch_dtype and --nproc.\n",
        .options = {{"input", "FILE", "The texts."},

@@ -36,6 +36,7 @@ int embed_command(Arguments arguments) {
     throw UserError("embed takes a model first, as a folder or a Hugging Face id. Run `shardfit embed --help`.");
   }
   check_output_file(files.vectors, files.texts);
+  arguments.front() = model_in_run(arguments.front());
   if (const ModelSettings base = base_of_adapter(arguments.front()); !base.name_or_path.empty()) {
     arguments.insert(arguments.begin(), {base.name_or_path, "--model_revision", base.revision, "--adapters"});
   }

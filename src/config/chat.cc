@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "base/text_decoder.h"
 #include "config/borrowed_keys.h"
 #include "config/course.h"
 #include "config/dialects.h"
@@ -35,6 +36,7 @@ Section model_keys() {
           Key{"default_system", Type::kProse, "", "The system text, if not the one that was trained."}.formerly(
               "system"),
           flag_key("enable_thinking", "If false, a reasoning model answers at once. By default, as trained.", ""),
+          text_key("tools", "", "The functions that the model may call: a JSON list, or a file that holds one."),
       }};
 }
 
@@ -203,6 +205,10 @@ ChatJob load_chat_job(std::vector<std::string> arguments) {
                .context = integer_if_given(settings, "max_length"),
                .seed = integer_if_given(settings, "seed")};
   if (settings.given("enable_thinking") != nullptr) chat.enable_thinking = settings.flag("enable_thinking");
+  chat.tools = settings.text("tools");
+  if (const std::string_view text = trim(chat.tools); !text.empty() && text.front() != '[' && text.front() != '{') {
+    chat.tools = read_decoded(settings.input_path("tools"), mib(1));
+  }
   Job& job = chat.job;
   read_subject(settings, subject, job, problems);
   job.data = read_template(settings);
@@ -221,7 +227,8 @@ ChatJob load_chat_job(std::vector<std::string> arguments) {
 std::string describe_chat_keys() {
   return describe(config::chat_keys()) +
          "Write a key in a YAML file, as key=value or as --key value. Given the file of a training job, chat takes "
-         "its\nresult. Each line of input is a message; `clear` forgets the conversation and `exit` ends it.\n";
+         "its\nresult. Each line of input is a message; `clear` forgets the conversation and `exit` ends it.\n"
+         "With tools, a line that starts with `/tool ` is the result of a call.\n";
 }
 
 }  // namespace shardfit

@@ -18,6 +18,7 @@ struct ChatJob {
   std::optional<int64_t> context;  // Tokens.
   std::optional<int64_t> seed;
   std::optional<bool> enable_thinking;
+  std::string tools;  // JSON, as typed or as in its file. Empty: none.
 };
 
 // `arguments` is [MODEL | ADAPTER | JOB.yaml] [key=value | --key value ...], with the keys of `llamafactory-cli chat`

@@ -4,13 +4,18 @@
 
 #include <algorithm>
 #include <limits>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "generate/prompts.h"
+#include "rows/json_value.h"
+#include "rows/tool_calls.h"
 
 namespace shardfit {
 namespace {
+
+constexpr std::string_view kResultMark = "/tool ";
 
 DataSettings for_questions(DataSettings settings) {
   settings.as_questions = true;
@@ -28,13 +33,38 @@ Dialogue::Dialogue(const DataSettings& settings, const Tokenizer& tokenizer, con
       template_arguments_(asks_for_thoughts ? R"({"enable_thinking": true})" : ""),
       encoder_(for_questions(settings), tokenizer, facts, std::numeric_limits<int32_t>::max()) {}
 
-std::vector<int32_t> Dialogue::encode(int64_t first_turn, const std::string& message) const {
-  Conversation conversation{.template_arguments = template_arguments_};
-  for (const Exchange& turn : std::span(turns_).subspan(first_turn)) {
-    conversation.messages.insert(conversation.messages.end(),
-                                 {user_message(turn.prompt), assistant_message(turn.answer)});
+void Dialogue::offer_tools(std::string_view json) {
+  try {
+    const Json tools = read_tools(json);
+    tools_ = tools.empty() ? "" : python_json(tools);
+  } catch (const BadRow& cause) {
+    throw UserError(fmt::format("tools: {}. Give a JSON list of functions, as in OpenAI's API.", cause.what()));
   }
-  conversation.messages.insert(conversation.messages.end(), {user_message(message), assistant_message(stand_in_)});
+}
+
+bool Dialogue::is_result(std::string_view message) const { return !tools_.empty() && message.starts_with(kResultMark); }
+
+void Dialogue::add_message(std::string_view message, Conversation& conversation) const {
+  std::vector<Message>& messages = conversation.messages;
+  if (!is_result(message)) return messages.push_back(user_message(std::string(message)));
+  if (messages.empty()) throw UserError("a tool's result must follow an answer that calls it.");
+  while (!message.empty()) {
+    message.remove_prefix(kResultMark.size());
+    const std::string_view result = message.substr(0, message.find("\n/tool "));
+    messages.push_back({.role = kToolRole, .text = std::string(result)});
+    message.remove_prefix(std::min(result.size() + 1, message.size()));
+  }
+}
+
+// An answer stays the text that the model wrote, its calls included, so the cache of its keys and values still holds.
+std::vector<int32_t> Dialogue::encode(int64_t first_turn, const std::string& message) const {
+  Conversation conversation{.tools = tools_, .template_arguments = template_arguments_};
+  for (const Exchange& turn : std::span(turns_).subspan(first_turn)) {
+    add_message(turn.prompt, conversation);
+    conversation.messages.push_back(assistant_message(turn.answer));
+  }
+  add_message(message, conversation);
+  conversation.messages.push_back(assistant_message(stand_in_));
   EncodedRow row;
   try {
     row = std::move(encoder_.encode(std::move(conversation)).front());
@@ -54,8 +84,9 @@ Dialogue::Prompt Dialogue::ask(const std::string& message, int64_t context, int6
   Prompt prompt{encode(0, message)};
   if (std::ssize(prompt.ids) + std::clamp<int64_t>(context / 4, 1, answer_tokens) > context) {
     // All that stays has new positions and is computed anew, so room is made for several turns at once.
-    while (prompt.forgotten < std::ssize(turns_) && std::ssize(prompt.ids) > context / 2) {
-      prompt.ids = encode(++prompt.forgotten, message);
+    for (int64_t first = 1; first <= std::ssize(turns_) && std::ssize(prompt.ids) > context / 2; ++first) {
+      if (is_result(first < std::ssize(turns_) ? turns_[first].prompt : message)) continue;  // It needs its call.
+      prompt = {encode(first, message), first};
     }
   }
   if (std::ssize(prompt.ids) >= context) {

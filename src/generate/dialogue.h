@@ -23,6 +23,10 @@ class Dialogue {
 
   const RowEncoder& encoder() const { return encoder_; }
 
+  // `json` lists functions as a row's "tools" does, or is empty. In a message, each line that starts with "/tool " then
+  // begins the result of a call. Throws UserError.
+  void offer_tools(std::string_view json);
+
   // Adds a turn. The prompt is shorter than `context`, and the oldest turns go if it would otherwise leave too little
   // of that for an answer of `answer_tokens`. Throws UserError for a message that cannot be asked; nothing has then
   // changed.
@@ -36,12 +40,15 @@ class Dialogue {
     std::string answer;
   };
 
+  bool is_result(std::string_view message) const;
+  void add_message(std::string_view message, Conversation& conversation) const;
   std::vector<int32_t> encode(int64_t first_turn, const std::string& message) const;
 
   const Tokenizer& tokenizer_;
   const ModelSpec& spec_;
   std::string stand_in_;  // For the answer that is still to come.
   std::string template_arguments_;
+  std::string tools_;  // As Conversation has them.
   RowEncoder encoder_;
   std::vector<Exchange> turns_;
 };

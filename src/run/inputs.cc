@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "checkpoint/output_folder.h"
 #include "tuning/lora_config.h"
 
 namespace shardfit {
@@ -25,6 +26,16 @@ ModelSettings base_of_adapter(const Path& folder, ModelSettings model) {
   model.name_or_path = config.base_model;
   if (model.revision == "main") model.revision = config.revision;
   return model;
+}
+
+std::string model_in_run(const std::string& word) {
+  Path run = word;
+  if (holds_result(run)) return word;
+  if (const std::vector<Path> versions = version_folders_in(run); !versions.empty()) run = versions.front();
+  const std::vector<Path> checkpoints = checkpoints_in(run);
+  if (checkpoints.empty()) return word;
+  log_note("the model is the run's latest checkpoint, " + checkpoints.front().string() + ".");
+  return checkpoints.front();
 }
 
 void log_remarks(const std::vector<std::string>& notes, const std::vector<std::string>& warnings) {

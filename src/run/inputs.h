@@ -15,6 +15,10 @@ Path locate(const ModelSettings& model, ModelFiles files, bool show_progress = t
 // default. Unchanged if `folder` holds no adapter. Throws UserError if the adapter names no model.
 ModelSettings base_of_adapter(const Path& folder, ModelSettings model = {});
 
+// A run that is not done, or that has ms-swift's layout, has its model only in checkpoints: this gives the latest, with
+// a note. Other words stay as they are.
+std::string model_in_run(const std::string& word);
+
 void log_remarks(const std::vector<std::string>& notes, const std::vector<std::string>& warnings);
 
 // To stdout. Throws RunError if that fails, so that a script never takes half a result for a whole one.

@@ -8,10 +8,12 @@ import select
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import peft
 import pytest
 import torch
+import trl
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer, RepetitionPenaltyLogitsProcessor
 
@@ -395,3 +397,36 @@ def test_a_job_that_could_not_predict_is_refused_before_it_trains(make_job):
     assert result.returncode == 3
     assert "lower max_new_tokens" in only_error(result)
     assert not job.output.exists()
+
+
+# ---- Tools
+
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Sums é.", "parameters": {"type": "object"}}}]
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_tools_and_their_results_are_put_as_the_models_template_puts_them(assets, tmp_path, as_file):
+    shutil.copytree(assets.model("llama"), tmp_path / "model")
+    shutil.copy(Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja", tmp_path / "model/chat_template.jinja")
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS, indent=2), encoding="utf-8-sig", newline="\r\n")
+    tools = tmp_path / "tools.json" if as_file else json.dumps(TOOLS)
+
+    first, second = turns(
+        tmp_path / "model", "--tools", tools, "--max_new_tokens", 3, lines=["ba?", '/tool {"sum": 4}\\', "/tool 5"]
+    )
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    messages = [("user", "ba?"), ("assistant", first["response"]), ("tool", '{"sum": 4}'), ("tool", "5")]
+    for answer, count in ((first, 1), (second, 4)):
+        said = [{"role": role, "content": text} for role, text in messages[:count]]
+        expected = tokenizer.apply_chat_template(said, tools=TOOLS, add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(answer["input_ids"]) == expected
+
+
+def test_a_named_template_takes_tools_and_mistakes_are_named(assets):
+    qwen = [assets.model("llama"), "--template", "qwen", "--max_new_tokens", 1, "--tools"]
+    _, answer = turns(*qwen, json.dumps(TOOLS), lines=["ba?", "/tool 4"])
+    prompt = assets.tokenizer.decode(answer["input_ids"])
+    assert '"name": "add"' in prompt and "<tool_response>\n4\n</tool_response>" in prompt
+    assert "must follow an answer" in only_error(chat(*qwen, json.dumps(TOOLS), lines=["/tool 4"], status=2))
+    assert "not JSON" in only_error(chat(*qwen, "[{", status=2))

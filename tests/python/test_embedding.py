@@ -289,7 +289,8 @@ def test_embed_and_sentence_transformers_give_the_vectors_that_were_trained(shar
     job.train()
     with torch.no_grad():
         expected = embedding_oracle.embed(embedding_oracle.load(job.result), assets.tokenizer, TEXTS).numpy()
-    np.testing.assert_allclose(embed(shardfit, job.result, TEXTS, tmp_path), expected, atol=1e-5)
+    for folder in (job.result, job.result.parent):  # A checkpoint, and its run's folder.
+        np.testing.assert_allclose(embed(shardfit, folder, TEXTS, tmp_path), expected, atol=1e-5)
     np.testing.assert_allclose(sentence_transformers_vectors(job.result), expected, atol=1e-5)
 
 
