@@ -14,7 +14,9 @@
 #include "checkpoint/result_files.h"
 #include "checkpoint/unused_tensors.h"
 #include "cli/commands.h"
+#include "run/gguf_export.h"
 #include "run/inputs.h"
+#include "run/upload.h"
 #include "templates/encoding.h"
 
 namespace shardfit {
@@ -25,6 +27,7 @@ constexpr int kMostThreads = 16;  // More only wait for the disk.
 Job job_of(const ExportJob& request) {
   Job job{.model = request.model, .data = request.data, .output = {.dir = request.dir, .overwrite = request.overwrite}};
   job.files = request.files;
+  job.output.upload = request.upload;
   for (const Path& adapter : request.adapters) {
     const LoraConfig config = read_lora_config(adapter);
     warn_if_superseded(adapter);
@@ -116,10 +119,13 @@ int export_command(const Arguments& arguments) {
   log_remarks(request.notes, request.warnings);
   PreparedJob merged{job_of(request)};
   const std::vector<SavedAdapter> adapters = prepare_merge(request, merged);
+  if (!request.gguf.empty()) check_gguf_can_hold(merged.model_folder, tokenizer_folder(request, merged.model_folder));
   const OutputLock lock(request.dir, "export_dir");
-  check_way_is_clear(merged, {}, request.overwrite, "export_dir", "exist_ok");
+  check_way_is_clear(merged, gguf_file_names(request.gguf), request.overwrite, "export_dir", "exist_ok");
   recover_result(request.dir);
-  check_room(request.dir, result_size(merged), "the model", "or choose another export_dir");
+  const int64_t copies = request.gguf.empty() ? 1 : 2;
+  check_room(request.dir, result_size(merged) * copies, "the model", "or choose another export_dir");
+  prepare_upload(merged.job);
 
   show_status("Merging");
   ModelWriter writer(merged, request.dir, request.shard_size);
@@ -132,6 +138,12 @@ int export_command(const Arguments& arguments) {
   }
   log_line(fmt::format("Merged {} into {}, and saved the model in {} to {}.", counted(std::ssize(adapters), "adapter"),
                        merged.job.model.name_or_path, name_of(merged.job.compute), request.dir.string()));
+  if (!request.gguf.empty()) {
+    show_status("Writing GGUF");
+    write_gguf(request.dir, request.gguf);
+    log_line(fmt::format("Wrote {} there, for llama.cpp and Ollama.", join(gguf_file_names(request.gguf), " and ")));
+  }
+  upload_result(merged.job, request.dir);
   return kExitDone;
 }
 

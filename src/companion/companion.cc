@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <csignal>
 #include <nlohmann/json.hpp>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -110,6 +111,8 @@ Json Companion::call(std::string_view function, const Json& arguments) {
   if (reply.front() == "input") throw UserError(value.get<std::string>());
   throw RunError(value.get<std::string>());
 }
+
+void Companion::abandon() const { std::ignore = ::write(lifeline_.descriptor(), "", 1); }
 
 void Companion::send(std::string line) {
   line += '\n';

@@ -22,7 +22,7 @@ class OutOfTime : public UserError {
 };
 
 // One process, which ends with this object, or with the program, however that ends. Keep the object no longer than the
-// work takes: ranks are forked, and must not inherit it, and the plan leaves it no memory while they run.
+// work takes: ranks are forked, and must not inherit it, and the plan leaves memory only for trackers and plots.
 //
 // One thread at a time may use it. What the service prints goes to the program's stderr.
 class Companion {
@@ -36,6 +36,9 @@ class Companion {
   // RunError for any other exception; the process then still serves. If it has ended, every call throws.
   Json call(std::string_view function, const Json& arguments);
 
+  // Ends the process, so that a call that is under way throws. Any thread may call this.
+  void abandon() const;
+
  private:
   void send(std::string line);
   std::string receive();
@@ -44,7 +47,7 @@ class Companion {
   std::string service_;
   Path python_;
   File socket_{-1, {}};
-  File lifeline_{-1, {}};  // A pipe that is never written to. The kernel kills the process when it closes.
+  File lifeline_{-1, {}};  // A pipe. The kernel kills the process when it closes, or is written to.
   bool has_sources_ = false;
   pid_t process_ = 0;  // 0 once it has been waited for.
   int status_ = 0;     // Then, as waitpid() gave it.

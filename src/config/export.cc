@@ -7,6 +7,7 @@
 #include "config/dialects.h"
 #include "config/hub_access.h"
 #include "config/load.h"
+#include "config/publishing.h"
 
 namespace shardfit {
 namespace config {
@@ -34,20 +35,24 @@ KeyTable make_export_keys() {
            choice_key("infer_dtype", "auto", "The type of the weights; auto keeps the model's",
                       "auto bfloat16 bf16 float16 fp16 float32 fp32")
                .formerly("torch_dtype dtype"),
+           choice_key("gguf", "", "Also write one GGUF file of this type, and Ollama's Modelfile", "f16 bf16 q8_0"),
+           flag_key("to_ollama", "The same as gguf=f16."),
+           text_key("export_hub_model_id", "", "Upload the model to this repository on Hugging Face."),
        }},
       borrowed("As in a LLaMA-Factory job", Dialect::kLlamaFactory,
                "model_revision cache_dir adapter_folder template default_system enable_thinking add_tokens "
                "add_special_tokens template_user template_assistant template_system template_prefix template_stop"),
       borrowed("Downloads", Dialect::kSwift, kHubKeys),
+      borrowed("Uploads, on the command line or beside adapters", Dialect::kSwift, kUploadKeys),
       borrowed("As in an ms-swift job", Dialect::kSwift, "model_type system use_chat_template new_special_tokens"),
   };
   table.groups = {
       {Role::kUnsupported, "Export a merged model first, and convert that with the other tool.",
-       "to_ollama to_mcore to_hf to_peft_format to_cached_dataset", "export_quantization_bit quant_bits quant_method"},
+       "to_mcore to_hf to_peft_format to_cached_dataset", "export_quantization_bit quant_bits quant_method"},
       {Role::kNoEffect, "Adapters are merged into the weights as the model's files have them", "", "quantization_bit"},
       {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
       {Role::kNotDone, "The model is written to a folder, as safetensors.",
-       "export_legacy_format safe_serialization=true push_to_hub", "export_hub_model_id"},
+       "export_legacy_format safe_serialization=true"},
       {Role::kNoEffect, "They are options of a feature that is off", "test_convert_precision save_missing_weights",
        "quant_n_samples quant_batch_size group_size template_mode mcore_model mcore_adapter thread_count "
        "test_convert_dtype commit_message merge_device_map"},
@@ -107,6 +112,16 @@ Path read_folder(Settings& settings, const std::vector<Path>& adapters, bool is_
   return folder += "-merged";
 }
 
+// In a LLaMA-Factory file, push_to_hub and hub_model_id are the training run's own.
+UploadSettings read_export_upload(Settings& settings, const ExportJob& job, bool is_swift, Problems& problems) {
+  if (settings.given("export_hub_model_id") != nullptr) {
+    settings.set_aside("push_to_hub hub_model_id hub_revision");
+    return {.repository = settings.text("export_hub_model_id"), .is_private = settings.flag("hub_private_repo")};
+  }
+  if (!is_swift && settings.cite("push_to_hub").origin != kCommandLine) settings.set_aside("push_to_hub");
+  return read_upload(settings, job.dir, !is_swift || job.model.hub == Hub::kHuggingFace, problems);
+}
+
 }  // namespace
 
 const KeyTable& export_keys() {
@@ -145,6 +160,8 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
   for (const std::string& size : settings.list("max_shard_size"))
     job.shard_size = parse_bytes(size).value_or(job.shard_size);
   job.data = read_export_template(settings, is_swift);
+  job.gguf = settings.given("gguf") == nullptr && settings.flag("to_ollama") ? "f16" : settings.text("gguf");
+  job.upload = read_export_upload(settings, job, is_swift, problems);
   problems.throw_if_any();
 
   settings.report_keys_without_effect();

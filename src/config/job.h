@@ -217,6 +217,20 @@ struct Cadence {
   double steps = 500;  // Below 1: that share of all steps, rounded up.
 };
 
+// An experiment tracker.
+struct TrackerSettings {
+  std::string name;                            // wandb, swanlab or mlflow.
+  std::map<std::string, std::string> options;  // For its client's init().
+  Secret api_key;
+};
+
+// Where on Hugging Face the result goes.
+struct UploadSettings {
+  std::string repository;  // Empty: nowhere.
+  std::string revision = "main";
+  bool is_private = true;
+};
+
 struct OutputSettings {
   Path dir;
   bool overwrite = false;
@@ -238,6 +252,8 @@ struct OutputSettings {
   bool tensorboard = false;
   Path logging_dir;  // For event files. Empty: runs/ in the run's folder.
   Path trace_file;   // Empty: no trace.
+  std::vector<TrackerSettings> trackers;
+  UploadSettings upload;
 
   // ms-swift's layout: args.json and logging.jsonl are written too, and the result is the last checkpoint.
   bool result_in_checkpoint = false;

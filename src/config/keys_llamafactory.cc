@@ -1,5 +1,6 @@
 // The keys of LLaMA-Factory, of its older versions, and of forks that people's files come from.
 #include "config/keys.h"
+#include "config/publishing.h"
 #include "config/quantization.h"
 
 namespace shardfit::config {
@@ -97,7 +98,6 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "split_special_tokens train_from_scratch shift_attn visual_inputs", "new_special_tokens_config mixture_of_depths"},
 
     {Role::kNotDone, "Evaluation gives one loss, over all its rows.", "compute_accuracy eval_on_each_dataset"},
-    {Role::kNotDone, "The losses are in trainer_log.jsonl.", "use_swanlab"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_mca use_hyper_parallel use_kt"},
 
     {Role::kNoEffect, "Memory, kernels and communication are planned",
@@ -111,7 +111,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
     {Role::kNoEffect, "Logs and evaluation have one form",
      "print_param_status include_effective_tokens_per_second enable_torch_profiler profiler_record_shapes "
      "profiler_profile_memory profiler_with_stack",
-     "swanlab_run_name swanlab_api_key swanlab_logdir swanlab_lark_webhook_url swanlab_lark_secret profiler_output_dir "
+     "swanlab_lark_webhook_url swanlab_lark_secret profiler_output_dir "
      "profiler_wait_steps profiler_warmup_steps profiler_active_steps profiler_repeat profile_modules"},
     {Role::kNoEffect, "They are for generation or export", "use_kv_cache vllm_enforce_eager export_legacy_format",
      "max_length length_penalty eval_num_beams=1 infer_backend infer_dtype vllm_maxlen vllm_gpu_util "
@@ -143,6 +143,7 @@ KeyTable llamafactory_keys() {
   KeyTable table = trainer_keys();
   const std::vector<Section> own = honoured_llamafactory_keys();
   table.sections.insert(table.sections.begin(), own.begin(), own.end());
+  table.sections.push_back(publishing_keys(/*is_swift=*/false));
   table.groups.insert(table.groups.end(), std::begin(kOtherLlamaFactoryKeys), std::end(kOtherLlamaFactoryKeys));
   return table;
 }

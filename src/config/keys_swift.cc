@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "config/keys.h"
+#include "config/publishing.h"
 #include "config/quantization.h"
 
 namespace shardfit::config {
@@ -191,7 +192,7 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
      "dataset_num_proc preprocess_num_proc packing_num_proc download_mode "
      "check_dataset_strategy local_repo_path"},
     {Role::kNoEffect, "Logs and evaluation have one form", "",
-     "acc_strategy acc_steps swanlab_token swanlab_exp_name swanlab_notification_method swanlab_webhook_url "
+     "acc_strategy acc_steps swanlab_notification_method swanlab_webhook_url "
      "swanlab_secret swanlab_sender_email swanlab_receiver_email swanlab_smtp_server swanlab_smtp_port "
      "swanlab_email_language swanlab_lark_webhook_url swanlab_lark_secret"},
     {Role::kNoEffect, "They are for generation or export", "stream logprobs enable_thinking ds3_gather_for_generation",
@@ -229,6 +230,7 @@ KeyTable swift_keys(bool pretraining) {
   }
   const std::vector<Section> own = honoured_swift_keys(pretraining);
   table.sections.insert(table.sections.begin(), own.begin(), own.end());
+  table.sections.push_back(publishing_keys(/*is_swift=*/true));
   table.groups.insert(table.groups.end(), std::begin(kOtherSwiftKeys), std::end(kOtherSwiftKeys));
   return table;
 }

@@ -96,8 +96,7 @@ std::vector<Section> honoured_trainer_keys() {
            number_key("save_steps", "500", kStepsOrShare, "Steps between checkpoints; 0 for none. Below 1, a share."),
            number_key("save_total_limit", "0", whole_numbers(-1), "If positive, keep only this many checkpoints."),
            flag_key("save_only_model", "Leave the optimizer's state out of checkpoints."),
-           {"report_to", Type::kWords, "none",
-            "With tensorboard or all, event files are written. Others give a warning."},
+           {"report_to", Type::kWords, "none", "Any of tensorboard, wandb, swanlab and mlflow. all means tensorboard."},
            text_key("logging_dir", "", "Where event files go, if not in runs/ in the run's folder."),
            text_key("run_name", "", "The run's name in reports."),
            text_key("trace", "", "A file for a timeline of the streams' work, in Chrome's trace format."),
@@ -173,7 +172,9 @@ constexpr KeyGroup kOtherTrainerKeys[] = {
     {Role::kNotDone, "Evaluation gives the loss, in the precision of training, at the times that eval_strategy sets.",
      "eval_on_start bf16_full_eval fp16_full_eval", "eval_delay=0"},
     {Role::kNotDone, "The model is written to output_dir, once, as safetensors.",
-     "push_to_hub save_on_each_node save_safetensors=true"},
+     "save_on_each_node save_safetensors=true"},
+    {Role::kNoEffect, "push_to_hub uploads the result alone, at the end, to hub_model_id", "hub_always_push",
+     "hub_strategy push_to_hub_model_id push_to_hub_organization push_to_hub_token"},
     {Role::kNotDone, "A run repeats bit for bit on CPUs anyway, and up to rounding on GPUs.", "full_determinism"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_mps_device",
      "fsdp sharded_ddp tpu_num_cores"},
@@ -194,16 +195,13 @@ constexpr KeyGroup kOtherTrainerKeys[] = {
      "include_num_input_tokens_seen=no prediction_loss_only include_inputs_for_metrics eval_do_concat_batches "
      "batch_eval_metrics eval_use_gather_object use_legacy_prediction_loop tpu_metrics_debug",
      "log_level log_level_replica debug include_for_metrics project trackio_space_id trackio_bucket_id "
-     "trackio_static_space_id "
-     "swanlab_project swanlab_workspace swanlab_mode"},
+     "trackio_static_space_id"},
     {Role::kNoEffect, "They are for generation or export", "use_cache",
      "generation_max_length generation_num_beams=1 generation_config"},
     {Role::kNoEffect, "They are options of a feature that is off",
-     "restore_callback_states_from_checkpoint enable_jit_checkpoint "
-     "hub_private_repo hub_always_push",
+     "restore_callback_states_from_checkpoint enable_jit_checkpoint",
      "galore_rank galore_scale galore_proj_type optim_target_modules length_column_name "
-     "fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap ray_scope hub_model_id hub_strategy "
-     "hub_revision push_to_hub_model_id push_to_hub_organization push_to_hub_token"},
+     "fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap ray_scope"},
 };
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "config/deepspeed.h"
 #include "config/dialects.h"
 #include "config/hub_access.h"
+#include "config/publishing.h"
 #include "config/trainer.h"
 
 namespace shardfit {
@@ -191,6 +192,8 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   job.optimizer = read_optimizer(settings, deepspeed.has_optimizer);
   job.schedule = read_schedule(settings, deepspeed.schedule, problems);
   job.output = read_output(settings, problems);
+  const bool uploads_to_hugging_face = !settings.keys().is_swift || job.model.hub == Hub::kHuggingFace;
+  job.output.upload = read_upload(settings, job.output.dir, uploads_to_hugging_face, problems);
   choose_rows_to_answer(settings, purpose, job);
   read_best_model(settings, job, problems);
   job.resume = read_resume(settings, job);

@@ -36,6 +36,8 @@ struct ExportJob {
   bool overwrite = false;
   std::optional<DType> dtype;  // Empty: as stored.
   Bytes shard_size{5'000'000'000};
+  std::string gguf;  // The type of a GGUF file to write too, or empty.
+  UploadSettings upload;
   DataSettings data;        // Only the template and the added tokens.
   std::vector<Path> files;  // That the settings were read from.
   std::vector<std::string> notes;

@@ -7,6 +7,7 @@
 
 #include "base/redaction.h"
 #include "base/text.h"
+#include "config/publishing.h"
 #include "config/schedule_parameters.h"
 
 namespace shardfit::config {
@@ -202,19 +203,11 @@ OutputSettings read_output(Settings& settings, Problems& problems) {
   output.run_name = redacted(settings.text("run_name"));
   output.trace_file = settings.path("trace");
 
-  std::vector<std::string> loggers = settings.list("report_to");
-  std::erase_if(loggers, [](const std::string& name) { return lower(name) == "none"; });
-  output.tensorboard =
-      std::erase_if(loggers, [](const std::string& name) { return is_one_of(lower(name), "tensorboard all"); }) > 0;
+  read_trackers(settings, output, problems);
   if (!output.tensorboard) settings.set_aside("logging_dir");
   output.logging_dir = settings.path("logging_dir");
   // ms-swift draws whatever it has written for TensorBoard.
   output.plot_loss = settings.keys().is_swift ? output.tensorboard : settings.flag("plot_loss");
-  if (!loggers.empty()) {
-    problems.warn(settings.cite("report_to"),
-                  fmt::format("nothing is written to {}. Use tensorboard, or the losses in trainer_state.json.",
-                              printable(join(loggers))));
-  }
   return output;
 }
 

@@ -30,6 +30,11 @@ constexpr Bytes kCpuHostPerRank = mib(64);
 
 constexpr int kDescribedThreads = 8;  // Cores for each card, as is usual in a GPU server.
 
+// Of the Python processes that run beside rank 0: one for each tracker, and one that draws.
+Bytes companion_memory(const OutputSettings& output) {
+  return mib(256) * std::ssize(output.trackers) + mib(output.plot_loss ? 128 : 0);
+}
+
 std::optional<Bytes> asked_device_memory(const ResourceSettings& resources, std::size_t local_rank) {
   if (resources.device_memory.empty()) return std::nullopt;
   return resources.device_memory[resources.device_memory.size() == 1 ? 0 : local_rank];
@@ -181,7 +186,8 @@ Hardware probe_hardware(const Job& job, int local_ranks) {
   calibrate(hardware, calibration_folder(), job.resources.offload_dir);
 
   NodeHardware& node = hardware.nodes.emplace_back();
-  node.memory = available_memory();
+  const Bytes available = available_memory();
+  node.memory = std::max(available - companion_memory(job.output), available / 2);
   const std::optional<DiskSpace> offload = disk_space(job.resources.offload_dir);
   const std::optional<DiskSpace> output = disk_space(job.output.dir);
   if (offload) node.offload_disk = offload->free;

@@ -19,12 +19,15 @@ std::string title_of(const std::string& key) {
   return title;
 }
 
-// LLaMA-Factory draws the two losses, and ms-swift every curve. Empty for a curve that is not drawn.
+// LLaMA-Factory draws the losses and the share of pairs ranked right, and ms-swift every curve. Empty for a curve that
+// is not drawn.
 std::string file_of(const std::string& key, const OutputSettings& output) {
-  if (!output.result_in_checkpoint) return key == "loss" || key == "eval_loss" ? "training_" + key + ".png" : "";
-  std::string name = key.starts_with("eval_") ? key : "train_" + key;
-  for (const char separator : {'/', '.'}) std::ranges::replace(name, separator, '_');
-  return "images/" + name + ".png";
+  std::string name = key + ".png";
+  std::replace_if(
+      name.begin(), name.end() - 4, [](char letter) { return letter == '/' || letter == '.'; }, '_');
+  if (!output.result_in_checkpoint)
+    return is_one_of(key, "loss eval_loss rewards/accuracies") ? "training_" + name : "";
+  return (key.starts_with("eval_") ? "images/" : "images/train_") + name;
 }
 
 }  // namespace

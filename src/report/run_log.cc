@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <list>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
@@ -21,6 +22,7 @@
 #include "report/run_summary.h"
 #include "report/state_file.h"
 #include "report/swift_log.h"
+#include "report/tracker.h"
 #include "report/trainer_log.h"
 
 namespace shardfit {
@@ -160,6 +162,9 @@ struct RunLog::State {
     // Event files that are there already have the steps up to the checkpoint, and their true times.
     const bool events_go_on = events && events->follows_others() && !checkpoint.empty();
     if (events && !events_go_on) events->start_at(0);
+    for (const TrackerSettings& tracker : output.trackers) {
+      warn_unless_written("the log in " + tracker.name, [&] { trackers.emplace_back(tracker, output); });
+    }
     if (!checkpoint.empty()) restore(checkpoint, events && !events_go_on);
     if (events && events_go_on) events->start_at(first_step + 1);
   }
@@ -170,6 +175,7 @@ struct RunLog::State {
       trainer_log.restore(record);
       if (swift_log) swift_log->restore(record);
       if (with_events) events->add(record);
+      for (Tracker& tracker : trackers) tracker.add(record, /*restored=*/true);
     });
     last_checkpoint = absolute(checkpoint);
     progress.resume_at({tally.step, std::nullopt, tally.tokens, {}});
@@ -190,6 +196,7 @@ struct RunLog::State {
     trainer_log.add(entry, progress, tally.tokens, memory);
     if (swift_log) swift_log->add(entry, progress, memory);
     if (events) events->add(entry);
+    for (Tracker& tracker : trackers) tracker.add(entry, /*restored=*/false);
     publish_event(EventKind::kLog, json_text(entry));
   }
 
@@ -230,7 +237,8 @@ struct RunLog::State {
   void remove_earlier_results() { OwnFiles(output.dir).remove(std::exchange(earlier_results, {})); }
 
   // After the last line of the logs.
-  void close(const std::function<void(OwnFiles&)>& write_more) {
+  void close(bool failed, const std::function<void(OwnFiles&)>& write_more) {
+    for (Tracker& tracker : trackers) tracker.finish(failed);
     warn_unless_written("the results", [&] {
       remove_earlier_results();
       OwnFiles own(output.dir);
@@ -242,6 +250,8 @@ struct RunLog::State {
                  OwnFiles::Part::kLogs);
       if (output.plot_loss) warn_unless_written("the plots", [&] { write_plots(output, own); });
     });
+    for (Tracker& tracker : trackers) tracker.wait();
+    trackers.clear();
   }
 
   const OutputSettings output;
@@ -255,6 +265,7 @@ struct RunLog::State {
   TrainerLog trainer_log;
   std::optional<SwiftLog> swift_log;
   std::optional<EventFile> events;
+  std::list<Tracker> trackers;
   Progress progress;
 
   // Another run's, or this one's from before it was resumed.
@@ -369,7 +380,7 @@ RunOutcome RunLog::finish(const RunTotals& totals) {
   state.record(tally.step, tally.epoch, results);
   if (state.swift_log) state.swift_log->finish(tally.step, state.memory, state.last_checkpoint, tally.best);
   if (state.first_step > 0) results["resumed_from_step"] = state.first_step;
-  state.close([&](OwnFiles& own) { write_results(own, results, totals, state.has_perplexity); });
+  state.close(/*failed=*/false, [&](OwnFiles& own) { write_results(own, results, totals, state.has_perplexity); });
 
   print_outcome(outcome, totals, state.first_step, tally.last_good);
   if (state.swift_log && !state.last_checkpoint.empty()) log_line("The result is in " + state.last_checkpoint.string());
@@ -381,7 +392,7 @@ void RunLog::fail(std::string_view reason) {
   state_->progress.stop();
   const Tally& tally = state_->tally;
   state_->record(tally.step, tally.epoch, {{"failed", reason}, {"skipped_steps", tally.skipped_steps}});
-  state_->close([](OwnFiles& /*own*/) {});
+  state_->close(/*failed=*/true, [](OwnFiles& /*own*/) {});
 }
 
 }  // namespace shardfit

@@ -26,6 +26,7 @@
 #include "run/predict.h"
 #include "run/preparation.h"
 #include "run/savings.h"
+#include "run/upload.h"
 
 namespace shardfit {
 namespace {
@@ -66,19 +67,28 @@ std::optional<Placement> look_back(Preparation& inputs, int ranks) {
   return earlier ? std::optional(earlier->manifest.placement) : std::nullopt;
 }
 
-// After find_weights(). Only the process that is, or that starts, rank 0 saves anything.
-// Returns what that process is to predict once the run is done.
-std::optional<Prediction> finish_preparing(Preparation& inputs, const Hardware& node, bool saves) {
+// What follows a run that is done, in the process that is, or that starts, rank 0.
+struct Sequel {
+  bool uploads = false;
   std::optional<Prediction> prediction;
-  if (saves && trains(inputs)) inputs.make_side_files();
-  if (saves && inputs.prepared().job.predicts) prediction.emplace(inputs, node);
-  inputs.release_tokenizer();
-  return prediction;
-}
 
-int predict_if_done(int status, const std::optional<Prediction>& prediction, const Job& job) {
-  if (status == kExitDone && prediction) prediction->run_on_result(result_folder(job.output));
-  return status;
+  int follow(int status, const Job& job) const {
+    if (status != kExitDone) return status;
+    if (prediction) prediction->run_on_result(result_folder(job.output));
+    if (uploads) upload_result(job, result_folder(job.output));
+    return status;
+  }
+};
+
+// After find_weights(). Only that process saves anything.
+Sequel finish_preparing(Preparation& inputs, const Hardware& node, bool saves) {
+  const Job& job = inputs.prepared().job;
+  Sequel sequel{.uploads = saves && trains(inputs) && !job.output.upload.repository.empty()};
+  if (saves && trains(inputs)) inputs.make_side_files();
+  if (saves && job.predicts) sequel.prediction.emplace(inputs, node);
+  if (sequel.uploads) prepare_upload(job);
+  inputs.release_tokenizer();
+  return sequel;
 }
 
 void announce(const Preparation& inputs, const Plan& plan) {
@@ -167,24 +177,24 @@ int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
   check_engine_runs(node);
   if (nodes.count > 1) {
     inputs.find_weights();
-    const std::optional<Prediction> prediction = finish_preparing(inputs, node, nodes.index == 0);
+    const Sequel sequel = finish_preparing(inputs, node, nodes.index == 0);
     const auto body = [&](const World& world, const FailRank& fail) {
       run_with_shared_plan(inputs, node, world, fail);
     };
-    return predict_if_done(launch_ranks(nodes, ranks, body, supervision), prediction, prepared.job);
+    return sequel.follow(launch_ranks(nodes, ranks, body, supervision), prepared.job);
   }
 
   const std::optional<Placement> earlier = look_back(inputs, ranks);
   Plan plan = plan_for(inputs, node, earlier, true);  // A job that does not fit downloads no weights.
   if (inputs.find_weights()) plan = plan_for(inputs, node, earlier, true);
-  const std::optional<Prediction> prediction = finish_preparing(inputs, node, true);
+  const Sequel sequel = finish_preparing(inputs, node, true);
   const std::unique_ptr<OutputLock> lock = start(inputs, plan);
   prepared.launch = new_launch(prepared.job);
   const auto body = [&](const World& world, const FailRank& fail) {
     if (world.attempt != "0" && trains(inputs)) resume_own_run(prepared.job, prepared.launch);
     run_engine(node.kind, {prepared, world, [&plan](const ShareText& /*share*/) { return plan; }, fail});
   };
-  return predict_if_done(launch_ranks(nodes, ranks, body, supervision), prediction, prepared.job);
+  return sequel.follow(launch_ranks(nodes, ranks, body, supervision), prepared.job);
 }
 
 // Under another launcher, each process reads the inputs for itself.
@@ -211,9 +221,9 @@ void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& wo
   const Hardware node = probe_hardware(inputs.prepared().job, world.local_size);
   check_engine_runs(node);
   inputs.find_weights();
-  const std::optional<Prediction> prediction = finish_preparing(inputs, node, world.rank == 0);
+  const Sequel sequel = finish_preparing(inputs, node, world.rank == 0);
   run_with_shared_plan(inputs, node, world, [&world](const std::exception& error) { fail_rank(world, error); });
-  predict_if_done(kExitDone, prediction, inputs.prepared().job);  // A rank that fails or is stopped does not return.
+  sequel.follow(kExitDone, inputs.prepared().job);  // A rank that fails or is stopped does not return.
 }
 
 }  // namespace

@@ -78,7 +78,7 @@ TEST_F(JobTest, AJobMayOnlyPredict) {
 }
 
 TEST_F(JobTest, ReportsAndRestartsAreRead) {
-  const Job job = load("report_to: [tensorboard, wandb]\nlogging_dir: logs\nrun_name: one\nplot_loss: true",
+  const Job job = load("report_to: [tensorboard, wandb, neptune]\nlogging_dir: logs\nrun_name: one\nplot_loss: true",
                        {"--trace", "t.json", "--max-restarts", "3", "--silence-timeout", "7"});
   EXPECT_TRUE(job.output.tensorboard && job.output.plot_loss);
   EXPECT_EQ(job.output.logging_dir, "logs");
@@ -86,7 +86,8 @@ TEST_F(JobTest, ReportsAndRestartsAreRead) {
   EXPECT_EQ(job.output.trace_file, "t.json");
   EXPECT_EQ(job.resources.max_restarts, 3);
   EXPECT_EQ(job.resources.silence_seconds, 7);
-  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("nothing is written to wandb.")));
+  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("nothing is written to neptune.")));
+  EXPECT_THAT(job.output.trackers, ElementsAre(testing::Field(&TrackerSettings::name, "wandb")));
   EXPECT_FALSE(load("").output.tensorboard);
   EXPECT_TRUE(swift_job("").output.tensorboard);
 }

@@ -201,9 +201,9 @@ TEST_F(JobTest, ThePurposeDecidesWhatIsRequired) {
 TEST_F(JobTest, KeysThatDoNothingAreReportedUnlessTheyAreOff) {
   const Job job = load(
       "tf32: true\nlora_rank: 16\nuse_dora: false\nfsdp: ''\nlabel_smoothing_factor: 0.0\n"
-      "mix_strategy: concat\nresume_from_checkpoint: null\npush_to_hub: true\nreport_to: wandb\n");
+      "mix_strategy: concat\nresume_from_checkpoint: null\nsave_on_each_node: true\nreport_to: neptune\n");
   EXPECT_THAT(job.notes, ElementsAre("These keys have no effect: tf32, lora_rank."));
-  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr(":13: push_to_hub"), HasSubstr("wandb")));
+  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr(":13: save_on_each_node"), HasSubstr("neptune")));
 }
 
 TEST_F(JobTest, TheTrainersNewerKeysAreHonoured) {

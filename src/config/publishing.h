@@ -1,0 +1,19 @@
+// Where a run's log and its result go beyond the output folder: experiment trackers, and the Hugging Face Hub.
+#pragma once
+
+#include "config/settings.h"
+
+namespace shardfit::config {
+
+Section publishing_keys(bool is_swift);
+
+// Reads report_to, and the keys of the trackers that it names.
+void read_trackers(Settings& settings, OutputSettings& output, Problems& problems);
+
+// The space-separated keys that read_upload() reads.
+constexpr std::string_view kUploadKeys = "push_to_hub hub_model_id hub_private_repo hub_revision";
+
+// `folder` names the repository, where the job does not. Without `to_hugging_face`, push_to_hub means ModelScope.
+UploadSettings read_upload(Settings& settings, const Path& folder, bool to_hugging_face, Problems& problems);
+
+}  // namespace shardfit::config

@@ -1,0 +1,68 @@
+#include "run/upload.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/own_files.h"
+#include "companion/companion.h"
+#include "report/run_log.h"
+
+namespace shardfit {
+namespace {
+
+Json target_of(const Job& job) {
+  const Secret& token = job.model.hugging_face_token;
+  return {{"repository", job.output.upload.repository},
+          {"revision", job.output.upload.revision},
+          {"token", token.empty() ? Json() : Json(token.reveal())}};
+}
+
+Json prepare_repository(Companion& python, const Job& job) {
+  Json target = target_of(job);
+  target["private"] = job.output.upload.is_private;
+  return python.call("prepare", target);
+}
+
+FileNames files_of_result(const Job& job, const Path& folder) {
+  const OwnFiles own(folder);
+  FileNames names = own.names(OwnFiles::Part::kModel);  // In a checkpoint, these are all of its files.
+  if (std::ranges::count(names, "README.md") == 0) names.emplace_back("README.md");
+  const FileNames logs = run_file_names(job.output);
+  std::erase_if(names, [&](const std::string& name) {
+    return !own.owns(name) || *Path(name).begin() == kStateFolder || std::ranges::count(logs, name) > 0;
+  });
+  return names;
+}
+
+}  // namespace
+
+void prepare_upload(const Job& job) {
+  if (job.output.upload.repository.empty()) return;
+  Companion python("upload");
+  log_note(fmt::format("the result will be uploaded to {} on Hugging Face{}.",
+                       prepare_repository(python, job).get<std::string>(),
+                       job.output.upload.is_private ? ", which is private" : ""));
+}
+
+void upload_result(const Job& job, const Path& folder) {
+  if (job.output.upload.repository.empty()) return;
+  const FileNames names = files_of_result(job, folder);
+  try {
+    Companion python("upload");
+    Json request = target_of(job);
+    request.update({{"repository", prepare_repository(python, job)},  // It may have been made public since.
+                    {"folder", folder.string()},
+                    {"files", names},
+                    {"show_progress", stderr_is_terminal()}});
+    log_line("Uploaded the result: " + python.call("send", request).get<std::string>());
+  } catch (const std::runtime_error& error) {
+    throw RunError(fmt::format("{} The result is safe in {}. Upload it later with `hf upload`; its files are {}.",
+                               error.what(), folder.string(), join(names)));
+  }
+}
+
+}  // namespace shardfit

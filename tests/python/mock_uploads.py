@@ -1,0 +1,66 @@
+"""A stand-in for Hugging Face on the loopback interface, as much of it as an upload uses."""
+
+import base64
+import json
+from dataclasses import dataclass, field
+
+import mock_hubs
+
+USER, TOKEN = "some-user", "hf_madeUpTokenThatMayWrite"
+
+
+@dataclass
+class Repository:
+    private: bool
+    files: dict = field(default_factory=dict)
+
+
+class Handler(mock_hubs.Handler):
+    def reply(self, status, headers=None, body=b""):
+        self.command = "GET"  # So that the body is sent.
+        super().reply(status, headers, body)
+
+    def do_GET(self):
+        _, _, _, owner, name, *rest = self.path.partition("?")[0].split("/")
+        repository = self.server.repositories[f"{owner}/{name}"]
+        if rest[:1] == ["auth-check"]:
+            return self.reply(200 if self.headers["Authorization"] == f"Bearer {TOKEN}" else 401, body={})
+        if rest:
+            listed = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in repository.files]
+            return self.reply(200, body=listed)
+        return self.reply(200, body={"id": f"{owner}/{name}", "private": repository.private})
+
+    def do_POST(self):
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/api/validate-yaml":
+            return self.reply(200, body={})
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.reply(401, body={"error": "Invalid credentials"})
+        if self.path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked.get('organization') or USER}/{asked['name']}"
+            status = 409 if name in hub.repositories else 200
+            hub.repositories.setdefault(name, Repository(asked.get("private") or asked.get("visibility") == "private"))
+            return self.reply(status, body={"url": f"{hub.url}/{name}"})
+        _, _, _, owner, name, action, _ = self.path.partition("?")[0].split("/")
+        if action == "preupload":
+            modes = [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
+            return self.reply(200, body={"files": modes})
+        if hub.is_full:
+            return self.reply(400, body={"error": "The storage is full"})
+        files = hub.repositories[f"{owner}/{name}"].files
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        commit = {"commitUrl": f"{hub.url}/{owner}/{name}/commit/{mock_hubs.COMMIT}", "commitOid": mock_hubs.COMMIT}
+        return self.reply(200, body=commit)
+
+
+class MockUploads(mock_hubs.MockHub):
+    def __init__(self):
+        super().__init__({})
+        self.RequestHandlerClass = Handler
+        self.repositories = {}
+        self.is_full = False
