@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import delta_parts
 import engine_parts
 import long_row_parts
 import op_parts
@@ -28,6 +29,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "engine": engine_parts.engine,
     "waits": engine_parts.waits,
     "long-rows": long_row_parts.long_rows,
+    "deltanet": delta_parts.deltanet,
     "llmq": speed_parts.llmq,
     "llmq-7b": speed_parts.llmq_7b,
     "lora": speed_parts.lora,

@@ -1,14 +1,16 @@
 """The parts that train a tiny model: in every stage and tier against autograd, and without a hidden wait."""
 
 import json
+import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import random_qwen
 import torch
 import torch_loop
 from checking import Failed, Skipped
-from random_qwen import SHAPES
+from random_qwen import SHAPES, Shape
 from training import MIB, Bench, Run, Setup
 
 ENGINE_ROWS = [150, 9, 64, 33, 257, 5]
@@ -46,9 +48,9 @@ ENGINE_SETUPS = {
 }
 
 
-def write_inputs(bench: Bench) -> None:
-    random_qwen.write_model(SHAPES["tiny"], bench.work / "model")
-    random_qwen.write_rows(SHAPES["tiny"], ENGINE_ROWS, bench.work / "rows")
+def write_inputs(bench: Bench, shape: Shape = SHAPES["tiny"]) -> None:
+    random_qwen.write_model(shape, bench.work / "model")
+    random_qwen.write_rows(shape, ENGINE_ROWS, bench.work / "rows")
 
 
 def job_of(bench: Bench, setup: Setup, steps: int = ENGINE_STEPS) -> Path:
@@ -79,17 +81,21 @@ def placed_run(bench: Bench, job: Path, setup: Setup) -> Run:
 
 
 def engine(bench: Bench) -> None:
-    write_inputs(bench)
+    check_setups(bench, SHAPES["tiny"], partial(torch_loop.plain_loss, SHAPES["tiny"]), ENGINE_SETUPS)
+
+
+def check_setups(bench: Bench, shape: Shape, loss: torch_loop.Loss, setups: dict[str, Setup]) -> None:
+    write_inputs(bench, shape)
     exact = None
     with bench.session.check("the reference") as result:
         text = bench.session.run(bench.shardfit("preview", job_of(bench, Setup("fp32", 0)), "--rows", 99, "--json"), 30)
         rows = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
-        exact = torch_loop.exact_steps(SHAPES["tiny"], rows, ENGINE_STEPS)
+        exact = torch_loop.exact_steps(shape, rows, ENGINE_STEPS, loss)
         result["summary"] = "autograd on the CPU: losses " + ", ".join(f"{loss:.4f}" for loss in exact[0])
     if exact is None:
         return
 
-    for name, setup in ENGINE_SETUPS.items():
+    for name, setup in setups.items():
         with bench.session.check(name) as result:
             if bench.on_gpu and setup.ranks > torch.cuda.device_count():
                 raise Skipped("it needs two GPUs")
@@ -114,6 +120,8 @@ def engine(bench: Bench) -> None:
             if tier != {"": "device", "cpu": "host", "nvme": "disk"}[setup.offload]:
                 raise Failed(f"the state went to the {tier}")
             run.check_memory(result)
+    for folder in ("model", "rows"):
+        shutil.rmtree(bench.work / folder)
 
 
 def waits(bench: Bench) -> None:

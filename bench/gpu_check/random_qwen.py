@@ -15,6 +15,8 @@ import torch
 
 @dataclass(frozen=True)
 class Shape:
+    """Of Qwen2.5. Another family's is a subclass."""
+
     hidden: int
     mlp: int
     layers: int
@@ -42,6 +44,27 @@ class Shape:
             **({} if self.tied else {"lm_head.weight": (self.vocabulary, hidden)}),
         }
 
+    def config(self) -> dict[str, object]:
+        return {
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "hidden_size": self.hidden,
+            "intermediate_size": self.mlp,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "vocab_size": self.vocabulary,
+            "tie_word_embeddings": self.tied,
+            "hidden_act": "silu",
+            "max_position_embeddings": 32768,
+            "rms_norm_eps": NORM_EPSILON,
+            "rope_theta": ROPE_BASE,
+        }
+
+    def centre(self, name: str) -> float:
+        """What that tensor's random values lie around."""
+        return float(name.endswith("norm.weight"))
+
     def parameters(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
 
@@ -58,24 +81,6 @@ NORM_EPSILON = 1e-6
 DATASET = "rows"
 
 
-def config_of(shape: Shape) -> dict[str, object]:
-    return {
-        "architectures": ["Qwen2ForCausalLM"],
-        "model_type": "qwen2",
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.mlp,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "vocab_size": shape.vocabulary,
-        "tie_word_embeddings": shape.tied,
-        "hidden_act": "silu",
-        "max_position_embeddings": 32768,
-        "rms_norm_eps": NORM_EPSILON,
-        "rope_theta": ROPE_BASE,
-    }
-
-
 def random_weights(shape: Shape) -> Iterator[tuple[str, torch.Tensor]]:
     """In bf16. They repeat one run of random numbers, since drawing 7 billion would take a minute."""
     count = min(shape.parameters(), 2**24) | 1
@@ -86,7 +91,7 @@ def random_weights(shape: Shape) -> Iterator[tuple[str, torch.Tensor]]:
         turns = math.ceil((start + elements) / count)
         values = (noise.repeat(turns) if turns > 1 else noise)[start : start + elements].view(sizes)
         start = (start + elements) % count
-        yield name, values + 1 if name.endswith("norm.weight") else values
+        yield name, values + centre if (centre := shape.centre(name)) else values
 
 
 def write_weights(shape: Shape, path: Path) -> None:
@@ -107,18 +112,22 @@ def letters_of(shape: Shape) -> list[str]:
     return [chr(0x20000 + index) for index in range(shape.vocabulary - 1)]
 
 
-def write_model(shape: Shape, folder: Path) -> None:
-    folder.mkdir(parents=True)
+def write_tokenizer(shape: Shape, folder: Path) -> None:
     end = {"id": shape.vocabulary - 1, "content": "<|endoftext|>", "special": True}
     end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     vocabulary = {letter: index for index, letter in enumerate(letters_of(shape))}
     files = {
-        "config.json": config_of(shape),
         "tokenizer.json": {"added_tokens": [end], "model": {"type": "BPE", "vocab": vocabulary, "merges": []}},
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end["content"]},
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
+
+
+def write_model(shape: Shape, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(shape.config()))
+    write_tokenizer(shape, folder)
     write_weights(shape, folder / "model.safetensors")
 
 

@@ -3,11 +3,12 @@
 import json
 import shutil
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import random_qwen
 from checking import Failed, Missed, Skipped
-from random_qwen import SHAPES
+from random_qwen import SHAPES, Shape
 from torch_loop import WARM_STEPS
 from training import GIB, HERE, Bench, Run, Setup
 
@@ -25,6 +26,7 @@ class Timed:
     target: float = 0  # Tokens per second on an H100.
     offload: str = ""  # Allowed, not demanded.
     keys: dict[str, object] = field(default_factory=dict)
+    shapes: Mapping[str, Shape] = field(default_factory=lambda: SHAPES)  # A family's, with a "tiny" one.
 
 
 def sized(bench: Bench, job: Timed) -> Timed:
@@ -44,7 +46,7 @@ def calibrate(bench: Bench) -> None:
 
 def train(bench: Bench, job: Timed) -> Run:
     bench.session.require_time()
-    shape, model, data = SHAPES[job.shape], bench.work / "model", bench.work / "rows"
+    shape, model, data = job.shapes[job.shape], bench.work / "model", bench.work / "rows"
     needed = 4.2 * shape.parameters()  # The model, and the one that the run saves.
     if shutil.disk_usage(bench.work).free < needed:
         raise Skipped(f"it needs {needed / GIB:.0f} GiB of disk; give another --work")

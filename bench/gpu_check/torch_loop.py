@@ -13,12 +13,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from random_qwen import NORM_EPSILON, ROPE_BASE, SHAPES, Shape, config_of, random_weights
+from random_qwen import NORM_EPSILON, ROPE_BASE, SHAPES, Shape, random_weights
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 Weights = dict[str, torch.Tensor]
 Model = tuple[list[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]  # Parameters; the mean loss of a batch.
+Loss = Callable[[Weights, torch.Tensor, torch.Tensor], torch.Tensor]  # Of the weights, the ids and their labels.
 
 NO_LABEL = -100
 LEARNING_RATE = 1e-3
@@ -62,7 +63,9 @@ def plain_loss(
     return functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
 
 
-def exact_steps(shape: Shape, rows: list[dict[str, list[int]]], steps: int) -> tuple[list[float], list[float]]:
+def exact_steps(
+    shape: Shape, rows: list[dict[str, list[int]]], steps: int, loss_of: Loss
+) -> tuple[list[float], list[float]]:
     """The losses and gradient norms of steps that each take all the rows, in fp32 on the CPU."""
     ids, labels = (
         torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, padding)
@@ -73,7 +76,7 @@ def exact_steps(shape: Shape, rows: list[dict[str, list[int]]], steps: int) -> t
     losses, norms = [], []
     for _ in range(steps):
         optimizer.zero_grad()
-        loss = plain_loss(shape, weights, ids, labels)
+        loss = loss_of(weights, ids, labels)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), MAX_GRAD_NORM).item())
@@ -92,7 +95,7 @@ def plain_model(shape: Shape, dtype: torch.dtype, recompute: bool) -> Model:
 def transformers_model(shape: Shape, dtype: torch.dtype, recompute: bool) -> Model:
     from transformers import Qwen2Config, Qwen2ForCausalLM
 
-    settings = {key: value for key, value in config_of(shape).items() if key != "model_type"}
+    settings = {key: value for key, value in shape.config().items() if key != "model_type"}
     model = Qwen2ForCausalLM(Qwen2Config(**settings, use_cache=False, attn_implementation="sdpa")).to(dtype).train()
     if recompute:
         model.gradient_checkpointing_enable()
