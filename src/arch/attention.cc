@@ -28,6 +28,7 @@ void AttentionSpec::describe(const Describer& to) const {
     to.save(kRawQk, {"saved_raw_qk", {query_width() + key_width()}});
     if (!fuses_norms()) to.scratch(kNormScratch, {"qk_normed", {2 * query_width()}});
   }
+  if (!sinks.empty()) to.weight(kSinks, {sinks, {heads}, Role::kParameter});
   to.cache(kKeysAndValues, {"key_value_cache", {2 * key_width()}});
 
   BlockDescription& whole = to.whole();

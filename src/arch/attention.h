@@ -32,8 +32,10 @@ struct AttentionSpec {
   double scale = 0;      // 0: 1 / sqrt(head_dim).
   double score_cap = 0;  // c tanh(z / c); 0 is none.
   double dropout = 0;
+  std::string sinks;  // A tensor of one more logit for each head. Empty: none.
 
   static constexpr LinearId kQkv{0}, kOut{1};
+  static constexpr WeightId kSinks{0};
   static constexpr NormId kQueryNorm{0}, kKeyNorm{1};
   static constexpr BufferId kHeads{0}, kAttended{1}, kLogSums{2}, kRawQk{3}, kAttendedGradient{4}, kByHead{5},
       kNormScratch{6}, kKeysAndValues{7}, kGates{8};

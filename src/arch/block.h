@@ -30,6 +30,7 @@ struct TensorSpec {
   std::vector<int64_t> shape;
   Role role = Role::kOutside;
   bool transposed = false;  // A matrix that is stored [in, out].
+  bool router = false;      // A matrix that picks experts. It is never quantised, and `all` gives it no adapter.
 
   int64_t elements() const;
 };

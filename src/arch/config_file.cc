@@ -137,6 +137,16 @@ std::vector<std::string> ConfigFile::text_or_texts(const std::string& key) const
   return require(key).is_string() ? std::vector{text(key, "")} : texts(key);
 }
 
+std::vector<int64_t> ConfigFile::integers(const std::string& key, int64_t least, int64_t most) const {
+  const Json* value = find(key);
+  if (value == nullptr) return {};
+  const auto fits = [&](const Json& each) { return each.is_number_integer() && each >= least && each <= most; };
+  if (!value->is_array() || !std::ranges::all_of(*value, fits)) {
+    expected(key, fmt::format("a list of whole numbers from {} to {}", with_commas(least), with_commas(most)));
+  }
+  return value->get<std::vector<int64_t>>();
+}
+
 std::vector<double> ConfigFile::positives(const std::string& key, int64_t count) const {
   const Json& value = require(key);
   if (!value.is_array() || std::ssize(value) != count || !std::ranges::all_of(value, is_positive)) {

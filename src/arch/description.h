@@ -28,6 +28,8 @@ constexpr BufferId kNormedGradient{-3};
 constexpr BufferId kBranchOutput{-4};
 constexpr BufferId kBeforeExitNorms{-5};  // Of both branches, one after the other.
 constexpr BufferId kAdapterInputs{-6};    // x A' of each linear layer in turn.
+constexpr BufferId kStackNarrow{-7};      // x A' of one stack's adapter, for each pick.
+constexpr BufferId kStackNarrowGradient{-8};
 
 // The buffer of kNormedGradient. A mixer may use it too, until its mix_backward() ends.
 constexpr std::string_view kBranchGradientBuffer = "branch_gradient";
@@ -49,6 +51,7 @@ struct TensorSlot {
   std::vector<Piece> pieces;
   int part = 0;                  // Each part of a block is gathered on its own.
   double share = 1;              // Of the tokens, that meet each of its elements.
+  std::string stack;             // Of a run of a stack: what an adapter on all of it is named after.
   std::optional<NormKind> norm;  // Of a norm's weight.
 };
 
@@ -100,6 +103,8 @@ struct BlockDescription {
   BlockCost cost;
   std::optional<AttentionLoad> attention;  // The shape of its attention, whose kernels allocate for themselves.
   std::optional<DeltaShape> delta_rule;    // The same for its delta rule.
+  int64_t experts = 0;
+  int64_t picks = 0;  // The experts that each token meets.
   bool has_dropout = false;
   bool recurrent = false;  // What it caches cannot be taken back to an earlier token.
 };

@@ -77,7 +77,10 @@ EstimateInputs estimate_inputs(const ModelSpec& model, int stage, int gpus_per_n
   std::map<std::string, int64_t> modules;
   std::string largest;
   for (const TensorSpec& tensor : model.all_tensors()) {
-    const std::string name = tensor.name.substr(0, tensor.name.rfind('.'));
+    // transformers holds all of a layer's experts in one module.
+    const std::size_t end =
+        tensor.role == Role::kStack ? tensor.name.find('.', tensor.name.rfind("experts")) : tensor.name.rfind('.');
+    const std::string name = tensor.name.substr(0, end);
     const int64_t size = modules[name] += tensor.elements();
     if (size > modules[largest]) largest = name;
   }

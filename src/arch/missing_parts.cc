@@ -26,7 +26,7 @@ constexpr PartSigns kPartSigns[] = {
     {"keys and values shared between layers", "num_kv_shared_layers"},
     {"attention and MLP in parallel", "use_parallel_residual parallel_attn"},
     {"ALiBi positions", "alibi"},
-    {"its mixture of experts", "num_experts num_local_experts n_routed_experts moe_num_experts"},
+    {"its kind of mixture of experts", "num_experts num_local_experts n_routed_experts moe_num_experts"},
 };
 
 void add_missing_parts(const ConfigFile& config, std::vector<std::string>& parts) {

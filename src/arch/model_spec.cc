@@ -6,6 +6,7 @@
 #include <functional>
 #include <numeric>
 
+#include "arch/experts.h"
 #include "arch/family.h"
 #include "arch/missing_parts.h"
 #include "arch/wrapper.h"
@@ -88,7 +89,8 @@ int64_t ModelSpec::parameters() const {
 
 std::string ModelSpec::name_in_language_model(const std::string& name) const {
   if (const std::size_t at = name.find(head_module); at != std::string::npos) return name.substr(at);
-  return name.starts_with(stored_prefix) ? base_prefix + name.substr(stored_prefix.size()) : name;
+  return with_new_experts_module(name.starts_with(stored_prefix) ? base_prefix + name.substr(stored_prefix.size())
+                                                                 : name);
 }
 
 std::string ModelSpec::name_in_base_model(const std::string& name) const {

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "dataset/checksum.h"
+#include "tuning/expert_adapters.h"
 #include "tuning/lora_config.h"
 
 namespace shardfit {
@@ -111,6 +112,8 @@ std::vector<TensorSpec> trained_tensors(const PreparedJob& prepared) {
     if (adapter == prepared.tuning.adapters.end()) continue;
     for (const TensorSpec& half : adapter_pair(tensor, adapter->second.rank)) trained.push_back(half);
   }
+  for (const StackAdapterTensor& half : stack_adapter_tensors(prepared.spec, prepared.tuning))
+    trained.push_back(half.tensor);
   return trained;
 }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <future>
 
+#include "arch/experts.h"
 #include "base/error.h"
 #include "weights/elements.h"
 
@@ -38,13 +39,24 @@ std::vector<float> transposed(const std::vector<float>& matrix, int64_t rows) {
   return result;
 }
 
-Product product_of(const SavedAdapter& saved, const std::string& matrix, bool stored_transposed) {
-  const auto [rank, scale] = saved.adapters.at(matrix);
-  std::vector<float> a = read_all(saved.pairs.at(adapter_tensor(matrix, 'A')));
-  std::vector<float> b = read_all(saved.pairs.at(adapter_tensor(matrix, 'B')));
-  for (float& value : b) value *= static_cast<float>(scale);
-  if (stored_transposed) return {rank, transposed(a, rank), transposed(b, std::ssize(b) / rank)};
-  return {rank, std::move(b), std::move(a)};
+// One for a matrix, and for a stack one for each expert.
+std::vector<Product> products_of(const SavedAdapter& saved, const TensorSpec& adapted) {
+  const auto [rank, scale] = saved.adapters.at(adapted.name);
+  const std::vector<float> all_a = read_all(saved.pairs.at(adapter_tensor(adapted.name, 'A')));
+  const std::vector<float> all_b = read_all(saved.pairs.at(adapter_tensor(adapted.name, 'B')));
+  std::vector<Product> products(adapted.role == Role::kStack ? adapted.shape[0] : 1);
+  for (int64_t i = 0; i < std::ssize(products); ++i) {
+    const auto own = [&](const std::vector<float>& all) {
+      const int64_t size = std::ssize(all) / std::ssize(products);
+      return std::vector(all.begin() + i * size, all.begin() + (i + 1) * size);
+    };
+    std::vector<float> a = own(all_a);
+    std::vector<float> b = own(all_b);
+    for (float& value : b) value *= static_cast<float>(scale);
+    products[i] = adapted.transposed ? Product{rank, transposed(a, rank), transposed(b, std::ssize(b) / rank)}
+                                     : Product{rank, std::move(b), std::move(a)};
+  }
+  return products;
 }
 
 // `values` are whole rows, from `first_row` on. The small terms are summed first, and added to the weight once.
@@ -64,34 +76,60 @@ void add_product(const Product& product, int64_t first_row, int64_t columns, std
   }
 }
 
-void merge_tensor(const PreparedJob& model, const std::vector<SavedAdapter>& adapters, const TensorSpec& tensor,
-                  const ModelWriter& writer) {
-  const StoredTensor* source = &model.weights.at(tensor.name);
-  std::vector<Product> products;
-  for (const SavedAdapter& saved : adapters) {
-    if (const auto whole = saved.whole.find(tensor.name); whole != saved.whole.end()) {
-      source = &whole->second;
-      products.clear();
-    }
-    if (saved.adapters.contains(tensor.name)) products.push_back(product_of(saved, tensor.name, tensor.transposed));
-  }
+// What an adapter may be on, and the tensors that it is stored as, end to end. But for experts the two are the same.
+struct Mergeable {
+  TensorSpec whole;
+  std::vector<TensorSpec> stored;
+};
 
-  const DType dtype = model.job.compute;
+std::vector<Mergeable> mergeables_of(const ModelSpec& spec) {
+  std::vector<Mergeable> all;
+  for (const Stack& stack : stacks_of(spec)) all.push_back({stack.whole, stack.stored});
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (tensor.role != Role::kStack) all.push_back({tensor, {tensor}});
+  }
+  return all;
+}
+
+void check_merged(const std::string& name, std::span<const float> values, DType dtype) {
   const float largest = dtype == DType::kFloat16 ? 65504.0F : 0x1.FEp127F;
-  const int64_t columns = tensor.shape.back();
+  if (std::ranges::all_of(values, [largest](float value) { return std::abs(value) <= largest; })) return;
+  throw UserError(
+      fmt::format("the merged tensor {} is not finite in {}. Check the model and the adapter; an earlier "
+                  "checkpoint or a wider type may do.",
+                  name, name_of(dtype)));
+}
+
+void merge(const PreparedJob& model, const std::vector<SavedAdapter>& adapters, const Mergeable& target,
+           const ModelWriter& writer) {
+  const TensorSpec& whole = target.whole;
+  std::vector<std::vector<Product>> products;  // By adapter, then by matrix.
+  products.reserve(adapters.size());
+  for (const SavedAdapter& saved : adapters) {
+    products.push_back(saved.adapters.contains(whole.name) ? products_of(saved, whole) : std::vector<Product>());
+  }
+  const int64_t columns = whole.shape.back();
+  const int64_t matrix = whole.elements() / (whole.role == Role::kStack ? whole.shape[0] : 1);
   const int64_t chunk = std::max<int64_t>(kChunkElements / columns, 1) * columns;
   std::vector<float> values;
-  for (int64_t first = 0; first < tensor.elements(); first += chunk) {
-    values.resize(std::min(chunk, tensor.elements() - first));
-    read_elements(*source, first, values);
-    for (const Product& product : products) add_product(product, first / columns, columns, values);
-    if (!std::ranges::all_of(values, [largest](float value) { return std::abs(value) <= largest; })) {
-      throw UserError(
-          fmt::format("the merged tensor {} is not finite in {}. Check the model and the adapter; an earlier "
-                      "checkpoint or a wider type may do.",
-                      tensor.name, name_of(dtype)));
+  int64_t at = 0;  // Within `whole`.
+  for (const TensorSpec& tensor : target.stored) {
+    const StoredTensor* source = &model.weights.at(tensor.name);
+    std::size_t since = 0;  // Earlier adapters changed a tensor that this one replaces.
+    for (std::size_t i = 0; i < adapters.size(); ++i) {
+      if (!adapters[i].whole.contains(tensor.name)) continue;
+      source = &adapters[i].whole.at(tensor.name);
+      since = i;
     }
-    writer.write(tensor.name, first, narrowed(values, dtype).data(), std::ssize(values));
+    for (int64_t first = 0; first < tensor.elements(); first += std::ssize(values), at += std::ssize(values)) {
+      values.resize(std::min({chunk, tensor.elements() - first, matrix - at % matrix}));
+      read_elements(*source, first, values);
+      for (const std::vector<Product>& each : std::span(products).subspan(since)) {
+        if (!each.empty()) add_product(each[at / matrix], at % matrix / columns, columns, values);
+      }
+      check_merged(tensor.name, values, model.job.compute);
+      writer.write(tensor.name, first, narrowed(values, model.job.compute).data(), std::ssize(values));
+    }
   }
 }
 
@@ -99,11 +137,11 @@ void merge_tensor(const PreparedJob& model, const std::vector<SavedAdapter>& ada
 
 void merge_adapters(const PreparedJob& model, const std::vector<SavedAdapter>& adapters, const ModelWriter& writer,
                     int threads) {
-  const std::vector<TensorSpec> tensors = model.spec.all_tensors();
+  const std::vector<Mergeable> tensors = mergeables_of(model.spec);
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     try {
-      for (std::size_t i = next++; i < tensors.size(); i = next++) merge_tensor(model, adapters, tensors[i], writer);
+      for (std::size_t i = next++; i < tensors.size(); i = next++) merge(model, adapters, tensors[i], writer);
     } catch (const std::exception&) {
       next = tensors.size();
       throw;

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "checkpoint/result_files.h"
+#include "tuning/expert_adapters.h"
 #include "tuning/lora_config.h"
 #include "weights/elements.h"
 #include "weights/safetensors.h"
@@ -18,6 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kCopyElements = 1 << 16;  // Small, because no plan counts it.
+constexpr const char* kWaitingFile = "transposed.tmp";
 
 void copy_bytes(const File& from, Bytes begin, Bytes size, const File& into, Bytes offset) {
   std::vector<char> buffer(kCopyElements);
@@ -77,7 +80,14 @@ void ModelWriter::start_adapter(const PreparedJob& prepared) {
     if (adapter == prepared.tuning.adapters.end()) continue;
     for (const TensorSpec& half : adapter_pair(tensor, adapter->second.rank)) add(half);
   }
+  const std::vector<StackAdapterTensor> on_stacks = stack_adapter_tensors(spec, prepared.tuning);
+  for (const StackAdapterTensor& half : on_stacks) {
+    saved.push_back({half.tensor.name, {name_in_adapter(spec, half.peft_name), half.tensor.shape}});
+  }
   start_file(kAdapterWeightsFile, saved);
+  for (const StackAdapterTensor& half : on_stacks) {
+    if (half.interleaved > 0) defer(half.tensor.name, half.interleaved, half.tensor.elements() / half.interleaved);
+  }
   for (const TensorSpec& tensor : tensors) {
     if (prepared.saved_frozen.contains(tensor.name)) copy_converted(prepared.weights.at(tensor.name), tensor);
   }
@@ -89,6 +99,36 @@ void ModelWriter::copy_converted(const StoredTensor& stored, const TensorSpec& t
     values.resize(std::min(kCopyElements, tensor.elements() - first));
     read_elements(stored, first, values);
     write(tensor.name, first, narrowed(values, dtype_).data(), std::ssize(values));
+  }
+}
+
+void ModelWriter::defer(const std::string& tensor, int64_t rows, int64_t columns) {
+  Bytes offset;
+  if (turned_.empty()) {
+    files_.push_back(File::create(partial_ / kWaitingFile));
+  } else {
+    offset = turned_.back().from.offset + size_of(dtype_) * (turned_.back().rows * turned_.back().columns);
+  }
+  const Place waiting{files_.size() - 1, offset};
+  turned_.push_back({waiting, std::exchange(places_.at(tensor), waiting), rows, columns});
+}
+
+void ModelWriter::turn(const Turned& matrix) const {
+  const File from = File::open_for_reading(partial_ / kWaitingFile);
+  const Bytes size = size_of(dtype_);
+  const int64_t step = ceil_div(kCopyElements, matrix.rows);
+  std::vector<char> run((size * step).count);
+  std::vector<char> band(run.size() * matrix.rows);
+  for (int64_t first = 0; first < matrix.columns; first += step) {
+    const int64_t columns = std::min(step, matrix.columns - first);
+    for (int64_t row = 0; row < matrix.rows; ++row) {
+      from.read_at(matrix.from.offset + size * (row * matrix.columns + first), run.data(), size * columns);
+      for (int64_t i = 0; i < columns; ++i) {
+        std::copy_n(&run[(size * i).count], size.count, &band[(size * (i * matrix.rows + row)).count]);
+      }
+    }
+    files_[matrix.to.file].write_at(matrix.to.offset + size * (first * matrix.rows), band.data(),
+                                    size * (columns * matrix.rows));
   }
 }
 
@@ -160,6 +200,11 @@ void ModelWriter::write(const std::string& tensor, int64_t first_element, const 
 }
 
 void ModelWriter::commit() {
+  for (const Turned& matrix : turned_) turn(matrix);
+  if (!turned_.empty()) {
+    files_.pop_back();
+    fs::remove(partial_ / kWaitingFile);
+  }
   for (const File& file : files_) file.sync();  // A failed write is reported to the descriptor that made it.
   install_result(folder_);
 }

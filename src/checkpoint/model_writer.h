@@ -36,6 +36,16 @@ class ModelWriter {
   };
 
   void copy_converted(const StoredTensor& stored, const TensorSpec& tensor) const;
+  // A matrix that write() gets row by row, and the file holds transposed. It waits in a file of its own until commit().
+  struct Turned {
+    Place from;
+    Place to;
+    int64_t rows;
+    int64_t columns;
+  };
+
+  void defer(const std::string& tensor, int64_t rows, int64_t columns);
+  void turn(const Turned& matrix) const;
   void start_adapter(const PreparedJob& prepared);
   void start_model(const PreparedJob& prepared, Bytes shard_size);
   void start_file(const std::string& name, std::vector<SavedTensor> tensors);
@@ -48,6 +58,7 @@ class ModelWriter {
   bool wants_frozen_;
   std::vector<File> files_;
   std::map<std::string, Place> places_;
+  std::vector<Turned> turned_;
 };
 
 }  // namespace shardfit

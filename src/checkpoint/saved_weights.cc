@@ -6,6 +6,7 @@
 
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/output_folder.h"
+#include "tuning/expert_adapters.h"
 #include "tuning/saved_adapter.h"
 
 namespace shardfit {
@@ -38,13 +39,16 @@ WeightIndex index_own_weights(const PreparedJob& prepared, const Path& checkpoin
     if (file.role == CheckedFile::Role::kWeights) entries.merge(read_weight_file(checkpoint / file.name));
   }
   const bool adapter = !prepared.tuning.adapters.empty();
+  const std::vector<StackAdapterTensor> on_stacks = stack_adapter_tensors(prepared.spec, prepared.tuning);
   WeightIndex index;
   for (const TensorSpec& tensor : trained_tensors(prepared)) {
-    const auto found = entries.find(adapter ? name_in_adapter(prepared.spec, tensor.name) : tensor.name);
+    const auto half = std::ranges::find(on_stacks, tensor.name, [](const auto& each) { return each.tensor.name; });
+    const std::string& name = half == on_stacks.end() ? tensor.name : half->peft_name;
+    const auto found = entries.find(adapter ? name_in_adapter(prepared.spec, name) : name);
     if (found == entries.end() || found->second.shape != tensor.shape) {
       throw UserError(fmt::format("{}: it does not hold {} in the job's shape.", checkpoint.string(), tensor.name));
     }
-    index[tensor.name] = found->second.tensor;
+    index[tensor.name] = half == on_stacks.end() ? found->second.tensor : half->in_memory(found->second.tensor);
   }
   return index;
 }

@@ -97,12 +97,13 @@ struct TuningSettings {
   int64_t lora_rank = 8;
   double lora_alpha = 16;
   double lora_dropout = 0;
-  bool rank_stabilized = false;            // rsLoRA: the scale is alpha / sqrt(rank).
-  double lora_b_rate = 1;                  // LoRA+: multiplies the learning rate of each B.
-  std::vector<std::string> lora_targets;   // Empty: every linear layer but the head.
-  std::string lora_target_regex;           // If given, wins over the list.
-  std::vector<std::string> trained_whole;  // Modules, beside the adapters or the unfrozen layers.
-  std::vector<Path> adapters;              // To start from.
+  bool rank_stabilized = false;              // rsLoRA: the scale is alpha / sqrt(rank).
+  double lora_b_rate = 1;                    // LoRA+: multiplies the learning rate of each B.
+  std::vector<std::string> lora_targets;     // Empty: every linear layer but the head.
+  std::string lora_target_regex;             // If given, wins over the list.
+  std::vector<std::string> lora_parameters;  // Further targets, by the names of parameters: experts and routers.
+  std::vector<std::string> trained_whole;    // Modules, beside the adapters or the unfrozen layers.
+  std::vector<Path> adapters;                // To start from.
   bool create_new_adapter = false;
   Format base_format = {};  // In which the frozen matrices are to be held. For int8, without its block.
 
@@ -114,6 +115,8 @@ struct TuningSettings {
   std::vector<std::string> frozen_prefixes;
   double frozen_ratio = 0;
   std::vector<std::string> trained_prefixes;  // These win.
+
+  std::optional<double> router_loss;  // The weight of the routers' auxiliary loss. Empty: as config.json says.
 };
 
 enum class EmbeddingLoss { kInfoNce, kCosineSimilarity, kContrastive, kOnlineContrastive };

@@ -26,6 +26,7 @@ void list_tuning(const TuningSettings& tuning, FieldList& all) {
   all.add(if_own, "lora_rank", tuning.lora_rank, lora);
   all.add(if_own, "lora_alpha", tuning.lora_alpha, lora);
   all.add_as(if_own, "lora_target", only_if(lora, targets), tuning.lora_targets, tuning.lora_target_regex);
+  all.add(if_own, "target_parameters", tuning.lora_parameters);
   all.add_flag(if_own, "use_rslora", tuning.rank_stabilized, lora);
   all.add(kOnTuning, "freeze_trainable_layers", tuning.trained_layers, tuning.method == Method::kFreeze);
   all.add(kOnTuning, "freeze_trainable_modules", tuning.trained_modules);
@@ -40,6 +41,8 @@ void list_tuning(const TuningSettings& tuning, FieldList& all) {
   all.add(kOnUpdate, "loraplus_lr_ratio", tuning.lora_b_rate, lora && tuning.lora_b_rate != 1);
   all.add_as(kOnUpdate, "quantization", only_if(tuning.base_format.packed(), name_of(tuning.base_format)),
              tuning.base_format);
+  const double router_loss = tuning.router_loss.value_or(0);
+  all.add_as(kOnUpdate, "moe_aux_loss_coef", only_if(router_loss > 0, router_loss), tuning.router_loss);
   all.close(tuning);
 }
 

@@ -21,6 +21,9 @@ std::vector<Section> honoured_llamafactory_keys() {
                     "With placement: exact, keep all activations. Otherwise the planner keeps as many as fit."),
            flag_key("gradient_checkpointing", "If true, wins over disable_gradient_checkpointing.")
                .formerly("activation_checkpointing"),
+           number_key(
+               "moe_aux_loss_coef", "", kNotNegative,
+               "The weight of the router's auxiliary loss. Without it, config.json's output_router_logits decides."),
            flag_key("plot_loss", "Draw the losses, as training_loss.png and training_eval_loss.png."),
            number_key("early_stopping_steps", "0", whole_numbers(0, 1e6),
                       "If positive, stop after this many evaluations in a row without a better metric."),
@@ -89,7 +92,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "use_apollo use_badam use_adam_mini use_muon"},
     {Role::kUnsupported, "Use `bf16: true`.", "fp8"},
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.",
-     "use_dft_loss use_asft_loss use_eaft_loss ignore_pad_token_for_loss=true", "moe_aux_loss_coef neft_alpha"},
+     "use_dft_loss use_asft_loss use_eaft_loss ignore_pad_token_for_loss=true", "neft_alpha"},
     {Role::kUnsupported, "Give the rows as dataset; their tokens are cached anyway.", "",
      "tokenized_path cache_path split=train"},
     {Role::kUnsupported, "Use cutoff_len.", "", "max_source_length max_target_length reserved_label_len=1"},

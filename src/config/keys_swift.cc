@@ -32,6 +32,7 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
                     "With placement: exact, recompute all activations. Otherwise the planner keeps as many as fit.",
                     "true")
                .formerly("activation_checkpointing"),
+           number_key("router_aux_loss_coef", "0", kNotNegative, "The weight of the router's auxiliary loss."),
            flag_key("add_version", "Write into a new folder v<k>-<time> inside output_dir.", "true")
                .formerly("add_output_dir_suffix"),
            {"model_kwargs", Type::kAnything, "",
@@ -51,6 +52,8 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
                .formerly("lora_target_modules"),
            text_key("target_regex", "", "A regular expression for their whole names. Wins over target_modules.")
                .formerly("lora_target_regex"),
+           words_key("target_parameters", "",
+                     "Further targets, such as mlp.experts.gate_up_proj mlp.experts.down_proj."),
            words_key("modules_to_save", "", "Modules that are trained whole, beside the adapters.")
                .formerly("lora_modules_to_save"),
            flag_key("use_rslora", "Scale by lora_alpha / the root of lora_rank."),
@@ -157,12 +160,11 @@ constexpr Departure kDepartures[] = {
 
 constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kUnsupported, "Remove it to use plain LoRA.", "",
-     "lora_bias=none lora_bias_trainable=none init_weights=true init_lora_weights=true target_parameters"},
+     "lora_bias=none lora_bias_trainable=none init_weights=true init_lora_weights=true"},
     {Role::kUnsupported, "Give the starts of names, as freeze_parameters and trainable_parameters.", "",
      "freeze_parameters_regex trainable_parameters_regex lisa_activated_layers"},
     {Role::kUnsupported, "Remove it to use AdamW; for LoRA+, set lorap_lr_ratio.", "", "optimizer=default"},
-    {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.", "enable_dft_loss",
-     "router_aux_loss_coef=0"},
+    {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.", "enable_dft_loss"},
     {Role::kUnsupported, "Give the files as dataset and val_dataset; their tokens are cached anyway.", "",
      "cached_dataset cached_val_dataset custom_dataset_info self_cognition_sample train_dataset_mix_ratio"},
     {Role::kUnsupported, "Remove it to use the rows and the template as they are.",

@@ -151,6 +151,7 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
   read_llamafactory_template(settings, job.data);
   job.tuning = read_tuning(settings, job.data, problems);
   job.tuning.base_format = read_base_format(settings, /*is_swift=*/false, job.tuning.method, "finetuning_type");
+  if (settings.given("moe_aux_loss_coef") != nullptr) job.tuning.router_loss = settings.number("moe_aux_loss_coef");
   job.resources.recompute = !settings.flag("disable_gradient_checkpointing") || settings.flag("gradient_checkpointing");
 
   if (settings.flag("pure_bf16")) {

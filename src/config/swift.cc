@@ -45,9 +45,12 @@ void read_targets(Settings& settings, TuningSettings& tuning) {
   tuning.lora_target_regex = settings.text("target_regex");
   if (!tuning.lora_target_regex.empty()) settings.set_aside("target_modules");
   std::vector<std::string> names = settings.list("target_modules");
+  tuning.lora_parameters = settings.list("target_parameters");
   if (names.size() == 1 && is_one_of(names.front(), "all-linear ALL")) return;
+  const bool with_routers = std::ranges::count(names, "all-router") > 0;
   for (const std::string& name : names) {
-    if (!is_one_of(name, "all-linear all-embedding all-router ALL DEFAULT AUTO EMBEDDING")) continue;
+    if (with_routers && name == "all-linear") continue;
+    if (!is_one_of(name, "all-linear all-embedding ALL DEFAULT AUTO EMBEDDING")) continue;
     settings.refuse("target_modules",
                     fmt::format("{} is not supported here yet. Give all-linear alone, or linear layers by "
                                 "name, such as q_proj v_proj; modules_to_save trains others whole.",
@@ -79,7 +82,8 @@ TuningSettings read_swift_tuning(Settings& settings) {
                                             stated(settings.cite("tuner_type"))));
   }
   settings.set_aside(
-      "lora_rank lora_alpha lora_dropout target_modules target_regex modules_to_save use_rslora lorap_lr_ratio");
+      "lora_rank lora_alpha lora_dropout target_modules target_regex target_parameters modules_to_save "
+      "use_rslora lorap_lr_ratio");
   if (const Value share = settings.cite("freeze_parameters"); share.number()) {  // As ms-swift 2 wrote the ratio.
     settings.adopt("freeze_parameters_ratio", share);
   } else {
@@ -262,6 +266,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
   job.embedding = read_embedding(settings, data.task);
   job.tuning = read_swift_tuning(settings);
   job.tuning.base_format = read_base_format(settings, /*is_swift=*/true, job.tuning.method, "tuner_type");
+  job.tuning.router_loss = settings.number("router_aux_loss_coef");
   read_dtype(settings, job, problems);
   job.resources.recompute = settings.flag("gradient_checkpointing");
   job.resources.one_rank_by_default = true;

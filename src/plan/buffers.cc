@@ -101,6 +101,10 @@ class Lister {
     const Bytes sums = kDouble * (kSumsPerRank * placement_.ranks);
     transfer("sums", Tier::kDevice, sums);
     transfer("sums", Tier::kHost, sums + kDouble);
+    // Also room to receive them, and the gradient of the scores.
+    const Bytes load = kFloatSize * router_sums(layout_, placement_.ranks);
+    transfer("router_load", Tier::kDevice, load * 2 + kFloatSize * layout_.experts);
+    transfer("router_load", Tier::kHost, load);
   }
 
   void layers() {
@@ -178,6 +182,10 @@ std::string_view name_of(Lifetime lifetime) {
 
 std::vector<Buffer> list_buffers(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank) {
   return Lister(inputs, placement, rank).list();
+}
+
+int64_t router_sums(const ModelLayout& layout, int ranks) {
+  return round_up((std::ssize(layout.layers) + 1) * layout.experts, ranks);
 }
 
 int64_t backward_layers(const ModelLayout& layout) { return std::ssize(layout.layers) - layout.first_backward_layer; }

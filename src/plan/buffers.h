@@ -63,6 +63,9 @@ struct BufferInputs {
 // Takes microseconds, so a search may call it freely.
 std::vector<Buffer> list_buffers(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank);
 
+// The fp32 sums that the ranks share about their routers: picks by layer and expert, and scores by expert.
+int64_t router_sums(const ModelLayout& layout, int ranks);
+
 // The layers that have a backward, which are the last ones. Only they keep activations or save their inputs.
 int64_t backward_layers(const ModelLayout& layout);
 

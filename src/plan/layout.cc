@@ -44,6 +44,7 @@ class Builder {
            !layout_.layers[layout_.first_backward_layer].is_trained()) {
       ++layout_.first_backward_layer;
     }
+    layout_.router_loss = tuning_.router_loss;
     layout_.adapter_dropout = tuning_.adapters.empty() ? 0 : tuning_.dropout;
     layout_.has_dropout = layout_.adapter_dropout + spec_.embedding_dropout > 0;
     layout_.cost.per_token = 0;
@@ -134,6 +135,7 @@ class Builder {
       }
     }
     add_adapters(layer, trained_parts[0]);
+    add_stack_adapters(layer, spec_.prefix_of_layer(index), trained_parts);
     for (int part = 0; part < block.parts; ++part) {
       layer.units.push_back(
           {add(layout_.trained, std::move(trained_parts[part])), add(layout_.frozen, std::move(frozen_parts[part]))});
@@ -174,6 +176,36 @@ class Builder {
     block.buffers.push_back({{"saved_adapters", {all_ranks}, extent}, BufferUse::kSaved, Side::kMixer, kAdapterInputs});
   }
 
+  void add_stack_adapters(LayerLayout& layer, const std::string& prefix, std::vector<Group>& parts) const {
+    BlockDescription& block = layer.block;
+    std::map<std::string, int64_t> dealt;  // The matrices of each stack that are in earlier parts.
+    int64_t rank = 0;
+    for (int index = 0; index < std::ssize(block.slots); ++index) {
+      const TensorSlot& slot = block.slots[index];
+      const auto found = tuning_.adapters.find(prefix + slot.stack);
+      if (found == tuning_.adapters.end()) continue;
+      const Adapter& adapter = found->second;
+      const int64_t outputs = slot.shape[block.tensors[slot.pieces[0].tensor].transposed ? 2 : 1];
+      const int64_t inputs = slot.shape[1] * slot.shape[2] / outputs;
+      const auto place = [&](Segment segment, int64_t width) {
+        segment.tensor_offset = dealt[slot.stack] * adapter.rank * width;
+        segment.elements = slot.shape[0] * adapter.rank * width;
+        return append(parts[slot.part], std::move(segment), /*aligned=*/true);
+      };
+      const double bound = 1 / std::sqrt(static_cast<double>(inputs));
+      const int64_t a = place({.name = adapter_tensor(found->first, 'A'), .initial_bound = bound}, inputs);
+      const int64_t b = place({.name = adapter_tensor(found->first, 'B'), .rate = tuning_.b_rate}, outputs);
+      layer.stack_adapters.push_back({adapter, index, 0, outputs, a, b});
+      dealt[slot.stack] += slot.shape[0];
+      rank = std::max(rank, adapter.rank);
+    }
+    if (rank == 0) return;
+    const Room room{block.picks * rank};
+    block.buffers.push_back({{"expert_adapter_narrow", room}, BufferUse::kScratch, Side::kMixer, kStackNarrow});
+    block.buffers.push_back(
+        {{"expert_adapter_gradient", room}, BufferUse::kScratch, Side::kMixer, kStackNarrowGradient});
+  }
+
   // Each weight takes 2 FLOP forward, 2 to pass the gradient on, and 2 for its own gradient.
   void sum_up(LayerLayout& layer, int64_t index) {
     const BlockDescription& block = layer.block;
@@ -190,6 +222,11 @@ class Builder {
       const int64_t inputs = slot.shape[block.tensors[slot.pieces[0].tensor].transposed ? 0 : 1];
       trained_weights += static_cast<double>(adapter.rank * (inputs + adapter.outputs));
     }
+    for (const LayerLayout::AdapterPlace& adapter : layer.stack_adapters) {
+      const TensorSlot& slot = block.slots[adapter.slot];
+      trained_weights +=
+          slot.share * static_cast<double>(slot.shape[0] * adapter.rank * (slot.shape[1] + slot.shape[2]));
+    }
     layer.forward_flops = 2 * (trained_weights + frozen_weights) + block.cost.per_token;
 
     const bool backward = index >= layout_.first_backward_layer;
@@ -199,6 +236,14 @@ class Builder {
     cost.per_token_pair += times * block.cost.per_token_pair;
     if (block.cost.window > 0) cost.per_windowed_pair += times * block.cost.per_token_pair;
     cost.window = std::max(cost.window, block.cost.window);
+
+    for (std::size_t i = 0; i < block.slots.size(); ++i) {
+      const TensorSlot& slot = block.slots[i];
+      if (slot.role != Role::kStack) continue;
+      const double flops = layer.places[i].trained ? 6 : backward ? 4 : 2;
+      layout_.stack_flops += flops * slot.share * static_cast<double>(slot.shape[0] * slot.shape[1] * slot.shape[2]);
+    }
+    layout_.experts = std::max(layout_.experts, block.experts);
 
     layer.buffers = add_block_buffers(block.buffers, index, spec_.layers, layout_.buffers);
     if (block.attention && std::ranges::count(layout_.attentions, *block.attention) == 0) {

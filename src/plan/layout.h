@@ -51,7 +51,8 @@ struct LayerLayout {
   std::vector<Place> places;  // For each slot.
   std::vector<int> buffers;   // For each of the block's, the index in ModelLayout::buffers.
   std::vector<AdapterPlace> adapters;
-  double forward_flops = 0;  // For each token, attention left out.
+  std::vector<AdapterPlace> stack_adapters;  // Each has an A and a B for every matrix of its slot, in that slot's part.
+  double forward_flops = 0;                  // For each token, attention left out.
 
   bool is_trained() const;
 };
@@ -83,6 +84,10 @@ struct ModelLayout {
   std::vector<AttentionLoad> attentions;  // The distinct shapes among the layers.
   double streamed = 0;                    // BlockCost's, for a mean layer.
   bool recurrent = false;                 // In any layer.
+
+  int64_t experts = 0;     // Of a layer that has any.
+  double stack_flops = 0;  // The part of cost.per_token that is in grouped products.
+  double router_loss = 0;  // As in Tuning.
 
   int64_t largest_rank = 0;  // Of all the adapters on one slot together; 0 if there is none.
   int64_t widest_input = 0;  // Of any linear layer.

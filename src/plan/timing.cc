@@ -12,6 +12,7 @@ constexpr double kExposedShare = 0.1;         // Of the work that runs beside th
 constexpr double kGpuSecondsPerLayer = 2e-4;  // To launch the kernels of one layer, for one pass.
 constexpr double kSecondsPerHop = 2e-6;       // What each rank adds to a collective whose ring spans nodes.
 constexpr double kSecondsPerChunk = 1e-4;     // To queue the copies and the kernel for a chunk of a streamed update.
+constexpr double kGroupedProductRate = 0.6;   // Of cuBLAS's, for our kernels on a GPU.
 // The host's update runs beside the GPU's next forward, so only this much of it counts.
 constexpr double kExposedHostUpdate = 0.9;
 
@@ -209,7 +210,8 @@ class TimeModel {
 
  private:
   // Sweeps whose forward runs twice, because their rows meet those of other sweeps in one loss.
-  static double replays(const Demand& demand, const StepShape& shape) {
+  double replays(const Demand& demand, const StepShape& shape) const {
+    if (layout_.router_loss > 0) return shape.sweeps - 1;
     return demand.vectors.with_gradient > 0 && shape.most_sweeps > demand.batches ? shape.sweeps - 1 : 0;
   }
 
@@ -223,7 +225,9 @@ class TimeModel {
     const double logits =
         layout_.cost.per_target > 0 ? demand.head_flops / layout_.cost.per_target * spec_.vocabulary : 0;
     const double recomputed_tiles = 1 - static_cast<double>(rank_.kept_tiles) / std::ssize(layout_.tiles);
-    const double products = demand.layer_flops - demand.attention_flops + forwards * demand.forward_flops +
+    const double grouped = inputs_.kind == DeviceKind::kCuda ? layout_.stack_flops / layout_.cost.per_token : 0;
+    const double slowing = 1 + grouped * (1 / kGroupedProductRate - 1);
+    const double products = slowing * (demand.layer_flops - demand.attention_flops + forwards * demand.forward_flops) +
                             demand.head_flops + recomputed_tiles * logits * 2 * spec_.hidden;
     const double streamed = demand.tokens * thirds / 3 * elements_between_products() * repeats + 3 * logits;
     // However short, a pass reads every weight forward and backward, and adds into its fp32 gradient.

@@ -10,6 +10,7 @@ namespace {
 
 // What the model's files spare, its makers have found too sensitive. bitsandbytes cannot quantise stacks, though.
 Format wanted_format(const TensorSpec& tensor, const StoredQuantization& stored, const Format& asked) {
+  if (tensor.router) return stored.found ? stored.format_of(tensor.name) : Format();
   if (tensor.role == Role::kMatrix) return stored.packed() ? stored.format_of(tensor.name) : asked;
   if (tensor.role != Role::kStack || tensor.name.ends_with("bias")) return {};
   return stored.found && stored.found->contains(tensor.name) ? stored.format_of(tensor.name) : asked;

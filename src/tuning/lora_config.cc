@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "tuning/expert_adapters.h"
 #include "tuning/modules.h"
 
 namespace shardfit {
@@ -32,8 +33,8 @@ void refuse_variants(const ConfigFile& file, const Json& json) {
     refuse("peft_type is " + in_quotes(type));
   if (file.flag("use_dora", false)) refuse("this is a DoRA adapter (use_dora)");
   for (const char* key : {"bias", "lora_bias", "use_qalora", "layer_replication", "trainable_token_indices",
-                          "target_parameters", "alora_invocation_tokens", "arrow_config", "astra_config", "kasa_config",
-                          "lora_ga_config", "monteclora_config", "use_bdlora", "velora_config"}) {
+                          "alora_invocation_tokens", "arrow_config", "astra_config", "kasa_config", "lora_ga_config",
+                          "monteclora_config", "use_bdlora", "velora_config"}) {
     if (is_switched_on(json.value(key, Json()))) refuse(fmt::format("{} is set", key));
   }
   // The other starts subtract the first adapter from the base weights, or hold part of it fixed.
@@ -72,10 +73,13 @@ std::vector<std::string> target_modules(const ModelSpec& spec, const Tuning& tun
   std::vector<TensorSpec> adapted;
   std::vector<TensorSpec> others;
   for (const TensorSpec& tensor : spec.all_tensors()) {
-    if (is_linear(tensor)) (tuning.adapters.contains(tensor.name) ? adapted : others).push_back(tensor);
+    if (tensor.role == Role::kStack) others.push_back(tensor);  // PEFT would take their names to mean the stacks.
+    if (is_linear(tensor) && !tensor.router)
+      (tuning.adapters.contains(tensor.name) ? adapted : others).push_back(tensor);
   }
   std::vector<std::string> names = short_names(adapted);
-  const std::vector<std::string> unwanted = short_names(others);
+  std::vector<std::string> unwanted = short_names(others);
+  if (std::ranges::count(others, Role::kStack, &TensorSpec::role) > 0) unwanted.emplace_back("down_proj");
   // A vision tower has layers of the same names.
   if (spec.decoder_module.empty() && std::ranges::find_first_of(names, unwanted) == names.end()) return names;
   names.clear();
@@ -117,25 +121,27 @@ LoraConfig read_lora_config(const Path& adapter_folder) {
 
 void write_lora_config(const Path& adapter_folder, const LoraConfig& config, const ModelSpec& spec,
                        const Tuning& tuning) {
-  // Only keys that old versions of PEFT know too.
-  write_json(adapter_folder / kAdapterConfigFile,
-             {{"peft_type", "LORA"},
-              {"task_type", spec.has_output ? "CAUSAL_LM" : "FEATURE_EXTRACTION"},
-              {"base_model_name_or_path", config.base_model},
-              {"revision", config.revision == "main" ? Json() : Json(config.revision)},
-              {"r", config.rank},
-              {"lora_alpha", number(config.alpha)},
-              {"lora_dropout", config.dropout},
-              {"use_rslora", config.rank_stabilized},
-              {"use_dora", false},
-              {"rank_pattern", patterns_json(config.rank_pattern)},
-              {"alpha_pattern", patterns_json(config.alpha_pattern)},
-              {"target_modules", target_modules(spec, tuning)},
-              {"modules_to_save", config.trained_whole.empty() ? Json() : Json(config.trained_whole)},
-              {"bias", "none"},
-              {"fan_in_fan_out", spec.blocks.front().transposed},
-              {"init_lora_weights", true},
-              {"inference_mode", true}});
+  // Only keys that old versions of PEFT know too, unless the experts need more.
+  Json json = {{"peft_type", "LORA"},
+               {"task_type", spec.has_output ? "CAUSAL_LM" : "FEATURE_EXTRACTION"},
+               {"base_model_name_or_path", config.base_model},
+               {"revision", config.revision == "main" ? Json() : Json(config.revision)},
+               {"r", config.rank},
+               {"lora_alpha", number(config.alpha)},
+               {"lora_dropout", config.dropout},
+               {"use_rslora", config.rank_stabilized},
+               {"use_dora", false},
+               {"rank_pattern", patterns_json(config.rank_pattern)},
+               {"alpha_pattern", patterns_json(config.alpha_pattern)},
+               {"target_modules", target_modules(spec, tuning)},
+               {"modules_to_save", config.trained_whole.empty() ? Json() : Json(config.trained_whole)},
+               {"bias", "none"},
+               {"fan_in_fan_out", spec.blocks.front().transposed},
+               {"init_lora_weights", true},
+               {"inference_mode", true}};
+  if (const auto parameters = target_parameters(spec, tuning); !parameters.empty())
+    json["target_parameters"] = parameters;
+  write_json(adapter_folder / kAdapterConfigFile, json);
 }
 
 std::string name_in_adapter(const ModelSpec& spec, const std::string& tensor) {

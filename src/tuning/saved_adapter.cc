@@ -2,12 +2,16 @@
 
 #include <fmt/format.h>
 
+#include <array>
+#include <cmath>
 #include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "tuning/expert_adapters.h"
 #include "tuning/modules.h"
 #include "tuning/targets.h"
+#include "weights/expert_files.h"
 
 namespace shardfit {
 namespace {
@@ -30,7 +34,7 @@ class AdapterFile {
       if (key.find(".original_module.") != std::string::npos) continue;
       std::string name = key.starts_with(kKeyPrefix) ? key.substr(kKeyPrefix.size()) : key;
       erase_part(name, ".modules_to_save.");
-      entries_.emplace(std::move(name), std::move(entry));
+      entries_.emplace(with_new_experts_module(std::move(name)), std::move(entry));
     }
   }
 
@@ -114,6 +118,74 @@ class PatternValues {
   double fallback_;
 };
 
+// Under transformers 4 each expert's three matrices had adapters of their own. Those of gate and up become one of twice
+// the rank, whose B is block-diagonal. Returns the rank and the alpha, if the file has such adapters on this stack.
+std::optional<std::pair<int64_t, double>> take_split_adapters(AdapterFile& file, const ModelSpec& spec,
+                                                              const Stack& stack, SavedAdapter& saved) {
+  ExpertsSpec split = stack.experts;
+  split.fused = false;
+  std::vector<TensorSpec> matrices = split.stored_stack(stack.id, spec.hidden);
+  for (TensorSpec& matrix : matrices) matrix.name.insert(0, spec.prefix_of_layer(split.layer));
+  if (file.find(spec, adapter_tensor(matrices.front().name, 'A')) == nullptr) return std::nullopt;
+  const int64_t rank = saved.config.rank;
+  std::array<std::vector<StoredTensor>, 2> halves;
+  for (const TensorSpec& matrix : matrices) {
+    const std::vector<TensorSpec> pair = adapter_pair(matrix, rank);
+    for (const int half : {0, 1}) {
+      WeightIndex taken;
+      file.take(spec, pair[half], taken);
+      halves.at(half).push_back(taken.begin()->second);
+    }
+  }
+  const int64_t parts = std::ssize(matrices) / split.count;
+  saved.pairs[adapter_tensor(stack.whole.name, 'A')] = stacked(halves[0], matrices[0].shape[1], 1);
+  saved.pairs[adapter_tensor(stack.whole.name, 'B')] = stacked(halves[1], rank, parts);
+  // The same scale.
+  return std::pair(rank * parts, saved.config.alpha * std::pow(parts, saved.config.rank_stabilized ? 0.5 : 1));
+}
+
+// The names that the file gives the stack's adapter, if it has one. Where a layer has only one, its shape tells which.
+std::vector<StackAdapterTensor> find_stack_adapter(const AdapterFile& file, const ModelSpec& spec, const Stack& stack,
+                                                   int64_t rank) {
+  for (const bool inner : {true, false}) {
+    std::vector<StackAdapterTensor> pair = stack_adapter_pair(stack, rank, inner);
+    const StoredEntry* a = file.find(spec, pair[0].peft_name);
+    const StoredEntry* b = file.find(spec, pair[1].peft_name);
+    if (a == nullptr) continue;
+    const bool fits = b != nullptr && a->shape == pair[0].tensor.shape && b->shape == pair[1].tensor.shape;
+    if (stack.id == ExpertsSpec::kIn ? inner || fits : !inner) return pair;
+  }
+  return {};
+}
+
+void take_stack_adapters(AdapterFile& file, const ModelSpec& spec, const PatternValues& ranks,
+                         const PatternValues& alphas, bool has_patterns, SavedAdapter& saved) {
+  LoraConfig& config = saved.config;
+  for (const Stack& stack : stacks_of(spec)) {
+    const std::string& name = stack.whole.name;
+    if (const auto split = take_split_adapters(file, spec, stack, saved)) {
+      if (has_patterns) {
+        file.refuse(
+            "its experts have adapters of their own, with a rank_pattern or an alpha_pattern. Merge it into its "
+            "model first, with PEFT's merge_and_unload(), and use the result.");
+      }
+      saved.adapters[name] = config.adapter(split->first, split->second);
+      if (split->first == config.rank) continue;
+      config.rank_pattern.emplace_back(module_of(spec.name_in_base_model(name)), split->first);
+      config.alpha_pattern.emplace_back(module_of(spec.name_in_base_model(name)), split->second);
+      continue;
+    }
+    const auto rank = static_cast<int64_t>(ranks.of(spec, name, config.rank_pattern));
+    for (const StackAdapterTensor& half : find_stack_adapter(file, spec, stack, rank)) {
+      WeightIndex taken;
+      file.take(spec, {half.peft_name, half.tensor.shape}, taken);
+      saved.pairs[half.tensor.name] = half.in_memory(taken.begin()->second);
+      if (half.interleaved > 0)
+        saved.adapters[name] = config.adapter(rank, alphas.of(spec, name, config.alpha_pattern));
+    }
+  }
+}
+
 void adopt_vocabulary(const AdapterFile& file, ModelSpec& spec) {
   for (const std::string& name : {spec.embedding.name, head_tensor(spec).name}) {
     const StoredEntry* entry = file.find(spec, name);
@@ -132,6 +204,7 @@ TensorSpec head_tensor(const ModelSpec& spec) {
 SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
   SavedAdapter saved{read_lora_config(folder)};
   LoraConfig& config = saved.config;
+  const bool has_patterns = !config.rank_pattern.empty() || !config.alpha_pattern.empty();
   const PatternValues ranks(std::exchange(config.rank_pattern, {}), config.rank, folder);
   const PatternValues alphas(std::exchange(config.alpha_pattern, {}), config.alpha, folder);
   AdapterFile file(folder);
@@ -147,6 +220,7 @@ SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
     saved.adapters[tensor.name] = config.adapter(rank, alphas.of(spec, tensor.name, config.alpha_pattern));
     for (const TensorSpec& half : adapter_pair(tensor, rank)) file.take(spec, half, saved.pairs);
   }
+  take_stack_adapters(file, spec, ranks, alphas, has_patterns, saved);
   file.expect_nothing_left(spec);
   // The file shows how the release of PEFT that saved it matched the names.
   const std::set<std::string> named = tensors_within(spec, config.trained_whole);

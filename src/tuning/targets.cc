@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "tuning/expert_adapters.h"
 #include "tuning/modules.h"
 #include "tuning/saved_adapter.h"
 
@@ -21,10 +22,10 @@ std::vector<TensorSpec> tensors_and_head(const ModelSpec& spec) {
   return tensors;
 }
 
-void add_matches(const ModelSpec& spec, const std::string& target, const Matcher& matches,
-                 std::set<std::string>& found) {
+void add_matches(const ModelSpec& spec, const std::string& target, const Matcher& matches, std::set<std::string>& found,
+                 ExpertTargets& experts) {
   std::vector<TensorSpec> linear;
-  bool any = false;
+  bool any = experts.add(matches);
   for (const TensorSpec& tensor : tensors_and_head(spec)) {
     if (tensor.shape.size() != 2 || (tensor.role != Role::kOutside && !is_linear(tensor))) continue;
     if (is_linear(tensor)) linear.push_back(tensor);
@@ -46,28 +47,57 @@ void add_matches(const ModelSpec& spec, const std::string& target, const Matcher
                               module_of(spec.name_in_language_model(linear.front().name))));
 }
 
-}  // namespace
+void add_parameter(const ModelSpec& spec, const std::string& target, std::set<std::string>& found,
+                   ExpertTargets& experts) {
+  bool any = experts.add([&target](const std::string& name) { return is_called(name, target); }, /*old_names=*/false);
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (!is_linear(tensor) || !is_called(spec.name_in_language_model(tensor.name), target)) continue;
+    found.insert(tensor.name);
+    any = true;
+  }
+  if (any) return;
+  throw UserError(
+      fmt::format("target_parameters: {} names no matrix of this model. Those of experts are mlp.experts.gate_up_proj "
+                  "and mlp.experts.down_proj.",
+                  in_quotes(target)));
+}
 
-std::set<std::string> find_targets(const ModelSpec& spec, const TuningSettings& settings) {
+std::set<std::string> find_modules(const ModelSpec& spec, const TuningSettings& settings, ExpertTargets& experts) {
   std::set<std::string> found;
   if (const std::string& regex = settings.lora_target_regex; !regex.empty()) {
     const NamePattern pattern(regex, "target_regex");
     const Matcher matches = [&pattern](const std::string& module) { return pattern.matches(module); };
-    add_matches(spec, regex, matches, found);
+    add_matches(spec, regex, matches, found, experts);
     return found;
   }
   bool all = settings.lora_targets.empty();
+  bool routers = false;
   for (const std::string& target : settings.lora_targets) {
     const Matcher matches = [&target](const std::string& module) { return is_called(module, target); };
     if (target == "all" || target == "all-linear") {
       all = true;
+    } else if (target == "all-router") {
+      routers = true;
     } else {
-      add_matches(spec, target, matches, found);
+      add_matches(spec, target, matches, found, experts);
     }
   }
   for (const TensorSpec& tensor : spec.all_tensors()) {
-    if (all && is_linear(tensor)) found.insert(tensor.name);
+    if (is_linear(tensor) && (tensor.router ? routers : all)) found.insert(tensor.name);
   }
+  if (found.empty() && routers)
+    throw UserError("the LoRA target all-router matches nothing: this model has no experts.");
+  return found;
+}
+
+}  // namespace
+
+std::map<std::string, int64_t> find_targets(const ModelSpec& spec, const TuningSettings& settings) {
+  ExpertTargets experts(spec);
+  std::set<std::string> matrices = find_modules(spec, settings, experts);
+  for (const std::string& target : settings.lora_parameters) add_parameter(spec, target, matrices, experts);
+  std::map<std::string, int64_t> found = experts.found();
+  for (const std::string& matrix : matrices) found[matrix] = 1;
   return found;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -11,8 +12,9 @@
 
 namespace shardfit {
 
-// The matrices that take an adapter. Throws UserError for a target that is no linear layer of a decoder layer.
-std::set<std::string> find_targets(const ModelSpec& spec, const TuningSettings& settings);
+// The matrices and stacks that take an adapter, each with what its rank and alpha are multiplied by. Throws UserError
+// for a target that is neither.
+std::map<std::string, int64_t> find_targets(const ModelSpec& spec, const TuningSettings& settings);
 
 // With ms-swift's all-embedding and all-norm spelled out. Throws UserError for a module that the model lacks.
 std::vector<std::string> checked_whole_modules(const ModelSpec& spec, const std::vector<std::string>& modules);

@@ -6,8 +6,10 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "tuning/expert_adapters.h"
 #include "tuning/freezing.h"
 #include "tuning/modules.h"
+#include "tuning/router_loss.h"
 #include "tuning/saved_adapter.h"
 #include "tuning/targets.h"
 
@@ -86,8 +88,13 @@ void start_afresh(const TuningSettings& settings, const TuningInputs& inputs, Tu
   model.untied = untie_if_trained(spec, lora.trained_whole);
 
   const std::set<std::string> whole = tensors_within(spec, lora.trained_whole);
-  for (const std::string& matrix : find_targets(spec, settings)) {
-    if (!whole.contains(matrix)) model.tuning.adapters[matrix] = lora.adapter(lora.rank, lora.alpha);
+  for (const auto& [matrix, times] : find_targets(spec, settings)) {
+    if (whole.contains(matrix)) continue;
+    const double alpha = lora.alpha * static_cast<double>(times);
+    model.tuning.adapters[matrix] = lora.adapter(lora.rank * times, alpha);
+    if (times == 1 || !lora.rank_pattern.empty()) continue;
+    lora.rank_pattern = {{"experts.gate_up_proj", lora.rank * times}};
+    lora.alpha_pattern = {{"experts.gate_up_proj", alpha}};
   }
   if (model.tuning.adapters.empty()) {
     throw UserError("every LoRA target is also trained whole, so no adapter is left. Use freeze or full tuning.");
@@ -158,6 +165,8 @@ TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const Tuni
   if (inputs.frozen) return model;
 
   check_frozen_together(model.spec, frozen);
+  if (settings.method == Method::kLora) check_expert_adapters(model.spec, model.tuning);
+  choose_router_loss(settings, model);
   if (frozen.size() == tensors.size() && model.tuning.adapters.empty()) {
     throw UserError("the job freezes every weight, so nothing is left to train. Freeze less.");
   }

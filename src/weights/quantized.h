@@ -8,5 +8,6 @@ namespace shardfit {
 
 void fold_bitsandbytes(FolderEntries& entries);  // 4-bit and LLM.int8.
 void fold_fp8(FolderEntries& entries);           // e4m3, with a scale for each block, row or matrix.
+void fold_mxfp4(FolderEntries& entries);         // gpt-oss's experts.
 
 }  // namespace shardfit

@@ -84,6 +84,7 @@ FolderEntries read_folder_entries(const Path& folder) {
   }
   fold_bitsandbytes(entries);
   fold_fp8(entries);
+  fold_mxfp4(entries);
   return entries;
 }
 

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "weights/elements.h"
+#include "weights/expert_files.h"
 #include "weights/mean_row.h"
 #include "weights/torch_file.h"
 #include "weights/weight_files.h"
@@ -129,6 +130,7 @@ void untie_distinct_head(const FolderEntries& stored, ModelSpec& spec) {
 void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
   const FolderEntries stored = read_folder_entries(model_folder);
   rename_as_stored(stored, spec);
+  fit_experts(model_folder, stored, spec);
   untie_distinct_head(stored, spec);
   std::map<std::string, Format> packed;
   std::set<DType> types;

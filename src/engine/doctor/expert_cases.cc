@@ -1,6 +1,8 @@
 // The cases of ops/experts.h and ops/sinks.h.
 #include <array>
 
+#include "arch/experts.h"
+#include "arch/family.h"
 #include "doctor/op_cases.h"
 #include "ops/experts.h"
 #include "ops/sinks.h"
@@ -123,8 +125,12 @@ void sinks_case(Trial& trial, const ops::Form& /*form*/, int64_t tokens, int64_t
   trial.expect(d_sinks, Accuracy::kFloat32);
 }
 
-bool uses_experts(const OpUse& /*job*/) { return false; }
-bool uses_sinks(const OpUse& /*job*/) { return false; }
+bool uses_experts(const OpUse& job) { return !branches_of<ExpertsSpec>(job.spec).empty(); }
+
+bool uses_sinks(const OpUse& job) {
+  return std::ranges::any_of(branches_of<AttentionSpec>(job.spec),
+                             [](const auto* each) { return !each->sinks.empty(); });
+}
 
 constexpr auto kExpertCases =
     std::to_array<OpCase>({{"route", route_case, nullptr, uses_experts},

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arch/attention.h"
+#include "arch/experts.h"
 #include "arch/mlp.h"
 
 namespace shardfit {
@@ -40,6 +41,10 @@ void add_variants(const BlockSpec& block, Variants& used) {
   if (const auto* mlp = block.feed_forward.kind.as<MlpSpec>()) {
     add_once(used.activations, mlp->activation);
     add_once(used.gates, mlp->gated);
+  }
+  if (const auto* experts = block.feed_forward.kind.as<ExpertsSpec>(); experts != nullptr && !experts->shared.empty()) {
+    add_once(used.activations, Activation::kSilu);
+    add_once(used.gates, true);
   }
 }
 

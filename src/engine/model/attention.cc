@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "model/key_value_cache.h"
 #include "ops/gates.h"
+#include "ops/sinks.h"
 
 namespace shardfit {
 namespace {
@@ -29,12 +30,13 @@ class AttentionRunner : public BranchRunner {
 
   void mix(const BranchWork& work) const override {
     ops::attention(work[Spec::kAttended], log_sums(work), work[Spec::kHeads], work.pass.rows, shape(work));
+    if (!spec_.sinks.empty()) ops::add_sinks(work[Spec::kAttended], log_sums(work), sinks(work));
     work.show(Spec::kAttended);
   }
 
   void mix_cached(const BranchWork& work, const CachedRow& row) const override {
     attend_with_cache(work.call.context, work[Spec::kAttended], work[Spec::kHeads],
-                      work.cached(Spec::kKeysAndValues, row.slot), row, shape(work));
+                      work.cached(Spec::kKeysAndValues, row.slot), row, shape(work), sinks(work));
   }
 
   void output(const BranchWork& work, const Tensor& y, ops::Into into) const override {
@@ -50,6 +52,10 @@ class AttentionRunner : public BranchRunner {
   }
 
   void mix_backward(const BranchWork& work) const override {
+    if (!spec_.sinks.empty() && work.weight(Spec::kSinks).gradient.defined()) {
+      ops::sinks_backward(work.weight(Spec::kSinks).gradient, work[Spec::kAttendedGradient], work[Spec::kAttended],
+                          log_sums(work), sinks(work));
+    }
     ops::attention_backward(work[Spec::kHeads], work[Spec::kAttendedGradient], work[Spec::kAttended], log_sums(work),
                             work.pass.rows, shape(work));
   }
@@ -73,6 +79,9 @@ class AttentionRunner : public BranchRunner {
  private:
   Tensor projected(const BranchWork& work) const {
     return work[spec_.qkv_by_head || spec_.gated ? Spec::kByHead : Spec::kHeads];
+  }
+  Tensor sinks(const BranchWork& work) const {
+    return spec_.sinks.empty() ? Tensor() : work.weight(Spec::kSinks).value;
   }
   Tensor log_sums(const BranchWork& work) const { return work[Spec::kLogSums].view({spec_.heads, work.tokens()}); }
 

@@ -78,6 +78,8 @@ class BranchRunner {
  public:
   virtual ~BranchRunner() = default;
 
+  virtual void prepare(const ModelContext& /*context*/) const {}  // Once, before all else.
+
   virtual void project(const BranchWork& work, const Tensor& normed) const = 0;
   virtual void output(const BranchWork& work, const Tensor& y, ops::Into into) const = 0;
   virtual void output_backward(const BranchWork& work, const Tensor& d_y) const = 0;

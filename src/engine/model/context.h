@@ -26,6 +26,8 @@ struct UnitTensors {
   UnitTensors ready_to_add() const;                       // Zeroes a blank gradient. The result is not blank.
 };
 
+struct RouterTally;
+
 // All of it outlives the objects that are given it.
 struct ModelContext {
   const ModelSpec& spec;
@@ -37,6 +39,7 @@ struct ModelContext {
   int64_t kept_tiles;   // The first this many vocabulary tiles keep their logits, likewise.
   int64_t longest_row;  // Tokens.
   int compute_capability;
+  const RouterTally* routers = nullptr;  // In training.
 
   Tensor activations(std::string_view name) const { return memory.buffer(name, scalar_type(compute)); }
 };

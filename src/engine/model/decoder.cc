@@ -5,6 +5,7 @@
 
 #include "model/attention.h"
 #include "model/delta_net.h"
+#include "model/experts.h"
 #include "model/mlp.h"
 
 namespace shardfit {
@@ -16,6 +17,7 @@ std::unique_ptr<BranchRunner> make_runner(const BranchKind& kind, const RotaryTa
   if (const auto* attention = kind.as<AttentionSpec>()) return make_attention(*attention, rotary);
   if (const auto* delta_net = kind.as<DeltaNetSpec>()) return make_delta_net(*delta_net);
   if (const auto* mlp = kind.as<MlpSpec>()) return make_mlp(*mlp);
+  if (const auto* experts = kind.as<ExpertsSpec>()) return make_experts(*experts);
   throw std::logic_error("a kind of block has no runner");
 }
 
@@ -214,6 +216,13 @@ Decoder::Decoder(const ModelContext& context) : context_(context), projector_(co
   }
   for (const BlockSpec& block : context.spec.blocks) {
     runners_.push_back({make_runner(block.mixer.kind, rotary_), make_runner(block.feed_forward.kind, rotary_)});
+  }
+}
+
+void Decoder::prepare() const {
+  rotary_.fill();
+  for (const auto& runners : runners_) {
+    for (const std::unique_ptr<BranchRunner>& runner : runners) runner->prepare(context_);
   }
 }
 

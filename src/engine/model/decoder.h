@@ -28,7 +28,7 @@ class Decoder {
  public:
   explicit Decoder(const ModelContext& context);
 
-  void prepare() const { rotary_.fill(); }  // Once, on the compute stream.
+  void prepare() const;  // Once, on the compute stream.
 
   // x and y are [tokens, hidden]. The forward steps write y. The backward steps turn it from the gradient of the
   // layer's output into that of x.

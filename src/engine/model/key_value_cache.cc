@@ -35,7 +35,7 @@ void hide_unseen(const Tensor& scores, Range queries, Range keys, int64_t window
 }  // namespace
 
 void attend_with_cache(const ModelContext& context, const Tensor& out, const Tensor& qkv, const Tensor& cache,
-                       const CachedRow& row, const ops::AttentionShape& shape) {
+                       const CachedRow& row, const ops::AttentionShape& shape, const Tensor& sinks) {
   const Tensor query_room = context.memory.buffer("attention_queries", at::kFloat);
   const Tensor score_room = context.memory.buffer("attention_scores", at::kFloat);
   const int64_t h = shape.heads;
@@ -66,7 +66,9 @@ void attend_with_cache(const ModelContext& context, const Tensor& out, const Ten
     at::bmm_out(scores, stacked, keys_and_values.narrow(0, 0, g).mT());
     if (cap > 0) scores.tanh_().mul_(cap);
     hide_unseen(scores.view({h, tile.size(), -1}), tile, seen, shape.window, row.prefix);
-    const Tensor sums = scores.sub_(scores.amax(2, true)).exp_().sum(2, true);
+    const Tensor largest = scores.amax(2, true);
+    const Tensor sums = scores.sub_(largest).exp_().sum(2, true);
+    if (sinks.defined()) sums.view({h, -1}).add_(sinks.unsqueeze(1).sub(largest.view({h, -1})).exp_());
     at::bmm_out(stacked, scores, keys_and_values.narrow(0, g, g)).div_(sums);  // The queries have served.
     of_tile(by_head(out)).copy_(queries);
   }

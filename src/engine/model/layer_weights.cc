@@ -26,6 +26,16 @@ void view_adapters(const LayerLayout& layout, int64_t layer, int slot, const Uni
   linear.d_a = part_of(unit.gradient, a_offset, {ranks, linear.matrix.size(1)});
 }
 
+StackAdapter view_stack_adapter(const LayerLayout& layout, int slot, const UnitTensors& unit) {
+  const auto place = std::ranges::find(layout.stack_adapters, slot, &LayerLayout::AdapterPlace::slot);
+  if (place == layout.stack_adapters.end()) return {};
+  const std::vector<int64_t>& shape = layout.block.slots[slot].shape;
+  const std::array a{shape[0], place->rank, shape[1] * shape[2] / place->outputs};
+  const std::array b{shape[0], place->outputs, place->rank};
+  return {part_of(unit.trained, place->a_offset, a), part_of(unit.trained, place->b_offset, b),
+          part_of(unit.gradient, place->a_offset, a), part_of(unit.gradient, place->b_offset, b), place->scale};
+}
+
 }  // namespace
 
 std::array<BranchWeights, 2> view_weights(const ModelContext& context, int64_t layer, int part, const UnitTensors& unit,
@@ -63,7 +73,9 @@ std::array<BranchWeights, 2> view_weights(const ModelContext& context, int64_t l
       norm.weights = {*slot.norm, context.spec.blocks[layer].norm_epsilon, value, norm.weights.bias};
       norm.d_weight = gradient;
     } else {
-      branch.others[WeightId{slot.id}] = {value, gradient};
+      const StackAdapter adapter = view_stack_adapter(layout, index, unit);
+      branch.others[WeightId{slot.id}] = {value, gradient, adapter};
+      written.insert(written.end(), {adapter.d_a, adapter.d_b});
     }
   }
   std::erase_if(written, [has_tokens](const Tensor& gradient) { return !has_tokens || !gradient.defined(); });

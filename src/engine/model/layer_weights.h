@@ -8,9 +8,19 @@
 
 namespace shardfit {
 
+// On a stack of G matrices. All are undefined if it has none.
+struct StackAdapter {
+  Tensor a;  // [G, rank, in]
+  Tensor b;  // [G, out, rank]
+  Tensor d_a;
+  Tensor d_b;
+  double scale = 0;
+};
+
 struct Weight {
   Tensor value;     // In the shape that was described.
   Tensor gradient;  // fp32; undefined where it is not wanted.
+  StackAdapter adapter;
 };
 
 struct BranchWeights {

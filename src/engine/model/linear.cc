@@ -42,7 +42,7 @@ void Projector::fill_narrow(const Tensor& x, const Linear& linear, const Adapter
 void Projector::forward(const Tensor& y, const Tensor& x, const Linear& linear, Into into,
                         const AdapterPass& pass) const {
   ops::matmul(y, x, linear.matrix.t(), into);
-  if (linear.bias.defined()) ops::add_bias(y, linear.bias);
+  if (linear.bias.defined()) ops::add_bias(y, linear.bias.to(y.scalar_type()));  // A router's logits are fp32.
   fill_narrow(x, linear, pass);
   for (const Linear::Adapter& adapter : linear.adapters) {
     const Tensor narrow = columns(pass.narrow, adapter.ranks);

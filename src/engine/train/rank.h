@@ -6,6 +6,7 @@
 
 #include "checkpoint/manifest.h"
 #include "objectives/objective.h"
+#include "train/router_load.h"
 #include "zero/optimizer.h"
 
 namespace shardfit {
@@ -27,6 +28,7 @@ class Rank {
   bool is_leader() const { return rank_ == 0; }
   Objective::Parts parts() { return {prepared_, context_, model_, sweeper_, sums_}; }
   Sweeper& sweeper() { return sweeper_; }
+  RouterLoad& routers() { return routers_; }
   Gradients& gradients() { return gradients_; }
   Optimizer& optimizer() { return optimizer_; }
   StepSums& sums() { return sums_; }
@@ -46,6 +48,7 @@ class Rank {
   Streams streams_;
   Mover mover_;
   const RankContext context_;
+  RouterLoad routers_;
   const ModelContext model_;
   StepSums sums_;
   Weights trained_;

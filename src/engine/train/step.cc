@@ -29,6 +29,7 @@ Measured Step::compute_gradient(const RowList& examples, int64_t step, double lo
 
   double host_loss = 0;
   rank_.gradients().start_step(step);
+  rank_.routers().start_step(dealt, rank_.sweeper());
   for (const Deal& deal : dealt.deals) {
     for (const Range sweeps : deal.rounds()) {
       host_loss += run_round(deal, sweeps, /*last=*/&deal == &dealt.deals.back() && sweeps.end == deal.sweeps());
@@ -40,20 +41,27 @@ Measured Step::compute_gradient(const RowList& examples, int64_t step, double lo
   // Reduce what the backward has not, and share the sums. Ranks with other thread counts may round the host's loss
   // differently, so all take rank 0's.
   rank_.gradients().finish_step();
+  rank_.routers().finish_step();
   const StepSums::Totals totals = rank_.sums().collect(rank_.is_leader() ? host_loss : 0);
   measured.loss = totals.loss * dealt.loss_factor;
   measured.gradient_norm = std::sqrt(totals.squares) / dealt.gradient_scale;
   measured.metrics = objective_.metrics(totals);
+  measured.loss += rank_.routers().report(measured.metrics);
   return measured;
 }
 
 // A round is the sweeps that meet in one loss: mostly one. Of several, the last keeps its activations, and the others
 // run again with the same dropout, which is gradient caching. Returns the loss that the host has worked out.
 double Step::run_round(const Deal& deal, Range sweeps, bool last) {
+  const auto forward = [&](int64_t sweep, bool for_backward) {
+    const auto run = [&] { return objective_.forward(deal, sweep, for_backward); };
+    return for_backward ? rank_.routers().before_backward(run) : run();
+  };
+
   // Forward. Weights are gathered one group ahead.
   Swept swept;
   for (int64_t sweep = sweeps.begin; sweep < sweeps.end; ++sweep) {
-    swept = objective_.forward(deal, sweep, /*for_backward=*/sweep + 1 == sweeps.end);
+    swept = forward(sweep, /*for_backward=*/sweep + 1 == sweeps.end);
     objective_.take_outputs(deal, sweep, swept.batch);
   }
 
@@ -62,7 +70,7 @@ double Step::run_round(const Deal& deal, Range sweeps, bool last) {
 
   // Backward. A group's gradient is reduced while the next group's is computed.
   for (int64_t sweep = sweeps.end; sweep-- > sweeps.begin;) {
-    if (sweep + 1 < sweeps.end) swept = objective_.forward(deal, sweep, /*for_backward=*/true);
+    if (sweep + 1 < sweeps.end) swept = forward(sweep, /*for_backward=*/true);
     const bool ends_step = last && sweep == sweeps.begin;
     objective_.backward(deal, sweep, swept, ends_step);
     rank_.sweeper().backward(swept, ends_step);
