@@ -25,8 +25,8 @@ std::string file_of(const std::string& key, const OutputSettings& output) {
   std::string name = key + ".png";
   std::replace_if(
       name.begin(), name.end() - 4, [](char letter) { return letter == '/' || letter == '.'; }, '_');
-  if (!output.result_in_checkpoint)
-    return is_one_of(key, "loss eval_loss rewards/accuracies") ? "training_" + name : "";
+  const bool is_drawn = key == "loss" || key == "eval_loss" || key == "rewards/accuracies";
+  if (!output.result_in_checkpoint) return is_drawn ? "training_" + name : "";
   return (key.starts_with("eval_") ? "images/" : "images/train_") + name;
 }
 
