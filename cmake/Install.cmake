@@ -1,5 +1,6 @@
 # Component "program", which is also the wheel's content:
-#   bin/shardfit    lib/shardfit/ (the engine modules, and the libraries that they and the program need)    share/
+#   bin/shardfit    lib/shardfit/ (the engine modules, the libraries that they and the program need, and the DeepSpeed
+#   interface)    share/
 # Component "library": the folders that need no libtorch, their headers, and the CMake package.
 # libtorch is in neither. launch/module.cc finds it at run time.
 option(SHARDFIT_BUNDLE "Install copies of the third-party libraries with the program" ON)
@@ -17,11 +18,14 @@ endif()
 get_property(modules GLOBAL PROPERTY SHARDFIT_MODULES)
 # An RPATH, unlike a RUNPATH, also serves the libraries that the bundled ones need. The second entry is for conda, whose
 # C++ library may be newer than the system's.
-target_link_options(shardfit PRIVATE LINKER:--disable-new-dtags)
+foreach(target shardfit ${modules})
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
+endforeach()
 set_target_properties(shardfit PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/shardfit;$ORIGIN/../lib")
 set_target_properties(${modules} PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS shardfit DESTINATION "${bin}" COMPONENT program)
 install(TARGETS ${modules} DESTINATION "${data}lib/shardfit" COMPONENT program)
+install(DIRECTORY python/deepspeed_api DESTINATION "${data}lib/shardfit" COMPONENT program PATTERN __pycache__ EXCLUDE)
 
 if(SHARDFIT_BUNDLE)
   list(TRANSFORM modules REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE module_files)

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import deepspeed_parts
 import delta_parts
 import engine_parts
 import long_row_parts
@@ -27,6 +28,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "ops": op_parts.ops,
     "op-times": op_parts.op_times,
     "engine": engine_parts.engine,
+    "deepspeed": deepspeed_parts.interface,
     "waits": engine_parts.waits,
     "long-rows": long_row_parts.long_rows,
     "deltanet": delta_parts.deltanet,

@@ -6,6 +6,7 @@ interpreter, and torch is not imported.
 
 from importlib import metadata
 
+from ._deepspeed import replace_deepspeed
 from ._errors import DoesNotFitError, InputError, RunError, ShardfitError
 from ._estimate import (
     DeepSpeedNeed,
@@ -49,5 +50,6 @@ __all__ = [
     "estimate_zero3_model_states_mem_needs_all_cold",
     "estimate_zero3_model_states_mem_needs_all_live",
     "plan",
+    "replace_deepspeed",
     "train",
 ]

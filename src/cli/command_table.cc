@@ -46,6 +46,36 @@ const std::vector<Command>& commands() {
        .usage = "shardfit pt [JOB.yaml] [--key value ...]\n\n"
                 "  shardfit pt --model MODEL --dataset texts.jsonl --tuner_type full\n",
        .keys = keys_of(Dialect::kSwiftPretrain)},
+      {.name = "run",
+       .run = run_command,
+       .summary = "Run a Python script that uses DeepSpeed, on shardfit's engine",
+       .usage = "shardfit run [OPTION...] SCRIPT [ARGUMENT...]\n\n"
+                "  shardfit run --num_gpus 8 train.py --deepspeed zero3.json\n"
+                "  shardfit run --hostfile hosts train.py\n"
+                "  shardfit run --no_local_rank --module llamafactory.launcher job.yaml\n\n"
+                "Takes the place of the deepspeed command. It runs the first python on the PATH, where `import\n"
+                "deepspeed` then gives shardfit's stand-in.\n",
+       .options = {{"nproc", "N", "Ranks on each node. Default: one for each GPU, or one."},
+                   {"num_gpus", "N", "The same."},
+                   {"device", "cpu|cuda", "Default: the GPUs that are found."},
+                   {"device-memory", "SIZE", "A limit for each rank, or a list with one for each."},
+                   {"host-memory", "SIZE", "A limit on what a node's ranks offload to RAM."},
+                   {"offload-dir", "DIR", "Lets state go to this disk. Default: the configuration's nvme_path."},
+                   {"offload", "host|disk", "Offload all that can be. Default: only the shortfall."},
+                   {"silence-timeout", "SECONDS", "How long a rank may be silent or idle. Default: 600."},
+                   {"hostfile", "FILE", "Lines of \"NAME slots=N\". The nodes are started over ssh."},
+                   {"include", "SLOTS", "Only these, as in node1:0,1@node2 or localhost:2,3."},
+                   {"exclude", "SLOTS", "All but these."},
+                   {"num_nodes", "N", "The first so many hosts, or with --node_rank the number of nodes."},
+                   {"node_rank", "N", "Start only this node's ranks."},
+                   {"no_ssh", "", "Implied by --node_rank."},
+                   {"master_addr", "HOST", "Where the nodes meet. Default: the first host."},
+                   {"master_port", "PORT", "Default: 29500, or on one node a free port."},
+                   {"launcher", "pdsh|ssh", "Both use ssh."},
+                   {"ssh_port", "PORT", "The hosts' port for ssh."},
+                   {"module", "", "SCRIPT is a module, as for python -m."},
+                   {"no_python", "", "SCRIPT is a program."},
+                   {"no_local_rank", "", "Do not pass --local_rank=N to the script."}}},
       {.name = "plan",
        .run = plan_command,
        .summary = "Show what a job will need, here or on other hardware",

@@ -6,6 +6,7 @@
 namespace shardfit {
 
 int train_command(const Arguments& arguments, Dialect dialect);
+int run_command(Arguments arguments);
 int plan_command(Arguments arguments);
 int estimate_command(Arguments arguments);
 int preview_command(Arguments arguments);

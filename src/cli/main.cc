@@ -36,6 +36,8 @@ void drop_local_rank(Arguments& arguments) {
 bool take_help(Arguments& arguments) {
   if (arguments.size() >= 2 && arguments[0] == "completion" && arguments[1] == "--words") return false;
   if (!arguments.empty() && arguments.front() == "help") arguments.front() = "--help";
+  // Whatever follows the script is its own.
+  if (arguments.size() > 2 && arguments[0] == "run" && arguments[1] != "--help" && arguments[1] != "-h") return false;
   return std::erase(arguments, "--help") + std::erase(arguments, "-h") > 0;
 }
 

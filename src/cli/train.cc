@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "checkpoint/output_folder.h"
 #include "cli/commands.h"
+#include "cli/peer_hint.h"
 #include "plan/buffers.h"
 #include "run/inputs.h"
 #include "run/run_job.h"
@@ -27,7 +28,11 @@ void only_compute(Job& job, const Path& vectors) {
 }  // namespace
 
 int train_command(const Arguments& arguments, Dialect dialect) {
-  return run_job([&](const RankCounter& ranks) { return load_job(arguments, Purpose::kTrain, ranks, dialect); });
+  try {
+    return run_job([&](const RankCounter& ranks) { return load_job(arguments, Purpose::kTrain, ranks, dialect); });
+  } catch (const UserError& error) {
+    throw UserError(error.what() + peer_hint(error.what(), arguments, dialect));
+  }
 }
 
 int embed_command(Arguments arguments) {

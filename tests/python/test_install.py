@@ -67,6 +67,15 @@ def test_the_wheel_trains_under_torchrun(installed, make_job, tmp_path):
     assert len(job.read("train_results.json")["rank_tokens"]) == 2
 
 
+def test_the_wheel_stands_in_for_deepspeed_without_taking_its_name(installed, tmp_path):
+    script = program.ROOT / "examples/deepspeed/train.py"
+    words = [installed / "bin/shardfit", "run", "--device", "cpu", "--nproc", "2", script, "--steps", "2"]
+    assert "step 2:" in run(*words, cwd=tmp_path, PATH=str(installed / "bin")).stdout
+    assert list(site_of(installed).glob("deepspeed*")) == []
+    code = "import shardfit, sys; shardfit.replace_deepspeed(); print(sys.path[0])"
+    assert run(installed / "bin/python", "-c", code).stdout == f"{installed}/lib/shardfit/deepspeed_api\n"
+
+
 def test_the_wheel_has_the_package_and_completion(installed, make_job, tmp_path):
     job = make_job()
     script = "import shardfit as s, sys; print(s.__version__, len(s.train(sys.argv[1], device='cpu').log_history))"
