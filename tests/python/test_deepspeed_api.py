@@ -86,7 +86,7 @@ def test_a_killed_trainer_resumes_on_other_ranks(kills, tmp_path):
 
 
 def test_the_example_learns_and_goes_on_under_torchrun(tmp_path):
-    example = program.ROOT / "examples/deepspeed/train.py"
+    example = program.ROOT / "examples/deepspeed/reverse.py"
     first = run(example, cwd=tmp_path)
     assert first.stderr.count("activations (estimate)") == 1
     torchrun = (*program.TORCHRUN, "--nproc-per-node", "1", "--no-python")

@@ -68,7 +68,7 @@ def test_the_wheel_trains_under_torchrun(installed, make_job, tmp_path):
 
 
 def test_the_wheel_stands_in_for_deepspeed_without_taking_its_name(installed, tmp_path):
-    script = program.ROOT / "examples/deepspeed/train.py"
+    script = program.ROOT / "examples/deepspeed/reverse.py"
     words = [installed / "bin/shardfit", "run", "--device", "cpu", "--nproc", "2", script, "--steps", "2"]
     assert "step 2:" in run(*words, cwd=tmp_path, PATH=str(installed / "bin")).stdout
     assert list(site_of(installed).glob("deepspeed*")) == []

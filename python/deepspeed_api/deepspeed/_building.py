@@ -31,12 +31,16 @@ def can_be_sharded(parameter: nn.Parameter) -> bool:
     return plain and parameter.is_floating_point() and not parameter.is_meta and shape_of(parameter).numel() > 0
 
 
+def _host_tensor(size: int, dtype: torch.dtype) -> torch.Tensor:
+    """Outside malloc's heap, where it would pin the holes that whole parameters leave."""
+    if size * dtype.itemsize < _MAPPED_BYTES:
+        return torch.empty(size, dtype=dtype, device="cpu")
+    pages = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=dtype)
+
+
 def _kept(values: torch.Tensor) -> torch.Tensor:
-    """A copy outside malloc's heap, where it would pin the holes that whole parameters leave."""
-    if values.nbytes < _MAPPED_BYTES:
-        return values.to("cpu", copy=True)
-    pages = mmap.mmap(-1, values.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(pages, dtype=values.dtype).copy_(values)
+    return _host_tensor(len(values), values.dtype).copy_(values)
 
 
 def _piece_of(values: torch.Tensor, rank: int) -> torch.Tensor:
@@ -64,13 +68,14 @@ class Pieces(Home):
             if source is None or dist.get_world_size() == 1:
                 return cls(parameter, values.shape, _kept(_piece_of(values, dist.get_rank())), dtype)
             size = -(-values.numel() // dist.get_world_size())
-            piece = torch.empty(size, dtype=values.dtype, device=_native.device())
+            kept = _host_tensor(size, values.dtype)
+            piece = torch.empty_like(kept, device=_native.device()) if _native.on_gpu() else kept
             pieces = None
             if dist.get_rank() == source:
                 values = values.to(piece.device).contiguous()
                 pieces = [_piece_of(values, rank).view(torch.uint8) for rank in range(dist.get_world_size())]
             dist.scatter(piece.view(torch.uint8), pieces, source)
-            return cls(parameter, values.shape, _kept(piece), dtype)
+            return cls(parameter, values.shape, kept.copy_(piece), dtype)
 
     def whole(self) -> torch.Tensor:
         """A collective."""
