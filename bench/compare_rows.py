@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,12 +15,16 @@ from typing import Any
 from measuring import PROGRAM, ROOT
 from row_samples import Row, write_data, write_model
 
-# Left out: chatglm2 and chatglm6b, which LLaMA-Factory lacks, and gemma3, for which it wants an image processor.
-LLAMA_FACTORY = """alpaca chatglm3 chatml deepseek3 deepseekr1 default empty gemma gemma2 glm4 llama2 llama3 ministral
-mistral phi phi4 phi4_mini qwen qwen3 qwen3_nothink smollm smollm2"""
-SWIFT = """chatglm2 chatglm4 chatml deepseek_r1 deepseek_v2_5 default dummy gemma gemma3_text glm4 llama llama3 llama3_2
-mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_emb qwen3_nothinking qwen3_thinking"""
-SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "llama3", "qwen")  # The starts of their names.
+# Left out: chatglm2 and chatglm6b, which LLaMA-Factory lacks.
+LLAMA_FACTORY = """alpaca chatglm3 chatml cpm4 deepseek3 deepseekr1 default empty ernie_nothink gemma gemma2 gemma3
+glm4 glm4_7 glm4_moe glmz1 gpt_oss granite3 granite4 llama2 llama3 ministral ministral3 mistral mistral_small olmo
+phi phi4 phi4_mini qwen qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_nothink smollm smollm2"""
+SWIFT = """chatglm2 chatglm4 chatml deepseek_r1 deepseek_v2_5 default dummy ernie gemma gemma3_text gemma3_vision
+glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 mistral_2501 mistral_2503 mistral_2506 mistral_2512
+mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_5 qwen3_emb qwen3_nothinking
+qwen3_thinking"""
+SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "llama3", "mistral_2512", "qwen")  # The starts of their names.
+OTHER_TOOLS = ("glm4_7", "glm4_moe", "granite4")  # docs/templates.md says how they differ from LLaMA-Factory's.
 
 
 @dataclass
@@ -41,7 +46,11 @@ def llama_factory_cases(model: str) -> Iterator[Case]:
 
     for template in LLAMA_FACTORY.split():
         parallel_calls = "" if "glm" in template else ",openai"
-        yield case(template, "alpaca,sharegpt,messages,tools" + parallel_calls)
+        yield case(
+            template, "alpaca,sharegpt,messages" + ("" if template in OTHER_TOOLS else ",tools" + parallel_calls)
+        )
+    for template in ("gpt_oss", "glm4_7"):
+        yield case(template, "alpaca,sharegpt", enable_thinking=False, mask_history=True)
     for template in ("qwen3", "gemma2", "llama2"):
         yield case(template, cutoff_len=96)
         yield case(template, cutoff_len=96, mask_history=True)
@@ -62,13 +71,14 @@ def swift_cases(model: str) -> Iterator[Case]:
         # Without a system text ms-swift leaves the placeholder {{SYSTEM}} in mistral_nemo's rows.
         yield case(
             template,
-            "messages" if template == "mistral_nemo" else "messages irregular" + tools,
+            "messages" if template in ("mistral_nemo", "gpt_oss") else "messages irregular" + tools,
             **({"system": "Be kind."} if template == "mistral_nemo" else {}),
         )
     yield case("qwen2_5", "alpaca sharegpt query openai")
     for scale in ("last_round", "all"):
         yield case("qwen3", "messages irregular tools", loss_scale=scale)
-    yield case("deepseek_r1", loss_scale="last_round")
+    for template in ("deepseek_r1", "glm4_5", "glm4_7", "qwen3_5"):
+        yield case(template, loss_scale="last_round")
     yield case("qwen3_thinking", loss_scale="ignore_empty_think")
     for strategy in ("delete", "left", "right"):
         yield case("llama", max_length=48, truncation_strategy=strategy, system="Be kind.")
@@ -135,6 +145,7 @@ def main() -> int:
         action="append",
         help="a folder with a tokenizer.json; may be repeated (default: SmolLM2's, and Phi-3's from ../shared)",
     )
+    parser.add_argument("--templates", default="", help="only the jobs whose template matches this regular expression")
     arguments = parser.parse_args()
     if not arguments.lf_env and not arguments.swift_env:
         parser.error("name --lf-env, --swift-env or both")
@@ -154,7 +165,15 @@ def main() -> int:
         for number, source in enumerate(sources):
             write_model(source, folder / models[number], add_bos=number % 2 == 1)
         peers = {
-            name: (env, [case for model in models for case in cases_of(model)])
+            name: (
+                env,
+                [
+                    case
+                    for model in models
+                    for case in cases_of(model)
+                    if re.match(arguments.templates, case.keys["template"])
+                ],
+            )
             for name, env, cases_of in (
                 ("LLaMA-Factory", arguments.lf_env, llama_factory_cases),
                 ("ms-swift", arguments.swift_env, swift_cases),

@@ -20,6 +20,7 @@ def llama_factory_rows(keys: dict[str, Any]) -> list[Row]:
     data.TEMPLATES[keys["template"]] = copy.deepcopy(registered)  # A job changes the template that it is given.
     template = data.get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
     data.TEMPLATES[keys["template"]] = registered
+    template.mm_plugin = import_module("llamafactory.data.mm_plugin").get_mm_plugin("base")  # The rows are text.
     rows = data.get_dataset(template, model_args, data_args, training_args, keys["stage"], **loaded)["train_dataset"]
     if keys["stage"] == "sft":
         return [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in rows]
@@ -33,6 +34,7 @@ def swift_rows(command: str, words: list[str]) -> list[Row]:
 
     def load_tokenizer_only(self: Any) -> None:
         self.model, self.processor = self.args.get_model_processor(load_model=False)
+        self.processor.patch_size = self.processor.spatial_merge_size = 1  # Mistral 3's templates ask, even for text.
 
     pipeline = type("Rows", (base,), {"_prepare_model_tokenizer": load_tokenizer_only})
     options = ["--use_cpu", "true", "--torch_dtype", "float32", "--report_to", "none", "--output_dir", "output"]

@@ -9,7 +9,8 @@ Row = dict[str, Any]
 SPECIAL_TOKENS = """<s> </s> <bos> <eos> <|endoftext|> <|im_start|> <|im_end|> <|im_sep|> <|begin_of_text|>
 <|end_of_text|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|> <start_of_turn> <end_of_turn> <|system|>
 <|user|> <|assistant|> <|observation|> <|end|> [gMASK] <sop> sop <｜User｜> <｜Assistant｜> <｜begin▁of▁sentence｜>
-<｜end▁of▁sentence｜> <think> </think> <tool_call> </tool_call>"""
+<｜end▁of▁sentence｜> <think> </think> <tool_call> </tool_call> <|start_of_role|> <|end_of_role|>
+<|begin_of_sentence|> <|end_of_sentence|> <|start|> <|message|> <|channel|> <|return|>"""
 
 _THOUGHT = "<think>\nThree and four.\n</think>\n\nSeven."
 _LONG = "The ferry leaves at nine, unless the wind turns. " * 12
@@ -56,8 +57,7 @@ def _agent(*middle: tuple[str, str]) -> list[Row]:
 
 def _openai(count: int) -> list[Row]:
     messages = _agent(("assistant", ""), *[("tool", "dry")] * count)
-    function = {"name": "weather", "arguments": json.dumps(_CALL["arguments"])}
-    messages[1]["tool_calls"] = [{"type": "function", "function": function}] * count
+    messages[1]["tool_calls"] = [{"type": "function", "function": _CALL}] * count
     return messages
 
 
@@ -67,7 +67,7 @@ def data_sets() -> dict[str, list[Row]]:
     pairs = [[talk[at : at + 2] for at in range(0, len(talk), 2)] for talk in _TALKS]
     agent = _agent(("tool_call", call), ("tool", '{"rain": false}'))
     flagged = [_messages(_TALKS[1]), _messages(_TALKS[2])]
-    flagged[0][1]["loss"], flagged[1][1]["loss"], flagged[1][-1]["loss"] = False, True, False
+    flagged[0][1]["loss"], flagged[1][1]["loss"], flagged[1][3]["loss"] = False, True, False
     return {
         "alpaca": [
             {"instruction": turns[-1][0], "input": extra, "output": turns[-1][1], "history": turns[:-1]}
@@ -153,3 +153,4 @@ def write_model(source: Path, folder: Path, add_bos: bool) -> None:
     config = LlamaConfig(vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=4096, **shape)
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(folder)
+    (folder / "SYSTEM_PROMPT.txt").write_text("You are a model.\nAnswer well.")

@@ -231,7 +231,7 @@ void write_embedding_files(const SideFileSources& sources, const Tokenizer& toke
   DataSettings data = sources.job.data;
   data.text_prompt.clear();  // sentence-transformers adds that itself.
   const ModelSpec& spec = sources.model.spec;
-  const RowEncoder encoder(data, tokenizer, facts_of(sources.job, spec), kLongestText);
+  const RowEncoder encoder(data, tokenizer, facts_of(sources.job, spec, sources.model_folder), kLongestText);
   const std::optional<Wrapping> wrapping = find_wrapping(encoder, tokenizer);
   const Framing& own = tokenizer.framing();
   const bool as_it_is = wrapping && wrapping->leading == own.leading && wrapping->trailing == own.trailing;

@@ -12,6 +12,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "checkpoint/embedding_files.h"
+#include "templates/chat_template.h"
 #include "templates/jinja.h"
 
 namespace shardfit {
@@ -83,8 +84,6 @@ void copy_processor(const SideFileSources& sources, const Path& into) {
   for (const char* name : {"preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"}) {
     copy_if_there(sources.model_folder / name, into);
   }
-  // It would hide a template that was trained in its place.
-  if (!fs::exists(into / "chat_template.jinja")) copy_if_there(sources.model_folder / "chat_template.json", into);
 }
 
 // Generation stops where the training rows did, and still wherever the base model stopped.
@@ -207,14 +206,18 @@ void write_all(const SideFileSources& sources, const Path& into) {
   copy_code(sources.model_folder, into);
   if (sources.tokenizer == nullptr) return;
   write_tokenizer(sources, *sources.tokenizer, into);
+  copy_if_there(sources.model_folder / kSystemPromptFile, into);
+  // It would hide a template that was trained in its place.
+  if (!fs::exists(into / "chat_template.jinja")) copy_if_there(sources.tokenizer_folder / "chat_template.json", into);
   if (!model.spec.decoder_module.empty()) copy_processor(sources, into);
   if (!model.spec.has_output) write_embedding_files(sources, *sources.tokenizer, into);
 }
 
 }  // namespace
 
-ModelFacts facts_of(const Job& job, const ModelSpec& spec) {
-  return {spec.vocabulary, spec.model_type, job.model.name_or_path, spec.max_positions, spec.position_limit};
+ModelFacts facts_of(const Job& job, const ModelSpec& spec, const Path& model_folder) {
+  return {spec.vocabulary, spec.model_type, job.model.name_or_path, spec.max_positions, spec.position_limit, {},
+          model_folder};
 }
 
 std::vector<SideFile> make_side_files(const SideFileSources& sources) {

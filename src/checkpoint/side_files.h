@@ -19,7 +19,7 @@ struct SideFileSources {
 };
 
 // What the data loader needs to know of the job's model.
-ModelFacts facts_of(const Job& job, const ModelSpec& spec);
+ModelFacts facts_of(const Job& job, const ModelSpec& spec, const Path& model_folder);
 
 // Throws UserError for a source that is broken, and RunError if there is no temporary folder to write to.
 std::vector<SideFile> make_side_files(const SideFileSources& sources);

@@ -94,7 +94,7 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
     tokenizer.emplace(source, job.data.added_tokens, job.data.added_special_tokens);
     if (!tokenizer->new_tokens().empty()) grow_vocabulary(model.spec, tokenizer->size());
     if (!job.data.template_name.empty() || job.data.custom_template) {
-      const RowEncoder encoder(job.data, *tokenizer, facts_of(job, model.spec), model.spec.max_positions);
+      const RowEncoder encoder(job.data, *tokenizer, facts_of(job, model.spec, folder), model.spec.max_positions);
       log_remarks({}, encoder.warnings());
       chat = encoder.format();
     }

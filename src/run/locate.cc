@@ -43,8 +43,8 @@ Patterns text_files() {
 // Those that a cache filled by transformers may lack, and whose absence is an error where it matters. The code is
 // copied into the saved model, and never run.
 Patterns spare_files() {
-  return {"vocab.json", "merges.txt", "tokenizer.model",        "ice_text.model",    "qwen.tiktoken",
-          "args.json",  "*.py",       "*processor_config.json", "chat_template.json"};
+  return {"vocab.json", "merges.txt", "tokenizer.model",        "ice_text.model",     "qwen.tiktoken",
+          "args.json",  "*.py",       "*processor_config.json", "chat_template.json", "SYSTEM_PROMPT.txt"};
 }
 
 bool is_id_part(std::string_view part) {

@@ -304,7 +304,7 @@ const Tokenizer& Preparation::tokenizer() const {
 }
 
 ModelFacts Preparation::facts() const {
-  ModelFacts facts = facts_of(prepared_.job, prepared_.spec);
+  ModelFacts facts = facts_of(prepared_.job, prepared_.spec, prepared_.model_folder);
   facts.stop_ids = read_stop_ids(prepared_.model_folder);
   return facts;
 }

@@ -20,7 +20,11 @@ struct AgentFormat {
 constexpr std::array kAgentFormats = {AgentFormat{"hermes", "qwen2_5", "<args-json-object>"},
                                       AgentFormat{"llama3", "llama3", "dictionary of argument name and its value"},
                                       AgentFormat{"glm4", "glm4", "可用工具"},
-                                      AgentFormat{"chatglm4", "chatglm4", "可用工具"}};
+                                      AgentFormat{"chatglm4", "chatglm4", "可用工具"},
+                                      AgentFormat{"qwen3_5", "qwen3_5", "<function=example_function_name>"},
+                                      AgentFormat{"glm4_5", "glm4_5", "<arg_key>"},
+                                      AgentFormat{"glm4_7", "glm4_7", "<arg_key>"},
+                                      AgentFormat{"mistral", "mistral_2512", "[TOOL_CALLS]"}};
 
 const AgentFormat& find_agent_format(const std::string& name) {
   const auto found = std::ranges::find(kAgentFormats, name, &AgentFormat::name);
@@ -40,7 +44,8 @@ void apply_agent_template(const DataSettings& settings, ChatTemplate& chat) {
   if (settings.agent_template.empty()) return;
   const AgentFormat& format = find_agent_format(settings.agent_template);
   const ChatTemplate& home = *find_template(DataRules::kSwift, format.home);
-  if (home.tool_style == ToolStyle::kHermes) {  // Plain text, which suits any template.
+  if (home.tool_style == ToolStyle::kHermes ||
+      home.tool_style == ToolStyle::kSwiftQwen35) {  // Plain text, which suits any template.
     chat.observation = chat.user;
     for (Slot& slot : chat.observation) {
       if (const std::size_t at = slot.text.find("{x}"); at != std::string::npos) {
@@ -59,6 +64,7 @@ void apply_agent_template(const DataSettings& settings, ChatTemplate& chat) {
   chat.tool_style = home.tool_style;
   chat.between_results = home.between_results;
   chat.before_calls = home.before_calls;
+  chat.quotes_results = home.quotes_results;
 }
 
 void check_agent_template(const DataSettings& settings, std::string_view own_jinja) {

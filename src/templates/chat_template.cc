@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "tokenizer/unicode.h"
 
 namespace shardfit {
 namespace {
@@ -63,11 +64,24 @@ std::string expand(std::string_view pattern, std::string_view message, int64_t r
       text += std::to_string(round + 1);
     } else if (take("{date}")) {
       text += today();
+    } else if (take("{iso_date}")) {
+      text += iso_date();
     } else if (take("{")) {
       text += '{';
     }
   }
   text += pattern;
+  return text;
+}
+
+std::string_view strip_spaces(std::string_view text) {
+  const auto is_space = [](char32_t code) { return unicode::is_space(code) || (code >= 0x1C && code <= 0x1F); };
+  while (!text.empty() && is_space(unicode::first_character(text).code)) {
+    text.remove_prefix(unicode::first_character(text).size);
+  }
+  while (!text.empty() && is_space(unicode::last_character(text).code)) {
+    text.remove_suffix(unicode::last_character(text).size);
+  }
   return text;
 }
 

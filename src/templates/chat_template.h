@@ -8,12 +8,13 @@
 
 #include "rows/texts.h"
 #include "templates/chat_format.h"
+#include "templates/thought.h"
 #include "templates/tools.h"
 
 namespace shardfit {
 
 // A piece of a row. In text, {x} stands for the message, {round0} and {round1} for the turn's number counted from 0 or
-// from 1, and {date} for today.
+// from 1, and {date} and {iso_date} for today.
 struct Slot {
   enum class Kind { kText, kToken, kBos, kEos };  // A token is looked up in the vocabulary, not encoded.
 
@@ -41,15 +42,11 @@ enum class SystemPlace { kOwnTurn, kOwnTurnAlways, kFirstPrompt, kLastPrompt, kN
 
 constexpr const char* kNoPlaceForSystem = "it has a system text, for which the template has no place";
 
-enum class Thinking {
-  kNone,
-  kAlways,  // Earlier answers lose their thoughts when only the last is learned.
-  kHybrid,  // Also, an answer without a thought gets an empty one.
-};
+// Mistral's models come with their default system text in this file.
+constexpr const char* kSystemPromptFile = "SYSTEM_PROMPT.txt";
 
-constexpr std::string_view kThoughtOpen = "<think>\n";
-constexpr std::string_view kThoughtClose = "\n</think>\n\n";
-constexpr std::string_view kEmptyThought = "<think>\n\n</think>\n\n";
+// As Python's str.strip(), which also knows the spaces of other scripts. `text` is valid UTF-8.
+std::string_view strip_spaces(std::string_view text);
 
 // A row is `prefix`, `system`, and for each turn `user` or `observation`, then `assistant` or `call`.
 struct ChatTemplate {
@@ -68,6 +65,7 @@ struct ChatTemplate {
   std::string default_system;
   ToolStyle tool_style = ToolStyle::kAction;
   Thinking thinking = Thinking::kNone;
+  ThoughtWords thought;
 
   std::vector<std::string> markers;  // What the model should have a token for.
   std::string signature;             // What a Jinja template of the same format contains.
@@ -91,6 +89,13 @@ struct ChatTemplate {
   bool last_turn_only = false;
   bool trims_answers = false;        // Of newlines.
   bool trims_answer_header = false;  // Its newline is left out before a call, and where it ends the row.
+  bool trims_messages = false;       // Of white space, and a thought that opens an answer is put in `thought`'s words.
+  bool trims_before_calls = false;   // The answer's text, and an empty thought that is all of it.
+  bool quotes_results = false;       // Each is a JSON string.
+  bool reads_system_file = false;    // `default_system` is the model's kSystemPromptFile.
+  std::string whole_system_start;    // A system text that starts so stands in place of `prefix` and `system`.
+  std::string channel_mark;          // An answer that does not start so gets `default_channel` before it.
+  std::string default_channel;
 };
 
 const std::vector<ChatTemplate>& known_templates(const DataRules& rules);

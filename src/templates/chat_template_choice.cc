@@ -2,8 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <map>
+
 #include "base/error.h"
 #include "base/text.h"
+#include "base/text_decoder.h"
 
 namespace shardfit {
 namespace {
@@ -26,8 +29,11 @@ constexpr FamilyRule kFamilies[] = {
     {"glm4", "chatglm4", "<sop>", "chatglm"},
     {"chatglm3", "chatglm4", "<|observation|>", "chatglm"},
     {"chatglm2", "chatglm2", nullptr, "chatglm"},
+    {nullptr, "glm4_7", "<sop>", "glm4_moe", "glm-4.7"},
+    {nullptr, "glm4_5", "<sop>", "glm4_moe"},
     {nullptr, "glm4", "<sop>", "glm4"},
     {nullptr, "chatglm4", "<sop>", "glm"},
+    {nullptr, "qwen3_5", kImStart, "qwen3_5"},
     {nullptr, "qwen3", kImStart, "qwen3"},
     {nullptr, "qwen2_5", kImStart, "qwen2", "qwen2.5"},
     {nullptr, "qwen", kImStart, "qwen2"},
@@ -35,7 +41,14 @@ constexpr FamilyRule kFamilies[] = {
     {nullptr, "llama3", kLlamaHeader, "llama"},
     {nullptr, "llama", "</s>", "llama", "llama-2"},
     {nullptr, "mistral_nemo", "</s>", "mistral", "nemo"},
+    {nullptr, "mistral_2501", "[SYSTEM_PROMPT]", "mistral", "small"},
     {nullptr, "llama", "</s>", "mistral"},
+    {nullptr, "llama", "</s>", "mixtral"},
+    {nullptr, "mistral_2512", "</s>", "ministral3"},
+    {nullptr, "mistral_nemo", "</s>", "ministral"},
+    {nullptr, "gpt_oss", "<|channel|>", "gpt_oss"},
+    {nullptr, "ernie", "<|begin_of_sentence|>", "ernie4_5"},
+    {nullptr, "chatml", kImStart, "minicpm"},
     {nullptr, "gemma3_text", "<start_of_turn>", "gemma3"},
     {nullptr, "gemma", "<start_of_turn>", "gemma"},
     {nullptr, "phi3", "<|end|>", "phi3"},
@@ -75,6 +88,7 @@ std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const T
     ChatTemplate chat = *find_template(rules, origin->name);
     // A saved embedding model records only the template's name, which must then be enough.
     if (!embedding) chat.default_system = origin->default_system;
+    chat.reads_system_file = false;
     return noted(std::move(chat), "which the model was last trained with");
   }
   if (has_prefix_mask(tokenizer, model)) return noted(*find_template(rules, "chatglm6b"), "the model's own");
@@ -95,6 +109,22 @@ std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const T
   if (!settings.use_chat_template && (embedding || !family)) return *find_template(DataRules::kSwift, "dummy");
   if (family) return noted(*std::move(family), "that of the model's family, as it has no chat template");
   return noted(*find_template(rules, "default"), "as the model has no chat template");
+}
+
+// Empty if the model has no such file, as a base model has none.
+std::string read_system_file(const ModelFacts& model) {
+  const Path file = model.folder / kSystemPromptFile;
+  if (model.folder.empty() || !is_there(file)) return "";
+  std::string text = read_decoded(file, mib(1));
+  const std::string name = (Path(model.name) / "").parent_path().filename().string();
+  const std::map<std::string, std::string> fields = {
+      {"{name}", name}, {"{today}", iso_date()}, {"{yesterday}", iso_date(1)}, {"\r\n", "\n"}};
+  for (const auto& [field, value] : fields) {
+    for (std::size_t at = 0; (at = text.find(field, at)) != std::string::npos; at += value.size()) {
+      text.replace(at, field.size(), value);
+    }
+  }
+  return text;
 }
 
 // How a template that the job names differs from the model's own, as far as the two texts show.
@@ -153,6 +183,7 @@ std::optional<ChatTemplate> choose_template(const DataSettings& settings, const 
     chat = choose_unnamed(settings, tokenizer, model, notes);
   }
   if (!chat) return chat;
+  if (chat->reads_system_file) chat->default_system = read_system_file(model);
   if (settings.default_system) chat->default_system = *settings.default_system;
   if (!settings.use_chat_template || settings.traits().rows == RowForm::kText) return chat;
   warn_if_unsuited(*chat, settings, tokenizer, model, warnings);

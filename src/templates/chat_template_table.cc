@@ -16,6 +16,15 @@ constexpr const char* kLlama2System =
     "Please ensure that your responses are socially unbiased and positive in nature.\n\n"
     "If a question does not make any sense, or is not factually coherent, explain why instead of answering something "
     "not correct. If you don't know the answer to a question, please don't share false information.";
+constexpr const char* kMistralSmallSystem =
+    "You are Mistral Small 3, a Large Language Model (LLM) created by Mistral AI, a French startup headquartered in "
+    "Paris.\nYour knowledge base was last updated on 2023-10-01. The current date is {iso_date}.\n\n"
+    "When you're not sure about some information, you say that you don't have the information and don't make up "
+    "anything.\nIf the user's question is not clear, ambiguous, or does not provide enough context for you to "
+    "accurately answer the question, you do not try to answer it right away and you rather ask the user to clarify "
+    "their request (e.g. \"What are some good restaurants around me?\" => \"Where are you?\" or \"When is the next "
+    "flight to Tokyo\" => \"Where do you travel from?\")";
+constexpr const char* kChatGpt = "You are ChatGPT, a large language model trained by OpenAI.";
 
 // A format in which each message is `open`, the role, `middle`, the text, `end` and `gap`.
 struct Roles {
@@ -73,6 +82,30 @@ Roles gemma() {
 Roles phi3() { return {"<|", "|>\n", "<|end|>", "\n", {"<|user|>", "<|assistant|>", "<|end|>"}}; }
 Roles phi4_mini() { return {"<|", "|>", "<|end|>", "", phi3().markers}; }
 Roles phi4() { return {"<|im_start|>", "<|im_sep|>", "<|im_end|>", "", {"<|im_end|>", "<|im_start|>", "<|im_sep|>"}}; }
+Roles granite() {
+  return {"<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>", "\n", {"<|end_of_text|>", "<|start_of_role|>"}};
+}
+
+ChatTemplate ernie() {
+  return {.prefix = {"<|begin_of_sentence|>"},
+          .system = {"{x}\n"},
+          .user = {"User: {x}\nAssistant: "},
+          .answer_header = "Assistant: ",
+          .markers = {"<|begin_of_sentence|>", "<|end_of_sentence|>"},
+          .signature = "User: ",
+          .stops = {"<|end_of_sentence|>"}};
+}
+
+// gpt-oss's. An answer names its channel, and a thought is a message in the channel "analysis".
+ChatTemplate harmony() {
+  const std::string open = "<|channel|>analysis<|message|>";
+  const std::string close = "<|end|><|start|>assistant<|channel|>final<|message|>";
+  return {.user = {"<|start|>user<|message|>{x}<|end|><|start|>assistant"},
+          .answer_header = "<|start|>assistant",
+          .thought = {open, close, open + close},
+          .markers = {"<|start|>", "<|message|>", "<|end|>", "<|channel|>"},
+          .signature = "<|channel|>"};
+}
 
 ChatTemplate deepseek() {
   return {.user = {"<｜User｜>{x}<｜Assistant｜>"},
@@ -147,6 +180,39 @@ std::vector<ChatTemplate> llama_factory_templates() {
   table.add("qwen3_nothink");
   chat.thinking = Thinking::kHybrid;
   table.add("qwen3");
+  chat.tool_style = ToolStyle::kQwen35;
+  chat.before_calls = "\n\n";
+  table.add("qwen3_5");
+  table.add("qwen3_6");
+  chat.thinking = Thinking::kNone;
+  table.add("qwen3_5_nothink");
+  chat = chatml().turns();
+  chat.prefix = {bos()};
+  chat.observation = chatml().prompt("tool");
+  chat.replaces_eos = false;
+  table.add("cpm4");
+
+  chat = granite().turns();
+  chat.replaces_eos = false;
+  table.add("granite3");
+  chat.observation = granite().prompt("tool");  // LLaMA-Factory's lacks the header's <|end_of_role|>.
+  chat.default_system = "You are Granite, developed by IBM. You are a helpful AI assistant.";
+  table.add("granite4");
+  chat = {.prefix = {eos()},
+          .user = {"<|user|>\n{x}<|assistant|>\n"},
+          .answer_header = "<|assistant|>\n",
+          .assistant = {"{x}", eos()},
+          .signature = "<|assistant|>"};
+  table.add("olmo");
+  chat = ernie();
+  chat.assistant = {"{x}<|end_of_sentence|>"};
+  table.add("ernie_nothink");
+  chat = harmony();
+  chat.system = {"<|start|>system<|message|>{x}<|end|>"};
+  chat.default_system = kChatGpt;
+  chat.thinking = Thinking::kHybrid;
+  chat.efficient_eos = true;
+  table.add("gpt_oss");
 
   chat = deepseek();
   chat.prefix = {bos()};
@@ -169,6 +235,12 @@ std::vector<ChatTemplate> llama_factory_templates() {
   chat.call = {"[TOOL_CALLS]{x}", eos()};
   chat.before_calls = "[TOOL_CALLS]";
   table.add("ministral");
+  table.add("ministral3");
+  const ChatTemplate ministral = chat;
+  chat.system = {"[SYSTEM_PROMPT]{x}[/SYSTEM_PROMPT]"};
+  chat.system_place = SystemPlace::kOwnTurn;
+  table.add("mistral_small");
+  chat = ministral;
   chat.user = {"[INST] {x}[/INST]"};
   chat.observation = {R"([TOOL_RESULTS] {"content": {x}}[/TOOL_RESULTS])"};
   chat.assistant = {" {x}", eos()};
@@ -231,6 +303,13 @@ std::vector<ChatTemplate> llama_factory_templates() {
   chat.markers = {"[gMASK]", "<sop>", "<|user|>", "<|assistant|>"};
   chat.signature = "[gMASK]<sop>";
   table.add("glm4");
+  chat.thinking = Thinking::kHybrid;
+  table.add("glmz1");
+  chat.tool_style = ToolStyle::kGlm45;
+  chat.before_calls = "";
+  table.add("glm4_moe");
+  chat.thought = {"<think>", "</think>", "</think>"};
+  table.add("glm4_7");
   return table.take();
 }
 
@@ -279,11 +358,35 @@ std::vector<ChatTemplate> swift_templates() {
   chat.default_system = "";
   table.add("qwen3_nothinking");
   chat.thinking = Thinking::kAlways;
-  chat.open_answer = kThoughtOpen;
+  chat.open_answer = chat.thought.open;
   table.add("qwen3_thinking");
   chat.thinking = Thinking::kHybrid;
-  chat.open_answer = kEmptyThought;
+  chat.open_answer = chat.thought.empty;
   table.add("qwen3");
+  chat.tool_style = ToolStyle::kSwiftQwen35;
+  chat.before_calls = "\n\n";
+  chat.trims_messages = true;
+  table.add("qwen3_5");
+
+  chat = ernie();
+  chat.tool_style = ToolStyle::kNone;
+  chat.separator = {"<|end_of_sentence|>"};
+  chat.suffix = {"</s>"};
+  chat.stops = {"</s>"};
+  table.add("ernie");
+  chat = harmony();
+  chat.prefix = {std::string("<|start|>system<|message|>") + kChatGpt +
+                 "\nKnowledge cutoff: 2024-06\nCurrent date: {iso_date}\n\nReasoning: medium\n\n# Valid channels: "
+                 "analysis, commentary, final. Channel must be included for every message.<|end|>"};
+  chat.system = {"<|start|>developer<|message|># Instructions\n\n{x}<|end|>"};
+  chat.tool_style = ToolStyle::kNone;
+  chat.separator = {"<|end|>"};
+  chat.suffix = {"<|return|>"};
+  chat.stops = {"<|return|>"};
+  chat.whole_system_start = "<|start|>";
+  chat.channel_mark = "<|channel|>";
+  chat.default_channel = "<|channel|>final<|message|>";
+  table.add("gpt_oss");
 
   chat = deepseek();
   chat.prefix = {"<｜begin▁of▁sentence｜>"};
@@ -292,7 +395,7 @@ std::vector<ChatTemplate> swift_templates() {
   chat.tool_style = ToolStyle::kNone;
   table.add("deepseek_v2_5");
   chat.thinking = Thinking::kAlways;
-  chat.open_answer = kThoughtOpen;
+  chat.open_answer = chat.thought.open;
   table.add("deepseek_r1");
 
   chat = {.prefix = {"<s>[INST] "},
@@ -312,6 +415,24 @@ std::vector<ChatTemplate> swift_templates() {
   chat.user = {"{x}[/INST]"};
   chat.separator = {"</s>[INST] "};
   table.add("mistral_nemo");
+  chat.prefix = {"<s>"};
+  chat.system = {"[SYSTEM_PROMPT]{x}[/SYSTEM_PROMPT]"};
+  chat.system_place = SystemPlace::kOwnTurn;
+  chat.default_system = expand(kMistralSmallSystem, "");
+  chat.user = {"[INST]{x}[/INST]"};
+  chat.separator = {"</s>"};
+  table.add("mistral_2501");
+  table.add("mistral_2503");
+  chat.default_system = "";
+  chat.reads_system_file = true;
+  table.add("mistral_2506");
+  chat.observation = {R"([INST][TOOL_RESULTS]{"content": {x}}[/TOOL_RESULTS][/INST])"};
+  chat.between_results = "}[/TOOL_RESULTS]\n[TOOL_RESULTS]{\"content\": ";
+  chat.quotes_results = true;
+  chat.before_calls = "";
+  chat.tool_style = ToolStyle::kSwiftMistral;
+  table.add("mistral_2512");
+  table.add("mistral_2512_thinking");
 
   chat = llama3().joined();
   chat.prefix = {"<|begin_of_text|>"};
@@ -330,6 +451,7 @@ std::vector<ChatTemplate> swift_templates() {
   chat.system_place = SystemPlace::kFirstPrompt;
   chat.trims_answers = true;
   table.add("gemma3_text");
+  table.add("gemma3_vision");
 
   chat = phi3().joined();
   chat.uses_framing = true;
@@ -363,6 +485,27 @@ std::vector<ChatTemplate> swift_templates() {
   chat.prefix = {"[gMASK]<sop>"};
   chat.tool_style = ToolStyle::kSwiftGlm;
   table.add("glm4");
+  chat.observation = {"\n<tool_response>\n{x}\n</tool_response><|assistant|>\n"};
+  chat.between_results = ChatTemplate().between_results;
+  chat.before_calls = "\n";
+  chat.tool_style = ToolStyle::kSwiftGlm45;
+  chat.thinking = Thinking::kHybrid;
+  chat.thought = {"<think>", "</think>\n", "<think></think>\n", "<think></think>\n"};
+  chat.open_answer = "<think></think>";
+  chat.trims_answer_header = false;
+  chat.trims_before_calls = true;
+  table.add("glm4_5");
+  chat.system = {"<|system|>{x}"};
+  chat.user = {"<|user|>{x}<|assistant|>"};
+  chat.observation = {"<tool_response>{x}</tool_response><|assistant|>"};
+  chat.answer_header = "<|assistant|>";
+  chat.between_results = "</tool_response><tool_response>";
+  chat.before_calls = "";
+  chat.tool_style = ToolStyle::kSwiftGlm47;
+  chat.thought = {"<think>", "</think>", "</think>", "</think>"};
+  chat.open_answer = "</think>";
+  chat.trims_before_calls = false;
+  table.add("glm4_7");
 
   std::vector<ChatTemplate> entries = table.take();
   for (ChatTemplate& entry : entries) entry.assembly = Assembly::kJoined;

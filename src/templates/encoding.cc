@@ -184,7 +184,7 @@ struct RowEncoder::Parts {
                                &chat.separator, &chat.suffix, &chat.closing}) {
       for (const Slot& slot : *slots) {
         text += fmt::format("{} {} ", slot.id, jinja_literal(slot.text));
-        prints_date |= slot.text.find("{date}") != std::string::npos;
+        prints_date |= contains(slot.text, "{date}") || contains(slot.text, "{iso_date}");
       }
       text += '\n';
     }

@@ -96,13 +96,15 @@ void adjust_answer(Answer& answer, const EncodingRules& rules, bool is_last) {
     text.erase(text.find_last_not_of('\n') + 1);
     text.erase(0, text.find_first_not_of('\n'));
   }
+  if (!text.starts_with(chat.channel_mark)) text.insert(0, chat.default_channel);
   if (chat.thinking == Thinking::kNone) return;
+  const ThoughtWords& words = chat.thought;
   if (rules.settings.mask_history && !is_last) {
-    constexpr std::string_view kClose = "</think>";
-    const std::size_t close = text.rfind(kClose);
-    text = std::string(trim(std::string_view(text).substr(close == std::string::npos ? 0 : close + kClose.size())));
-  } else if (chat.thinking == Thinking::kHybrid && !text.starts_with("<think>")) {
-    text.insert(0, kEmptyThought);
+    text = std::string(words.removed).append(strip_spaces(words.after(text)));
+  } else if (chat.thinking == Thinking::kHybrid && !text.starts_with(words.open_mark()) &&
+             !text.starts_with(words.empty)) {
+    const bool only_calls = answer.front().is_call || (text.empty() && answer.size() > 1);
+    text.insert(0, chat.trims_before_calls && only_calls ? trim(words.empty) : std::string_view(words.empty));
   }
 }
 
@@ -115,11 +117,16 @@ void add_opening(Joiner& joiner, ChatTurns& grouped, const EncodingRules& rules)
     const std::string tools = describe_tools(chat.tool_style, *grouped.tools);
     const ToolPlace place = tool_place(chat.tool_style);
     if (place == ToolPlace::kAfterSystem) system += tools;
+    if (place == ToolPlace::kBeforeSystem && !tools.empty()) system = tools_before(chat.tool_style, tools, system);
     if (place == ToolPlace::kInsteadOfSystem) system = tools;
     if (place == ToolPlace::kBeforeFirstPrompt) grouped.turns.front().opening().insert(0, tools);
   }
 
   const bool learned = rules.settings.train_on_prompt;
+  if (!chat.whole_system_start.empty() && system.starts_with(chat.whole_system_start)) {
+    joiner.add_text(system, learned);
+    return;
+  }
   joiner.add(chat.prefix, learned);
   if (chat.system_place == SystemPlace::kNowhere) {
     if ((own || !system.empty()) && rules.settings.use_chat_template) throw BadRow(kNoPlaceForSystem);

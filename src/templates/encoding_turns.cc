@@ -31,13 +31,13 @@ void add(EncodedRow& row, const Ids& ids, bool learned) {
   row.labels.resize(row.ids.size(), kNoLabel);
 }
 
-std::string without_thoughts(std::string_view text) {
+std::string without_thoughts(std::string_view text, const ThoughtWords& words) {
   std::string rest;
-  for (std::size_t open = 0; (open = text.find(kThoughtOpen)) != std::string_view::npos;) {
-    const std::size_t close = text.find(kThoughtClose, open + kThoughtOpen.size());
+  for (std::size_t open = 0; (open = text.find(words.open)) != std::string_view::npos;) {
+    const std::size_t close = text.find(words.close, open + words.open.size());
     if (close == std::string_view::npos) break;
     rest += text.substr(0, open);
-    text.remove_prefix(close + kThoughtClose.size());
+    text.remove_prefix(close + words.close.size());
   }
   rest += text;
   rest.erase(0, rest.find_first_not_of('\n'));
@@ -55,12 +55,13 @@ std::optional<std::string> system_text(const ChatTurns& grouped, const ChatTempl
 bool prepare_thoughts(const EncodingRules& rules, std::vector<AnswerPart>& answer, bool is_last) {
   if (rules.chat.thinking == Thinking::kNone) return false;
   const bool is_history = rules.settings.mask_history && !is_last;
+  const ThoughtWords& words = rules.chat.thought;
   bool has_thought = false;
   for (AnswerPart& part : answer) {
     if (part.is_call) continue;
-    const bool may_change = &part == &answer.front() || contains(part.text, kThoughtOpen);  // A gap stays.
-    if (may_change && (is_history || !rules.settings.enable_thinking)) part.text = without_thoughts(part.text);
-    has_thought |= contains(part.text, "<think>") || contains(part.text, "</think>");
+    const bool may_change = &part == &answer.front() || contains(part.text, words.open);  // A gap stays.
+    if (may_change && (is_history || !rules.settings.enable_thinking)) part.text = without_thoughts(part.text, words);
+    has_thought |= contains(part.text, words.open_mark()) || contains(part.text, words.close_mark());
   }
   return !is_history && !has_thought;
 }
@@ -154,7 +155,7 @@ EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, i
     for_each_frame(turn, chat,
                    [&](const Slots& frame, std::string_view text) { rules.append(frame, text, round, prompt); });
     if (!turn.answer.empty() && prepare_thoughts(rules, turn.answer, round + 1 == count)) {
-      rules.tokenizer.encode(kEmptyThought, settings.enable_thinking ? answer : prompt);
+      rules.tokenizer.encode(chat.thought.empty, settings.enable_thinking ? answer : prompt);
     }
     append_answer(rules, turn, round, !settings.mask_history || step == 0, answer, labels);
     row.cut |= cut_to_fit(prompt, answer, room);

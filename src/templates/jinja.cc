@@ -4,6 +4,8 @@
 #include <array>
 #include <charconv>
 
+#include "base/text.h"
+
 namespace shardfit {
 namespace {
 
@@ -18,15 +20,21 @@ constexpr std::array kCustomParts = {&CustomTemplate::system, &CustomTemplate::u
 
 constexpr const char* kIsResult = " in ['tool', 'tool_response', 'observation', 'ipython']";
 
+// In these, the names in capitals stand for the template's ThoughtWords.
 constexpr const char* kThoughtIntoContent =
     R"({% set thought = message.reasoning_content or message.thinking or message.reasoning %}{% if thought %})"
-    R"({% set content = '<think>\n' ~ thought.strip('\n') ~ '\n</think>\n\n' ~ content %}{% endif %})";
+    R"({% set content = $OPEN ~ thought.strip('\n') ~ $CLOSE ~ content %}{% endif %})";
 
 // LLaMA-Factory's removal of every thought from a text.
 constexpr const char* kWithoutThoughts =
-    R"({% macro without_thoughts(text) %}{% for piece in text.split('\n</think>\n\n') %})"
-    R"({% if loop.last %}{{ piece }}{% elif '<think>\n' in piece %}{{ piece.split('<think>\n')[0] }})"
-    R"({% else %}{{ piece ~ '\n</think>\n\n' }}{% endif %}{% endfor %}{% endmacro %})";
+    R"({% macro without_thoughts(text) %}{% for piece in text.split($CLOSE) %})"
+    R"({% if loop.last %}{{ piece }}{% elif $OPEN in piece %}{{ piece.split($OPEN)[0] }})"
+    R"({% else %}{{ piece ~ $CLOSE }}{% endif %}{% endfor %}{% endmacro %})";
+
+constexpr const char* kTrimmedAnswer =
+    R"({% set content = content | trim %}{% if content.startswith($START) and $END in content %})"
+    R"({% set parts = content.split($START, 1)[1].split($END, 1) %})"
+    R"({% set content = $OPEN ~ (parts[0] | trim) ~ $CLOSE ~ parts[1].lstrip('\n') %}{% endif %})";
 
 std::string when(const std::string& condition, const std::string& body) {
   return body.empty() ? "" : "{% if " + condition + " %}" + body + "{% endif %}";
@@ -45,10 +53,11 @@ class JinjaWriter {
 
   std::string write() const {
     std::string jinja = origin();
-    if (chat_.thinking != Thinking::kNone && !joined_) jinja += kWithoutThoughts;
+    if (chat_.thinking != Thinking::kNone && !joined_) jinja += worded(kWithoutThoughts);
     jinja += opening();
     if (chat_.assembly == Assembly::kOnePrefix) return jinja + one_prefix();
     jinja += "{% for message in turns %}{% set content = message.content or '' %}";
+    if (chat_.trims_messages) jinja += when("message.role != 'assistant'", "{% set content = content | trim %}");
     jinja += when("not loop.first and loop.previtem.role == 'assistant'", jinja_print(flat(chat_.separator)));
     jinja += "{% if message.role == 'user' %}" + user();
     jinja += std::string("{% elif message.role") + kIsResult + " %}" + observation();
@@ -59,6 +68,18 @@ class JinjaWriter {
   }
 
  private:
+  std::string worded(std::string jinja) const {
+    const ThoughtWords& words = chat_.thought;
+    const std::array<std::pair<std::string_view, std::string_view>, 4> names = {
+        {{"$OPEN", words.open}, {"$CLOSE", words.close}, {"$START", words.open_mark()}, {"$END", words.close_mark()}}};
+    for (const auto& [name, text] : names) {
+      for (std::size_t at = 0; (at = jinja.find(name, at)) != std::string::npos;) {
+        jinja.replace(at, name.size(), jinja_literal(text));
+      }
+    }
+    return jinja;
+  }
+
   // What read_jinja_origin() reads. Prints nothing.
   std::string origin() const {
     std::string jinja(kMark);
@@ -75,18 +96,25 @@ class JinjaWriter {
 
   // Prints the prefix and a system turn. Sets `turns`, and `inline_text`, which goes inside a prompt.
   std::string opening() const {
-    std::string jinja = jinja_pattern(flat(chat_.prefix), "");
+    const std::string prefix = jinja_pattern(flat(chat_.prefix), "");
+    std::string jinja = chat_.whole_system_start.empty() ? prefix : "";
     jinja += "{% set state = namespace(round=0) %}{% set has_system = messages[0].role == 'system' %}";
     jinja += "{% set turns = messages[1:] if has_system else messages %}";
     if (chat_.last_turn_only) jinja += "{% set turns = turns[-2:] if turns[-1].role == 'assistant' else turns[-1:] %}";
     jinja += joined_ ? "{% set system = (messages[0].content or '') if has_system else default_system %}"
                      : "{% set system = (has_system and messages[0].content) or default_system %}";
+    if (chat_.trims_messages) jinja += when("has_system", "{% set system = system | trim %}");
     const std::string listing =
         settings_.use_chat_template ? when("tools", describe_tools_jinja(chat_.tool_style)) : "";
     jinja += "{% set listing %}" + listing + "{% endset %}";
     const ToolPlace place = tool_place(chat_.tool_style);
     if (place == ToolPlace::kAfterSystem) jinja += "{% set system = system ~ listing %}";
+    if (place == ToolPlace::kBeforeSystem) jinja += tools_before_jinja(chat_.tool_style);
     if (place == ToolPlace::kInsteadOfSystem) jinja += "{% set system = listing or system %}";
+    if (!chat_.whole_system_start.empty()) {
+      jinja += "{% if system.startswith(" + jinja_literal(chat_.whole_system_start) + ") %}{{ system }}";
+      jinja += "{% set system = '' %}{% else %}" + prefix + "{% endif %}";
+    }
 
     const std::string framed = jinja_pattern(flat(chat_.system), "{{ system }}");
     const char* wanted = joined_ ? "system" : "system or (tools is defined and tools is not none)";
@@ -126,7 +154,7 @@ class JinjaWriter {
     const std::size_t message = frame.find("{x}");
     return std::string("{% if not loop.first and loop.previtem.role") + kIsResult + " %}" +
            jinja_print(chat_.between_results) + "{% else %}" + jinja_pattern(frame.substr(0, message), "") +
-           "{% endif %}{{ content }}" +
+           (chat_.quotes_results ? "{% endif %}{{ content | tojson }}" : "{% endif %}{{ content }}") +
            when(std::string("loop.last or not (loop.nextitem.role") + kIsResult + ")",
                 jinja_pattern(frame.substr(message + 3), "{{ content }}"));
   }
@@ -135,19 +163,30 @@ class JinjaWriter {
   std::string thoughts() const {
     if (chat_.thinking == Thinking::kNone) return "";
     const std::string current = settings_.mask_history ? "loop.last" : "true";
-    const std::string empty = jinja_print(kEmptyThought);
+    const ThoughtWords& words = chat_.thought;
+    std::string empty = jinja_print(words.empty);
     if (joined_) {
       std::string jinja;
-      if (settings_.mask_history)
-        jinja = when("not loop.last", "{% set content = content.split('</think>')[-1] | trim %}");
-      if (chat_.thinking == Thinking::kHybrid) jinja += when(current + " and not content.startswith('<think>')", empty);
-      return jinja;
+      if (settings_.mask_history) {
+        jinja = when("not loop.last",
+                     worded("{% set content = content.split($END)[-1] | trim %}") + jinja_print(words.removed));
+      }
+      if (chat_.thinking != Thinking::kHybrid) return jinja;
+      std::string lacks = current + worded(" and not content.startswith($START)");
+      if (!words.empty.starts_with(words.open_mark())) {
+        lacks += " and not content.startswith(" + jinja_literal(words.empty) + ")";
+      }
+      if (chat_.trims_before_calls) {
+        empty = "{% if content or not message.tool_calls %}" + empty + "{% else %}" + jinja_print(trim(words.empty)) +
+                "{% endif %}";
+      }
+      return jinja + when(lacks, empty);
     }
     const std::string remove = R"({% set content = without_thoughts(content).lstrip('\n') %})";
     return (!settings_.enable_thinking ? remove
             : settings_.mask_history   ? when("not loop.last", remove)
                                        : "") +
-           when(current + " and '<think>' not in content and '</think>' not in content", empty);
+           when(current + worded(" and $START not in content and $END not in content"), empty);
   }
 
   std::string short_header() const {
@@ -156,14 +195,21 @@ class JinjaWriter {
   }
 
   std::string assistant() const {
-    std::string jinja = short_header() + kThoughtIntoContent;
+    std::string jinja = short_header() + worded(kThoughtIntoContent);
     if (chat_.trims_answer_header) {
       jinja += when("(content or not message.tool_calls) and '<|observation|>' not in content", jinja_print("\n"));
     }
     if (chat_.trims_answers) jinja += R"({% set content = content.strip('\n') %})";
+    if (chat_.trims_messages) jinja += worded(kTrimmedAnswer);
+    if (chat_.trims_before_calls) jinja += when("message.tool_calls", "{% set content = content | trim %}");
+    if (!chat_.channel_mark.empty()) {
+      jinja +=
+          when("not content.startswith(" + jinja_literal(chat_.channel_mark) + ")", jinja_print(chat_.default_channel));
+    }
     jinja += thoughts();
     jinja += "{% set calls %}" + when("message.tool_calls", spell_calls_jinja(chat_.tool_style)) + "{% endset %}";
-    jinja += "{% if calls and not content.split('</think>')[-1] | trim %}";
+    jinja += chat_.trims_before_calls ? "{% if calls and not content %}"
+                                      : worded("{% if calls and not content.split($END)[-1] | trim %}");
     jinja += jinja_pattern(flat(chat_.call), "{{ content }}{{ calls }}");
     const std::string beside = when("calls", jinja_print(chat_.before_calls) + "{{ calls }}");
     jinja += "{% else %}" + jinja_pattern(flat(chat_.assistant), "{{ content }}" + beside) + "{% endif %}";
@@ -186,8 +232,8 @@ class JinjaWriter {
       prompt += jinja_print(chat_.open_answer);
     } else if (chat_.thinking == Thinking::kHybrid) {
       const bool always = !joined_ && !settings_.enable_thinking;
-      prompt +=
-          when(always ? "true" : "enable_thinking is defined and not enable_thinking", jinja_print(kEmptyThought));
+      prompt += when(always ? "true" : "enable_thinking is defined and not enable_thinking",
+                     jinja_print(chat_.thought.empty));
     }
     const std::string closing = jinja_print(flat(chat_.closing));
     return when("add_generation_prompt", prompt) +
@@ -198,7 +244,7 @@ class JinjaWriter {
     const std::string markers = jinja_print(flat(chat_.assistant));
     const std::string text = "{{ message.content or '' }}";
     const std::string answer =
-        "{% set content = message.content or '' %}" + std::string(kThoughtIntoContent) + "{{ content }}" +
+        "{% set content = message.content or '' %}" + worded(kThoughtIntoContent) + "{{ content }}" +
         when("message.tool_calls",
              when("message.content", jinja_print(chat_.before_calls)) + spell_calls_jinja(chat_.tool_style));
     std::string jinja = "{% for message in turns %}{% if message.role != 'assistant' %}";
@@ -302,10 +348,11 @@ std::string jinja_unescape(std::string_view text) {
 std::string jinja_print(std::string_view text) { return text.empty() ? "" : "{{ " + jinja_literal(text) + " }}"; }
 
 std::string jinja_pattern(std::string_view pattern, std::string_view message) {
-  const std::array<std::pair<std::string_view, std::string_view>, 4> placeholders = {
+  const std::array<std::pair<std::string_view, std::string_view>, 5> placeholders = {
       {{"{x}", message},
        {"{round0}", "{{ state.round }}"},
        {"{round1}", "{{ state.round + 1 }}"},
+       {"{iso_date}", "{{ strftime_now('%Y-%m-%d') }}"},
        {"{date}", "{{ strftime_now('%d %b %Y') }}"}}};
   std::string jinja;
   std::size_t begin = 0;

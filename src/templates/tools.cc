@@ -26,11 +26,26 @@ constexpr const char* kActionClosing =
     "])\nAction Input: the input to the tool, in a JSON format representing the kwargs "
     "(e.g. ```{\"input\": \"hello world\", \"num_beams\": 5}```)\n```\n";
 constexpr const char* kGlmAfterTool = "\n在调用上述函数时，请使用 Json 格式表示调用的参数。";
+constexpr const char* kXmlToolsOpening =
+    "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
+    "You are provided with function signatures within <tools></tools> XML tags:\n<tools>\n";
+constexpr const char* kQwen35Opening = "# Tools\n\nYou have access to the following functions:\n\n<tools>\n";
+constexpr const char* kQwen35Closing =
+    "\n</tools>\n\nIf you choose to call a function ONLY reply in the following format with NO suffix:\n\n"
+    "<tool_call>\n<function=example_function_name>\n<parameter=example_parameter_1>\nvalue_1\n</parameter>\n"
+    "<parameter=example_parameter_2>\nThis is the value for the second parameter\nthat can span\nmultiple lines\n"
+    "</parameter>\n</function>\n</tool_call>\n\n<IMPORTANT>\nReminder:\n"
+    "- Function calls MUST follow the specified format: an inner <function=...></function> block must be nested "
+    "within <tool_call></tool_call> XML tags\n- Required parameters MUST be specified\n"
+    "- You may provide optional reasoning for your function call in natural language BEFORE the function call, but "
+    "NOT after\n- If there is no function call available, answer the question like normal with your current knowledge "
+    "and do not tell the user about function calls\n</IMPORTANT>";
 constexpr const char* kNoToolFormat = "it has tools, for which the template has no format";
 
 // A list of tools is `opening`, each tool as JSON followed by `after_each`, with `between` them, and `closing`.
 struct Listing {
-  enum class Shape { kWrapped, kHeaded, kAsGiven };  // In {"type", "function"}; out of it, under its name; untouched.
+  // In {"type", "function"}; out of it; out of it and under its name; untouched.
+  enum class Shape { kWrapped, kBare, kHeaded, kAsGiven };
 
   std::string opening;  // {date} stands for today.
   std::string between;
@@ -38,6 +53,17 @@ struct Listing {
   std::optional<int> indent;
   Shape shape = Shape::kWrapped;
   std::string after_each;
+
+  // For ToolPlace::kBeforeSystem.
+  std::string before_system;
+  std::string if_alone;  // Goes first where there is no system text.
+};
+
+// Arguments that are written one by one: a string as it is, and any other value as JSON.
+struct ArgumentWords {
+  std::string before_key;
+  std::string before_value;
+  std::string after_value;
 };
 
 // Calls are `opening`, each as `before_name`, name, `before_arguments`, arguments and `after`, with `between` them, and
@@ -53,9 +79,28 @@ struct Calling {
   bool encloses_one = true;       // Otherwise a single call has no `opening` and `closing`.
   bool python_arguments = false;  // As Python prints a dict, not as JSON.
   bool one_only = false;
+  std::optional<ArgumentWords> each_argument;
 };
 
-// Not for kNone and kAction.
+// GLM-4.5 puts each part of a call on a line of its own, and GLM-4.7 leaves no `gap`.
+std::string glm45_closing(const std::string& gap) {
+  return "\n</tools>\n\nFor each function call, output the function name and arguments within the following XML "
+         "format:\n" +
+         join({"<tool_call>{function-name}", "<arg_key>{arg-key-1}</arg_key>", "<arg_value>{arg-value-1}</arg_value>",
+               "<arg_key>{arg-key-2}</arg_key>", "<arg_value>{arg-value-2}</arg_value>", "...", "</tool_call>"},
+              gap);
+}
+
+Calling glm45_calling(const char* before, const std::string& gap, const char* closing) {
+  return {.before_name = before,
+          .after = gap + "</tool_call>",
+          .between = gap,
+          .closing = closing,
+          .quotes_name = false,
+          .each_argument = ArgumentWords{gap + "<arg_key>", "</arg_key>" + gap + "<arg_value>", "</arg_value>"}};
+}
+
+// kNone and kAction have none of their own.
 Listing listing_of(ToolStyle style) {
   constexpr auto kHeaded = Listing::Shape::kHeaded;
   switch (style) {
@@ -95,14 +140,26 @@ Listing listing_of(ToolStyle style) {
       return {"[AVAILABLE_TOOLS] [", ", ", "][/AVAILABLE_TOOLS]"};
     case ToolStyle::kPhi4Mini:
       return {"<|tool|>[", ", ", "]<|/tool|>", std::nullopt, Listing::Shape::kAsGiven};
+    case ToolStyle::kSwiftMistral:
+      return {"[AVAILABLE_TOOLS]", " ", "[/AVAILABLE_TOOLS]"};
+    case ToolStyle::kQwen35:
+      return {std::string("\n\n") + kQwen35Opening, "\n", kQwen35Closing, std::nullopt, Listing::Shape::kBare};
+    case ToolStyle::kSwiftQwen35:
+      return {.opening = kQwen35Opening, .between = "\n", .closing = kQwen35Closing, .before_system = "\n\n"};
+    case ToolStyle::kGlm45:
+      return {std::string("\n\n") + kXmlToolsOpening, "\n", glm45_closing("\n") + "\n"};
+    case ToolStyle::kSwiftGlm45:
+    case ToolStyle::kSwiftGlm47:
+      return {.opening = kXmlToolsOpening,
+              .between = "\n",
+              .closing = glm45_closing(style == ToolStyle::kSwiftGlm45 ? "\n" : ""),
+              .before_system = "<|system|>\n",
+              .if_alone = style == ToolStyle::kSwiftGlm45 ? "" : "\n"};
     default:
-      return {
-          "\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
-          "You are provided with function signatures within <tools></tools> XML tags:\n<tools>\n",
-          "\n",
-          "\n</tools>\n\nFor each function call, return a json object with function name and arguments within "
-          "<tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": "
-          "<args-json-object>}\n</tool_call>"};
+      return {std::string("\n\n") + kXmlToolsOpening, "\n",
+              "\n</tools>\n\nFor each function call, return a json object with function name and arguments within "
+              "<tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": "
+              "<args-json-object>}\n</tool_call>"};
   }
 }
 
@@ -129,6 +186,21 @@ Calling calling_of(ToolStyle style) {
               .closing = "<|observation|>",
               .quotes_name = false,
               .python_arguments = true};
+    case ToolStyle::kSwiftMistral:
+      return {kName, kArguments, "}", "\n", "[TOOL_CALLS][\n", "\n]</s>"};
+    case ToolStyle::kQwen35:
+    case ToolStyle::kSwiftQwen35:
+      return {.before_name = "<tool_call>\n<function=",
+              .before_arguments = ">",
+              .after = "\n</function>\n</tool_call>",
+              .quotes_name = false,
+              .each_argument = ArgumentWords{"\n<parameter=", ">\n", "\n</parameter>"}};
+    case ToolStyle::kGlm45:  // LLaMA-Factory leaves out </tool_call>, without which no server finds the call.
+      return glm45_calling("\n<tool_call>", "\n", "");
+    case ToolStyle::kSwiftGlm45:
+      return glm45_calling("<tool_call>", "\n", "<|observation|>");
+    case ToolStyle::kSwiftGlm47:
+      return glm45_calling("<tool_call>", "", "<|observation|>");
     default:
       return {.before_name = "Action: ", .before_arguments = "\nAction Input: ", .quotes_name = false};
   }
@@ -183,6 +255,7 @@ std::string describe_tool(const Json& tool, const Listing& listing) {
     const Json& function = unwrapped(tool);
     return fmt::format("## {}\n\n{}", text_or_nothing(function, "name"), python_json(function, listing.indent));
   }
+  if (listing.shape == Listing::Shape::kBare) return python_json(unwrapped(tool), listing.indent);
   return python_json(listing.shape == Listing::Shape::kAsGiven ? tool : wrapped_tool(tool), listing.indent);
 }
 
@@ -237,9 +310,57 @@ std::string describe_actions_jinja(const std::string& each_bare) {
          "{{ function.name }}{{ '' if loop.last else ', ' }}{% endfor %}" + jinja_print(kActionClosing);
 }
 
+std::string spell_arguments(const Calling& calling, const std::string& arguments) {
+  if (calling.python_arguments) return python_text(parse_data_json(arguments));
+  if (!calling.each_argument) return arguments;
+  const ArgumentWords& words = *calling.each_argument;
+  const Json object = parse_data_json(arguments);
+  if (!object.is_object()) throw BadRow("the arguments of a call have no names, which the template needs");
+  std::string text;
+  for (auto item = object.begin(); item != object.end(); ++item) {
+    text.append(words.before_key).append(item.key()).append(words.before_value);
+    text.append(item->is_string() ? item->get<std::string>() : python_json(*item)).append(words.after_value);
+  }
+  return text;
+}
+
+std::string spell_arguments_jinja(const Calling& calling) {
+  if (calling.python_arguments) return "{{ call.arguments }}";
+  if (!calling.each_argument) return "{{ call.arguments | tojson }}";
+  const ArgumentWords& words = *calling.each_argument;
+  return "{% for key, value in call.arguments | items %}" + jinja_print(words.before_key) + "{{ key }}" +
+         jinja_print(words.before_value) + "{{ value if value is string else value | tojson }}" +
+         jinja_print(words.after_value) + "{% endfor %}";
+}
+
+std::string format_day(const char* format, int days_ago) {
+  static const std::time_t now = std::time(nullptr);
+  std::tm day{};
+  localtime_r(&now, &day);
+  day.tm_mday -= days_ago;
+  timegm(&day);  // Carries into the month and the year.
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), format, &day);
+  return text.data();
+}
+
 }  // namespace
 
+std::string tools_before(ToolStyle style, const std::string& description, std::string_view system) {
+  const Listing listing = listing_of(style);
+  system = strip_spaces(system);
+  return system.empty() ? listing.if_alone + description : description + listing.before_system + std::string(system);
+}
+
+std::string tools_before_jinja(ToolStyle style) {
+  const Listing listing = listing_of(style);
+  return "{% if listing and system | trim %}{% set system = listing ~ " + jinja_literal(listing.before_system) +
+         " ~ (system | trim) %}{% elif listing %}{% set system = " + jinja_literal(listing.if_alone) +
+         " ~ listing %}{% endif %}";
+}
+
 ToolPlace tool_place(ToolStyle style) {
+  if (!listing_of(style).before_system.empty()) return ToolPlace::kBeforeSystem;
   if (style == ToolStyle::kSwiftChatGlm || style == ToolStyle::kSwiftGlm) return ToolPlace::kInsteadOfSystem;
   return style == ToolStyle::kSwiftLlama3 ? ToolPlace::kBeforeFirstPrompt : ToolPlace::kAfterSystem;
 }
@@ -266,9 +387,8 @@ std::string spell_calls(ToolStyle style, const std::vector<ToolCall>& calls) {
   std::vector<std::string> texts;
   texts.reserve(calls.size());
   for (const ToolCall& call : calls) {
-    texts.push_back(
-        calling.before_name + (calling.quotes_name ? python_json(call.name) : call.name) + calling.before_arguments +
-        (calling.python_arguments ? python_text(parse_data_json(call.arguments)) : call.arguments) + calling.after);
+    texts.push_back(calling.before_name + (calling.quotes_name ? python_json(call.name) : call.name) +
+                    calling.before_arguments + spell_arguments(calling, call.arguments) + calling.after);
   }
   if (texts.size() == 1 && !calling.encloses_one) return texts.front();
   return calling.opening + join(texts, calling.between) + calling.closing;
@@ -286,6 +406,8 @@ std::string describe_tools_jinja(ToolStyle style) {
   std::string jinja = jinja_pattern(listing.opening, "");
   if (listing.shape == Listing::Shape::kHeaded) {
     jinja += each_bare + R"({{ '## ' ~ function.name ~ '\n\n' }}{{ function)" + as_json;
+  } else if (listing.shape == Listing::Shape::kBare) {
+    jinja += each_bare + "{{ function" + as_json;
   } else if (listing.shape == Listing::Shape::kAsGiven) {
     jinja += "{% for tool in tools %}{{ tool" + as_json;
   } else {
@@ -306,21 +428,16 @@ std::string spell_calls_jinja(ToolStyle style) {
   return enclosure(calling.opening) +
          "{% for item in message.tool_calls %}{% set call = item.get('function', item) %}" +
          jinja_print(calling.before_name) + (calling.quotes_name ? "{{ call.name | tojson }}" : "{{ call.name }}") +
-         jinja_print(calling.before_arguments) +
-         (calling.python_arguments ? "{{ call.arguments }}" : "{{ call.arguments | tojson }}") +
-         jinja_print(calling.after) + "{% if not loop.last %}" + jinja_print(calling.between) +
-         "{% endif %}{% endfor %}" + enclosure(calling.closing);
+         jinja_print(calling.before_arguments) + spell_arguments_jinja(calling) + jinja_print(calling.after) +
+         "{% if not loop.last %}" + jinja_print(calling.between) + "{% endif %}{% endfor %}" +
+         enclosure(calling.closing);
 }
 
 const std::string& today() {
-  static const std::string date = [] {
-    const std::time_t now = std::time(nullptr);
-    std::tm local{};
-    std::array<char, 32> text{};
-    std::strftime(text.data(), text.size(), "%d %b %Y", localtime_r(&now, &local));
-    return std::string(text.data());
-  }();
+  static const std::string date = format_day("%d %b %Y", 0);
   return date;
 }
+
+std::string iso_date(int days_ago) { return format_day("%Y-%m-%d", days_ago); }
 
 }  // namespace shardfit

@@ -19,16 +19,26 @@ enum class ToolStyle {
   kGlm,
   kMistral,
   kPhi4Mini,
+  kQwen35,
+  kGlm45,
   // ms-swift's.
   kHermes,
   kSwiftLlama3,
   kSwiftChatGlm,
   kSwiftGlm,
+  kSwiftQwen35,
+  kSwiftGlm45,
+  kSwiftGlm47,
+  kSwiftMistral,
 };
 
 // Where the description of the tools goes.
-enum class ToolPlace { kAfterSystem, kInsteadOfSystem, kBeforeFirstPrompt };
+enum class ToolPlace { kAfterSystem, kBeforeSystem, kInsteadOfSystem, kBeforeFirstPrompt };
 ToolPlace tool_place(ToolStyle style);
+
+// For ToolPlace::kBeforeSystem: the whole system text. The Jinja sets `system` so, from `listing` and `system`.
+std::string tools_before(ToolStyle style, const std::string& description, std::string_view system);
+std::string tools_before_jinja(ToolStyle style);
 
 // Within {"type": "function", "function": ...}, if it is not yet.
 Json wrapped_tool(const Json& tool);
@@ -45,5 +55,6 @@ std::string spell_calls_jinja(ToolStyle style);
 
 // "05 Jan 2026". Taken once, so that all rows have the same.
 const std::string& today();
+std::string iso_date(int days_ago = 0);  // "2026-01-05", by the same clock.
 
 }  // namespace shardfit

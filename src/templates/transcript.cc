@@ -5,7 +5,6 @@
 
 #include "rows/json_value.h"
 #include "rows/texts.h"
-#include "templates/chat_template.h"
 #include "templates/tools.h"
 
 namespace shardfit {
@@ -80,12 +79,12 @@ Transcript transcript_of(const Conversation& conversation, const TranscriptStyle
   return transcript;
 }
 
-std::string text_with_thought(const Message& answer) {
+std::string text_with_thought(const Message& answer, const ThoughtWords& words) {
   std::string_view reasoning = answer.reasoning;
   if (reasoning.empty()) return answer.text;
   reasoning.remove_prefix(std::min(reasoning.find_first_not_of('\n'), reasoning.size()));
   reasoning = reasoning.substr(0, reasoning.find_last_not_of('\n') + 1);
-  return std::string(kThoughtOpen).append(reasoning).append(kThoughtClose).append(answer.text);
+  return std::string(words.open).append(reasoning).append(words.close).append(answer.text);
 }
 
 }  // namespace shardfit

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "rows/conversation.h"
+#include "templates/thought.h"
 
 namespace shardfit {
 
@@ -24,7 +25,7 @@ struct Transcript {
 // Throws BadRow if messages that are to be joined are not both learned, or both not.
 Transcript transcript_of(const Conversation& conversation, const TranscriptStyle& style = {});
 
-// The text of an answer after its reasoning, which is put within <think> tags.
-std::string text_with_thought(const Message& answer);
+// The text of an answer after its reasoning, which is put within `words`.
+std::string text_with_thought(const Message& answer, const ThoughtWords& words = {});
 
 }  // namespace shardfit

@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <span>
 #include <unordered_map>
 
 #include "base/text.h"
+#include "rows/json_value.h"
 #include "rows/texts.h"
 #include "templates/transcript.h"
 
@@ -26,16 +28,21 @@ void sort_results(const std::vector<ToolCall>& calls, std::span<Message> followi
   std::ranges::stable_sort(results, {}, [&](const Message& result) { return places.at(result.call_id); });
 }
 
-// Whether it has more than a thought.
-bool says_something(std::string_view text) {
-  constexpr std::string_view kClose = "</think>";
-  const std::size_t close = text.rfind(kClose);
-  return !trim(text.substr(close == std::string_view::npos ? 0 : close + kClose.size())).empty();
+std::string trimmed_answer(std::string_view text, const ThoughtWords& words) {
+  text = strip_spaces(text);
+  const std::size_t close = text.find(words.close_mark());
+  if (!text.starts_with(words.open_mark()) || close == std::string_view::npos) return std::string(text);
+  std::string_view rest = text.substr(close + words.close_mark().size());
+  while (rest.starts_with('\n')) rest.remove_prefix(1);
+  const std::string_view reasoning = strip_spaces(text.substr(0, close).substr(words.open_mark().size()));
+  return std::string(words.open).append(reasoning).append(words.close).append(rest);
 }
 
 void add_answer(const Message& message, const ChatTemplate& chat, ChatTurn& turn) {
   std::vector<AnswerPart>& parts = turn.answer;
-  if (std::string text = text_with_thought(message); !text.empty() || message.calls.empty()) {
+  std::string text = text_with_thought(message, chat.thought);
+  if (chat.trims_messages) text = trimmed_answer(text, chat.thought);
+  if (!text.empty() || message.calls.empty()) {
     const bool adjoins = parts.empty() || (parts.back().is_call && chat.assembly == Assembly::kJoined);
     if (!adjoins) text.insert(0, gap_between(parts.back().text, text));
     parts.push_back({std::move(text), /*is_call=*/false, message.loss});
@@ -44,7 +51,11 @@ void add_answer(const Message& message, const ChatTemplate& chat, ChatTurn& turn
   std::string gap;
   if (!parts.empty() && parts.back().is_call) {
     gap = "\n";
-  } else if (!parts.empty() && !message.calls_in_text && says_something(parts.back().text)) {
+  } else if (!parts.empty() && chat.trims_before_calls) {
+    parts.back().text = std::string(strip_spaces(parts.back().text));
+    if (!parts.back().text.empty()) gap = chat.before_calls;
+  } else if (!parts.empty() && !trim(chat.thought.after(parts.back().text)).empty() &&
+             (!message.calls_in_text || chat.trims_messages)) {
     gap = chat.before_calls;
   } else {
     turn.is_call = true;
@@ -55,6 +66,8 @@ void add_answer(const Message& message, const ChatTemplate& chat, ChatTurn& turn
 void add_prompt(Message& message, const ChatTemplate& chat, ChatTurn& turn) {
   using Kind = PromptPart::Kind;
   Kind kind = message.role == kToolRole ? Kind::kResults : Kind::kUser;
+  if (chat.trims_messages) message.text = std::string(strip_spaces(message.text));
+  if (chat.quotes_results && kind == Kind::kResults) message.text = python_json(Json(message.text));
   if (message.is_system()) {
     if (chat.system_place == SystemPlace::kNowhere) throw BadRow(kNoPlaceForSystem);
     if (chat.system_place == SystemPlace::kFirstPrompt || chat.system_place == SystemPlace::kLastPrompt) {
@@ -103,6 +116,7 @@ ChatTurns group_turns(Conversation conversation, const ChatTemplate& chat, const
   std::span<Message> rest = conversation.messages;
   std::string system;
   for (; !rest.empty() && rest.front().is_system(); rest = rest.subspan(1)) append_apart(system, rest.front().text);
+  if (chat.trims_messages) system = std::string(strip_spaces(system));
   if (conversation.thinking_switch) add_thinking_switch(system, grouped.tools.has_value());
   const bool is_given = rest.size() < conversation.messages.size() && settings.rules.empty_system_counts;
   if (is_given || !system.empty()) grouped.system = std::move(system);

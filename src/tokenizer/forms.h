@@ -6,7 +6,7 @@
 
 namespace shardfit {
 
-Pipeline read_json_form(const Path& path);
+Pipeline read_json_form(const Path& path, const TokenizerSettings& settings);
 
 // `path` is vocab.json, and merges.txt lies beside it.
 Pipeline read_merges_form(const Path& path, const TokenizerSettings& settings);

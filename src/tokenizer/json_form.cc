@@ -157,7 +157,7 @@ BpeOptions read_model_options(const Node& model) {
   return options;
 }
 
-SplitStep read_split(const Node& split) {
+SplitStep read_split(const Node& split, TokenizerClass kind) {
   static const std::map<std::string, Behavior> behaviors = {{"Isolated", Behavior::kIsolated},
                                                             {"Removed", Behavior::kRemoved},
                                                             {"MergedWithPrevious", Behavior::kMergedWithPrevious},
@@ -167,8 +167,10 @@ SplitStep read_split(const Node& split) {
   if (behavior == behaviors.end()) split["behavior"].unsupported(in_quotes(split["behavior"].text()));
   const bool literal = split["pattern"]["String"].present();
   const Node pattern = split["pattern"][literal ? "String" : "Regex"];
-  return {.pattern =
-              Pattern(pattern.text(), literal ? Pattern::Syntax::kLiteral : Pattern::Syntax::kRegex, pattern.place()),
+  std::string text = pattern.text();
+  // Qwen2's class writes its own pattern into the file, which cuts words at their combining marks.
+  if (kind == TokenizerClass::kQwen35 && text == kQwenPattern) text = kQwen35Pattern;
+  return {.pattern = Pattern(text, literal ? Pattern::Syntax::kLiteral : Pattern::Syntax::kRegex, pattern.place()),
           .behavior = behavior->second,
           .invert = split["invert"].flag(false)};
 }
@@ -182,7 +184,7 @@ Prefix read_metaspace_prefix(const Node& stage) {
 }
 
 // Sets `byte_level` to whether ByteLevel is among them.
-std::vector<SplitStep> read_steps(const Node& pre_tokenizer, bool& byte_level) {
+std::vector<SplitStep> read_steps(const Node& pre_tokenizer, TokenizerClass kind, bool& byte_level) {
   std::vector<SplitStep> steps;
   byte_level = false;
   bool metaspace = false;
@@ -192,7 +194,7 @@ std::vector<SplitStep> read_steps(const Node& pre_tokenizer, bool& byte_level) {
     if (byte_level) stage.unsupported(in_quotes(type) + " after ByteLevel");
     SplitStep& step = steps.emplace_back();
     if (type == "Split") {
-      step = read_split(stage);
+      step = read_split(stage, kind);
     } else if (type == "Digits") {
       step.digits = true;
       step.behavior = stage["individual_digits"].flag(false) ? Behavior::kIsolated : Behavior::kContiguous;
@@ -279,7 +281,7 @@ void read_added_tokens(const Node& list, Pipeline& pipeline) {
 
 }  // namespace
 
-Pipeline read_json_form(const Path& path) {
+Pipeline read_json_form(const Path& path, const TokenizerSettings& settings) {
   VocabularyTables tables;
   const json document = read_tokenizer_document(path, tables);
   const Node root(document, path, "");
@@ -287,7 +289,7 @@ Pipeline read_json_form(const Path& path) {
   Pipeline pipeline;
   BpeOptions options = read_model_options(root["model"]);
   pipeline.normalizer = read_normalizer(root["normalizer"]);
-  pipeline.steps = read_steps(root["pre_tokenizer"], options.byte_level);
+  pipeline.steps = read_steps(root["pre_tokenizer"], settings.kind, options.byte_level);
   pipeline.decoder = read_decoder(root["decoder"], options.byte_level);
   pipeline.framing = read_framing(root["post_processor"]);
   root["model"]["vocab"].expect(!tables.ids.empty(), "a table of at least one token");

@@ -24,7 +24,7 @@ Pipeline read_form(const Path& folder, const TokenizerSettings& settings) {
   }
   const std::string& name = names.front();
   const Path path = folder / name;
-  if (name == "tokenizer.json") return read_json_form(path);
+  if (name == "tokenizer.json") return read_json_form(path, settings);
   if (name == "vocab.json") return read_merges_form(path, settings);
   std::string content = read_vocabulary_file(path);
   if (name == "qwen.tiktoken") return read_qwen_ranks(path, content);
@@ -48,6 +48,7 @@ std::map<std::string, std::string> default_roles(TokenizerClass kind) {
     case kGpt2:
       return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
     case kQwen2:
+    case kQwen35:
       return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
     default:
       return {};

@@ -136,7 +136,7 @@ Pipeline read_glm4_ranks(const Path& path, std::string_view content, const Token
 }
 
 Pipeline read_merges_form(const Path& path, const TokenizerSettings& settings) {
-  const bool qwen = settings.kind == kQwen2;
+  const bool qwen = settings.kind == kQwen2 || settings.kind == kQwen35;
   if (!qwen && settings.kind != kGpt2)
     refuse_class(path, "vocab.json and merges.txt", "GPT2Tokenizer or Qwen2Tokenizer");
   VocabularyTables tables = read_vocab_json(path);
@@ -153,7 +153,9 @@ Pipeline read_merges_form(const Path& path, const TokenizerSettings& settings) {
   Vocabulary vocabulary(std::move(tables.tokens), std::move(tables.ids));
   const std::vector<Merge> merges = listed_merges(vocabulary, tables.merges, merges_path.string() + ": merges");
   Pipeline pipeline = byte_level_pipeline(path, std::move(vocabulary), merges, /*ignore_merges=*/false,
-                                          qwen ? kQwenPattern : kGpt2Pattern);
+                                          settings.kind == kQwen35 ? kQwen35Pattern
+                                          : qwen                   ? kQwenPattern
+                                                                   : kGpt2Pattern);
   if (qwen) pipeline.normalizer = {unicode::to_nfc};
   if (settings.add_prefix_space.value_or(false)) {
     // GPT-2's class puts the space before the text, and Qwen2's before each word.

@@ -21,7 +21,8 @@ namespace {
 constexpr const char* kConfigName = "tokenizer_config.json";
 constexpr const char* kMapName = "special_tokens_map.json";
 constexpr const char* kAddedName = "added_tokens.json";
-constexpr const char* kExtraKey = "extra_special_tokens";  // A list, or an object of named tokens.
+constexpr const char* kProcessorTemplateName = "chat_template.json";  // Some models that read images have no other.
+constexpr const char* kExtraKey = "extra_special_tokens";             // A list, or an object of named tokens.
 
 class SettingsFile {
  public:
@@ -171,15 +172,17 @@ class SettingsFile {
 TokenizerClass class_of(const SettingsFile& config, const Path& model_folder) {
   using enum TokenizerClass;
   static const std::map<std::string, TokenizerClass> classes = {
-      {"LlamaTokenizer", kLlama}, {"GemmaTokenizer", kGemma},     {"GPT2Tokenizer", kGpt2},
-      {"Qwen2Tokenizer", kQwen2}, {"ChatGLMTokenizer", kChatGlm}, {"ChatGLM4Tokenizer", kChatGlm}};
+      {"LlamaTokenizer", kLlama},     {"GemmaTokenizer", kGemma},    {"GPT2Tokenizer", kGpt2},
+      {"Qwen2Tokenizer", kQwen2},     {"Qwen3_5Tokenizer", kQwen35}, {"ChatGLMTokenizer", kChatGlm},
+      {"ChatGLM4Tokenizer", kChatGlm}};
   static const std::map<std::string, TokenizerClass> types = {
-      {"llama", kLlama},  {"mistral", kLlama}, {"phi3", kLlama},        {"gemma", kGemma},
-      {"gemma2", kGemma}, {"gemma3", kGemma},  {"gemma3_text", kGemma}, {"gpt2", kGpt2},
-      {"qwen2", kQwen2},  {"qwen3", kQwen2},   {"chatglm", kChatGlm}};
+      {"llama", kLlama},     {"mistral", kLlama},     {"phi3", kLlama},     {"gemma", kGemma}, {"gemma2", kGemma},
+      {"gemma3", kGemma},    {"gemma3_text", kGemma}, {"gpt2", kGpt2},      {"qwen2", kQwen2}, {"qwen3", kQwen2},
+      {"qwen3_moe", kQwen2}, {"mixtral", kLlama},     {"chatglm", kChatGlm}};
+  const SettingsFile model(model_folder / "config.json");
+  if (model.text("model_type").starts_with("qwen3_5")) return kQwen35;  // Its published files name Qwen2's class.
   std::string name = config.text("tokenizer_class");
   if (name.empty()) {
-    const SettingsFile model(model_folder / "config.json");
     name = model.text("tokenizer_class");
     const auto found = types.find(model.text("model_type"));
     if (name.empty()) return found == types.end() ? kUnnamed : found->second;
@@ -216,7 +219,7 @@ void mark_special_tokens(TokenizerSettings& settings) {
 }  // namespace
 
 std::vector<std::string> settings_files(const Path& model_folder) {
-  std::vector<std::string> names = {kConfigName, kMapName, kAddedName};
+  std::vector<std::string> names = {kConfigName, kMapName, kAddedName, kProcessorTemplateName};
   std::erase_if(names, [&model_folder](const std::string& name) { return !is_there(model_folder / name); });
   for (const auto& [name, file] : template_files(model_folder)) names.push_back(file);
   return names;
@@ -239,6 +242,9 @@ TokenizerSettings read_tokenizer_settings(const Path& model_folder) {
     settings.chat_templates[name] = read_decoded(model_folder / file, mib(16));
   }
   if (settings.chat_templates.empty()) settings.chat_templates = config.chat_templates();
+  if (settings.chat_templates.empty()) {
+    settings.chat_templates = SettingsFile(model_folder / kProcessorTemplateName).chat_templates();
+  }
 
   const auto read_roles = [&settings](const SettingsFile& file) {
     for (const char* key : kRoleKeys) {

@@ -14,7 +14,7 @@
 namespace shardfit {
 
 // The Python classes that bring rules of their own. kChatGlm is all four generations, which their files tell apart.
-enum class TokenizerClass { kUnnamed, kOther, kLlama, kGemma, kGpt2, kQwen2, kChatGlm };
+enum class TokenizerClass { kUnnamed, kOther, kLlama, kGemma, kGpt2, kQwen2, kQwen35, kChatGlm };
 
 // In the order in which transformers adds their tokens.
 inline constexpr std::array kRoleKeys = {"bos_token", "eos_token", "unk_token", "sep_token",

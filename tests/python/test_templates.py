@@ -1,7 +1,9 @@
 """The rows of a named template read as transformers renders the chat template that is saved with the model."""
 
 import json
+import re
 import subprocess
+from datetime import date
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -11,15 +13,19 @@ from program import ROOT
 
 CHAT_FORMAT = ROOT / "build/tests/cpp/chat_format"
 
-LLAMA_FACTORY = """alpaca chatglm2 chatglm3 chatglm6b chatml deepseek3 deepseekr1 default empty gemma gemma2 gemma3 glm4
-llama2 llama3 ministral mistral phi phi4 phi4_mini qwen qwen3 qwen3_nothink smollm smollm2"""
-SWIFT = """chatglm2 chatglm4 chatglm6b chatml deepseek_r1 deepseek_v2_5 default dummy gemma gemma3_text glm4 llama
-llama3 llama3_2 mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_emb qwen3_nothinking qwen3_thinking"""
-SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "llama3", "qwen2_5", "qwen3")
+LLAMA_FACTORY = """alpaca chatglm2 chatglm3 chatglm6b chatml cpm4 deepseek3 deepseekr1 default empty ernie_nothink
+gemma gemma2 gemma3 glm4 glm4_7 glm4_moe glmz1 gpt_oss granite3 granite4 llama2 llama3 ministral ministral3 mistral
+mistral_small olmo phi phi4 phi4_mini qwen qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_nothink smollm smollm2"""
+SWIFT = """chatglm2 chatglm4 chatglm6b chatml deepseek_r1 deepseek_v2_5 default dummy ernie gemma gemma3_text
+gemma3_vision glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 mistral_2501 mistral_2503 mistral_2506 mistral_2512
+mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_5 qwen3_emb qwen3_nothinking
+qwen3_thinking"""
+SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "glm4_5", "glm4_7", "llama3", "mistral_2512", "qwen2_5", "qwen3", "qwen3_5")
 
 SPECIAL_TOKENS = """<s> </s> <|endoftext|> <|im_start|> <|im_end|> <|im_sep|> <|start_header_id|> <|end_header_id|>
 <|eot_id|> <start_of_turn> <end_of_turn> <|system|> <|user|> <|assistant|> <|observation|> <|end|> [gMASK] <sop> sop
-<｜User｜> <｜Assistant｜>"""
+<｜User｜> <｜Assistant｜> <|start_of_role|> <|end_of_role|> <|end_of_text|> <|begin_of_sentence|> <|end_of_sentence|>
+<|start|> <|message|> <|channel|> <|return|>"""
 
 
 def chat(*texts, system=None):
@@ -115,12 +121,12 @@ def check_saved_template(shardfit, model, dialect, rows, **keys):
     for prompt, text in zip(model.render(asked, jinja, add_generation_prompt=True), texts, strict=True):
         answer = text.removeprefix(prompt)
         assert answer != text
-        assert len(answer) < 60
+        assert len(answer) < (120 if keys.get("template") == "gpt_oss" else 60)
 
 
 @pytest.mark.parametrize("template", LLAMA_FACTORY.split())
 def test_the_saved_template_renders_llama_factorys_rows(shardfit, model, template):
-    one_call_only = template in ("chatglm3", "chatglm6b", "glm4")
+    one_call_only = template in ("chatglm3", "chatglm6b", "glm4", "glmz1")
     rows = [*PLAIN, *WITH_SYSTEM, *THOUGHTS, with_calls(1, "I will look."), with_calls(1 if one_call_only else 2)]
     check_saved_template(shardfit, model, "train", rows, template=template)
 
@@ -128,7 +134,10 @@ def test_the_saved_template_renders_llama_factorys_rows(shardfit, model, templat
 @pytest.mark.parametrize("template", SWIFT.split())
 def test_the_saved_template_renders_swifts_rows(shardfit, model, template):
     rows = PLAIN + THOUGHTS + WITH_SYSTEM * (template != "dummy")
-    rows += [with_calls(1, "I will look."), with_calls(2)] * (template in SWIFT_WITH_TOOLS)
+    instructed = with_calls(1, "<think>\nAsk.\n</think>\n\n")
+    instructed["messages"].insert(0, {"role": "system", "content": "Use tools. "})
+    rows += [with_calls(1, "I will look."), with_calls(2), instructed] * (template in SWIFT_WITH_TOOLS)
+    rows += [chat(" Hi\u3000", "<think> a </think>b\n", system="\nBe brief.")] * (template == "qwen3_5")
     check_saved_template(shardfit, model, "sft", rows, template=template)
 
 
@@ -142,11 +151,34 @@ def test_the_saved_template_renders_swifts_rows(shardfit, model, template):
         ("sft", {"template_user": "<|user|>{x}<|assistant|>", "template_assistant": "{x}", "template_stop": "<|end|>"}),
         ("sft", {"template": "qwen3", "loss_scale": "last_round"}),
         ("sft", {"template": "deepseek_r1", "loss_scale": "last_round"}),
+        ("train", {"template": "gpt_oss", "enable_thinking": "false"}),
+        ("train", {"template": "glm4_7", "mask_history": "true"}),
+        ("sft", {"template": "glm4_5", "loss_scale": "last_round"}),
+        ("sft", {"template": "glm4_7", "loss_scale": "last_round"}),
+        ("sft", {"template": "qwen3_5", "loss_scale": "last_round"}),
+        ("sft", {"template": "gpt_oss", "system": "<|start|>system<|message|>Reasoning: high<|end|>"}),
         ("sft", {"template": "qwen", "use_chat_template": "false"}),
     ],
 )
 def test_the_saved_template_follows_the_jobs_switches(shardfit, model, dialect, keys):
     check_saved_template(shardfit, model, dialect, PLAIN + WITH_SYSTEM + THOUGHTS, **keys)
+
+
+def test_mistrals_default_system_text_comes_from_the_models_file(shardfit, tmp_path):
+    model = Model(tmp_path / "Small-3.2")
+    assert model.training_texts(shardfit, "sft", PLAIN[:1], template="mistral_2506") == ["<s>[INST]Hi[/INST]Hello.</s>"]
+    (model.folder / "SYSTEM_PROMPT.txt").write_text("You are {name}.\r\nIt is {today}, after {yesterday}.")
+    (text,) = model.training_texts(shardfit, "sft", PLAIN[:1], template="mistral_2506")
+    days = re.fullmatch(r"<s>\[SYSTEM_PROMPT]You are Small-3.2.\nIt is (.*), after (.*)\.\[/SYSTEM_PROMPT].*", text)
+    today, yesterday = map(date.fromisoformat, days.groups())
+    assert (today - yesterday).days == 1 and 0 <= (date.today() - today).days <= 1
+
+
+def test_a_template_that_only_the_processor_has_is_the_models_own(shardfit, tmp_path):
+    model = Model(tmp_path)
+    jinja = "{% for m in messages %}{{ '<|user|>' if m.role == 'user' else '' }}{{ m.content }}</s>{% endfor %}"
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": jinja}))
+    assert model.training_texts(shardfit, "train", PLAIN) == model.render(PLAIN, jinja)
 
 
 def test_every_template_is_tested_here(shardfit, model):

@@ -196,6 +196,22 @@ def assert_same_text(folder, oracle):
     assert ask(folder, rows) == oracle.decode_batch(rows, skip_special_tokens=False)
 
 
+def test_qwen3_5_keeps_combining_marks_in_their_words_as_transformers_does(tmp_path):
+    texts = ["हिन्दी भाषा", "สวัสดี ครับ", "q\u0301q"]
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = byte_level()
+    learner.train_from_iterator(
+        texts, trainers.BpeTrainer(initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False)
+    )
+    learned = json.loads(learner.to_str())["model"]
+    _, qwen2 = save(tmp_path, document_for(learned["vocab"], learned["merges"], QWEN_PATTERN, ["<|endoftext|>"]))
+    configure(tmp_path, tokenizer_class="Qwen2Tokenizer")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    assert all(oracle.encode(text) != qwen2.encode(text).ids for text in texts)
+    assert_same_ids(tmp_path, oracle.encode, texts)
+
+
 def test_qwen_gives_the_ids_that_its_authors_publish(qwen2):
     assert ask(qwen2[0], ['print("<|endoftext|>")']) == [[1350, 445, 151643, 899]]
 
