@@ -2,7 +2,10 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "generate/answer_text.h"
@@ -61,6 +64,50 @@ std::string example_as_json_line(const Dataset& dataset, int64_t example) {
                      examples.scores.empty() ? "" : fmt::format(", \"label\": {}", examples.scores[example]));
 }
 
+std::string totals_text(const char* part, const TokenRows& rows, bool has_labels) {
+  if (rows.count() == 0) return "";
+  std::vector<int64_t> lengths;
+  lengths.reserve(rows.sizes().size());
+  int64_t tokens = 0;
+  int64_t learned = 0;
+  for (const RowSize row : rows.sizes()) {
+    lengths.push_back(row.tokens);
+    tokens += row.tokens;
+    learned += row.targets;
+  }
+  std::ranges::sort(lengths);
+  const auto within = [&lengths](int64_t percent) {
+    return with_commas(lengths[ceil_div(std::ssize(lengths) * percent, 100) - 1]);
+  };
+  return fmt::format("=== {}: {}, {}{}\n    Lengths: shortest {}, median {}, 95th percentile {}, longest {}\n", part,
+                     counted(rows.count(), has_labels ? "row" : "text"), counted(tokens, "token"),
+                     has_labels ? fmt::format(", {} learned", with_commas(learned)) : "", with_commas(lengths.front()),
+                     within(50), within(95), within(100));
+}
+
+// Reads all that `train` would, which then finds it in the token cache.
+// `warnings` become those of all rows.
+void count_all(const Preparation& inputs, bool as_json, std::vector<std::string>& warnings) {
+  const Job& job = inputs.prepared().job;
+  DataSettings lenient = job.data;
+  lenient.max_dropped_rows = 1;
+  try {
+    Dataset all = load_dataset(lenient, job.embedding, inputs.tokenizer(), inputs.facts(), usable_cores());
+    inputs.check_positions(all);
+    warnings = all.warnings;
+    const RowTally& tally = all.tally;
+    const bool has_labels = !job.data.traits().gives_vector;
+    const std::string text = fmt::format("=== Read: {}, {} cut, {} left out\n", counted(tally.read, "row"),
+                                         with_commas(tally.cut), with_commas(tally.left_out())) +
+                             totals_text("Training", all.train, has_labels) +
+                             totals_text("Evaluation", all.evaluation, has_labels);
+    as_json ? log_line(std::string(trim(text))) : print_result(text);
+    check_losses(tally, job.data, {});
+  } catch (const UserError& error) {
+    warnings.push_back(fmt::format("`train` would refuse this job. {}", error.what()));
+  }
+}
+
 }  // namespace
 
 int preview_command(Arguments arguments) {
@@ -72,16 +119,17 @@ int preview_command(Arguments arguments) {
   const Tokenizer& tokenizer = inputs.tokenizer();
   Dataset dataset = preview_dataset(job.data, job.embedding, tokenizer, inputs.facts(), count);
   inputs.check_positions(dataset);
-  log_remarks({}, dataset.warnings);
   if (job.data.traits().rows == RowForm::kRelatedTexts) {
     for (int64_t example = 0; example < dataset.train_examples.count(dataset.train.count()); ++example) {
       print_result(as_json ? example_as_json_line(dataset, example) : example_as_text(dataset, example, tokenizer));
     }
-    return kExitDone;
+  } else {
+    for (int64_t row = 0; row < dataset.train.count(); ++row) {
+      print_result(as_json ? as_json_line(dataset.train, row) : as_text(dataset.train, row, tokenizer));
+    }
   }
-  for (int64_t row = 0; row < dataset.train.count(); ++row) {
-    print_result(as_json ? as_json_line(dataset.train, row) : as_text(dataset.train, row, tokenizer));
-  }
+  count_all(inputs, as_json, dataset.warnings);
+  log_remarks({}, dataset.warnings);
   return kExitDone;
 }
 
