@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ._errors import InputError
 from ._job import Command, PathLike, job_words
 from ._program import DOES_NOT_FIT, run
 from ._records import from_json
@@ -44,7 +45,9 @@ class Plan:
     host_bytes: int  # The peak of one node, the devices left out.
     disk_bytes: int
     offloaded_fraction: float  # Of the bytes of weights, gradients and moments.
-    step_seconds: float  # An estimate.
+    step_seconds: float  # An estimate, as are the next two.
+    tokens_per_second: float
+    run_seconds: float | None  # None if neither the data nor max_steps is known.
     warnings: list[str]
     shortfalls: list[str]  # What is short, if the job does not fit,
     alternatives: list[str]  # and the nearest settings that do.
@@ -64,6 +67,8 @@ def plan(job: PathLike | None = None, *, command: Command = "train", **settings:
     words = job_words(job, command, settings)
     outcome = run(["plan", *words, "--json"], good_statuses=[DOES_NOT_FIT])
     details = json.loads(outcome.stdout)
+    if "methods" in details:
+        raise InputError(f"{job} is a model, and no job file. Give it as a setting, such as model_name_or_path=.")
     return from_json(
         Plan,
         details,

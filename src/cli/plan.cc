@@ -1,4 +1,6 @@
 // `plan`: what a job needs, without running it.
+#include "cli/plan.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -9,20 +11,15 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "hardware/cards.h"
 #include "report/plan_report.h"
 #include "run/absent_data.h"
 #include "run/inputs.h"
 #include "run/job_checks.h"
-#include "run/preparation.h"
 #include "run/savings.h"
 
 namespace shardfit {
 namespace {
-
-int ranks_to_plan_for(const ResourceSettings& resources) {
-  return resources.gpus.empty() ? local_rank_count(resources)
-                                : static_cast<int>(describe_hardware(resources).ranks.size());
-}
 
 // Enough examples for full steps.
 int64_t examples_of_some_steps(const BatchSettings& batch, int ranks) {
@@ -46,7 +43,48 @@ Examples examples_of(int64_t count, int64_t rows_each) {
   return examples;
 }
 
-// Rows as long as the job allows.
+// A plan for a model without its tokenizer, or for another machine, is often made where the data is not.
+void forget_absent_data(Job& job, bool has_tokenizer) {
+  if (has_tokenizer && job.resources.gpus.empty()) return;
+  const std::vector<std::string> absent = find_absent_datasets(job.data);
+  if (absent.empty()) return;
+  job.warnings.push_back(
+      fmt::format("the data set {} is not on this machine, so the number and length of the rows are assumed.",
+                  in_quotes(absent.front(), 400)));
+  job.data.datasets.clear();
+  job.data.evaluation_datasets.clear();
+}
+
+// What a run would refuse or warn of, although it has no bearing on whether the job fits.
+void warn_of_the_run(const Job& job, const Workload& workload, int ranks, std::vector<std::string>& warnings) {
+  if (!workload.assumed) {
+    if (const auto problem = lacks_negatives(job, workload.train_examples, ranks)) warnings.push_back(*problem);
+  }
+  const bool steps_known = !workload.assumed || (!job.data.datasets.empty() && !job.data.packing);
+  if (!steps_known) return;
+  if (const auto warning = schedule_ends_early(job, workload, ranks)) warnings.push_back(*warning);
+}
+
+// Without a job file to say so, a GPU computes in 16 bits, as nearly every job has it.
+Arguments usual_precision(const Job& job) {
+  const Hardware hardware = hardware_to_plan_for(job);
+  if (hardware.kind == DeviceKind::kCpu) return {};
+  const bool bf16 = std::ranges::all_of(hardware.ranks, has_bf16, &RankHardware::compute_capability);
+  return precision_flags(job, bf16 ? DType::kBFloat16 : DType::kFloat16);
+}
+
+}  // namespace
+
+int ranks_to_plan_for(const ResourceSettings& resources) {
+  return resources.gpus.empty() ? local_rank_count(resources)
+                                : static_cast<int>(describe_hardware(resources).ranks.size());
+}
+
+Hardware hardware_to_plan_for(const Job& job) {
+  return job.resources.gpus.empty() ? probe_hardware(job, local_rank_count(job.resources))
+                                    : describe_hardware(job.resources);
+}
+
 Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& warnings) {
   constexpr double kMostRows = 1 << 28;
   const RowCounts counts =
@@ -73,40 +111,11 @@ Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& wa
   return workload;
 }
 
-// A plan for a model without its tokenizer, or for another machine, is often made where the data is not.
-void forget_absent_data(Job& job, bool has_tokenizer) {
-  if (has_tokenizer && job.resources.gpus.empty()) return;
-  const std::vector<std::string> absent = find_absent_datasets(job.data);
-  if (absent.empty()) return;
-  job.warnings.push_back(
-      fmt::format("the data set {} is not on this machine, so the number and length of the rows are assumed.",
-                  in_quotes(absent.front(), 400)));
-  job.data.datasets.clear();
-  job.data.evaluation_datasets.clear();
-}
-
-// What a run would refuse or warn of, although it has no bearing on whether the job fits.
-void warn_of_the_run(const Job& job, const Workload& workload, int ranks, std::vector<std::string>& warnings) {
-  if (!workload.assumed) {
-    if (const auto problem = lacks_negatives(job, workload.train_examples, ranks)) warnings.push_back(*problem);
-  }
-  const bool steps_known = !workload.assumed || (!job.data.datasets.empty() && !job.data.packing);
-  if (!steps_known) return;
-  if (const auto warning = schedule_ends_early(job, workload, ranks)) warnings.push_back(*warning);
-}
-
-}  // namespace
-
-int plan_command(Arguments arguments) {
-  const Dialect dialect = take_dialect(arguments);
-  const bool as_json = take_flag(arguments, "json");
-  const bool with_origins = take_flag(arguments, "origins");
-  Preparation inputs(load_job(arguments, Purpose::kPlan, ranks_to_plan_for, dialect), Purpose::kPlan);
+Plan plan_job(Preparation& inputs) {
   PreparedJob& prepared = inputs.prepared();
   Job& job = prepared.job;
   forget_absent_data(job, inputs.has_tokenizer());
-  const Hardware hardware = job.resources.gpus.empty() ? probe_hardware(job, local_rank_count(job.resources))
-                                                       : describe_hardware(job.resources);
+  const Hardware hardware = hardware_to_plan_for(job);
   const bool real_rows = inputs.has_tokenizer() && !job.data.datasets.empty();
   if (real_rows) {
     inputs.read_data(usable_cores());
@@ -121,6 +130,25 @@ int plan_command(Arguments arguments) {
   Plan plan = make_plan(job, prepared.spec, workload, hardware, prepared.tuning);
   offer_savings(inputs, workload, hardware, plan);
   plan.warnings.insert(plan.warnings.begin(), warnings.begin(), warnings.end());
+  return plan;
+}
+
+int plan_command(Arguments arguments) {
+  const Dialect dialect = take_dialect(arguments);
+  const bool as_json = take_flag(arguments, "json");
+  const bool with_origins = take_flag(arguments, "origins");
+  if (name_leading_model(arguments, dialect)) {
+    const Job job = load_job(arguments, Purpose::kPlan, ranks_to_plan_for, dialect);
+    const Arguments precision = usual_precision(job);
+    std::vector<MethodFlags> methods = methods_to_compare(job, dialect);
+    for (MethodFlags& method : methods) method.flags.insert(method.flags.end(), precision.begin(), precision.end());
+    if (!methods.empty()) return plan_methods(arguments, dialect, methods, as_json);
+    arguments.insert(arguments.end(), precision.begin(), precision.end());
+  }
+  Preparation inputs(load_job(arguments, Purpose::kPlan, ranks_to_plan_for, dialect), Purpose::kPlan);
+  const Plan plan = plan_job(inputs);
+  const PreparedJob& prepared = inputs.prepared();
+  const Job& job = prepared.job;
   log_remarks(inputs.notes(), plan.warnings);
   if (with_origins && as_json) log_line(describe_origins(job));
   if (with_origins && !as_json) print_result(describe_origins(job) + "\n");

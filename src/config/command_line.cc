@@ -8,10 +8,6 @@
 namespace shardfit::config {
 namespace {
 
-bool has_job_extension(const std::string& word) {
-  return is_one_of(lower(Path(word).extension().string()), ".yaml .yml .json");
-}
-
 Value setting(std::string name, std::string text) {
   if (text == "null") return {.name = std::move(name), .origin = std::string(kCommandLine)};
   return scalar(std::move(name), kCommandLine, std::move(text));
@@ -115,6 +111,10 @@ class Parser {
 };
 
 }  // namespace
+
+bool has_job_extension(const std::string& word) {
+  return is_one_of(lower(Path(word).extension().string()), ".yaml .yml .json");
+}
 
 CommandLine parse_command_line(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems) {
   hide_secrets_in(join(arguments, " "));

@@ -17,4 +17,6 @@ struct CommandLine {
 
 CommandLine parse_command_line(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems);
 
+bool has_job_extension(const std::string& word);
+
 }  // namespace shardfit::config

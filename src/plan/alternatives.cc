@@ -222,6 +222,13 @@ std::vector<std::string> one_change_from(const Variant& base) {
 
 }  // namespace
 
+bool can_fit(const Job& job, const ModelSpec& spec, const Workload& workload, const Hardware& hardware,
+             const Tuning& tuning) {
+  const int ranks = static_cast<int>(hardware.ranks.size());
+  return Variant{&spec, &tuning, job, measure_demand(job, lay_out(spec, ranks, tuning), workload, ranks), hardware}
+      .fits();
+}
+
 std::vector<std::string> find_alternatives(const Problem& problem, const Hardware& hardware) {
   Variant base{&problem.spec, &problem.tuning, problem.job, problem.demand, hardware};
   std::vector<std::string> found = one_change_from(base);

@@ -30,6 +30,7 @@ int64_t scaled(int64_t count, double factor) { return static_cast<int64_t>(std::
 // of the ranks.
 int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const RowCost& cost, bool sample,
                  Demand& demand) {
+  for (const int64_t row : rows) demand.step_tokens += sizes[row].tokens;
   double scale = 1;
   if (std::ssize(rows) > kDealtRows) {
     const double each = static_cast<double>(rows.size()) / ranks;
@@ -155,6 +156,7 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
     dealt += add_step(workload.train, std::move(rows), ranks, layout.cost, sample, demand);
     if (sample) sampled += std::ssize(demand.sample.back().rows);
   }
+  demand.step_tokens /= static_cast<double>(steps);
   for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *sum /= steps;
   demand.forward_flops = demand.tokens * layout.layers.back().forward_flops;
   return demand;

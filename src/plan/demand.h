@@ -35,6 +35,7 @@ struct Demand {
   // From the first steps, as many as can be dealt quickly. A later step that is larger takes more sweeps.
   RowTotals largest_share;    // Each figure's own maximum.
   std::vector<Share> sample;  // The fullest share of a few steps.
+  double step_tokens = 0;     // The mean over those steps, of all ranks together.
   // Means over those steps, of the rank that has the most to do.
   double tokens = 0;
   double layer_flops = 0;

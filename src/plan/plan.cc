@@ -124,6 +124,9 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
   plan.sweeps = shape.most_sweeps;
   plan.estimate = cluster.estimate(outcome, shape);
   plan.step_seconds = plan.estimate.seconds;
+  plan.step_samples = demand.rows_per_step;
+  plan.step_tokens = demand.step_tokens;
+  if (!workload.assumed || !job.data.datasets.empty() || job.batch.max_steps > 0) plan.total_steps = demand.total_steps;
   plan.seconds_with_least_offload = seconds_with_least_offload;
 
   plan.reasons = list_reasons(problem, plan, workload.assumed);

@@ -72,6 +72,9 @@ struct Plan {
   int64_t sweeps = 0;                          // The most in any step that was sampled.
   double step_seconds = 0;                     // An estimate.
   StepEstimate estimate;                       // What it is made of.
+  int64_t step_samples = 1;                    // On all ranks together.
+  double step_tokens = 0;                      // Their mean.
+  std::optional<int64_t> total_steps;          // Empty if neither the data nor max_steps is known.
   std::optional<double> literal_step_seconds;  // The same for what the job's files say to the letter.
   bool literal_fits = false;
   std::optional<double> seconds_with_least_offload;  // Only if state is offloaded for speed.
@@ -81,6 +84,11 @@ struct Plan {
   std::vector<std::string> shortfalls;    // If it does not fit: one for each tier that is too small.
   std::vector<std::string> alternatives;  // If it does not fit: the nearest settings that do, ready to paste.
   std::vector<Saving> savings;            // See run/savings.h. Their flags are among the alternatives.
+
+  double tokens_per_second() const { return step_tokens / step_seconds; }
+  std::optional<double> run_seconds() const {  // Of the training steps alone.
+    return total_steps ? std::optional(step_seconds * static_cast<double>(*total_steps)) : std::nullopt;
+  }
 };
 
 // The FLOP per second of all ranks together, in the plan's compute type, that a run's "share of peak" is a share of.

@@ -12,11 +12,11 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "report/plan_words.h"
 
 namespace shardfit {
 namespace {
 
-constexpr std::size_t kColumns = 100;
 constexpr std::size_t kMostEntries = 8;
 constexpr int64_t kBarWidth = 64;
 
@@ -121,42 +121,6 @@ std::string bar(const Entry& entry, Bytes limit) {
   return fmt::format("  {:<14}  |{} {:>4}\n", entry.label, text, share);
 }
 
-// Broken between words, with later lines indented as far as `lead`.
-std::string wrapped(std::string_view lead, const std::string& sentence) {
-  std::string text;
-  std::string line(lead);
-  for (const std::string& word : split_list(sentence, ' ')) {
-    if (line.size() > lead.size() && line.size() + 1 + word.size() > kColumns) {
-      text += line + "\n";
-      line.assign(lead.size(), ' ');
-    }
-    line += (line.size() > lead.size() ? " " : "") + word;
-  }
-  return text + line + "\n";
-}
-
-std::string count_text(int64_t count) {
-  if (count >= 1'000'000'000) return fmt::format("{:.2f}B", count / 1e9);
-  return count >= 1'000'000 ? fmt::format("{:.1f}M", count / 1e6) : with_commas(count);
-}
-
-std::string seconds_text(double seconds) {
-  return fmt::format("{:.{}f} s", seconds, seconds >= 10 ? 0 : seconds >= 1 ? 1 : seconds >= 0.1 ? 2 : 3);
-}
-
-std::string hardware_text(const Hardware& hardware) {
-  std::string text;
-  if (hardware.kind == DeviceKind::kCpu) {
-    text = counted(std::ssize(hardware.ranks), "CPU rank");
-  } else {
-    std::map<std::string, int64_t> cards;
-    for (const RankHardware& rank : hardware.ranks) ++cards[rank.name];
-    for (const auto& [name, count] : cards)
-      text += fmt::format("{}{} x {}", text.empty() ? "" : " + ", with_commas(count), name);
-  }
-  return hardware.nodes.size() > 1 ? text + " in " + counted(std::ssize(hardware.nodes), "node") : text;
-}
-
 std::string memory_text(const Plan& plan) {
   std::vector<Entry> entries = device_entries(plan);
   const std::size_t kinds = entries.size();
@@ -173,7 +137,8 @@ std::string memory_text(const Plan& plan) {
   for (const Entry& entry : entries) {
     if (entry.limit) text += bar(entry, *entry.limit);
   }
-  return text;
+  for (const Category category : kCategories) text += fmt::format("  {} {}", name_of(category)[0], name_of(category));
+  return text + "  . free  | limit\n";
 }
 
 bool calibrated(const Hardware& hardware) {
@@ -181,7 +146,8 @@ bool calibrated(const Hardware& hardware) {
 }
 
 std::string estimates_text(const Plan& plan) {
-  std::string time = fmt::format("{} a step", seconds_text(plan.step_seconds));
+  std::string time =
+      fmt::format("{} tokens/s, {} a step", rate_text(plan.tokens_per_second()), seconds_text(plan.step_seconds));
   if (plan.literal_step_seconds && *plan.literal_step_seconds != plan.step_seconds) {
     time += fmt::format("; {} with --placement exact{}", seconds_text(*plan.literal_step_seconds),
                         plan.literal_fits ? "" : ", which does not fit");
@@ -190,8 +156,13 @@ std::string estimates_text(const Plan& plan) {
     time += ".\n  That is at assumed rates: `shardfit doctor` measures this machine's";
   }
   const std::optional<Bytes>& free = plan.hardware.nodes[0].output_disk;
-  return fmt::format("  Estimated time: {}.\n  Output: {} for the model and its checkpoints{}.\n", time,
-                     format_bytes(plan.output_disk), free ? ", of " + format_bytes(*free) + " free" : "");
+  const std::string run = plan.total_steps ? "the run's " + counted(*plan.total_steps, "step")
+                                           : "each " + counted(kSamplesOfUnknownRun, "sample");
+  return fmt::format(
+      "  Estimated speed: {}.\n  Estimated time: {} for {}, without evaluating and saving.\n  Output: {} for the model "
+      "and its checkpoints{}.\n",
+      time, time_span_text(seconds_to_show(plan)), run, format_bytes(plan.output_disk),
+      free ? ", of " + format_bytes(*free) + " free" : "");
 }
 
 Json step_json(const StepEstimate& step) {
@@ -290,6 +261,7 @@ std::string plan_text(const Plan& plan, const ModelSpec& spec) {
 
 std::string plan_json(const Plan& plan) {
   const Placement& placement = plan.placement;
+  const std::optional<double> run_seconds = plan.run_seconds();
   const std::optional<Bytes> host_budget = node_entry(plan, Tier::kHost).limit;
   const Json json = {
       {"fits", plan.fits},
@@ -315,6 +287,9 @@ std::string plan_json(const Plan& plan) {
       {"checkpoint_bytes", plan.checkpoint_disk.count},
       {"offloaded_fraction", plan.offloaded_fraction},
       {"step_seconds", plan.step_seconds},
+      {"tokens_per_second", plan.tokens_per_second()},
+      {"total_steps", plan.total_steps ? Json(*plan.total_steps) : Json()},
+      {"run_seconds", run_seconds ? Json(*run_seconds) : Json()},
       {"step", step_json(plan.estimate)},
       {"calibrated", calibrated(plan.hardware)},
       {"literal_step_seconds", plan.literal_step_seconds ? Json(*plan.literal_step_seconds) : Json()},

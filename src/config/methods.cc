@@ -1,0 +1,47 @@
+#include "config/methods.h"
+
+#include <algorithm>
+
+#include "config/command_line.h"
+
+namespace shardfit {
+namespace {
+
+bool gives_any(const Job& job, std::initializer_list<const char*> keys) {
+  return std::ranges::any_of(keys, [&job](const char* key) { return job.given.contains(key); });
+}
+
+}  // namespace
+
+bool name_leading_model(std::vector<std::string>& arguments, Dialect dialect) {
+  if (arguments.empty()) return false;
+  std::string& word = arguments.front();
+  std::error_code absent;
+  if (Path(word).filename() == "config.json" && is_there(word)) {
+    word = std::filesystem::absolute(word).parent_path().string();
+  } else if (!std::filesystem::is_directory(word, absent)) {
+    const bool is_key = word.starts_with('-') || word.find('=') != std::string::npos;
+    if (word.empty() || is_key || config::has_job_extension(word) || is_there(word)) return false;
+  }
+  word.insert(0, dialect == Dialect::kLlamaFactory ? "model_name_or_path=" : "model=");
+  return true;
+}
+
+std::vector<MethodFlags> methods_to_compare(const Job& job, Dialect dialect) {
+  if (gives_any(job, {"finetuning_type", "tuner_type", "quantization_bit", "quant_bits"})) return {};
+  if (dialect == Dialect::kLlamaFactory) {
+    return {{"full", {"--finetuning_type", "full"}},
+            {"LoRA", {"--finetuning_type", "lora"}},
+            {"QLoRA", {"--finetuning_type", "lora", "--quantization_bit", "4"}}};
+  }
+  return {{"full", {"--tuner_type", "full"}},
+          {"LoRA", {"--tuner_type", "lora"}},
+          {"QLoRA", {"--tuner_type", "lora", "--quant_method", "bnb", "--quant_bits", "4"}}};
+}
+
+std::vector<std::string> precision_flags(const Job& job, DType type) {
+  if (gives_any(job, {"bf16", "fp16", "pure_bf16", "torch_dtype", "deepspeed"})) return {};
+  return {type == DType::kBFloat16 ? "--bf16" : "--fp16", "true"};
+}
+
+}  // namespace shardfit

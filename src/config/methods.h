@@ -1,0 +1,25 @@
+// What `plan MODEL` adds to a command line that names a model and no job.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "config/load.h"
+
+namespace shardfit {
+
+// If the first of `arguments` is a model and no job file, makes it the value of the model's key and returns true.
+bool name_leading_model(std::vector<std::string>& arguments, Dialect dialect);
+
+struct MethodFlags {
+  std::string name;  // "LoRA"
+  std::vector<std::string> flags;
+};
+
+// Full tuning, LoRA and QLoRA. None if `job` says which it wants.
+std::vector<MethodFlags> methods_to_compare(const Job& job, Dialect dialect);
+
+// The flags that make `job` compute in `type`, a 16-bit one. None if it says what it wants.
+std::vector<std::string> precision_flags(const Job& job, DType type);
+
+}  // namespace shardfit
