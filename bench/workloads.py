@@ -49,6 +49,14 @@ JOBS: dict[str, dict[str, object]] = {
     "single": {},
     "accumulate": {**ONE_ROW_OFFLOADED, "gradient_accumulation_steps": 16},
     "short": {**ONE_ROW_OFFLOADED, "gradient_accumulation_steps": 1, "dataset": "short"},
+    "dpo": {
+        "deepspeed": "zero3.json",
+        "stage": "dpo",
+        "dataset": "pairs",
+        "cutoff_len": 512,
+        "per_device_train_batch_size": 1,
+        "learning_rate": 5e-6,
+    },
     "lora": {"deepspeed": "zero3_adamw.json", "finetuning_type": "lora"},
 }
 
@@ -85,6 +93,12 @@ def instruction_rows(count: int, prompt_words: float, answer_words: float, sprea
     return [{"instruction": prompt, "input": "", "output": answer} for prompt, answer in pairs]
 
 
+def preference_rows() -> list[dict[str, str]]:
+    chance = random.Random(1)
+    columns = (texts(16, words, 0.6, chance) for words in (110, 200, 170))
+    return [dict(zip(("instruction", "chosen", "rejected"), row, strict=True)) for row in zip(*columns, strict=True)]
+
+
 def embedding_rows() -> list[dict[str, object]]:
     """In ms-swift's form."""
     chance = random.Random(0)
@@ -108,13 +122,18 @@ def embedding_rows() -> list[dict[str, object]]:
 def write_jobs(folder: Path) -> None:
     # With LoRA the peer's own optimizer has an empty group of parameters, on which DeepSpeed fails.
     adamw = {**dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto"), "torch_adam": True}
+    pair_columns = {"prompt": "instruction", "chosen": "chosen", "rejected": "rejected"}
     files = {
         "zero3.json": deepspeed_file(),
         "zero3_offload.json": deepspeed_file(offload=True),
         "zero3_adamw.json": deepspeed_file(optimizer={"type": "AdamW", "params": adamw}),
         "uneven.json": instruction_rows(64, 18, 168, 0.7),
         "short.json": instruction_rows(40, 8, 54, 0.3),
-        "dataset_info.json": {name: {"file_name": f"{name}.json"} for name in ("uneven", "short")},
+        "pairs.json": preference_rows(),
+        "dataset_info.json": {
+            **{name: {"file_name": f"{name}.json"} for name in ("uneven", "short")},
+            "pairs": {"file_name": "pairs.json", "ranking": True, "columns": pair_columns},
+        },
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():

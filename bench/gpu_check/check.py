@@ -19,6 +19,7 @@ import delta_parts
 import engine_parts
 import long_row_parts
 import op_parts
+import preference_parts
 import speed_parts
 import torch
 from checking import Session
@@ -29,6 +30,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "op-times": op_parts.op_times,
     "engine": engine_parts.engine,
     "deepspeed": deepspeed_parts.interface,
+    "preferences": preference_parts.preferences,
     "waits": engine_parts.waits,
     "long-rows": long_row_parts.long_rows,
     "deltanet": delta_parts.deltanet,

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, get_args
 from ._errors import InputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Command: TypeAlias = Literal["train", "sft", "pt"]
+Command: TypeAlias = Literal["train", "sft", "pt", "rlhf"]
 
 
 def _text(value: object) -> str:

@@ -40,7 +40,8 @@ def train(
 ) -> TrainResult:
     """Runs a job to its end, as `shardfit COMMAND JOB --key value ...` does.
 
-    `command` says whose keys and defaults the job has: "train" for LLaMA-Factory's, "sft" or "pt" for ms-swift's.
+    `command` says whose keys and defaults the job has: "train" for LLaMA-Factory's, "sft", "pt" or "rlhf"
+    for ms-swift's.
     `settings` win over the job's file. `on_log` gets each entry of the log as it is made, on this thread. If it raises,
     or on Ctrl-C, the run finishes its step, saves and ends, and the exception goes on. `quiet` hides the progress.
 

@@ -78,7 +78,18 @@ std::vector<TensorSpec> ModelSpec::all_tensors() const {
   }
   tensors.insert(tensors.end(), final_norm.begin(), final_norm.end());
   if (head) tensors.push_back(*head);
+  if (score) tensors.insert(tensors.end(), score->tensors.begin(), score->tensors.end());
   return tensors;
+}
+
+bool ModelSpec::is_score(const std::string& tensor) const {
+  return score && std::ranges::count(score->tensors, tensor, &TensorSpec::name) > 0;
+}
+
+// A prompt's positions must not depend on its answer, and a recurrence cannot go on in two ways.
+bool ModelSpec::shares_prompts() const {
+  return !prefix_end_id && !long_rotary &&
+         std::ranges::none_of(blocks, [](const BlockSpec& block) { return describe(block).recurrent; });
 }
 
 int64_t ModelSpec::parameters() const {
@@ -88,6 +99,7 @@ int64_t ModelSpec::parameters() const {
 }
 
 std::string ModelSpec::name_in_language_model(const std::string& name) const {
+  if (is_score(name)) return name;
   if (const std::size_t at = name.find(head_module); at != std::string::npos) return name.substr(at);
   return with_new_experts_module(name.starts_with(stored_prefix) ? base_prefix + name.substr(stored_prefix.size())
                                                                  : name);

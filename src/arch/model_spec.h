@@ -20,6 +20,14 @@ struct Rotary {
   double multiplier = 1;           // On cos and sin.
 };
 
+// What a reward model has in place of an output layer: one number for a text, from its last token.
+struct ScoreHead {
+  std::vector<TensorSpec> tensors;  // The weight [1, hidden], then the bias if there is one.
+  std::string file;                 // That holds them, beside the model or its adapter. Empty: they lie among those.
+  double dropout = 0;               // On its input.
+  double initial_bound = 0;         // If the files have none, it starts uniform within this.
+};
+
 struct ModelSpec {
   std::string model_type;
   int64_t hidden = 0;
@@ -51,7 +59,8 @@ struct ModelSpec {
   TensorSpec embedding;                 // [vocabulary, hidden]
   std::optional<TensorSpec> head;       // Empty if tied to the embedding.
   std::optional<TensorSpec> positions;  // A learned [max_positions, hidden] table that is added to the embedding.
-  bool has_output = true;               // False for an embedding model: then `head` is empty, and nothing is tied.
+  bool has_output = true;               // Without an output layer `head` is empty, and nothing is tied.
+  std::optional<ScoreHead> score;       // Only without one.
   std::vector<TensorSpec> final_norm;   // The weight first, then the bias if there is one.
   std::string layer_prefix;             // "model.layers."
   std::vector<BlockSpec> blocks;        // One for each layer.
@@ -76,6 +85,8 @@ struct ModelSpec {
   std::vector<TensorSpec> tensors_of_layer(int64_t layer) const;  // With their full names, sorted by role.
   std::vector<TensorSpec> all_tensors() const;  // Embeddings, layers, final norm, head. A tied matrix comes once.
   int64_t parameters() const;
+  bool is_score(const std::string& tensor) const;
+  bool shares_prompts() const;  // Whether two answers can follow one copy of their prompt in a row.
 
   // What transformers calls one of these tensors or modules in AutoModelForCausalLM, and in AutoModel.
   std::string name_in_language_model(const std::string& name) const;

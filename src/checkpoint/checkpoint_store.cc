@@ -316,6 +316,9 @@ void CheckpointStore::write(const LoopState& state, const Contents& contents) {
     if (entry.path().extension() != ".safetensors") continue;
     manifest.files.push_back(checked(staged, entry.path().filename(), CheckedFile::Role::kWeights));
   }
+  for (const std::string& name : contents.others(staged)) {
+    manifest.files.push_back(checked(staged, name, CheckedFile::Role::kLog));
+  }
   contents.log(staged);
   manifest.files.push_back(checked(staged, kLogFile, CheckedFile::Role::kLog));
   std::ranges::sort(manifest.files, {}, &CheckedFile::name);

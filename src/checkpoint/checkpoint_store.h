@@ -26,6 +26,7 @@ class CheckpointStore {
     std::function<void(const Path&)> model;         // A collective.
     std::function<CheckedFile(const Path&)> state;  // This rank's part. It must not wait for another rank.
     std::function<void(const Path&)> log;           // Rank 0's.
+    std::function<std::vector<std::string>(const Path&)> others;  // Rank 0's too. Returns their names.
   };
 
   // Checks that all ranks see the output folder, if they need to. `prepared` and `plan` outlive the object.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -50,6 +51,8 @@ RowsFingerprint fingerprint_of(const TokenRows& rows, const Examples& examples) 
     for (Checksum* checksum : {&all, &by_file[Path(file_of_row(rows, row)).filename()]}) {
       add_list(*checksum, rows.ids(row));
       add_list(*checksum, rows.labels(row));
+      if (!rows.weights(row).empty()) add_list(*checksum, rows.weights(row));
+      if (const Fork fork = rows.fork(row); fork.second > 0) add_list(*checksum, std::array{fork.shared, fork.second});
     }
   }
   add_list(all, examples.starts);
@@ -174,6 +177,7 @@ Facts base_checksums(const PreparedJob& prepared, int rank, int ranks, const Sha
   std::string own;
   for (const TensorSpec& tensor : prepared.spec.all_tensors()) {
     if (!prepared.tuning.adapters.empty() && !prepared.tuning.frozen.contains(tensor.name)) continue;
+    if (prepared.spec.is_score(tensor.name)) continue;  // The files need not have it.
     const auto reader = std::ranges::min_element(dealt) - dealt.begin();
     dealt[reader] += tensor.elements();
     names[reader].push_back(tensor.name);

@@ -37,6 +37,13 @@ void copy_side_file(const SideFile& file, const Path& folder) {
   copy_bytes(*file.content, {}, file.content->size(), File::create(folder / file.name), {});
 }
 
+// Without a score head that has a file of its own.
+std::vector<TensorSpec> tensors_among_weights(const ModelSpec& spec) {
+  std::vector<TensorSpec> tensors = spec.all_tensors();
+  if (spec.score && !spec.score->file.empty()) tensors.resize(tensors.size() - spec.score->tensors.size());
+  return tensors;
+}
+
 [[noreturn]] void cannot_save(const Path& folder, const fs::filesystem_error& error) {
   throw RunError(fmt::format("{}: cannot save the model: {}. Check the folder's free space and permissions.",
                              folder.string(), error.code().message()));
@@ -58,6 +65,13 @@ ModelWriter::ModelWriter(const PreparedJob& prepared, Path folder, Bytes shard_s
     } else {
       start_adapter(prepared);
     }
+    if (const std::optional<ScoreHead>& score = prepared.spec.score; score && !score->file.empty()) {
+      std::vector<SavedTensor> saved(score->tensors.size());
+      std::ranges::transform(score->tensors, saved.begin(), [](const TensorSpec& each) {
+        return SavedTensor{each.name, each};
+      });
+      start_file(score->file, saved);
+    }
   } catch (const fs::filesystem_error& error) {
     discard();
     cannot_save(folder_, error);
@@ -73,7 +87,7 @@ void ModelWriter::start_adapter(const PreparedJob& prepared) {
   const auto add = [&](const TensorSpec& tensor) {
     saved.push_back({tensor.name, {name_in_adapter(spec, tensor.name), tensor.shape}});
   };
-  const std::vector<TensorSpec> tensors = spec.all_tensors();
+  const std::vector<TensorSpec> tensors = tensors_among_weights(spec);
   for (const TensorSpec& tensor : tensors) {
     if (!prepared.tuning.frozen.contains(tensor.name) || prepared.saved_frozen.contains(tensor.name)) add(tensor);
     const auto adapter = prepared.tuning.adapters.find(tensor.name);
@@ -133,7 +147,7 @@ void ModelWriter::turn(const Turned& matrix) const {
 }
 
 void ModelWriter::start_model(const PreparedJob& prepared, Bytes shard_size) {
-  std::vector<TensorSpec> tensors = prepared.spec.all_tensors();
+  std::vector<TensorSpec> tensors = tensors_among_weights(prepared.spec);
   for (const auto& [entry, file] : prepared.unused) {
     tensors.push_back({entry.name, entry.shape});
     if (!entry.tensor.coding) own_types_[entry.name] = entry.tensor.dtype;

@@ -36,6 +36,7 @@ constexpr const char* kReadByLoaders[] = {"generation_config.json",
                                           "config_sentence_transformers.json",
                                           "1_Pooling",
                                           "plain_tokenizer",
+                                          "value_head.safetensors",
                                           "shardfit_embedding.json"};
 
 FileNames foreign_result(const OwnFiles& own) {

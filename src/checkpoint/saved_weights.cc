@@ -12,7 +12,8 @@
 namespace shardfit {
 namespace {
 
-WeightIndex index_foreign_adapter(const PreparedJob& prepared, const Path& checkpoint) {
+WeightIndex index_foreign_adapter(const PreparedJob& prepared, const Path& checkpoint, const WeightIndex& base,
+                                  std::string_view remedy) {
   ModelSpec spec = prepared.spec;
   SavedAdapter saved = read_adapter(checkpoint, spec);
   const auto alike = [](const auto& a, const auto& b) {
@@ -21,13 +22,12 @@ WeightIndex index_foreign_adapter(const PreparedJob& prepared, const Path& check
   if (spec.vocabulary != prepared.spec.vocabulary ||
       !std::ranges::equal(saved.adapters, prepared.tuning.adapters, alike)) {
     throw UserError(
-        fmt::format("{}: its adapter has other targets, or another rank, alpha or vocabulary, than the "
-                    "job's. Give it as the adapter to start from instead, so that its settings apply.",
-                    checkpoint.string()));
+        fmt::format("{}: its adapter has other targets, or another rank, alpha or vocabulary, than the job's. {}",
+                    checkpoint.string(), remedy));
   }
   WeightIndex index = std::move(saved.pairs);
   index.merge(saved.whole);
-  index.insert(prepared.weights.begin(), prepared.weights.end());
+  index.insert(base.begin(), base.end());
   return index;
 }
 
@@ -69,11 +69,22 @@ WeightIndex index_foreign_weights(const PreparedJob& prepared, const Path& check
                                 checkpoint.string(), holds_model ? "a whole model" : "an adapter",
                                 holds_model ? "an adapter" : "the model"));
   }
-  if (wants_adapter) return index_foreign_adapter(prepared, checkpoint);
+  if (wants_adapter) {
+    return index_foreign_adapter(prepared, checkpoint, prepared.weights,
+                                 "Give it as the adapter to start from instead, so that its settings apply.");
+  }
 
   ModelSpec spec = prepared.spec;
   spec.stored_vocabulary = spec.vocabulary;
   return index_weights(checkpoint, spec);
+}
+
+// A pair of matrices that the index lacks starts with B at zero.
+WeightIndex with_reference_adapter(const PreparedJob& prepared, WeightIndex base) {
+  const std::vector<Path>& adapters = prepared.job.preference.reference_adapters;
+  if (adapters.empty()) return base;
+  return index_foreign_adapter(prepared, adapters.front(), base,
+                               "Merge it with `shardfit export`, and give the result as ref_model.");
 }
 
 }  // namespace shardfit

@@ -12,4 +12,8 @@ WeightIndex index_own_weights(const PreparedJob& prepared, const Path& checkpoin
 // Every tensor of the job. Under another trainer's adapter, the frozen ones are the job's base.
 WeightIndex index_foreign_weights(const PreparedJob& prepared, const Path& checkpoint);
 
+// The reference of preference training: `base` under the job's ref adapter, or else under an adapter that does nothing.
+// Throws UserError unless that adapter has the job's targets, rank and alpha.
+WeightIndex with_reference_adapter(const PreparedJob& prepared, WeightIndex base);
+
 }  // namespace shardfit

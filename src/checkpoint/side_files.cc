@@ -56,6 +56,18 @@ void copy_code(const Path& from, const Path& into) {
   }
 }
 
+// transformers scores the last token of a text that is not the pad token.
+void describe_classifier(const SideFileSources& sources, Json& config) {
+  for (Json& name : config["architectures"]) {
+    const std::string text = name.is_string() ? name.get<std::string>() : "";
+    name = text.substr(0, std::min(text.rfind("For"), text.rfind("LMHeadModel"))) + "ForSequenceClassification";
+  }
+  config["id2label"] = {{"0", "LABEL_0"}};
+  config["label2id"] = {{"LABEL_0", 0}};
+  config.erase("num_labels");
+  if (sources.chat != nullptr) config["pad_token_id"] = sources.chat->pad_id;
+}
+
 // The config keeps the form it came in, so that the same versions of transformers read it.
 void write_config(const SideFileSources& sources, const Path& into) {
   const DType compute = sources.job.compute;
@@ -76,6 +88,7 @@ void write_config(const SideFileSources& sources, const Path& into) {
   Json& decoder = spec.decoder_module.empty() ? config : config[kTextSection];
   update(decoder);
   if (grown) decoder[spec.vocabulary_key] = spec.vocabulary;
+  if (spec.score && spec.score->file.empty()) describe_classifier(sources, config);
   write_json(into / "config.json", config);
 }
 
@@ -202,7 +215,8 @@ void write_all(const SideFileSources& sources, const Path& into) {
     lora.revision = sources.job.model.revision;
     write_lora_config(into, lora, model.spec, model.tuning);
   }
-  if (model.spec.has_output) write_generation_config(sources, into);
+  const std::optional<ScoreHead>& score = model.spec.score;
+  if (model.spec.has_output || (score && !score->file.empty())) write_generation_config(sources, into);
   copy_code(sources.model_folder, into);
   if (sources.tokenizer == nullptr) return;
   write_tokenizer(sources, *sources.tokenizer, into);
@@ -210,7 +224,7 @@ void write_all(const SideFileSources& sources, const Path& into) {
   // It would hide a template that was trained in its place.
   if (!fs::exists(into / "chat_template.jinja")) copy_if_there(sources.tokenizer_folder / "chat_template.json", into);
   if (!model.spec.decoder_module.empty()) copy_processor(sources, into);
-  if (!model.spec.has_output) write_embedding_files(sources, *sources.tokenizer, into);
+  if (!model.spec.has_output && !score) write_embedding_files(sources, *sources.tokenizer, into);
 }
 
 }  // namespace

@@ -40,7 +40,8 @@ std::optional<std::string> take_text(Arguments& arguments, std::string_view name
 
 Dialect take_dialect(Arguments& arguments) {
   const std::string first = arguments.empty() ? "" : arguments.front();
-  if (first == "sft" || first == "pt" || first == "train") arguments.erase(arguments.begin());
+  if (first == "sft" || first == "pt" || first == "rlhf" || first == "train") arguments.erase(arguments.begin());
+  if (first == "rlhf") return Dialect::kSwiftRlhf;
   return first == "sft" ? Dialect::kSwift : first == "pt" ? Dialect::kSwiftPretrain : Dialect::kLlamaFactory;
 }
 

@@ -19,7 +19,7 @@ bool take_flag(Arguments& arguments, std::string_view name);
 // Removes `--name TEXT` or `--name=TEXT`. The text is empty if nothing follows.
 std::optional<std::string> take_text(Arguments& arguments, std::string_view name);
 
-// Removes a leading `sft`, `pt` or `train`, the commands whose jobs `plan` and `preview` take.
+// Removes a leading `sft`, `pt`, `rlhf` or `train`, the commands whose jobs `plan` and `preview` take.
 Dialect take_dialect(Arguments& arguments);
 
 // Removes `--name N` or `--name=N`. Throws UserError unless N is from `least` to `most`.

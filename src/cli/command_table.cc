@@ -46,6 +46,12 @@ const std::vector<Command>& commands() {
        .usage = "shardfit pt [JOB.yaml] [--key value ...]\n\n"
                 "  shardfit pt --model MODEL --dataset texts.jsonl --tuner_type full\n",
        .keys = keys_of(Dialect::kSwiftPretrain)},
+      {.name = "rlhf",
+       .run = trainer(Dialect::kSwiftRlhf),
+       .summary = "Train on preferences, or train a reward model; takes ms-swift's flags",
+       .usage = "shardfit rlhf [JOB.yaml] [--key value ...]\n\n"
+                "  shardfit rlhf --rlhf_type dpo --model MODEL --dataset pairs.jsonl\n",
+       .keys = keys_of(Dialect::kSwiftRlhf)},
       {.name = "run",
        .run = run_command,
        .summary = "Run a Python script that uses DeepSpeed, on shardfit's engine",
@@ -79,10 +85,11 @@ const std::vector<Command>& commands() {
       {.name = "plan",
        .run = plan_command,
        .summary = "Show what a job will need, here or on other hardware",
-       .usage = "shardfit plan [sft|pt] [JOB.yaml] [key=value ...] [--gpus SPEC] [--nodes N] [--origins] [--json]\n\n"
-                "  shardfit plan job.yaml --gpus 8xH200\n"
-                "  shardfit plan job.yaml --gpus 15GiB,15GiB,15GiB,12GiB --host-memory 128GiB\n"
-                "  shardfit plan sft --model MODEL --dataset chats.jsonl --origins\n",
+       .usage =
+           "shardfit plan [sft|pt|rlhf] [JOB.yaml] [key=value ...] [--gpus SPEC] [--nodes N] [--origins] [--json]\n\n"
+           "  shardfit plan job.yaml --gpus 8xH200\n"
+           "  shardfit plan job.yaml --gpus 15GiB,15GiB,15GiB,12GiB --host-memory 128GiB\n"
+           "  shardfit plan sft --model MODEL --dataset chats.jsonl --origins\n",
        .options = {{"origins", "", "Also say where each setting came from."},
                    {"json", "", "Print the plan as one JSON object."}},
        .keys = keys_of_named_dialect},
@@ -102,7 +109,7 @@ const std::vector<Command>& commands() {
       {.name = "preview",
        .run = preview_command,
        .summary = "Show a job's rows as the model sees them",
-       .usage = "shardfit preview [sft|pt] [JOB.yaml] [key=value ...] [--rows N] [--json]\n\n"
+       .usage = "shardfit preview [sft|pt|rlhf] [JOB.yaml] [key=value ...] [--rows N] [--json]\n\n"
                 "  shardfit preview job.yaml --rows 1\n",
        .options = {{"rows", "N", "How many to show."}, {"json", "", "Print input_ids and labels, a row on each line."}},
        .keys = keys_of_named_dialect},

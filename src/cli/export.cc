@@ -18,6 +18,7 @@
 #include "run/inputs.h"
 #include "run/upload.h"
 #include "templates/encoding.h"
+#include "tuning/score_head.h"
 
 namespace shardfit {
 namespace {
@@ -83,6 +84,10 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
     model.spec.head.reset();
     model.spec.has_output = false;
   }
+  for (const Path& adapter : request.adapters) {
+    const bool in_model = read_lora_config(adapter).for_scores;
+    if (in_model || is_file(adapter / kValueHeadFile)) give_score_head(model.spec, in_model, folder);
+  }
   fit_to_weights(folder, model.spec);
   job.compute = request.dtype.value_or(model.spec.stored_dtype);
   std::vector<SavedAdapter> adapters = read_adapters(request.adapters, model);
@@ -102,6 +107,11 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
   check_vocabularies(adapters, model.spec);
   merged.spec = model.spec;
   merged.weights = index_base_weights(folder, model.spec, model.untied);
+  for (const SavedAdapter& saved : adapters) {  // The base need not have a score head.
+    for (const auto& [name, stored] : saved.whole) {
+      if (model.spec.is_score(name)) merged.weights[name] = stored;
+    }
+  }
   for (const auto& [name, stored] : merged.weights) {  // They may be links.
     check_input_is_safe(job.output, std::filesystem::weakly_canonical(stored.file).parent_path(), "export_dir");
   }

@@ -42,9 +42,10 @@ std::string peer_hint(std::string_view error, Arguments arguments, Dialect diale
     if (const auto value = take_job_key(arguments, name)) line.insert(line.end(), {fmt::format("--{}", name), *value});
   }
   const bool is_swift = dialect != Dialect::kLlamaFactory;
-  const char* module = !is_swift                    ? "llamafactory.launcher"
-                       : dialect == Dialect::kSwift ? "swift.cli.sft"
-                                                    : "swift.cli.pt";
+  const char* module = !is_swift                        ? "llamafactory.launcher"
+                       : dialect == Dialect::kSwift     ? "swift.cli.sft"
+                       : dialect == Dialect::kSwiftRlhf ? "swift.cli.rlhf"
+                                                        : "swift.cli.pt";
   line.insert(line.end(), {"--no_local_rank", "--module", module});
 
   // After a file, LLaMA-Factory takes only key=value.

@@ -90,6 +90,13 @@ Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& wa
   const RowCounts counts =
       job.data.datasets.empty() ? RowCounts{examples_of_some_steps(job.batch, ranks)} : count_rows(job.data);
   const int64_t each = rows_per_example(job);
+  if (job.data.traits().rows == RowForm::kPair) {  // Two answers that fill the cutoff, and share nothing.
+    Workload pairs = assumed_workload(counts.train, counts.evaluation, 2 * job.data.cutoff_len);
+    for (std::vector<RowSize>* rows : {&pairs.train, &pairs.evaluation}) {
+      for (RowSize& row : *rows) row.targets = job.data.traits().gives_score ? 2 : row.targets;
+    }
+    return pairs;
+  }
   if (each == 1) return assumed_workload(counts.train, counts.evaluation, job.data.cutoff_len);
   if (static_cast<double>(counts.train + counts.evaluation) * each > kMostRows) {
     throw UserError(

@@ -18,24 +18,68 @@ namespace {
 constexpr int64_t kDefaultRows = 3;
 constexpr int64_t kMostRows = 1'000'000'000;
 
-std::string as_text(const TokenRows& rows, int64_t row, const Tokenizer& tokenizer) {
-  const bool colored = isatty(STDOUT_FILENO) == 1 && !environment("NO_COLOR");
-  const auto ids = rows.ids(row);
-  const auto labels = rows.labels(row);
-  std::string text = fmt::format("--- {}: {}, {} learned ({})\n", rows.origin(row), counted(std::ssize(ids), "token"),
-                                 rows.sizes()[row].targets, colored ? "green" : "in ⟦ ⟧");
-  for (std::size_t begin = 0, end = 0; begin < ids.size(); begin = end) {
-    const bool learned = labels[begin] != kNoLabel;
-    while (end < ids.size() && (labels[end] != kNoLabel) == learned) ++end;
-    const std::string piece = without_controls(tokenizer.decode(ids.subspan(begin, end - begin)));
-    text += !learned ? piece : colored ? "\x1b[32m" + piece + "\x1b[0m" : "⟦" + piece + "⟧";
-  }
-  return text + "\n";
+// One sequence of a row.
+struct Shown {
+  std::string name;  // Empty if it is the only one.
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;
+  std::vector<float> weights;
+};
+
+std::vector<Shown> sequences_of(const TokenRows& rows, int64_t row) {
+  const Fork fork = rows.fork(row);
+  const auto first = [fork](auto all) {
+    return std::vector(all.begin(), all.empty() || fork.second == 0 ? all.end() : all.begin() + fork.second);
+  };
+  const auto second = [fork](auto all) {
+    std::vector kept(all.begin(), all.end());
+    if (!kept.empty()) kept.erase(kept.begin() + fork.shared, kept.begin() + fork.second);
+    return kept;
+  };
+  std::vector<Shown> shown{
+      {fork.second > 0 ? "chosen" : "", first(rows.ids(row)), first(rows.labels(row)), first(rows.weights(row))}};
+  if (fork.second > 0)
+    shown.push_back({"rejected", second(rows.ids(row)), second(rows.labels(row)), second(rows.weights(row))});
+  return shown;
 }
 
-std::string as_json_line(const TokenRows& rows, int64_t row) {
-  return fmt::format("{{\"input_ids\": [{}], \"labels\": [{}]}}\n", fmt::join(rows.ids(row), ", "),
-                     fmt::join(rows.labels(row), ", "));
+std::string as_text(const Dataset& dataset, int64_t row, RowForm form, const Tokenizer& tokenizer) {
+  const bool colored = isatty(STDOUT_FILENO) == 1 && !environment("NO_COLOR");
+  std::string text;
+  for (Shown& shown : sequences_of(dataset.train, row)) {
+    const std::span<const int32_t> ids = shown.ids;
+    if (form == RowForm::kRated) shown.name = dataset.train_examples.scores[row] > 0 ? "desirable" : "undesirable";
+    text += fmt::format("--- {}: {}{}{}, {} learned ({})\n", dataset.train.origin(row), shown.name,
+                        shown.name.empty() ? "" : ", ", counted(std::ssize(ids), "token"), count_targets(shown.labels),
+                        colored ? "green" : "in ⟦ ⟧");
+    const auto weight_at = [&shown](std::size_t at) {
+      return shown.labels[at] == kNoLabel ? 0.0F : shown.weights.empty() ? 1.0F : shown.weights[at];
+    };
+    for (std::size_t begin = 0, end = 0; begin < ids.size(); begin = end) {
+      const float weight = weight_at(begin);
+      while (end < ids.size() && weight_at(end) == weight) ++end;
+      const std::string piece = without_controls(tokenizer.decode(ids.subspan(begin, end - begin)));
+      text += weight == 0 ? piece : fmt::format("{}{}{}", colored ? "\x1b[32m" : "⟦", piece, colored ? "\x1b[0m" : "⟧");
+      if (weight != 0 && weight != 1) text += fmt::format("×{}", weight);
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+std::string as_json_line(const Dataset& dataset, int64_t row, RowForm form) {
+  std::vector<std::string> fields;
+  for (const Shown& shown : sequences_of(dataset.train, row)) {
+    const std::string prefix = shown.name.empty() ? "" : shown.name + "_";
+    fields.push_back(fmt::format(R"("{0}input_ids": [{1}], "{0}labels": [{2}])", prefix, fmt::join(shown.ids, ", "),
+                                 fmt::join(shown.labels, ", ")));
+    if (!shown.weights.empty())
+      fields.push_back(fmt::format(R"("{}loss_scale": [{}])", prefix, fmt::join(shown.weights, ", ")));
+  }
+  const std::vector<float>& scores = dataset.train_examples.scores;
+  if (form == RowForm::kRated) fields.push_back(fmt::format(R"("label": {})", scores[row] > 0));
+  if (form == RowForm::kPair && scores[row] != 0) fields.push_back(fmt::format(R"("margin": {})", scores[row]));
+  return "{" + join(fields) + "}\n";
 }
 
 std::string example_as_text(const Dataset& dataset, int64_t example, const Tokenizer& tokenizer) {
@@ -64,13 +108,15 @@ std::string example_as_json_line(const Dataset& dataset, int64_t example) {
                      examples.scores.empty() ? "" : fmt::format(", \"label\": {}", examples.scores[example]));
 }
 
-std::string totals_text(const char* part, const TokenRows& rows, bool has_labels) {
+std::string totals_text(const char* part, const TokenRows& rows, const TaskTraits& task) {
   if (rows.count() == 0) return "";
+  const bool has_labels = !task.gives_vector;
+  const int64_t count = rows.count() / (1 + task.extra_forwards);  // The rest are made of these.
   std::vector<int64_t> lengths;
   lengths.reserve(rows.sizes().size());
   int64_t tokens = 0;
   int64_t learned = 0;
-  for (const RowSize row : rows.sizes()) {
+  for (const RowSize row : std::span(rows.sizes()).first(count)) {
     lengths.push_back(row.tokens);
     tokens += row.tokens;
     learned += row.targets;
@@ -80,7 +126,7 @@ std::string totals_text(const char* part, const TokenRows& rows, bool has_labels
     return with_commas(lengths[ceil_div(std::ssize(lengths) * percent, 100) - 1]);
   };
   return fmt::format("=== {}: {}, {}{}\n    Lengths: shortest {}, median {}, 95th percentile {}, longest {}\n", part,
-                     counted(rows.count(), has_labels ? "row" : "text"), counted(tokens, "token"),
+                     counted(count, has_labels ? "row" : "text"), counted(tokens, "token"),
                      has_labels ? fmt::format(", {} learned", with_commas(learned)) : "", with_commas(lengths.front()),
                      within(50), within(95), within(100));
 }
@@ -96,11 +142,10 @@ void count_all(const Preparation& inputs, bool as_json, std::vector<std::string>
     inputs.check_positions(all);
     warnings = all.warnings;
     const RowTally& tally = all.tally;
-    const bool has_labels = !job.data.traits().gives_vector;
     const std::string text = fmt::format("=== Read: {}, {} cut, {} left out\n", counted(tally.read, "row"),
                                          with_commas(tally.cut), with_commas(tally.left_out())) +
-                             totals_text("Training", all.train, has_labels) +
-                             totals_text("Evaluation", all.evaluation, has_labels);
+                             totals_text("Training", all.train, job.data.traits()) +
+                             totals_text("Evaluation", all.evaluation, job.data.traits());
     as_json ? log_line(std::string(trim(text))) : print_result(text);
     check_losses(tally, job.data, {});
   } catch (const UserError& error) {
@@ -119,13 +164,14 @@ int preview_command(Arguments arguments) {
   const Tokenizer& tokenizer = inputs.tokenizer();
   Dataset dataset = preview_dataset(job.data, job.embedding, tokenizer, inputs.facts(), count);
   inputs.check_positions(dataset);
-  if (job.data.traits().rows == RowForm::kRelatedTexts) {
+  const RowForm form = job.data.traits().rows;
+  if (form == RowForm::kRelatedTexts) {
     for (int64_t example = 0; example < dataset.train_examples.count(dataset.train.count()); ++example) {
       print_result(as_json ? example_as_json_line(dataset, example) : example_as_text(dataset, example, tokenizer));
     }
   } else {
     for (int64_t row = 0; row < dataset.train.count(); ++row) {
-      print_result(as_json ? as_json_line(dataset.train, row) : as_text(dataset.train, row, tokenizer));
+      print_result(as_json ? as_json_line(dataset, row, form) : as_text(dataset, row, form, tokenizer));
     }
   }
   count_all(inputs, as_json, dataset.warnings);

@@ -1,4 +1,4 @@
-// `train`, `sft`, `pt` and `embed`: the commands that run a model.
+// `train`, `sft`, `pt`, `rlhf` and `embed`: the commands that run a model.
 #include <fmt/core.h>
 
 #include "base/error.h"

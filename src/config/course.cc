@@ -12,8 +12,9 @@ namespace shardfit::config {
 namespace {
 
 // What an evaluation of this job measures, space-separated.
-std::string_view metrics_of(const Job& job) {
-  if (job.data.task != Task::kEmbedding) return "loss";
+std::string metrics_of(const Job& job) {
+  if (job.data.traits().compares_answers()) return "loss " + job.preference.metrics;
+  if (job.data.task != Task::kEmbedding) return "loss token_acc " + job.output.row_accuracy;
   return job.embedding.loss == EmbeddingLoss::kInfoNce
              ? "loss mrr recall_at_1 recall_at_5 recall_at_10 margin mean_neg mean_pos"
              : "loss mrr recall_at_1 recall_at_5 recall_at_10 pearson_cosine spearman_cosine pearson_euclidean "
@@ -105,7 +106,7 @@ void read_best_model(Settings& settings, Job& job, Problems& problems) {
     }
     output.best_metric.clear();
   }
-  settings.set_default("greater_is_better", output.best_metric == "loss" ? "false" : "true");
+  settings.set_default("greater_is_better", output.best_metric.ends_with("loss") ? "false" : "true");
   output.greater_is_better = settings.flag("greater_is_better");
 
   // ms-swift counts checkpoints, and a Job evaluations.

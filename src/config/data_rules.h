@@ -28,6 +28,7 @@ struct DataRules {
   // Reading a row.
   bool empty_system_counts = false;  // An empty system message switches the default one off.
   bool may_end_with_user = false;
+  bool drops_equal_pairs = false;  // Whose two answers are the same.
   bool texts_are_answers = false;  // A plain text, or a line of a .txt file, is a conversation of one answer.
 
   // Encoding it.
@@ -35,6 +36,8 @@ struct DataRules {
   bool drops_unwanted_thoughts = false;  // Without enable_thinking, a row's own thoughts are left out.
   bool learns_added_thoughts = false;    // The empty thought that a model's own template puts before an answer.
   bool keeps_space_after_stops = false;  // A named template's stop tokens do not swallow the white space after them.
+  bool scores_before_padding = false;    // A reward model scores the last token that is not the pad token.
+  bool mismatches_within_steps = false;  // Rated samples are shuffled, and mismatch_block is the size of a step.
 
   // Packing.
   bool packs_into_emptiest = false;  // Otherwise one pack is filled after another.
@@ -70,8 +73,11 @@ inline constexpr DataRules DataRules::kSwift{
     .splits_each_set = true,
     .empty_system_counts = true,
     .may_end_with_user = true,
+    .drops_equal_pairs = true,
     .texts_are_answers = true,
     .templates = TemplateNames::kSwift,
+    .scores_before_padding = true,
+    .mismatches_within_steps = true,
     .packs_into_emptiest = true};
 
 inline constexpr std::array kAllDataRules = {DataRules::kLlamaFactory, DataRules::kSwift};

@@ -7,7 +7,7 @@ namespace shardfit::config {
 
 // These fill in the model, the data, the tuning and the precision, and set the defaults that follow from them.
 void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Problems& problems);
-void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& job, Problems& problems);
+void read_swift_job(Settings& settings, Purpose purpose, Dialect dialect, Job& job, Problems& problems);
 
 // LLaMA-Factory's variable ALLOW_EXTRA_ARGS.
 bool allows_extra_arguments();

@@ -11,6 +11,7 @@
 #include "base/format.h"
 #include "base/secret.h"
 #include "config/data_rules.h"
+#include "config/preference.h"
 #include "config/task.h"
 
 namespace shardfit {
@@ -68,7 +69,10 @@ struct DataSettings {
   bool enable_thinking = true;
   bool train_on_prompt = false;
   bool mask_history = false;
-  bool learn_empty_thoughts = true;  // Off with ms-swift's loss_scale +ignore_empty_think.
+  bool learn_empty_thoughts = true;       // Off with ms-swift's loss_scale +ignore_empty_think.
+  std::vector<std::string> weight_rules;  // The other parts of that key: names in templates/token_weights.cc.
+  // A rated sample's KL row has the answer of the sample before it, going round within blocks of this many.
+  int64_t mismatch_block = 1000;
 
   std::string prompt_name;  // Of an embedding model's prompts. Empty: its default one.
   std::string text_prompt;  // Put before each text of an embedding model. From the model's files, not from a key.
@@ -239,6 +243,7 @@ struct OutputSettings {
   bool overwrite = false;
   Cadence log{Cadence::Unit::kSteps, 500};
   bool log_first_step = false;
+  std::string row_accuracy;  // A metric to log beside token_acc: seq_acc or accuracy. May be empty.
   Cadence evaluate;
   bool evaluate_at_end = false;
   Cadence save{Cadence::Unit::kSteps, 500};
@@ -296,6 +301,7 @@ struct Job {
   DataSettings data;
   TuningSettings tuning;
   EmbeddingSettings embedding;
+  PreferenceSettings preference;
   BatchSettings batch;
   OptimizerSettings optimizer;
   LossScaleSettings loss_scale;

@@ -63,9 +63,9 @@ void list_selection(const DataSettings& data, FieldList& all) {
 }
 
 void list_encoding(const DataSettings& data, FieldList& all) {
-  const bool chat = data.task == Task::kChat;
+  const bool chat = data.traits().has_answers;
   const std::optional<CustomTemplate>& own = data.custom_template;
-  all.add_choice(kOnEncoding, "stage", data.task, std::array{"sft", "pt", "embedding"});
+  all.add_as(kOnEncoding, "stage", data.traits().stage, data.task);
   all.add(kOnEncoding, "template", data.template_name);
   all.add_as(kOnEncoding, "custom_template",
              own ? Json::array({own->prefix, own->system, own->user, own->assistant, own->stop}) : Json(), own);
@@ -85,6 +85,8 @@ void list_encoding(const DataSettings& data, FieldList& all) {
   all.add(kOnEncoding, "train_on_prompt", data.train_on_prompt, chat);
   all.add(kOnEncoding, "mask_history", data.mask_history, chat);
   all.add_as(kOnEncoding, "ignore_empty_think", only_if(!data.learn_empty_thoughts, true), data.learn_empty_thoughts);
+  all.add(kOnEncoding, "loss_scale_rules", data.weight_rules);
+  all.add(kOnCache, "the block of KL rows", data.mismatch_block, data.traits().rows == RowForm::kRated);
   all.add(kOnEncoding, "add_tokens", data.added_tokens);
   all.add(kOnEncoding, "add_special_tokens", data.added_special_tokens);
   all.add_as(kOnCache, "the rules", data.rules.name, data.rules);
@@ -146,6 +148,34 @@ void list_embedding(const EmbeddingSettings& embedding, bool embeds, FieldList& 
   all.close(embedding);
 }
 
+void list_preference(const PreferenceSettings& preference, const TaskTraits& task, FieldList& all) {
+  const bool on = task.compares_answers();
+  const bool pairs = task.rows == RowForm::kPair;
+  const bool rated = task.rows == RowForm::kRated;
+  constexpr std::array kLosses = {"sigmoid", "hinge", "ipo", "orpo"};
+  const char* loss = kLosses.at(static_cast<std::size_t>(preference.loss));
+  if (preference.loss == PairLoss::kSigmoid && preference.per_token) loss = "simpo";
+  all.add_as(kOnUpdate, "pref_loss", only_if(pairs && !task.gives_score, loss), preference.loss, preference.per_token);
+  all.add_as(kOnUpdate, "reference_free", only_if(on && !task.gives_score && !preference.has_reference, true),
+             preference.has_reference);
+  all.add(kOnUpdate, "pref_beta", preference.beta, on && !task.gives_score);
+  all.add(kOnUpdate, "simpo_gamma", preference.margin, preference.margin != 0);
+  all.add(kOnUpdate, "dpo_label_smoothing", preference.label_smoothing, preference.label_smoothing != 0);
+  all.add(kOnUpdate, "sft_loss_weight", preference.sft_weight, preference.sft_weight != 0);
+  all.add(kOnUpdate, "center_rewards_coefficient", preference.centering, preference.centering != 0);
+  all.add(kOnUpdate, "kto_chosen_weight", preference.desirable_weight, rated);
+  all.add(kOnUpdate, "kto_rejected_weight", preference.undesirable_weight, rated);
+  all.add_as(kOnUpdate, "ref_model",
+             only_if(!preference.reference_model.empty(), public_name(preference.reference_model)),
+             preference.reference_model);
+  all.add_as(kOnUpdate, "ref_model_adapters",
+             names_or_null({preference.reference_adapters.begin(), preference.reference_adapters.end()}),
+             preference.reference_adapters);
+  all.pass_over(preference.dropout, preference.sft_by_token, preference.takes_turns, preference.short_steps_count_less,
+                preference.sums_kl, preference.score_in_model, preference.metrics);  // They follow from the rules.
+  all.close(preference);
+}
+
 void list_sharding(const ZeroSettings& zero, const LossScaleSettings& scale, FieldList& all) {
   all.add(kOnRanks, "the ZeRO stage", zero.stage);
   all.add(kOnRanks, "zero_hpz_partition_size or mics_shard_size", zero.shard_ranks);
@@ -200,6 +230,7 @@ Json job_fields(const Job& job, unsigned bearings) {
   list_batch(job.batch, all);
   list_update(job.optimizer, job.schedule, all);
   list_embedding(job.embedding, job.data.task == Task::kEmbedding, all);
+  list_preference(job.preference, job.data.traits(), all);
   list_sharding(job.zero, job.loss_scale, all);
   list_course(job, all);
   all.add(kOnUpdate, "seed", job.seed);
@@ -228,6 +259,12 @@ std::string key_of(const Job& job, std::string_view name) {
                                                                           {"cutoff_len", "max_length"},
                                                                           {"default_system", "system"},
                                                                           {"finetuning_type", "tuner_type"},
+                                                                          {"dpo_label_smoothing", "label_smoothing"},
+                                                                          {"kto_chosen_weight", "desirable_weight"},
+                                                                          {"kto_rejected_weight", "undesirable_weight"},
+                                                                          {"pref_beta", "beta"},
+                                                                          {"pref_loss", "loss_type"},
+                                                                          {"ref_model_adapters", "ref_adapters"},
                                                                           {"lora_target", "target_modules"},
                                                                           {"loraplus_lr_ratio", "lorap_lr_ratio"},
                                                                           {"model_name_or_path", "model"},

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/preference_keys.h"
 
 namespace shardfit::config {
 namespace {
@@ -120,6 +121,8 @@ const KeyTable& keys_of(Dialect dialect) {
   static const KeyTable llamafactory = indexed(llamafactory_keys());
   static const KeyTable sft = indexed(swift_keys(/*pretraining=*/false));
   static const KeyTable pretraining = indexed(swift_keys(/*pretraining=*/true));
+  static const KeyTable rlhf = indexed(with_rlhf_keys(swift_keys(/*pretraining=*/false)));
+  if (dialect == Dialect::kSwiftRlhf) return rlhf;
   return dialect == Dialect::kLlamaFactory ? llamafactory : dialect == Dialect::kSwift ? sft : pretraining;
 }
 

@@ -1,5 +1,6 @@
 // The keys of LLaMA-Factory, of its older versions, and of forks that people's files come from.
 #include "config/keys.h"
+#include "config/preference_keys.h"
 #include "config/publishing.h"
 #include "config/quantization.h"
 
@@ -13,7 +14,8 @@ std::vector<Section> honoured_llamafactory_keys() {
            text_key("model_name_or_path", "", "A model folder, or a Hugging Face id. Required."),
            text_key("model_revision", "main", "The branch, tag or commit of a Hugging Face id."),
            text_key("cache_dir", "", "Where downloads go, in place of the standard Hugging Face cache."),
-           choice_key("stage", "sft", "Whether answers are learned, or plain text", "sft pt", "rm ppo dpo kto orpo"),
+           choice_key("stage", "sft", "Whether answers are learned, plain text, or preferences. ppo is refused",
+                      "sft pt dpo orpo kto rm ppo"),
            flag_key("do_train", "Must be true to train. Without it a job can only predict."),
            choice_key("finetuning_type", "lora", "What is trained", "lora freeze full", "oft"),
            flag_key("pure_bf16", "The same as bf16: the master weights stay fp32."),
@@ -24,6 +26,7 @@ std::vector<Section> honoured_llamafactory_keys() {
            number_key(
                "moe_aux_loss_coef", "", kNotNegative,
                "The weight of the router's auxiliary loss. Without it, config.json's output_router_logits decides."),
+           flag_key("compute_accuracy", "Log accuracy, the mean over samples of their share of right tokens."),
            flag_key("plot_loss", "Draw the losses, as training_loss.png and training_eval_loss.png."),
            number_key("early_stopping_steps", "0", whole_numbers(0, 1e6),
                       "If positive, stop after this many evaluations in a row without a better metric."),
@@ -100,7 +103,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
     {Role::kUnsupported, "Make the change in the model's folder first, or remove the key.",
      "split_special_tokens train_from_scratch shift_attn visual_inputs", "new_special_tokens_config mixture_of_depths"},
 
-    {Role::kNotDone, "Evaluation gives one loss, over all its rows.", "compute_accuracy eval_on_each_dataset"},
+    {Role::kNotDone, "Evaluation gives one loss, over all its rows.", "eval_on_each_dataset"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.", "use_mca use_hyper_parallel use_kt"},
 
     {Role::kNoEffect, "Memory, kernels and communication are planned",
@@ -129,10 +132,10 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "loraplus_lr_embedding pissa_iter oft_rank oft_block_size oft_target module_dropout "
      "quantization_device_map galore_target galore_update_interval apollo_target apollo_rank "
      "apollo_update_interval apollo_scale apollo_proj apollo_proj_type apollo_scale_type badam_mode badam_start_block "
-     "badam_switch_mode badam_switch_interval badam_update_ratio badam_mask_mode badam_verbose pref_beta pref_ftx "
-     "pref_bco_weight pref_loss dpo_beta dpo_loss dpo_ftx dpo_label_smoothing kto_beta kto_ftx kto_chosen_weight "
-     "kto_rejected_weight orpo_beta simpo_gamma ld_alpha ppo_buffer_size ppo_epochs ppo_target ppo_logger ref_model "
-     "ref_model_adapters ref_model_quantization_bit reward_model reward_model_adapters reward_model_quantization_bit "
+     "badam_switch_mode badam_switch_interval badam_update_ratio badam_mask_mode badam_verbose "
+     "pref_bco_weight "
+     "ld_alpha ppo_buffer_size ppo_epochs ppo_target ppo_logger "
+     "ref_model_quantization_bit reward_model reward_model_adapters reward_model_quantization_bit "
      "reward_model_type asft_alpha eaft_alpha media_dir image_dir image_resolution image_max_pixels image_min_pixels "
      "video_resolution video_max_pixels video_min_pixels video_fps video_maxlen audio_sampling_rate "
      "init_special_tokens buffer_size kt_weight_path kt_expert_checkpoint_path kt_lora_expert_num "
@@ -144,7 +147,8 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
 
 KeyTable llamafactory_keys() {
   KeyTable table = trainer_keys();
-  const std::vector<Section> own = honoured_llamafactory_keys();
+  std::vector<Section> own = honoured_llamafactory_keys();
+  own.push_back(llamafactory_preference_keys());
   table.sections.insert(table.sections.begin(), own.begin(), own.end());
   table.sections.push_back(publishing_keys(/*is_swift=*/false));
   table.groups.insert(table.groups.end(), std::begin(kOtherLlamaFactoryKeys), std::end(kOtherLlamaFactoryKeys));

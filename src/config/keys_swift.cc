@@ -41,6 +41,8 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
                     "Resume a checkpoint's weights and its place in the data, but not its optimizer."),
            number_key("early_stop_interval", "0", whole_numbers(0, 1e6),
                       "If positive, stop after this many checkpoints in a row without a better metric."),
+           choice_key("acc_strategy", "token", "With seq, the log also has the share of samples that are all right",
+                      "token seq"),
            flag_key("ignore_args_error", "An unknown key is a warning, not an error."),
        }},
       {"LoRA and freezing",
@@ -90,8 +92,8 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
            {"system", Type::kProse, "",
             "The system text of rows that have none, or a .txt file that holds it. \\n is a line break."},
            text_key("loss_scale", pretraining ? "all" : "default",
-                    "Learn the answers (default), the last one (last_round) or all. +ignore_empty_think leaves out "
-                    "empty thoughts."),
+                    "Learn the answers (default), the last one (last_round) or all. Add rules with +: "
+                    "ignore_empty_think, ignore_think_prefix, react, hermes, qwen, agentflan or alpha_umi."),
            number_key("max_length", "", whole_numbers(-1, 1e7),
                       "The tokens of the longest row, if not the model's limit."),
            choice_key("truncation_strategy", "delete",
@@ -194,7 +196,7 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
      "dataset_num_proc preprocess_num_proc packing_num_proc download_mode "
      "check_dataset_strategy local_repo_path"},
     {Role::kNoEffect, "Logs and evaluation have one form", "",
-     "acc_strategy acc_steps swanlab_notification_method swanlab_webhook_url "
+     "acc_steps swanlab_notification_method swanlab_webhook_url "
      "swanlab_secret swanlab_sender_email swanlab_receiver_email swanlab_smtp_server swanlab_smtp_port "
      "swanlab_email_language swanlab_lark_webhook_url swanlab_lark_secret"},
     {Role::kNoEffect, "They are for generation or export", "stream logprobs enable_thinking ds3_gather_for_generation",

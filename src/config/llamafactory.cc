@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "config/dialects.h"
+#include "config/preference_keys.h"
 #include "config/quantization.h"
 #include "config/trainer.h"
 
@@ -98,7 +99,6 @@ void read_datasets(Settings& settings, DataSettings& data) {
 }
 
 void read_labels(Settings& settings, DataSettings& data) {
-  data.task = settings.text("stage") == "pt" ? Task::kPretrain : Task::kChat;
   for (const std::string_view key : {"neat_packing", "train_on_prompt", "mask_history"}) {
     if (data.task == Task::kChat || !settings.flag(key)) continue;
     settings.refuse(key, fmt::format("this is for conversations, but {}. Remove it.", stated(settings.cite("stage"))));
@@ -108,7 +108,7 @@ void read_labels(Settings& settings, DataSettings& data) {
                     fmt::format("this is true, and {}. Switch one off.", stated(settings.cite("train_on_prompt"))));
   }
   data.train_on_prompt = settings.flag("train_on_prompt");
-  data.mask_history = settings.flag("mask_history");
+  data.mask_history = settings.flag("mask_history") || data.traits().compares_answers();
   data.cutoff_len = settings.integer("cutoff_len");
   data.neat_packing = settings.flag("neat_packing");
   data.packing_written = settings.flag("packing") || data.neat_packing;
@@ -147,6 +147,7 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
                .revision = settings.text("model_revision"),
                .cache_dir = settings.path("cache_dir")};
   read_datasets(settings, job.data);
+  read_llamafactory_stage(settings, job);
   read_labels(settings, job.data);
   read_llamafactory_template(settings, job.data);
   job.tuning = read_tuning(settings, job.data, problems);

@@ -86,8 +86,10 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
   const bool is_swift = settings.keys().is_swift;
   const bool has_global_batch = !is_swift && settings.given("global_batch_size") != nullptr;
   const bool fills_step = is_swift && settings.given(kAccumulationKey) == nullptr && !train_batch_size;
+  const bool mismatches = job.data.traits().rows == RowForm::kRated && job.data.rules.mismatches_within_steps;
   RankGroup group = read_rank_group(settings);
-  const int ranks = train_batch_size || has_global_batch || fills_step || group.size > 1 ? count_ranks() : 0;
+  const int ranks =
+      train_batch_size || has_global_batch || fills_step || mismatches || group.size > 1 ? count_ranks() : 0;
 
   settings.set_default(kAccumulationKey, "1");
   if (ranks % group.size != 0) {
@@ -110,6 +112,9 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
   job.batch.shuffle = settings.text("train_sampling_strategy") == "random" &&
                       (is_swift ? settings.flag("train_dataloader_shuffle") : !settings.flag("disable_shuffling"));
   if (ranks > 0 && group.size > 1) share_rows(group, purpose, job, settings, problems);
+  // In a block of one, a sample's KL row would be the sample itself.
+  if (mismatches)
+    job.data.mismatch_block = std::max<int64_t>(job.batch.rows_per_rank * job.batch.accumulation * ranks, 2);
 }
 
 void read_sharding(Settings& settings, Job& job) {
@@ -165,7 +170,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   Job job;
   read_prediction(settings, job);
   if (is_swift) {
-    read_swift_job(settings, purpose, dialect == Dialect::kSwiftPretrain, job, problems);
+    read_swift_job(settings, purpose, dialect, job, problems);
   } else {
     read_llamafactory_job(settings, purpose, job, problems);
   }
@@ -194,6 +199,9 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   job.output = read_output(settings, problems);
   const bool uploads_to_hugging_face = !settings.keys().is_swift || job.model.hub == Hub::kHuggingFace;
   job.output.upload = read_upload(settings, job.output.dir, uploads_to_hugging_face, problems);
+  if (is_swift ? settings.text("acc_strategy") == "seq" : settings.flag("compute_accuracy")) {
+    job.output.row_accuracy = is_swift ? "seq_acc" : "accuracy";
+  }
   choose_rows_to_answer(settings, purpose, job);
   read_best_model(settings, job, problems);
   job.resume = read_resume(settings, job);

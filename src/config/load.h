@@ -15,8 +15,8 @@ enum class Purpose { kTrain, kPlan, kPreview };
 // Gives the number of ranks on all nodes, which DeepSpeed's train_batch_size depends on.
 using RankCounter = std::function<int(const ResourceSettings&)>;
 
-// Whose keys and defaults a job has: those of `llamafactory-cli train`, `swift sft` or `swift pt`.
-enum class Dialect { kLlamaFactory, kSwift, kSwiftPretrain };
+// Whose keys and defaults a job has: those of `llamafactory-cli train`, `swift sft`, `swift pt` or `swift rlhf`.
+enum class Dialect { kLlamaFactory, kSwift, kSwiftPretrain, kSwiftRlhf };
 
 // `arguments` is [JOB.yaml] [key=value | --key value ...]. Throws one UserError that lists every problem found.
 Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const RankCounter& count_ranks,

@@ -95,6 +95,8 @@ std::string hint_for_unknown(const std::string& name, const KeyTable& keys) {
     hint += keys.is_swift ? " It is a key of LLaMA-Factory, whose jobs `shardfit train` runs."
                           : " It is a key of ms-swift, whose jobs `shardfit sft` runs.";
   }
+  const Key* of_rlhf = keys.is_swift ? keys_of(Dialect::kSwiftRlhf).find(name) : nullptr;
+  if (of_rlhf != nullptr && of_rlhf->role == Role::kHonoured) hint += " It is a key of `shardfit rlhf`.";
   return hint.empty() ? " Remove it; --help lists the keys." : hint;
 }
 

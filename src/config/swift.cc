@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "config/dialects.h"
 #include "config/document.h"
+#include "config/preference_keys.h"
 #include "config/quantization.h"
 #include "config/trainer.h"
 
@@ -136,21 +137,27 @@ void read_evaluation(Settings& settings, bool predicts, DataSettings& data) {
 }
 
 void read_loss_scale(Settings& settings, DataSettings& data) {
+  constexpr std::string_view kWeightRules = "ignore_think_prefix react hermes qwen agentflan alpha_umi";
   std::string form = settings.text("loss_scale");
   if (form == "last_round_with_ignore_empty_think") form = "last_round+ignore_empty_think";
   const std::vector<std::string> parts = split_list(form, '+');
   for (const std::string& part : parts) {
     if (part == "ignore_empty_think") {
       data.learn_empty_thoughts = false;
+    } else if (is_one_of(part, kWeightRules)) {
+      data.weight_rules.push_back(part);
     } else if (&part == &parts.front() && is_one_of(part, "default last_round all")) {
       data.mask_history = part == "last_round";
       data.train_on_prompt = part == "all";
     } else {
-      settings.refuse("loss_scale",
-                      fmt::format("{} is not supported yet. Use default, last_round or all, with or without "
-                                  "+ignore_empty_think.",
-                                  in_quotes(form)));
+      settings.refuse(
+          "loss_scale",
+          fmt::format("{} is not known. Use default, last_round or all, and after a + any of ignore_empty_think, {}.",
+                      in_quotes(form), alternatives(kWeightRules)));
     }
+  }
+  if (data.train_on_prompt && data.traits().compares_answers()) {
+    settings.refuse("loss_scale", "preferences are between answers, not prompts. Use default or last_round.");
   }
 }
 
@@ -243,7 +250,7 @@ void read_swift_template(Settings& settings, DataSettings& data) {
   }
 }
 
-void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& job, Problems& problems) {
+void read_swift_job(Settings& settings, Purpose purpose, Dialect dialect, Job& job, Problems& problems) {
   settings.require("model", "Give a model folder or an id.");
   job.model.name_or_path = settings.input_path("model").string();
   // ModelScope's name for the default branch.
@@ -252,7 +259,8 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
 
   DataSettings& data = job.data;
   read_swift_template(settings, data);
-  if (pretraining && !data.use_chat_template) data.task = Task::kPretrain;
+  if (dialect == Dialect::kSwiftRlhf) read_rlhf(settings, job);
+  if (dialect == Dialect::kSwiftPretrain && !data.use_chat_template) data.task = Task::kPretrain;
   if (settings.text("task_type") == "embedding") data.task = Task::kEmbedding;
   if (data.task == Task::kEmbedding) data.prompt_name = settings.text("prompt_name");
   read_swift_datasets(settings, purpose, data, problems);
@@ -263,7 +271,7 @@ void read_swift_job(Settings& settings, Purpose purpose, bool pretraining, Job& 
     read_loss_scale(settings, data);
   }
   read_lengths(settings, data);
-  job.embedding = read_embedding(settings, data.task);
+  if (!data.traits().compares_answers()) job.embedding = read_embedding(settings, data.task);
   job.tuning = read_swift_tuning(settings);
   job.tuning.base_format = read_base_format(settings, /*is_swift=*/true, job.tuning.method, "tuner_type");
   job.tuning.router_loss = settings.number("router_aux_loss_coef");

@@ -58,6 +58,7 @@ std::string arguments_json(const Settings& settings, const Job& job) {
                                                            : "float32";
   if (job.compute_from_model) result["torch_dtype"] = nullptr;
   if (job.data.overlong == Overlong::kKeepEnd) result["truncation_strategy"] = "left";
+  if (job.data.traits().gives_score) result.update({{"task_type", "seq_cls"}, {"num_labels", 1}});
   result["train_type"] = result.at("tuner_type").get<std::string>();  // For ms-swift 3.
   return result.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }

@@ -25,6 +25,7 @@ void add_source(std::string& text, const DataSource& source) {
   const auto& [prompt, query, response, history, messages, system, tools] = source.columns;
   add_fields(text, source.label, static_cast<int>(source.formatting), source.samples.value_or(0), source.files.size());
   add_fields(text, prompt, query, response, history, messages, system, tools);
+  add_fields(text, source.verdicts.chosen, source.verdicts.rejected, source.verdicts.rating);
   for (const std::string& column : source.unchecked_columns) add_fields(text, column);
   const auto& [role, content, user, assistant, observation, function, system_tag] = source.tags;
   add_fields(text, role, content, user, assistant, observation, function, system_tag);

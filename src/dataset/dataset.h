@@ -19,7 +19,7 @@ struct RowPlace;
 struct TokenFile;
 
 // A view of rows in a memory-mapped file, which it keeps alive.
-// A text to embed has one target, its last position, and labels that mean nothing.
+// A text to embed has one target, its last position, and labels that mean nothing. A reward model's pair has two.
 class TokenRows {
  public:
   TokenRows() = default;
@@ -28,6 +28,9 @@ class TokenRows {
   int64_t count() const { return std::ssize(sizes_); }
   std::span<const int32_t> ids(int64_t row) const;
   std::span<const int32_t> labels(int64_t row) const;
+  std::span<const float> weights(int64_t row) const;     // Of the labels. Empty: all are 1.
+  std::vector<float> target_weights(int64_t row) const;  // One for each target.
+  Fork fork(int64_t row) const;
   const std::vector<RowSize>& sizes() const { return sizes_; }
   std::string origin(int64_t row) const;  // "data/file.json:12"
   Bytes memory() const;                   // What this object holds on the heap: a RowSize for each row.

@@ -14,13 +14,16 @@ struct Examples {
   // For embeddings these are the anchor, its positive or its pair, then its negatives; equal texts are one row.
   std::vector<int64_t> starts;
   RowList rows;
-  std::vector<float> scores;  // For each example, the label of the pair losses; otherwise empty.
+  std::vector<float> scores;  // For each example its label, rating or margin, if the loss takes one.
 
   int64_t count(int64_t row_count) const { return starts.empty() ? row_count : std::ssize(starts) - 1; }
 
   std::span<const int64_t> rows_of(int64_t example) const {  // Only if `starts` is not empty.
     return std::span(rows).subspan(starts[example], starts[example + 1] - starts[example]);
   }
+
+  // Rated answers are one row each, and are followed by as many rows in which their prompts have other answers.
+  int64_t kl_row(int64_t example) const { return std::ssize(rows) + example; }
 
   // The rows of those examples, in order, with any repeats.
   RowList flatten(const RowList& examples) const {

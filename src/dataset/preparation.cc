@@ -32,7 +32,8 @@ class Progress {
 
   void add(const ConvertedRow& row) {
     if (use_ != RowUse::kTextStream) {
-      shown_ += use_ == RowUse::kExample ? (row.pieces.empty() ? 0 : 1) : std::ssize(row.pieces);
+      shown_ +=
+          use_ == RowUse::kExample || use_ == RowUse::kRated ? (row.pieces.empty() ? 0 : 1) : std::ssize(row.pieces);
       return;
     }
     if (records_++ % kRowsPackedTogether == 0) tokens_ = 0;
@@ -165,6 +166,7 @@ RowTable make_table(const DataJob& job, const StoredRows& stored, const RowList&
   if (converter.use == RowUse::kExample) {
     return embedding_table(stored, order, !converter.embedding.takes_negatives());
   }
+  if (converter.settings.traits().compares_answers()) return preference_table(stored, order);
   return pack_size > 0 ? packed_table(stored, order, converter.settings.rules, pack_size) : plain_table(stored, order);
 }
 
@@ -181,12 +183,12 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
                       std::span<const RowPlace> places, int64_t cutoff) {
   int64_t tokens = 0;
   int64_t targets = 0;
-  for (const int64_t row : tables.train.rows) {
+  const RowUse use = job.converter.use;
+  const int64_t rows = use == RowUse::kRated ? example_count(tables.train) : std::ssize(tables.train.rows);
+  for (const int64_t row : std::span(tables.train.rows).first(rows)) {
     tokens += places[row].size.tokens;
     targets += places[row].size.targets;
   }
-  const RowUse use = job.converter.use;
-  const int64_t rows = std::ssize(tables.train.rows);
   std::string text;
   if (use == RowUse::kLoneText) {
     text = fmt::format("Data: {} with {}", counted(rows, "text"), counted(tokens, "token"));
@@ -194,8 +196,9 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
     text = fmt::format("Data: {} to train on, with {} of {}", counted(example_count(tables.train), "row"),
                        counted(rows, "distinct text"), counted(tokens, "token"));
   } else {
-    const std::string packs =
-        tables.train.examples.starts.empty() ? "" : " in " + counted(example_count(tables.train), "pack");
+    const std::string packs = tables.train.examples.starts.empty() || use == RowUse::kRated
+                                  ? ""
+                                  : " in " + counted(example_count(tables.train), "pack");
     text = fmt::format("Data: {}{} to train on, with {} ({} scored)",
                        counted(rows, use == RowUse::kTextStream ? "block" : "row"), packs, counted(tokens, "token"),
                        with_commas(targets));
@@ -249,6 +252,9 @@ void write_token_file(const DataJob& job, const Encoding& encoding, const Digest
                       "no block is left out: {}.",
                       with_commas(encoding.cutoff), counted(left_over, "token")));
     }
+  } else if (use == RowUse::kRated && !job.first_rows) {
+    tables.train = rated_table(stored, reading.order.train, settings, encoding.cutoff, rows);
+    tables.evaluation = rated_table(stored, reading.order.evaluation, settings, encoding.cutoff, rows);
   } else {
     const int64_t pack_size = pack_size_of(job, encoding.cutoff);
     tables.train = make_table(job, stored, reading.order.train, pack_size);

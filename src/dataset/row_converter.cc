@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -12,6 +13,7 @@
 #include "dataset/digest.h"
 #include "dataset/shuffle.h"
 #include "rows/detected_rows.h"
+#include "rows/preference_rows.h"
 #include "rows/row_fields.h"
 #include "templates/transcript.h"
 #include "templates/turns.h"
@@ -98,13 +100,17 @@ void convert_text(const Json& row, const DataSource& source, RowUse use, const R
   }
 }
 
-void convert_conversation(const Json& row, const DataSource& source, const DataSettings& settings,
-                          const RowEncoder* encoder, ConvertedRow& result) {
-  Conversation conversation = read_conversation(row, source);
+void admit(Conversation& conversation, const DataSettings& settings, ConvertedRow& result) {
   if (!settings.template_name.empty()) check_roles(conversation);
   result.well_formed = true;
   result.remarks = std::move(conversation.remarks);
   result.has_tools = !conversation.tools.empty();
+}
+
+void convert_conversation(const Json& row, const DataSource& source, const DataSettings& settings,
+                          const RowEncoder* encoder, ConvertedRow& result) {
+  Conversation conversation = read_conversation(row, source);
+  admit(conversation, settings, result);
   const std::vector<Message>& messages = conversation.messages;
   const bool is_chat = settings.traits().has_answers;
   const Message& first = *std::ranges::find_if_not(messages, &Message::is_system);
@@ -124,6 +130,38 @@ void convert_conversation(const Json& row, const DataSource& source, const DataS
     conversation.messages = {assistant_message(all_that_is_said(conversation))};
   }
   if (encoder != nullptr) result.pieces = encoder->encode(std::move(conversation));
+}
+
+void convert_pair(const Json& row, const DataSource& source, const DataSettings& settings, const RowEncoder* encoder,
+                  ConvertedRow& result) {
+  PreferencePair pair = read_pair(row, source);
+  const bool are_equal = Identity().add(pair.chosen).value() == Identity().add(pair.rejected).value();
+  admit(pair.rejected, settings, result);
+  admit(pair.chosen, settings, result);
+  result.identity = Identity().add(pair.chosen).add(pair.rejected).value();
+  if (are_equal && settings.rules.drops_equal_pairs) throw BadRow("its two answers are the same");
+  result.score = settings.traits().gives_score ? pair.margin : 0;
+  if (encoder == nullptr) return;
+  std::array rows = {encoder->encode_whole(std::move(pair.chosen)), encoder->encode_whole(std::move(pair.rejected))};
+  encoder->limit_answers(rows);
+  if (rows[0].ids == rows[1].ids) {
+    result.remarks.emplace_back(are_equal ? "the two answers are the same"
+                                          : "the two answers do not differ before the cut");
+  }
+  result.pieces.push_back(encoder->join_pair(std::move(rows[0]), std::move(rows[1])));
+}
+
+void convert_rated(const Json& row, const DataSource& source, const DataSettings& settings, const RowEncoder* encoder,
+                   ConvertedRow& result) {
+  RatedAnswer rated = read_rated(row, source);
+  admit(rated.conversation, settings, result);
+  result.identity = Identity().add(rated.conversation).value();
+  result.score = rated.is_desirable ? 1 : 0;
+  if (encoder == nullptr) return;
+  EncodedRow whole = encoder->encode_whole(std::move(rated.conversation));
+  encoder->limit_answers({&result.pieces.emplace_back(whole), 1});
+  whole.remarks.clear();
+  if (result.pieces.front().cut) result.pieces.push_back(std::move(whole));
 }
 
 // The repeats depend on the seed and the anchor alone, not on the row's place or the thread.
@@ -199,6 +237,9 @@ void convert_lone_text(const Json& row, const RowEncoder* encoder, ConvertedRow&
 
 RowUse row_use(const DataSettings& settings) {
   if (settings.traits().rows == RowForm::kRelatedTexts) return RowUse::kExample;
+  if (settings.traits().rows == RowForm::kRated) return RowUse::kRated;
+  if (settings.traits().rows == RowForm::kPair)
+    return settings.traits().gives_score ? RowUse::kScoredPair : RowUse::kPair;
   if (settings.traits().has_answers || settings.rules.texts_are_answers) return RowUse::kConversation;
   return settings.packing ? RowUse::kTextStream : RowUse::kText;
 }
@@ -210,6 +251,10 @@ ConvertedRow RowConverter::convert(const Json& row, const DataSource& source, co
       convert_conversation(row, source, settings, encoder, result);
     } else if (use == RowUse::kExample) {
       convert_example(row, embedding, settings.split_seed, encoder, result);
+    } else if (use == RowUse::kPair || use == RowUse::kScoredPair) {
+      convert_pair(row, source, settings, encoder, result);
+    } else if (use == RowUse::kRated) {
+      convert_rated(row, source, settings, encoder, result);
     } else if (use == RowUse::kLoneText) {
       convert_lone_text(row, encoder, result);
     } else {

@@ -14,7 +14,10 @@ enum class RowUse {
   kText,        // LLaMA-Factory's pretraining without packing.
   kTextStream,  // With packing: a piece is a whole text, without labels, to be joined and cut into blocks.
   kExample,     // For embedding: the pieces are the anchor, the positive and the negatives.
-  kLoneText     // To embed.
+  kLoneText,    // To embed.
+  kPair,        // One piece, which forks into the chosen answer and the rejected one. The score is their margin.
+  kScoredPair,  // The same, for a reward model.
+  kRated        // The row, and if that is cut, the whole of it. The score is 1 if the answer is desirable, or else 0.
 };
 RowUse row_use(const DataSettings& settings);
 

@@ -59,6 +59,10 @@ ExpectedContent expected_in(const DataSource& source, const Path& file, const Ro
       if (!name.empty()) expected.fields.insert(expected.fields.begin(), name);
     }
   }
+  for (const std::string& name : {source.verdicts.chosen, source.verdicts.rejected, source.verdicts.rating}) {
+    if (!name.empty()) expected.fields.push_back(name);
+  }
+  if (settings.traits().rows == RowForm::kPair) expected.fields.insert(expected.fields.end(), {"chosen", "rejected"});
   for (const auto& [old_name, new_name] : settings.renamed_columns) expected.fields.push_back(old_name);
   return expected;
 }

@@ -19,11 +19,15 @@ void RowStore::add(const ConvertedRow& row, int32_t file, int64_t line) {
 int64_t RowStore::add_piece(const EncodedRow& piece, int32_t file, int64_t line) {
   const std::span<const int32_t> ids = piece.ids;
   const bool embedded = use_ == RowUse::kExample || use_ == RowUse::kLoneText;
+  const int32_t targets = embedded ? 1 : use_ == RowUse::kScoredPair ? 2 : count_targets(piece.labels);
+  const bool has_weights = !embedded && !piece.weights.empty();
   RowPlace place{.first_token = tokens_.size().count / kTokenSize.count,
                  .line = line,
-                 .size = {static_cast<int32_t>(ids.size()), embedded ? 1 : count_targets(piece.labels)},
+                 .size = {static_cast<int32_t>(ids.size()), targets},
                  .file = file,
-                 .has_labels = !embedded && !piece.labels.empty() && piece.labels != piece.ids ? 1 : 0};
+                 .has_labels = has_weights || (!embedded && !piece.labels.empty() && piece.labels != piece.ids),
+                 .has_weights = has_weights,
+                 .fork = piece.fork};
   bool is_new = true;
   if (use_ == RowUse::kExample) {
     const auto [entry, added] = first_tokens_.try_emplace(digest_of(std::as_bytes(ids)), place.first_token);
@@ -32,8 +36,21 @@ int64_t RowStore::add_piece(const EncodedRow& piece, int32_t file, int64_t line)
   }
   if (is_new) tokens_.append(ids);
   if (place.has_labels != 0) tokens_.append(std::span(piece.labels));
+  if (has_weights) tokens_.append(std::span(piece.weights));
   places_.append_one(place);
   return static_cast<int64_t>(places_.size().count / sizeof(RowPlace)) - 1;
+}
+
+EncodedRow RowStore::read(const RowPlace& place) {
+  EncodedRow row;
+  append_ids(place, row.ids);
+  row.labels = row.ids;
+  row.weights.resize(place.has_weights != 0 ? row.ids.size() : 0);
+  const Bytes list = kTokenSize * place.size.tokens;
+  const Bytes start = kTokenSize * place.first_token;
+  if (place.has_labels != 0) tokens_.flushed().read_at(start + list, row.labels.data(), list);
+  if (place.has_weights != 0) tokens_.flushed().read_at(start + list * 2, row.weights.data(), list);
+  return row;
 }
 
 void RowStore::append_ids(const RowPlace& place, std::vector<int32_t>& ids) {

@@ -28,6 +28,7 @@ class RowStore {
   // Of what has been added by now.
   Mapping records() { return records_.map(); }
   Mapping places() { return places_.map(); }
+  EncodedRow read(const RowPlace& place);
   void append_ids(const RowPlace& place, std::vector<int32_t>& ids);
 
  private:

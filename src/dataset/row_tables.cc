@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "dataset/packing.h"
+#include "dataset/shuffle.h"
+#include "templates/answered_rows.h"
 
 namespace shardfit {
 namespace {
@@ -61,6 +63,44 @@ RowTable embedding_table(const StoredRows& stored, const RowList& order, bool wi
     }
   }
   if (!examples.starts.empty()) examples.starts.push_back(std::ssize(examples.rows));
+  return table;
+}
+
+RowTable preference_table(const StoredRows& stored, const RowList& order) {
+  RowTable table;
+  for (const int64_t index : order) {
+    const Record& record = stored.records[index];
+    if (record.pieces == 0) continue;
+    table.rows.push_back(record.first_piece);
+    table.examples.scores.push_back(record.score);
+  }
+  return table;
+}
+
+RowTable rated_table(const StoredRows& stored, RowList order, const DataSettings& settings, int64_t cutoff,
+                     RowStore& store) {
+  std::erase_if(order, [&](int64_t index) { return stored.records[index].pieces == 0; });
+  const int64_t count = std::ssize(order);
+  if (count == 0) return {};
+  if (settings.rules.mismatches_within_steps) {
+    RowList shuffled = numpy_permutation(count, settings.split_seed);
+    for (int64_t& index : shuffled) index = order[index];
+    order = std::move(shuffled);
+  }
+  RowTable table = preference_table(stored, order);
+  table.examples.starts = identity_permutation(count + 1);
+  table.examples.rows = identity_permutation(count);
+  const auto uncut = [&](int64_t at) {
+    const Record& record = stored.records[order[at]];
+    return stored.places[record.first_piece + record.pieces - 1];
+  };
+  for (int64_t at = 0; at < count; ++at) {
+    const int64_t before =
+        at % settings.mismatch_block > 0 ? at - 1 : std::min(at + settings.mismatch_block, count) - 1;
+    const RowPlace own = uncut(at);
+    table.rows.push_back(
+        store.add_piece(mismatched_row(store.read(own), store.read(uncut(before)), cutoff), own.file, own.line));
+  }
   return table;
 }
 

@@ -19,6 +19,13 @@ RowTable packed_table(const StoredRows& stored, const RowList& order, const Data
 // Each record is an example, and equal texts are one row.
 RowTable embedding_table(const StoredRows& stored, const RowList& order, bool with_scores);
 
+// Each record is an example of one row: its first piece.
+RowTable preference_table(const StoredRows& stored, const RowList& order);
+
+// The same for rated answers, whose last piece is uncut. Adds their KL rows to `store` and to the table.
+RowTable rated_table(const StoredRows& stored, RowList order, const DataSettings& settings, int64_t cutoff,
+                     RowStore& store);
+
 // LLaMA-Factory's packed pretraining: joins each thousand texts, and adds their whole blocks to `blocks`, which the
 // table indexes. Adds the tokens that fill no block to `left_over`.
 RowTable block_table(const StoredRows& stored, const RowList& order, RowStore& texts, const RowEncoder& encoder,

@@ -12,14 +12,16 @@
 
 namespace shardfit {
 
-constexpr int kTokenFileVersion = 3;
+constexpr int kTokenFileVersion = 4;
 
 struct RowPlace {
   int64_t first_token = 0;
   int64_t line = 0;
   RowSize size;
   int32_t file = 0;
-  int32_t has_labels = 0;  // They follow the ids. Without them, the ids are the labels.
+  int16_t has_labels = 0;   // They follow the ids. Without them, the ids are the labels.
+  int16_t has_weights = 0;  // They follow the labels, in fp32.
+  Fork fork;
 };
 
 struct TokenFile {

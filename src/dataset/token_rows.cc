@@ -27,6 +27,24 @@ std::span<const int32_t> TokenRows::labels(int64_t row) const {
   return {own.data() + (place(row).has_labels != 0 ? own.size() : 0), own.size()};
 }
 
+std::span<const float> TokenRows::weights(int64_t row) const {
+  const RowPlace& where = place(row);
+  if (where.has_weights == 0) return {};
+  return file_->content.as<float>().subspan(where.first_token + int64_t{2} * where.size.tokens, where.size.tokens);
+}
+
+std::vector<float> TokenRows::target_weights(int64_t row) const {
+  std::vector<float> found(sizes_[row].targets, 1);
+  const std::span<const float> all = weights(row);
+  const std::span<const int32_t> own = labels(row);
+  for (std::size_t token = 1, target = 0; token < all.size(); ++token) {
+    if (own[token] != kNoLabel) found[target++] = all[token];
+  }
+  return found;
+}
+
+Fork TokenRows::fork(int64_t row) const { return place(row).fork; }
+
 std::string TokenRows::origin(int64_t row) const {
   const RowPlace& where = place(row);
   return fmt::format("{}:{}", file_->origins[where.file], where.line);

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -44,7 +45,8 @@ struct PreparedJob {
   std::set<std::string> saved_frozen;  // Frozen tensors that are not the base model's, and so go with a saved adapter.
   Path vectors_file;   // If given, nothing is trained: the vectors of dataset.train's rows are written there.
   std::string launch;  // Marks the checkpoints of this start of the job, so that a restart knows them from others.
-  std::vector<UnusedTensor> unused;  // Saved beside the weights. Only rank 0 is sure to have them.
+  std::vector<UnusedTensor> unused;      // Saved beside the weights. Only rank 0 is sure to have them.
+  std::optional<WeightIndex> reference;  // Of preference training, unless that is `weights`.
 };
 
 struct RankRequest {

@@ -128,8 +128,9 @@ class Lister {
                kFloatSize * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) *
                              (spec_.window_rotary || spec_.long_rotary ? 2 : 1)));
 
-    // Also two for each target, and the bounds of rows and passes. The host fills one copy while the other is uploaded.
-    const Bytes indices = aligned(kIndex * (kIndicesPerToken * limits.tokens + 2 * limits.targets + 2 * limits.rows));
+    // Also two for each target, and the bounds of passes and of rows, which may fork. The host fills one copy while the
+    // other is uploaded.
+    const Bytes indices = aligned(kIndex * (kIndicesPerToken * limits.tokens + 2 * limits.targets + 3 * limits.rows));
     activation("indices", Lifetime::kSweep, indices);
     add("indices", Category::kActivations, Tier::kHost, Lifetime::kSweep, indices * kRingSlots);
   }
@@ -146,7 +147,7 @@ class Lister {
     activation("head_input", Lifetime::kSweep, element_ * (targets * spec_.hidden));
     activation("head_normed", Lifetime::kSweep, element_ * (targets * spec_.hidden));
     activation("head_gradient", Lifetime::kSweep, kFloatSize * (targets * spec_.hidden));
-    if (!spec_.has_output) {
+    if (!spec_.has_output && !spec_.score) {
       const Bytes vector = kFloatSize * spec_.hidden;
       add("vectors", Category::kCommunication, Tier::kDevice, Lifetime::kSweep, vector * targets * placement_.ranks);
       add("vectors", Category::kActivations, Tier::kHost, Lifetime::kStep, vector * inputs_.vectors.all);
@@ -154,7 +155,8 @@ class Lister {
           vector * inputs_.vectors.with_gradient);
       return;
     }
-    activation("target_sums", Lifetime::kSweep, kFloatSize * (2 * targets));
+    activation("target_sums", Lifetime::kSweep, kFloatSize * (kSumsPerTarget * targets));
+    add("target_sums", Category::kActivations, Tier::kHost, Lifetime::kSweep, kFloatSize * (kSumsPerTarget * targets));
     const int64_t chunk = rank_.kept_tiles < layout_.output_tiles ? std::min(targets, placement_.limits.tile()) : 0;
     activation("logits", Lifetime::kSweep, element_ * ((rank_.kept_tiles * targets + chunk) * layout_.tiles[0].ids));
   }

@@ -36,7 +36,9 @@ constexpr int64_t kInputRingSlots = 3;
 // The host update holds up to four slots, while one set fills and another drains.
 constexpr int64_t kStagingSlots = 12;
 // The fp64 sums that each rank shares at the end of a step.
-constexpr int64_t kSumsPerRank = 24;
+constexpr int64_t kSumsPerRank = 40;
+// fp32 values that the head and the loss exchange for each target. See model/head.h.
+constexpr int64_t kSumsPerTarget = 5;
 
 // The int32 indices of a sweep: each token's position, second position, dropout key, and place and id in its tile.
 constexpr int64_t kIndicesPerToken = 5;
@@ -58,6 +60,7 @@ struct BufferInputs {
   int64_t longest_row;  // Tokens.
   Bytes data;           // The tokenised rows, which every process holds.
   VectorCounts vectors;
+  bool shares_prompts = false;  // Rows may fork after a prompt that they hold once.
 };
 
 // Takes microseconds, so a search may call it freely.

@@ -77,9 +77,14 @@ Cluster::Cluster(const Problem& problem, const Hardware& hardware)
 }
 
 BufferInputs Cluster::inputs_of(int rank) const {
-  return {
-      problem_.spec,        problem_.layout,        hardware_.kind, hardware_.ranks[rank], problem_.demand.longest_row,
-      problem_.demand.data, problem_.demand.vectors};
+  return {problem_.spec,
+          problem_.layout,
+          hardware_.kind,
+          hardware_.ranks[rank],
+          problem_.demand.longest_row,
+          problem_.demand.data,
+          problem_.demand.vectors,
+          problem_.demand.has_pairs && !problem_.layout.recurrent};
 }
 
 RankPlan Cluster::plan_for(const RankSet& set, const Placement& placement, const RankPlacement& rank) const {

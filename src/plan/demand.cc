@@ -130,6 +130,10 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
   StepSchedule schedule(job.batch, examples, ranks);
   Demand demand;
   demand.data = workload.data;
+  if (job.preference.has_reference) {  // Its score of up to two answers in each row.
+    demand.data += Bytes{2 * sizeof(double)} * (std::ssize(workload.train) + std::ssize(workload.evaluation));
+  }
+  demand.has_pairs = job.data.traits().rows == RowForm::kPair;
   demand.total_steps = schedule.total_steps();
   demand.steps_per_epoch = schedule.steps_per_epoch();
   demand.rows_per_step = std::min(schedule.rows_per_step(), examples);
@@ -158,6 +162,8 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
   }
   demand.step_tokens /= static_cast<double>(steps);
   for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *sum /= steps;
+  const double with_forwards = 1 + job.data.traits().extra_forwards / 3.0;  // A forward is a third of the arithmetic.
+  for (double* flops : {&demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *flops *= with_forwards;
   demand.forward_flops = demand.tokens * layout.layers.back().forward_flops;
   return demand;
 }

@@ -26,6 +26,8 @@ struct Demand {
   Bytes data;
   VectorCounts vectors;  // The exception: the vectors of samples that meet in one loss wait on the host.
 
+  bool has_pairs = false;  // Each row is two answers to one prompt.
+
   int64_t total_steps = 0;
   int64_t steps_per_epoch = 0;
   int64_t rows_per_step = 0;

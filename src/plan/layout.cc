@@ -38,6 +38,7 @@ class Builder {
     if (spec_.head) {
       for (VocabularyTile& tile : layout_.tiles) tile.head = add_tile(*spec_.head, tile);
     }
+    if (spec_.score) layout_.score = add_alike(spec_.score->tensors, spec_.score->initial_bound);
 
     layout_.output_tiles = spec_.has_output ? std::ssize(layout_.tiles) : 0;
     while (!trained_from_start && layout_.first_backward_layer < spec_.layers &&
@@ -46,7 +47,8 @@ class Builder {
     }
     layout_.router_loss = tuning_.router_loss;
     layout_.adapter_dropout = tuning_.adapters.empty() ? 0 : tuning_.dropout;
-    layout_.has_dropout = layout_.adapter_dropout + spec_.embedding_dropout > 0;
+    layout_.has_dropout =
+        layout_.adapter_dropout + spec_.embedding_dropout + (spec_.score ? spec_.score->dropout : 0) > 0;
     layout_.cost.per_token = 0;
     for (int64_t layer = 0; layer < spec_.layers; ++layer) sum_up(layout_.layers[layer], layer);
     layout_.streamed /= static_cast<double>(spec_.layers);
@@ -102,10 +104,11 @@ class Builder {
   }
 
   // Tensors that are all trained or all frozen, back to back.
-  Unit add_alike(const std::vector<TensorSpec>& tensors) {
+  Unit add_alike(const std::vector<TensorSpec>& tensors, double initial_bound = 0) {
     Group group;
     for (const TensorSpec& tensor : tensors) {
       append(group, segment_of(tensor, spec_.norm == NormKind::kLayer && tensor.shape.size() == 1), /*aligned=*/false);
+      group.segments.back().initial_bound = initial_bound;
     }
     return add_unit(std::move(group), trained(tensors[0]));
   }

@@ -78,6 +78,7 @@ struct ModelLayout {
   std::optional<Unit> positions;
   std::vector<LayerLayout> layers;
   Unit final_norm;
+  std::optional<Unit> score;
   int64_t first_backward_layer = 0;  // Nothing before this layer is trained, so the backward ends with it.
 
   std::vector<BlockBuffer> buffers;

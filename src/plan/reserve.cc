@@ -28,6 +28,14 @@ Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placeme
     load.tokens = placement.limits.pass_tokens;
     load.rows = std::min(placement.limits.rows, load.tokens);
     load.longest_row = inputs.longest_row;
+    Bytes unfolded;  // Copies of q, k, v, the output, its gradient and the log sums. See ops/forked_attention.h.
+    if (inputs.shares_prompts) {
+      load.tokens *= 2;
+      load.rows *= 2;
+      unfolded = (size_of(load.compute) * ((3 * load.heads + 2 * load.kv_heads) * load.head_dim) +
+                  kFloatSize * (load.heads + 1)) *
+                 load.tokens;
+    }
     const AttentionKernel kernel =
         cuda_attention_kernel(load.compute, load.head_dim, inputs.hardware.compute_capability, load.unusual);
     const int64_t at_once = placement.limits.kv_heads_at_once(load.kv_heads);
@@ -37,8 +45,9 @@ Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placeme
       load.kv_heads = at_once;
       copies = size_of(load.compute) * (2 * load.tokens * load.heads * load.head_dim);
     }
-    most = std::max(most, inputs.kind == DeviceKind::kCpu ? cpu_attention_temporaries(load, inputs.hardware.threads)
-                                                          : cuda_attention_temporaries(kernel, load) + copies);
+    most = std::max(
+        most, unfolded + (inputs.kind == DeviceKind::kCpu ? cpu_attention_temporaries(load, inputs.hardware.threads)
+                                                          : cuda_attention_temporaries(kernel, load) + copies));
   }
   const int64_t tokens = placement.limits.pass_tokens;
   for (const LayerLayout& layer : inputs.layout.layers) {

@@ -63,6 +63,7 @@ std::string introduction(const Job& job) {
 }
 
 std::string use_section(const Job& job) {
+  if (*job.data.traits().usage == '\0') return "";
   return fmt::format("## Use\n\nIn this folder:\n\n```sh\nshardfit {}\n```\n\n", job.data.traits().usage);
 }
 

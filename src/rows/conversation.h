@@ -40,6 +40,7 @@ struct Message {
   std::vector<ToolCall> calls;  // Come after it.
   bool calls_in_text = false;   // They were cut out of `text`, which thus has what is to go between.
   std::optional<bool> loss;     // Whether it is learned, if the row says so.
+  std::optional<float> weight;  // Of its tokens in the loss, in place of the job's rules.
 
   bool is_system() const { return role == kSystemRole || role == "developer"; }
   bool is_answer() const { return role == kAssistantRole; }
@@ -48,6 +49,12 @@ struct Message {
 inline Message system_message(std::string text) { return {.role = kSystemRole, .text = std::move(text)}; }
 inline Message user_message(std::string text) { return {.role = kUserRole, .text = std::move(text)}; }
 inline Message assistant_message(std::string text) { return {.role = kAssistantRole, .text = std::move(text)}; }
+
+// For a template that cannot follow it.
+inline void refuse_weight(const Message& answer) {
+  if (answer.weight.value_or(1) == 1) return;
+  throw BadRow(R"(an answer's "loss_scale" is not 0 or 1, which takes a named template of ms-swift)");
+}
 
 struct Conversation {
   std::vector<Message> messages;   // In any order of roles. At least one is not the system's.

@@ -100,7 +100,22 @@ void restore_optional_columns(DataSource& source, const Json& given) {
   restore("tools", &Columns::tools);
 }
 
+void check_verdicts(const DataSource& source, const Json& entry, RowForm wanted) {
+  const auto is_on = [](const Json& value) { return !value.is_null() && value != false; };
+  const Json& columns = member(entry, "columns");
+  const bool has_pairs =
+      is_on(member(entry, "ranking")) || is_on(member(columns, "chosen")) || is_on(member(columns, "rejected"));
+  if (has_pairs && wanted != RowForm::kPair) {
+    refuse_source(source,
+                  R"(its rows are preference pairs ("ranking", "chosen"). Train on them with `stage: dpo` or `rm`.)");
+  }
+  if (is_on(member(columns, "kto_tag")) && wanted != RowForm::kRated) {
+    refuse_source(source, R"(its rows are rated answers ("kto_tag"). Train on them with `stage: kto`.)");
+  }
+}
+
 void read_layout(DataSource& source, const Json& entry, const TaskTraits& task, std::vector<std::string>& warnings) {
+  check_verdicts(source, entry, task.rows);
   const std::string formatting = lower(trim(text_of(source, entry, "formatting")));
   const bool alpaca = formatting.empty() || formatting == "alpaca";
   if (!alpaca && formatting != "sharegpt" && formatting != "openai") {
@@ -117,17 +132,24 @@ void read_layout(DataSource& source, const Json& entry, const TaskTraits& task, 
   }
 
   Columns& columns = source.columns;
+  Verdicts& verdicts = source.verdicts;
   read_names(source, entry, "columns",
              {{"prompt", &columns.prompt},
               {"query", &columns.query},
-              {"response", &columns.response, alpaca && task.has_answers},
+              {"response", &columns.response, alpaca && task.has_answers && task.rows != RowForm::kPair},
               {"history", &columns.history},
               {"messages", &columns.messages, !alpaca},
               {"system", &columns.system},
-              {"tools", &columns.tools}},
-             {{{"images", "videos", "audios"}, "Only text is trained on: remove the column, or use other data."},
-              {{"chosen", "rejected", "kto_tag"}, "Preference data needs another loss: use rows with one answer."}},
+              {"tools", &columns.tools},
+              {"chosen", &verdicts.chosen},
+              {"rejected", &verdicts.rejected},
+              {"kto_tag", &verdicts.rating}},
+             {{{"images", "videos", "audios"}, "Only text is trained on: remove the column, or use other data."}},
              warnings);
+  if (task.rows == RowForm::kPair) {
+    if (columns.response.empty()) columns.response = Columns().response;
+    source.unchecked_columns.insert("response");
+  }
   restore_optional_columns(source, member(entry, "columns"));
   if (alpaca) {
     columns.messages.clear();
@@ -187,10 +209,10 @@ DataSource read_entry(const Json& entry, std::string label, const DataSettings& 
                       std::vector<std::string>& warnings) {
   DataSource source{.label = std::move(label), .rules = settings.rules};
   check_keys(source, entry.is_object() ? entry : Json::object(),
-             {"file_name", "formatting", "columns", "tags", "num_samples", "split", "subset", "folder", "file_sha1"},
+             {"file_name", "formatting", "columns", "tags", "num_samples", "split", "subset", "folder", "file_sha1",
+              "ranking"},
              {{{"hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"},
-               fmt::format("{} Then put \"file_name\": \"rows.jsonl\" in its place.", kHowToSave)},
-              {{"ranking"}, "Preference data needs another loss: use rows with one answer."}},
+               fmt::format("{} Then put \"file_name\": \"rows.jsonl\" in its place.", kHowToSave)}},
              warnings);
   if (const std::string split = text_of(source, entry, "split"); !split.empty() && split != "train") {
     refuse_source(source, "a local file has no \"split\" but \"train\". Remove the key.");

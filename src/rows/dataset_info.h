@@ -21,6 +21,13 @@ struct Columns {
   std::string tools = "tools";
 };
 
+// The fields that say which answer is preferred. An empty name stands for the usual ones.
+struct Verdicts {
+  std::string chosen;
+  std::string rejected;
+  std::string rating;
+};
+
 // The fields of a ShareGPT message, and the names of its roles. An empty name is unset.
 struct Tags {
   std::string role = "from";
@@ -42,6 +49,7 @@ struct DataSource {
   Formatting formatting = Formatting::kAlpaca;
   Columns columns;                          // Those that the formatting does not read are unset.
   std::set<std::string> unchecked_columns;  // Keys of "columns" that the entry leaves out, or sets to null.
+  Verdicts verdicts;
   Tags tags;
   DataRules rules = DataRules::kLlamaFactory;
   std::optional<int64_t> samples;  // `num_samples`, or the N of path#N.

@@ -282,7 +282,8 @@ Conversation detect_conversation(const Json& row, const DataRules& rules) {
   remark_on_unread(row, {kMessages, kSystem, kQuery, kResponse, kContext, kUnread}, read, {&conversation, 1},
                    conversation.remarks);
   if (conversation.ends_with_user() && !field(row, "chosen").is_null()) {
-    throw BadRow(R"(its answers are a preference pair, "chosen" and "rejected", which needs another loss)");
+    throw BadRow(
+        R"(its answers are a preference pair, "chosen" and "rejected", which `stage: dpo` and `shardfit rlhf` train on)");
   }
   if (has_messages(row) || response_name(row) == "completion") apply_rating(row, conversation.messages);
   return conversation;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
@@ -69,13 +70,21 @@ std::optional<bool> loss_of(const Json& item) {
     const std::optional<double> weight = number_of(mark);
     if (weight == 0) return false;
     if (weight == 1) {
-      if (key == "loss") loss = true;  // This alone overrules the job, as in ms-swift.
-    } else if (key != "label") {       // Which may be a class.
-      throw BadRow(fmt::format("an answer's {} is not 0 or 1, and tokens cannot be weighted", in_quotes(key)));
+      if (key == "loss") loss = true;                    // This alone overrules the job, as in ms-swift.
+    } else if (key != "label" && key != "loss_scale") {  // The first may be a class.
+      throw BadRow(fmt::format(R"(an answer's {} is not 0 or 1, and only "loss_scale" weighs tokens)", in_quotes(key)));
     }
   }
   if (!is_blank(field(item, "train_detail"))) throw BadRow(R"(a message's "train_detail" marks only a part of it)");
   return number_of(first_field(item, kMaskKeys)) == 1 ? false : loss;
+}
+
+std::optional<float> weight_of(const Json& item) {
+  const Json& mark = field(item, "loss_scale");
+  if (is_blank(mark)) return std::nullopt;
+  const auto weight = static_cast<float>(number_of(mark).value_or(-1));
+  if (weight < 0 || !std::isfinite(weight)) throw BadRow(R"(an answer's "loss_scale" is not a number of 0 or more)");
+  return weight;
 }
 
 // A thought that the text repeats is there once, and an empty one in the text gives way.
@@ -145,6 +154,7 @@ class MessageReader {
     messages_.push_back(user_message(as_text(first_field(item, kUserRoles), "user")));
     messages_.push_back(answer_of(item, as_text(first_field(item, kAssistantRoles), "assistant")));
     messages_.back().loss = loss_of(item);
+    messages_.back().weight = weight_of(item);
   }
 
   // Results among the parts become messages of their own, ahead of `message`.
@@ -175,6 +185,7 @@ class MessageReader {
     const bool is_call = answer.role == kCallRole;
     answer.role = kAssistantRole;
     answer.loss = loss_of(item);
+    answer.weight = weight_of(item);
     const Json& calls = first_field(item, kCallKeys);
     if (!is_call || !is_blank(calls)) {
       if (!content.is_null()) read_content(content, answer);
@@ -209,7 +220,8 @@ class MessageReader {
     if (messages_.empty() || !messages_.back().is_answer() || !call.text.empty() || !call.reasoning.empty())
       return false;
     const Message& last = messages_.back();
-    return last.loss == call.loss || (!last.calls.empty() && !call.loss);
+    return (last.loss == call.loss && last.weight == call.weight) ||
+           (!last.calls.empty() && !call.loss && !call.weight);
   }
 
   std::string other_fields(const Json& item) const {

@@ -18,10 +18,12 @@
 #include "checkpoint/unused_tensors.h"
 #include "dataset/row_scan.h"
 #include "run/inputs.h"
+#include "run/reference.h"
 #include "run/row_checks.h"
 #include "templates/chat_template.h"
 #include "tuning/formats.h"
 #include "tuning/modules.h"
+#include "tuning/score_head.h"
 #include "tuning/untrained_tokens.h"
 
 namespace shardfit {
@@ -107,6 +109,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
     stored_.has_output = false;
     adopt_vectors(folder, prepared_.job);
   }
+  if (data.traits().gives_score) give_score_head(stored_, prepared_.job.preference.score_in_model, folder);
   settle_cutoff();
   check_template();
   if (purpose == Purpose::kPlan) forget_absent_adapters();
@@ -124,6 +127,9 @@ void Preparation::check_output() const {
   std::set<Path> inputs(job.tuning.adapters.begin(), job.tuning.adapters.end());
   std::set<Path> files;
   for (const auto& [name, tensor] : prepared_.weights) files.insert(tensor.file);
+  if (prepared_.reference) {
+    for (const auto& [name, tensor] : *prepared_.reference) files.insert(tensor.file);
+  }
   for (const Path& file : files) inputs.insert(std::filesystem::weakly_canonical(file).parent_path());
   if (continues_in_place(job)) {
     // Another trainer's finished result is not this run's to replace.
@@ -220,6 +226,7 @@ void Preparation::tune() {
 }
 
 void Preparation::read_data(int threads) {
+  keep_mismatches(prepared_.job);
   prepared_.dataset = load_dataset(prepared_.job.data, prepared_.job.embedding, tokenizer(), facts(), threads);
   check_positions(prepared_.dataset);
   try {
@@ -281,6 +288,7 @@ bool Preparation::find_weights() {
   tune();
   const bool trains_more = see_to_stopping();
   prepared_.weights = index_weights(prepared_.model_folder, tuned_);
+  prepared_.reference = index_reference(prepared_, tuned_, show_progress_);
   const auto names_differ =
       !std::ranges::equal(before.all_tensors(), stored_.all_tensors(), {}, &TensorSpec::name, &TensorSpec::name);
   return trains_more || names_differ || before.stored_dtype != stored_.stored_dtype ||
@@ -305,6 +313,7 @@ const Tokenizer& Preparation::tokenizer() const {
 
 ModelFacts Preparation::facts() const {
   ModelFacts facts = facts_of(prepared_.job, prepared_.spec, prepared_.model_folder);
+  facts.shares_prompts = prepared_.spec.shares_prompts();
   facts.stop_ids = read_stop_ids(prepared_.model_folder);
   return facts;
 }

@@ -13,9 +13,11 @@ std::optional<std::string> rows_pass_positions(const Dataset& dataset, const Dat
   int64_t count = 0;
   int64_t longest = 0;
   for (const TokenRows* rows : {&dataset.train, &dataset.evaluation}) {
-    for (const RowSize& size : rows->sizes()) {
-      count += size.tokens > max_positions ? 1 : 0;
-      longest = std::max<int64_t>(longest, size.tokens);
+    for (int64_t row = 0; row < rows->count(); ++row) {
+      const Fork fork = rows->fork(row);
+      const int64_t tokens = std::max(fork.second, rows->sizes()[row].tokens - fork.second + fork.shared);
+      count += tokens > max_positions ? 1 : 0;
+      longest = std::max(longest, tokens);
     }
   }
   if (count == 0) return std::nullopt;

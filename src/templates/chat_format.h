@@ -18,6 +18,7 @@ struct ModelFacts {
   int64_t position_limit = 0;     // If positive, no row may be longer: the cutoff is lowered to it.
   std::vector<int32_t> stop_ids;  // The eos_token_id of its generation_config.json, or else of its config.json.
   Path folder;
+  bool shares_prompts = false;  // Two answers can follow one copy of their prompt.
 };
 
 // What the saved model needs so that it is prompted, and stops, as it was trained.

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "templates/agent_template.h"
+#include "templates/answered_rows.h"
 #include "templates/chat_template_choice.h"
 #include "templates/encoding_own.h"
 #include "templates/encoding_rules.h"
@@ -25,6 +26,7 @@ EncodedRow slice(const EncodedRow& row, int64_t begin, int64_t size) {
                    {row.labels.begin() + begin, row.labels.begin() + end},
                    /*cut=*/true};
   piece.labels.front() = kNoLabel;
+  if (!row.weights.empty()) piece.weights.assign(row.weights.begin() + begin, row.weights.begin() + end);
   return piece;
 }
 
@@ -55,6 +57,7 @@ struct RowEncoder::Parts {
   const Tokenizer& tokenizer;
   DataSettings settings;
   int64_t cutoff;
+  bool shares_prompts;
   std::unique_ptr<OwnTemplate> own;  // If there is one, it makes the conversations' rows, and `chat` does not.
   ChatTemplate chat;
   ChatFormat format;
@@ -176,7 +179,7 @@ struct RowEncoder::Parts {
         settings.rules.name, static_cast<int>(settings.overlong), cutoff, settings.use_chat_template,
         settings.enable_thinking, settings.train_on_prompt, settings.mask_history, learns_empty_thoughts,
         format.stop_ids.front(), format.pad_id, text_end, text_start.value_or(-1), settings.template_name.empty());
-    text += fmt::format("{} {} {}\n", settings.as_questions, jinja_literal(settings.text_prompt),
+    text += fmt::format("{} {} {} {}\n", settings.as_questions, shares_prompts, jinja_literal(settings.text_prompt),
                         jinja_literal(settings.agent_template));
     if (own) return text + own->fingerprint();
     bool prints_date = false;
@@ -195,7 +198,7 @@ struct RowEncoder::Parts {
 RowEncoder::RowEncoder(const DataSettings& settings, const Tokenizer& tokenizer, const ModelFacts& model,
                        int64_t cutoff) {
   SHARDFIT_ASSERT(cutoff > 0);
-  auto parts = std::make_unique<Parts>(Parts{tokenizer, settings, cutoff});
+  auto parts = std::make_unique<Parts>(Parts{tokenizer, settings, cutoff, model.shares_prompts});
   if (std::optional<ChatTemplate> chat = choose_template(settings, tokenizer, model, parts->notes, parts->warnings)) {
     parts->set_up_named(*std::move(chat), model);
   } else {
@@ -219,6 +222,37 @@ std::vector<EncodedRow> RowEncoder::encode(Conversation conversation) const {
   if (parts_->own) return parts_->own_rows(std::move(conversation));
   EncodedRow row = parts_->assemble(std::move(conversation), /*may_cut=*/true);
   return parts_->with_targets(parts_->limit(std::move(row), /*may_split=*/true));
+}
+
+EncodedRow RowEncoder::encode_whole(Conversation conversation) const {
+  const Parts& parts = *parts_;
+  if (!parts.own)
+    return std::move(parts.with_targets({parts.assemble(std::move(conversation), /*may_cut=*/false)}).back());
+  std::vector<EncodedRow> rows =
+      encode_own({*parts.own, parts.tokenizer, parts.settings, kNoCutoff}, std::move(conversation));
+  if (rows.size() > 1)
+    rows.back().remarks.emplace_back("only the last answer counts, as the template rewrites the others");
+  return std::move(parts.with_targets(std::move(rows)).back());
+}
+
+void RowEncoder::limit_answers(std::span<EncodedRow> rows) const {
+  if (parts_->settings.overlong == Overlong::kCutEachTurn) cut_alike(rows, parts_->cutoff);
+  for (EncodedRow& row : rows) {
+    row = std::move(parts_->with_targets(parts_->limit(std::move(row), /*may_split=*/false)).front());
+  }
+}
+
+EncodedRow RowEncoder::join_pair(EncodedRow chosen, EncodedRow rejected) const {
+  const DataSettings& settings = parts_->settings;
+  for (EncodedRow* row : {&chosen, &rejected}) {
+    if (!settings.traits().gives_score) break;
+    row->weights.clear();
+    while (settings.rules.scores_before_padding && row->ids.size() > 1 && row->ids.back() == parts_->format.pad_id) {
+      row->ids.pop_back();
+      row->labels.pop_back();
+    }
+  }
+  return forked_row(std::move(chosen), rejected, parts_->shares_prompts);
 }
 
 std::vector<EncodedRow> RowEncoder::encode_text(std::string_view text) const {

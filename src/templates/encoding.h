@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,8 @@ struct EncodedRow {
   std::vector<int32_t> labels;  // As many as ids; kNoLabel where nothing is learned. Empty for an embedding text.
   bool cut = false;
   std::vector<std::string> remarks;  // On the conversation, worded to follow "in 3 rows". Only its first row has any.
+  std::vector<float> weights;        // Of each label in the loss. Empty: all are 1.
+  Fork fork;
 };
 
 // Any number of threads may use it at once. The tokenizer must outlive it. Where the model's own template is run, it
@@ -44,6 +47,12 @@ class RowEncoder {
   // tokens and at least one target. Under ms-swift's rules this is also how a pretraining text is encoded: as a lone
   // assistant message.
   std::vector<EncodedRow> encode(Conversation conversation) const;
+
+  // For preference training. The first gives a conversation whole, and the second applies the job's rule for long rows
+  // to the answers to one prompt. The third makes one row of two.
+  EncodedRow encode_whole(Conversation conversation) const;
+  void limit_answers(std::span<EncodedRow> rows) const;
+  EncodedRow join_pair(EncodedRow chosen, EncodedRow rejected) const;
 
   // A pretraining text as rows of its own, by the rules of either dialect. As for encode().
   std::vector<EncodedRow> encode_text(std::string_view text) const;

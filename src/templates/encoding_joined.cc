@@ -1,8 +1,9 @@
-// ms-swift's rows: a list of texts and tokens, each learned or not, in which like neighbours are encoded together.
+// ms-swift's rows: a list of texts and tokens, each with its weight, in which like neighbours are encoded together.
 #include <algorithm>
 
 #include "base/text.h"
 #include "templates/encoding_rules.h"
+#include "templates/token_weights.h"
 #include "templates/turns.h"
 
 namespace shardfit {
@@ -25,15 +26,21 @@ class Joiner {
  public:
   explicit Joiner(const EncodingRules& rules) : rules_(rules) {}
 
-  void add_text(std::string_view text, bool learned) {
-    if (const std::size_t empty = learned && !rules_.learns_empty_thoughts ? empty_thought_length(text) : 0) {
-      add_text(text.substr(0, empty), false);
-      text.remove_prefix(empty);
+  // `prompt` is what the text answers.
+  void add_text(std::string_view text, bool learned, std::string_view prompt = "") {
+    if (!learned) return add_weighted({text, 0});
+    const std::size_t empty = rules_.learns_empty_thoughts ? 0 : empty_thought_length(text);
+    add_weighted({text.substr(0, empty), 0});
+    for (const WeightedText& piece : weigh_text(rules_.settings.weight_rules, text.substr(empty), prompt)) {
+      add_weighted(piece);
     }
-    if (text.empty()) return;
-    if (learned != learned_) flush();
-    learned_ = learned;
-    pending_ += text;
+  }
+
+  void add_weighted(const WeightedText& piece) {
+    if (piece.text.empty()) return;
+    if (piece.weight != weight_) flush();
+    weight_ = piece.weight;
+    pending_ += piece.text;
   }
 
   void add(const Slots& slots, bool learned, std::string_view message = "", int64_t round = 0) {
@@ -54,6 +61,7 @@ class Joiner {
 
   EncodedRow finish() {
     flush();
+    if (!row_.weights.empty()) row_.weights.resize(row_.ids.size(), 1);
     return std::move(row_);
   }
 
@@ -62,7 +70,11 @@ class Joiner {
     if (pending_.empty()) return;
     const int64_t begin = std::ssize(row_.ids);
     rules_.tokenizer.encode(pending_, row_.ids);
-    if (learned_) row_.labels.insert(row_.labels.end(), row_.ids.begin() + begin, row_.ids.end());
+    if (weight_ > 0) row_.labels.insert(row_.labels.end(), row_.ids.begin() + begin, row_.ids.end());
+    if (weight_ > 0 && weight_ != 1) {
+      row_.weights.resize(begin, 1);
+      row_.weights.resize(row_.ids.size(), weight_);
+    }
     row_.labels.resize(row_.ids.size(), kNoLabel);
     pending_.clear();
   }
@@ -70,7 +82,7 @@ class Joiner {
   const EncodingRules& rules_;
   EncodedRow row_;
   std::string pending_;
-  bool learned_ = false;
+  float weight_ = 0;
 };
 
 // Results that follow an answer in ReAct's words are written in them too, within the same turn. Returns their text,
@@ -201,7 +213,11 @@ EncodedRow encode_joined(const EncodingRules& rules, Conversation conversation) 
     if (has_header && chat.trims_answer_header && contains(answer.front().text, "<|observation|>"))
       joiner.drop_newline();
     const bool learned = learns_all || is_last || !rules.settings.mask_history;
-    for (const AnswerPart& part : answer) joiner.add_text(part.text, part.loss.value_or(learned));
+    for (const AnswerPart& part : answer) {
+      const bool counts = part.loss.value_or(learned);
+      counts&& part.weight ? joiner.add_weighted({part.text, *part.weight})
+                           : joiner.add_text(part.text, counts, turn.prompt.back().texts.back());
+    }
 
     const auto ends_answer = [&answer](const std::string& stop) { return answer.back().text.ends_with(stop); };
     if (is_last && chat.closing.empty() && !ends_answer(rules.format.special_tokens.eos) &&

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "templates/token_weights.h"
 
 namespace shardfit {
 namespace {
@@ -80,8 +81,14 @@ EncodedRow encode_pieces(const OwnRules& rules, const OwnTemplate::Pieces& piece
   PieceBorders borders(rules, text, row.ids);
   for (std::size_t at = 1; at < pieces.size(); at += 2) {
     borders.pass(pieces[at - 1]);
-    const auto [begin, end] = borders.pass(pieces[at]);
-    std::copy(row.ids.begin() + begin, row.ids.begin() + end, row.labels.begin() + begin);
+    for (const WeightedText& piece : weigh_text(rules.settings.weight_rules, pieces[at], pieces[at - 1])) {
+      const auto [begin, end] = borders.pass(piece.text);
+      if (piece.weight == 0) continue;
+      std::copy(row.ids.begin() + begin, row.ids.begin() + end, row.labels.begin() + begin);
+      if (piece.weight == 1) continue;
+      row.weights.resize(row.ids.size(), 1);
+      std::fill(row.weights.begin() + begin, row.weights.begin() + end, piece.weight);
+    }
   }
   return row;
 }
@@ -103,6 +110,7 @@ void settle_losses(std::vector<Message>& messages, const DataSettings& settings)
   bool has_met_answer = false;
   for (Message& message : std::ranges::reverse_view(messages)) {
     if (message.is_answer()) {
+      refuse_weight(message);
       message.loss = message.loss.value_or(!is_history || !settings.mask_history);
       has_met_answer = true;
     } else {
@@ -128,6 +136,7 @@ std::vector<EncodedRow> render_rows(const OwnRules& rules, const Conversation& c
     while (std::ssize(row.ids) > rules.cutoff && row.labels.back() == kNoLabel) {
       row.ids.pop_back();  // What follows the last answer teaches nothing, so this is no cut.
       row.labels.pop_back();
+      if (!row.weights.empty()) row.weights.pop_back();
     }
   }
   rows.back().cut = rendering.cut;

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "templates/answered_rows.h"
 #include "templates/encoding_rules.h"
 #include "templates/turns.h"
 
@@ -10,19 +11,13 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 
-// Shares `room` tokens between a prompt and its answer. One that takes under half is kept whole; otherwise both are
-// cut in proportion. Each keeps its start. Returns whether anything was cut.
+// Each keeps its start. Returns whether anything was cut.
 bool cut_to_fit(Ids& prompt, Ids& answer, int64_t room) {
-  const int64_t prompt_size = std::ssize(prompt);
-  const int64_t answer_size = std::ssize(answer);
-  if (prompt_size + answer_size < room) return false;
-  if (2 * answer_size >= room && answer_size > 0) {
-    const double share = static_cast<double>(answer_size) / static_cast<double>(prompt_size + answer_size);
-    const int64_t cap = 2 * prompt_size < room ? room - prompt_size : static_cast<int64_t>(room * share);
-    answer.resize(std::min(answer_size, cap));
-  }
-  prompt.resize(std::min(prompt_size, room - std::ssize(answer)));
-  return std::ssize(prompt) < prompt_size || std::ssize(answer) < answer_size;
+  const TurnSizes whole{std::ssize(prompt), std::ssize(answer)};
+  const TurnSizes kept = share_room(whole, room);
+  prompt.resize(kept.prompt);
+  answer.resize(kept.answer);
+  return kept.prompt < whole.prompt || kept.answer < whole.answer;
 }
 
 void add(EncodedRow& row, const Ids& ids, bool learned) {
@@ -163,7 +158,7 @@ EncodedRow encode_turns(const EncodingRules& rules, Conversation conversation, i
 
     EncodedRow& piece = kept.emplace_back();
     add(piece, prompt, settings.train_on_prompt);
-    const bool follows_marked = round > 0 && turns[round - 1].is_marked();
+    const bool follows_marked = settings.traits().compares_answers() || (round > 0 && turns[round - 1].is_marked());
     if (chat.efficient_eos && step > 0 && !prompt.empty() && !follows_marked) piece.labels.front() = rules.eos_id();
     piece.ids.insert(piece.ids.end(), answer.begin(), answer.end());
     piece.labels.insert(piece.labels.end(), labels.begin(), labels.begin() + std::ssize(answer));

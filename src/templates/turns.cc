@@ -39,13 +39,14 @@ std::string trimmed_answer(std::string_view text, const ThoughtWords& words) {
 }
 
 void add_answer(const Message& message, const ChatTemplate& chat, ChatTurn& turn) {
+  if (chat.assembly != Assembly::kJoined) refuse_weight(message);
   std::vector<AnswerPart>& parts = turn.answer;
   std::string text = text_with_thought(message, chat.thought);
   if (chat.trims_messages) text = trimmed_answer(text, chat.thought);
   if (!text.empty() || message.calls.empty()) {
     const bool adjoins = parts.empty() || (parts.back().is_call && chat.assembly == Assembly::kJoined);
     if (!adjoins) text.insert(0, gap_between(parts.back().text, text));
-    parts.push_back({std::move(text), /*is_call=*/false, message.loss});
+    parts.push_back({std::move(text), /*is_call=*/false, message.loss, message.weight});
   }
   if (message.calls.empty()) return;
   std::string gap;
@@ -60,7 +61,7 @@ void add_answer(const Message& message, const ChatTemplate& chat, ChatTurn& turn
   } else {
     turn.is_call = true;
   }
-  parts.push_back({gap + spell_calls(chat.tool_style, message.calls), /*is_call=*/true, message.loss});
+  parts.push_back({gap + spell_calls(chat.tool_style, message.calls), /*is_call=*/true, message.loss, message.weight});
 }
 
 void add_prompt(Message& message, const ChatTemplate& chat, ChatTurn& turn) {

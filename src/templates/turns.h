@@ -23,6 +23,7 @@ struct AnswerPart {
   std::string text;  // Calls are spelled out.
   bool is_call = false;
   std::optional<bool> loss;
+  std::optional<float> weight;
 };
 
 struct ChatTurn {

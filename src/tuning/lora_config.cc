@@ -87,6 +87,11 @@ std::vector<std::string> target_modules(const ModelSpec& spec, const Tuning& tun
   return names;
 }
 
+const char* task_type_of(const ModelSpec& spec) {
+  if (spec.score && spec.score->file.empty()) return "SEQ_CLS";
+  return spec.has_output || spec.score ? "CAUSAL_LM" : "FEATURE_EXTRACTION";
+}
+
 }  // namespace
 
 Adapter LoraConfig::adapter(int64_t own_rank, double own_alpha) const {
@@ -113,7 +118,8 @@ LoraConfig read_lora_config(const Path& adapter_folder) {
                     .rank_pattern = read_patterns(file, json, "rank_pattern", /*ranks=*/true),
                     .alpha_pattern = read_patterns(file, json, "alpha_pattern", /*ranks=*/false),
                     .keeps_tie = file.flag("ensure_weight_tying", false),
-                    .for_vectors = file.text("task_type", "") == "FEATURE_EXTRACTION"};
+                    .for_vectors = file.text("task_type", "") == "FEATURE_EXTRACTION",
+                    .for_scores = file.text("task_type", "") == "SEQ_CLS"};
   if (config.dropout >= 1) file.reject("lora_dropout", "must be below 1");
   if (file.has("modules_to_save")) config.trained_whole = file.texts("modules_to_save");
   return config;
@@ -123,7 +129,7 @@ void write_lora_config(const Path& adapter_folder, const LoraConfig& config, con
                        const Tuning& tuning) {
   // Only keys that old versions of PEFT know too, unless the experts need more.
   Json json = {{"peft_type", "LORA"},
-               {"task_type", spec.has_output ? "CAUSAL_LM" : "FEATURE_EXTRACTION"},
+               {"task_type", task_type_of(spec)},
                {"base_model_name_or_path", config.base_model},
                {"revision", config.revision == "main" ? Json() : Json(config.revision)},
                {"r", config.rank},
@@ -145,8 +151,9 @@ void write_lora_config(const Path& adapter_folder, const LoraConfig& config, con
 }
 
 std::string name_in_adapter(const ModelSpec& spec, const std::string& tensor) {
+  if (spec.score && !spec.score->file.empty() && spec.is_score(tensor)) return tensor;
   return "base_model.model." +
-         (spec.has_output ? spec.name_in_language_model(tensor) : spec.name_in_base_model(tensor));
+         (spec.has_output || spec.score ? spec.name_in_language_model(tensor) : spec.name_in_base_model(tensor));
 }
 
 std::vector<TensorSpec> adapter_pair(const TensorSpec& matrix, int64_t rank) {

@@ -29,6 +29,7 @@ struct LoraConfig {
   std::vector<std::string> trained_whole;  // modules_to_save.
   bool keeps_tie = false;                  // ensure_weight_tying.
   bool for_vectors = false;                // Its task_type is FEATURE_EXTRACTION.
+  bool for_scores = false;                 // Or SEQ_CLS.
 
   Adapter adapter(int64_t own_rank, double own_alpha) const;
 };

@@ -222,6 +222,7 @@ SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
   }
   take_stack_adapters(file, spec, ranks, alphas, has_patterns, saved);
   file.expect_nothing_left(spec);
+  saved.whole.merge(index_score_file(folder, spec));
   // The file shows how the release of PEFT that saved it matched the names.
   const std::set<std::string> named = tensors_within(spec, config.trained_whole);
   config.trained_whole = modules_ending(spec, config.trained_whole, [&](const TensorSpec& tensor) {

@@ -108,6 +108,9 @@ void tune_with_lora(const TuningSettings& settings, const TuningInputs& inputs, 
     start_from_adapter(settings.adapters.front(), inputs, model);
   }
   const ModelSpec& spec = model.spec;
+  std::vector<std::string>& modules = model.lora.trained_whole;
+  if (spec.score && spec.score->file.empty() && std::ranges::count(modules, "score") == 0)
+    modules.emplace_back("score");
   model.tuning.dropout = model.lora.dropout;
   model.tuning.b_rate = settings.lora_b_rate;
   if (model.untied && !inputs.frozen) {
@@ -116,6 +119,7 @@ void tune_with_lora(const TuningSettings& settings, const TuningInputs& inputs, 
 
   const std::set<std::string> whole = tensors_within(spec, model.lora.trained_whole);
   for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (spec.is_score(tensor.name)) continue;
     if (!whole.contains(tensor.name) || model.tuning.adapters.contains(tensor.name)) {
       model.tuning.frozen.insert(tensor.name);
     }
@@ -148,6 +152,7 @@ TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const Tuni
     frozen = settings.method == Method::kFreeze ? frozen_by_layers(model.spec, settings)
                                                 : frozen_by_prefixes(model.spec, settings, inputs.unused_elements);
   }
+  std::erase_if(frozen, [&model](const std::string& name) { return model.spec.is_score(name); });
   const TensorSpec& embedding = model.spec.embedding;
   if (settings.method == Method::kFreeze && must_learn_tokens(inputs) && frozen.contains(embedding.name)) {
     for (const std::string& name :

@@ -169,6 +169,7 @@ WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec) {
   const std::vector<TensorSpec> wanted = spec.all_tensors();
   for (const TensorSpec& tensor : fitted.all_tensors()) {
     const auto found = find_tensor(stored, tensor.name, fitted);
+    if (found == stored.end() && spec.is_score(tensor.name)) break;  // It comes last.
     if (found == stored.end()) report_absent(model_folder, tensor.name, fitted);
     index.emplace(wanted[index.size()].name, checked(found->second, tensor, fitted));
     stored.erase(found);
@@ -181,6 +182,23 @@ WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec) {
     if (std::ranges::any_of(kBufferEndings, [view](const char* ending) { return view.ends_with(ending); })) continue;
     throw UserError(fmt::format("{}: tensor {} is no part of the model that config.json describes. {}",
                                 left.file.string(), in_quotes(name), kMismatchRemedy));
+  }
+  index.merge(index_score_file(model_folder, spec));
+  return index;
+}
+
+WeightIndex index_score_file(const Path& folder, const ModelSpec& spec) {
+  if (!spec.score || spec.score->file.empty() || !is_file(folder / spec.score->file)) return {};
+  const Path file = folder / spec.score->file;
+  const std::map<std::string, StoredEntry> entries = read_weight_file(file);
+  WeightIndex index;
+  for (const TensorSpec& tensor : spec.score->tensors) {
+    const auto found = entries.find(tensor.name);
+    if (found == entries.end() || found->second.shape != tensor.shape) {
+      throw UserError(fmt::format("{}: it does not hold {} in the shape {}. Remove the file to draw a new head.",
+                                  file.string(), tensor.name, shape_text(tensor.shape)));
+    }
+    index[tensor.name] = found->second.tensor;
   }
   return index;
 }

@@ -45,6 +45,10 @@ void grow_vocabulary(ModelSpec& spec, int64_t tokens);
 // that is absent, of another shape than `spec` says, of an unsupported type, or unexpected.
 WeightIndex index_weights(const Path& model_folder, const ModelSpec& spec);
 
+// The score head, if it has a file of its own and `folder` has that. index_weights() includes it, and leaves out a
+// score head that it does not find.
+WeightIndex index_score_file(const Path& folder, const ModelSpec& spec);
+
 struct StoredEntry {
   std::string name;
   std::vector<int64_t> shape;

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("embedding_jobs", "jobs", "program")
+pytest.register_assert_rewrite("embedding_jobs", "jobs", "preference_jobs", "program")
 
 import program  # noqa: E402
 

@@ -16,9 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import embedding_jobs
 import jobs
+import preference_jobs
 import program
 import stand_in
 import tiny_families
+from preference_oracle import Method
 
 pytestmark = pytest.mark.skipif(**stand_in.NOT_BUILT)
 
@@ -222,6 +224,13 @@ def test_an_embedding_job_waits_only_for_its_vectors_and_its_sums(on_cards, asse
     cards = on_cards(2, *("cuda" if word == "cpu" else word for word in job.arguments())).cards
     assert_sound(cards, job.output)  # The thread that computes the loss waits for the vectors.
     assert cards[0].steps()[-1].bytes["to host"] > 8 * 2 * 64 * 4
+
+
+@pytest.mark.parametrize("loss", ["simpo", "rm"])
+def test_a_step_on_pairs_waits_only_for_its_sums(on_cards, assets, tmp_path, loss):
+    keys = {"bf16": True, "pref_loss": "simpo"}
+    job = preference_jobs.PreferenceJob(assets, tmp_path, Method(loss), ranks=2, zero={"stage": 3}, **keys)
+    assert_sound(on_cards(2, *("cuda" if word == "cpu" else word for word in job.arguments())).cards, job.output)
 
 
 def test_prediction_runs_on_a_card(on_cards, make_job):

@@ -78,7 +78,7 @@ def test_the_moved_folder_checks_and_times_a_deltanet(folder, tmp_path):
 
 
 def test_the_moved_folder_checks_the_engine_and_times_a_job_and_the_ops(folder, tmp_path):
-    result, checks = check(folder, tmp_path, "--only", "engine", "deepspeed", "lora", "op-times")
+    result, checks = check(folder, tmp_path, "--only", "engine", "deepspeed", "preferences", "lora", "op-times")
     assert result.returncode == 0, result.stdout + result.stderr
     assert {entry["verdict"] for entry in checks.values()} == {"ok"}
     job = checks["lora", "7B, 32 x 4,096 tokens (tiny)"]

@@ -234,21 +234,27 @@ struct Scored {
       : tiles{trial.values({tokens, width}).mul(2), trial.values({tokens, width}).mul(2)},
         labels(trial.indices(tokens, static_cast<int32_t>(2 * width))),
         log_sums(trial.values({tokens}, at::kFloat).fill_(-std::numeric_limits<double>::infinity())),
-        picked(trial.values({tokens}, at::kFloat)) {
-    form.cross_entropy_tile(log_sums, picked, tiles[0], labels, 0);
-    form.cross_entropy_tile(log_sums, picked, tiles[1], labels, width);
+        picked(trial.values({tokens}, at::kFloat)),
+        rivals(trial.values({tokens}, at::kFloat)),
+        totals(trial.values({tokens}, at::kFloat).add(static_cast<double>(width))) {
+    form.cross_entropy_tile(log_sums, picked, tiles[0], labels, 0, rivals, totals);
+    form.cross_entropy_tile(log_sums, picked, tiles[1], labels, width, rivals, totals);
   }
 
   std::array<Tensor, 2> tiles;
   Tensor labels;
   Tensor log_sums;
   Tensor picked;
+  Tensor rivals;
+  Tensor totals;
 };
 
 void cross_entropy_tile(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
   const Scored scored(trial, form, tokens, width);
   trial.expect(scored.log_sums, Accuracy::kFloat32);
   trial.expect(scored.picked, Accuracy::kExact);
+  trial.expect(scored.rivals, Accuracy::kExact);
+  trial.expect(scored.totals, Accuracy::kFloat32);
 }
 
 // The log sums are drawn, so that a fault in the forward is not blamed on this op too.
@@ -256,17 +262,11 @@ void cross_entropy_backward(Trial& trial, const Form& form, int64_t tokens, int6
   for (const double cap : trial.variants().logit_caps) {
     const Tensor logits = trial.values({tokens, width});
     const Tensor log_sums = trial.values({tokens}, at::kFloat).mul(0.25).add(3);
+    const Tensor weights = trial.values({tokens}, at::kFloat);
     form.cross_entropy_backward(logits, log_sums, trial.indices(tokens, static_cast<int32_t>(2 * width)), width, 0.5,
-                                cap);
+                                cap, weights);
     trial.expect(logits);
   }
-}
-
-void add_loss(Trial& trial, const Form& form, int64_t tokens, int64_t /*width*/) {
-  const Tensor total = trial.values({1}, at::kDouble);
-  const Tensor log_sums = trial.values({tokens}, at::kFloat).add(5);
-  form.add_loss(total, log_sums, trial.values({tokens}, at::kFloat));
-  trial.expect(total, Accuracy::kFloat32);
 }
 
 void soft_cap(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
@@ -346,7 +346,6 @@ constexpr auto kCases =
                            {"copy_rows", copy_rows},
                            {"add_rows", add_rows, &Variants::backward},
                            {"cross_entropy_tile", cross_entropy_tile, &Variants::loss},
-                           {"add_loss", add_loss, &Variants::loss},
                            {"cross_entropy_backward", cross_entropy_backward, &Variants::loss},
                            {"soft_cap", soft_cap, &Variants::soft_cap},
                            {"convert", convert},

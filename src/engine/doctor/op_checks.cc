@@ -102,7 +102,6 @@ const ops::Form& dispatching_form() {
                               .copy_rows = ops::copy_rows,
                               .add_rows = ops::add_rows,
                               .cross_entropy_tile = ops::cross_entropy_tile,
-                              .add_loss = ops::add_loss,
                               .cross_entropy_backward = ops::cross_entropy_backward,
                               .soft_cap = ops::soft_cap,
                               .convert = ops::convert,

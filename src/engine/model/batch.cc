@@ -57,6 +57,7 @@ struct PassLists {
   Indices dropout_keys;
   Indices bounds{0};
   Indices prefixes;
+  Indices shared;
 };
 
 // After a prefix, the answer stands at the mask token's position, and counts its own tokens in a second one.
@@ -94,24 +95,33 @@ PassLists positions_of(const ModelContext& context, std::span<const int32_t> ids
 
 void add_row(const ModelContext& context, const RowsInPlay& rows, int64_t place, PassLists& lists) {
   const auto ids = rows.from.ids(rows.list[place]);
-  add_positions(context, ids, lists);
+  const auto add_sequence = [&](std::span<const int32_t> own, int32_t shared) {
+    const int64_t first = std::ssize(lists.positions);
+    add_positions(context, own, lists);
+    for (int64_t token = first; token < std::ssize(lists.positions); ++token) lists.positions[token] += shared;
+    lists.bounds.push_back(lists.bounds.back() + shared + static_cast<int32_t>(own.size()));
+    lists.shared.push_back(shared);
+  };
+  const Fork fork = rows.from.fork(rows.list[place]);
+  if (fork.second > 0) add_sequence(ids.first(fork.second), 0);
+  add_sequence(ids.subspan(fork.second), fork.shared);
   if (rows.dropout_key) {
     const std::uint64_t row_key = random_bits(*rows.dropout_key, rows.first_counter + place);
     for (std::size_t token = 0; token < ids.size(); ++token) {
       lists.dropout_keys.push_back(static_cast<int32_t>(random_bits(row_key, token)));
     }
   }
-  lists.bounds.push_back(std::ssize(lists.positions));
 }
 
 Batch::Pass write_pass(int64_t first_token, const PassLists& lists, IndexWriter& writer) {
   const auto put_any = [&writer](const Indices& values) { return values.empty() ? Tensor() : writer.put(values); };
+  const bool forks = lists.bounds.back() > std::ssize(lists.positions);
   return {first_token,
           std::ssize(lists.positions),
           writer.put(lists.positions),
           put_any(lists.second_positions),
           put_any(lists.dropout_keys),
-          {lists.bounds, writer.put(lists.bounds), lists.prefixes}};
+          {lists.bounds, writer.put(lists.bounds), lists.prefixes, forks ? lists.shared : Indices()}};
 }
 
 // The lists of all passes together.
@@ -138,6 +148,7 @@ Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const Swee
   IndexWriter writer(host, device);
   Batch batch{.from = &rows.from};
   TokenLists tokens;
+  Indices target_keys;
   auto& [ids, target_tokens, labels] = tokens;
   for (const RowList& pass : sweep) {
     const int64_t first_token = std::ssize(ids);
@@ -154,12 +165,17 @@ Batch pack_batch(const ModelContext& context, const RowsInPlay& rows, const Swee
           labels.push_back(row_labels[next]);
         }
       } else {
-        target_tokens.push_back(std::ssize(ids) + std::ssize(row_ids) - 1);
+        for (const int64_t end : {int64_t{rows.from.fork(rows.list[place]).second}, std::ssize(row_ids)}) {
+          if (end == 0) continue;
+          target_tokens.push_back(std::ssize(ids) + end - 1);
+          if (rows.dropout_key) target_keys.push_back(lists.dropout_keys[target_tokens.back() - first_token]);
+        }
       }
       ids.insert(ids.end(), row_ids.begin(), row_ids.end());
     }
     batch.passes.push_back(write_pass(first_token, lists, writer));
   }
+  if (!target_keys.empty()) batch.target_keys = writer.put(target_keys);
   write_tokens(context, tokens, writer, batch);
   return batch;
 }

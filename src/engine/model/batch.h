@@ -53,9 +53,10 @@ struct Batch {
   int64_t targets = 0;
   std::vector<Pass> passes;
   std::vector<Lookup> lookups;  // For each tile.
-  Tensor target_tokens;         // [targets]: the tokens that are scored, or without an output layer each row's last.
-  Tensor labels;                // What they are scored against.
-  int64_t indices = 0;          // How much of the buffers is in use.
+  Tensor target_tokens;  // [targets]: the tokens that are scored, or without an output layer each sequence's last.
+  Tensor labels;         // What they are scored against.
+  Tensor target_keys;    // In their place without an output layer: the targets' dropout keys, if there is dropout.
+  int64_t indices = 0;   // How much of the buffers is in use.
 };
 
 // Writes the indices into `host`. The batch views `device`, and is valid once they have been copied there.

@@ -11,12 +11,8 @@ Head::Head(const ModelContext& context)
       input_(context.activations("head_input")),
       normed_(context.activations("head_normed")),
       gradient_(context.memory.buffer("head_gradient", at::kFloat)),
-      logits_(context.activations("logits")) {
-  if (!context.spec.has_output) return;
-  const Tensor sums = matrix_at(context.memory.buffer("target_sums", at::kFloat), 0, 2, context.limits.targets);
-  log_sums_ = sums[0];
-  picked_ = sums[1];
-}
+      sums_(context.memory.buffer("target_sums", at::kFloat)),
+      logits_(context.activations("logits")) {}
 
 std::vector<Range> Head::chunks(const Batch& batch) const {
   // Even chunks: a small remainder would multiply slowly.
@@ -51,21 +47,22 @@ void Head::start(const Batch& batch, const UnitTensors& norm, const Tensor& x) c
   const Range all{0, batch.targets};
   ops::copy_rows(rows(input_, all), {}, x, batch.target_tokens);
   ops::norm(normed(batch), rows(input_, all), final_norm(norm).weights);
-  if (log_sums_.defined()) slice(log_sums_, all).fill_(-std::numeric_limits<float>::infinity());
 }
 
-void Head::score(const Tensor& scores, Range targets, const Tensor& matrix) const {
+void Head::write_tile(const Tensor& scores, Range targets, const Tensor& matrix) const {
   ops::matmul(scores, rows(normed_, targets), matrix.t(), Into::kReplace);
   if (context_.spec.logit_cap > 0) ops::soft_cap(scores, context_.spec.logit_cap);
 }
 
 void Head::forward(const Batch& batch, int64_t tile, const Tensor& weights) const {
   const VocabularyTile& ids = context_.layout.tiles[tile];
+  const Tensor all = sums(batch);
+  if (tile == 0) all.fill_(-std::numeric_limits<float>::infinity())[kTotal].zero_();
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
-    score(scores, chunk, matrix_at(weights, 0, ids.ids, context_.spec.hidden));
-    ops::cross_entropy_tile(slice(log_sums_, chunk), slice(picked_, chunk), scores, slice(batch.labels, chunk),
-                            ids.first_id);
+    write_tile(scores, chunk, matrix_at(weights, 0, ids.ids, context_.spec.hidden));
+    ops::cross_entropy_tile(slice(all[kLogSum], chunk), slice(all[kPicked], chunk), scores, slice(batch.labels, chunk),
+                            ids.first_id, slice(all[kRival], chunk), slice(all[kTotal], chunk));
   }
 }
 
@@ -73,31 +70,58 @@ void Head::write_logits(const Batch& batch, int64_t tile, const Tensor& weights,
   const VocabularyTile& ids = context_.layout.tiles[tile];
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
-    score(scores, chunk, matrix_at(weights, 0, ids.ids, context_.spec.hidden));
+    write_tile(scores, chunk, matrix_at(weights, 0, ids.ids, context_.spec.hidden));
     slice(all, chunk).narrow(1, ids.first_id, ids.ids).copy_(scores);
   }
 }
 
-void Head::add_loss(const Batch& batch, const Tensor& total) const {
-  ops::add_loss(total, slice(log_sums_, {0, batch.targets}), slice(picked_, {0, batch.targets}));
-}
-
-void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, double scale) const {
+void Head::backward(const Batch& batch, int64_t tile, const UnitTensors& unit, double scale, bool is_weighted) const {
   const VocabularyTile& ids = context_.layout.tiles[tile];
   const Tensor matrix = matrix_at(unit.only(), 0, ids.ids, context_.spec.hidden);
   const Tensor d_matrix = unit.gradient.defined() ? matrix_at(unit.gradient, 0, ids.ids, matrix.size(1)) : Tensor();
   unit.zero_if_blank(batch.targets > 0 ? std::vector{d_matrix} : std::vector<Tensor>());
   for (const Range chunk : chunks(batch)) {
     const Tensor scores = logits(tile, chunk);
-    if (tile >= context_.kept_tiles) score(scores, chunk, matrix);
-    ops::cross_entropy_backward(scores, slice(log_sums_, chunk), slice(batch.labels, chunk), ids.first_id, scale,
-                                context_.spec.logit_cap);
+    if (tile >= context_.kept_tiles) write_tile(scores, chunk, matrix);
+    ops::cross_entropy_backward(scores, slice(sums(batch)[kLogSum], chunk), slice(batch.labels, chunk), ids.first_id,
+                                scale, context_.spec.logit_cap,
+                                is_weighted ? slice(sums(batch)[kWeight], chunk) : Tensor());
     if (d_matrix.defined()) {
       ops::matmul(d_matrix, scores.t(), rows(normed_, chunk),
                   unit.blank && chunk.begin == 0 ? Into::kReplace : Into::kAdd);
     }
     ops::matmul(rows(gradient_, chunk), scores, matrix, tile == 0 ? Into::kReplace : Into::kAdd);
   }
+}
+
+ops::Dropout Head::score_dropout(const Batch& batch) const {
+  const ModelSpec& spec = context_.spec;
+  return {spec.score ? spec.score->dropout : 0, batch.target_keys, site_of(spec.layers, Site::kMixer)};
+}
+
+// In fp32. The inputs wait for the backward in the buffer of their gradient.
+void Head::score(const Batch& batch, const UnitTensors& unit) const {
+  constexpr int64_t kScoresAtOnce = 64;  // Bounds the temporary.
+  const int64_t hidden = context_.spec.hidden;
+  const Tensor inputs = normed_gradient(batch);
+  ops::convert(inputs, normed(batch));
+  if (const ops::Dropout mask = score_dropout(batch); mask.active()) ops::dropout(inputs, inputs, mask, Into::kReplace);
+  const Tensor scores = sums(batch).zero_()[kPicked];
+  const Tensor weight = unit.only().narrow(0, 0, hidden).to(at::kFloat);
+  for (const Range chunk : chunks_of({0, batch.targets}, kScoresAtOnce)) {
+    slice(scores, chunk).copy_(slice(inputs, chunk).mul(weight).sum(1));
+  }
+  if (has_score_bias()) scores.add_(unit.only().narrow(0, hidden, 1));
+}
+
+void Head::score_backward(const Batch& batch, const UnitTensors& unit, double scale) const {
+  const ModelSpec& spec = context_.spec;
+  const Tensor inputs = normed_gradient(batch);
+  const Tensor d_scores = sums(batch)[kWeight].mul_(-scale).unsqueeze(1);
+  unit.gradient.narrow(0, 0, spec.hidden).add_(inputs.mul_(d_scores).sum(0));
+  if (has_score_bias()) unit.gradient[spec.hidden].add_(d_scores.sum());
+  inputs.copy_(unit.only().narrow(0, 0, spec.hidden)).mul_(d_scores);
+  if (const ops::Dropout mask = score_dropout(batch); mask.active()) ops::dropout(inputs, inputs, mask, Into::kReplace);
 }
 
 void Head::finish(const Batch& batch, const UnitTensors& norm, const Tensor& d_x) const {

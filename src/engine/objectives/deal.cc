@@ -9,7 +9,14 @@ Deal::Deal(RowsInPlay rows_to_deal, const ModelContext& model, int rank, int ran
     : rows(std::move(rows_to_deal)), rank_tokens(ranks), first_target(rows.list.size()) {
   const RowCost& cost = model.layout.cost;
   std::vector<RowSize> sizes;
-  for (const int64_t row : rows.list) flops += cost.of(sizes.emplace_back(rows.from.sizes()[row]));
+  for (const int64_t row : rows.list) {
+    const RowSize size = sizes.emplace_back(rows.from.sizes()[row]);
+    flops += cost.of(size);
+    const auto [shared, second] = rows.from.fork(row);
+    if (second == 0) continue;  // Otherwise the two sequences do not see each other.
+    flops += cost.attention({second}) + cost.attention({size.tokens - second + shared}) - cost.attention({shared}) -
+             cost.attention(size);
+  }
   RowList places(sizes.size());
   std::iota(places.begin(), places.end(), 0);
   std::vector<RowList> shares = deal_rows(sizes, places, ranks, cost);

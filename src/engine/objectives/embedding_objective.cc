@@ -100,7 +100,7 @@ void EmbeddingObjective::embed(const Deal& deal, int64_t first_vector) {
 Evaluated EmbeddingObjective::evaluate() {
   const Dataset& dataset = parts_.prepared.dataset;
   RowList vector_of;
-  for_each_deal(dataset.evaluation, "Evaluating", [&](const Deal& deal) {
+  for_each_deal(dataset.evaluation, dataset.evaluation.count(), "Evaluating", [&](const Deal& deal) {
     const int64_t first = std::ssize(vector_of);
     embed(deal, first);
     for (const int64_t vector : deal.first_target) vector_of.push_back(first + vector);
@@ -137,7 +137,7 @@ void EmbeddingObjective::write_vectors(const Path& file) {
   std::optional<VectorWriter> writer;
   const int64_t kept = settings_.vector_width > 0 ? std::min(settings_.vector_width, width) : width;
   if (is_leader()) writer.emplace(file, texts.count(), kept);
-  for_each_deal(texts, "Embedding", [&](const Deal& deal) {
+  for_each_deal(texts, texts.count(), "Embedding", [&](const Deal& deal) {
     embed(deal, 0);
     const RowsInPlay& rows = deal.rows;
     for (std::size_t place = 0; writer && place < rows.list.size(); ++place) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -13,6 +14,8 @@ namespace {
 
 // Of the loss of guessing. A trained model stays under half of it, even with a template that it has never seen.
 constexpr double kUntrainedShare = 0.9;
+
+enum AccuracyTally { kTargets, kHits, kRows, kRowsAllHit, kRowShares };
 
 // The gradient of one target shrinks as the step grows, and in fp16 would vanish long before the loss scale has caught
 // up. The peers make up for that by a factor of the rank count. This power of two follows from the step's rows instead,
@@ -36,24 +39,49 @@ DealtStep LanguageObjective::deal_step(const RowList& examples, int64_t step, do
 }
 
 void LanguageObjective::take_outputs(const Deal&, int64_t, const SharedBatch& batch) {
-  parts_.rank.streams.compute.run({}, [this, batch] { head_->add_loss(*batch, parts_.sums.loss()); });
+  head_.judge(batch, [&sums = parts_.sums, batch](TargetScores scores) {
+    StepSums::Tallies& tallies = sums.tallies();
+    double loss = 0;
+    for (const int64_t row : batch->rows) {
+      const std::vector<float> weights = batch->from->target_weights(row);
+      const auto targets = static_cast<double>(weights.size());
+      double hits = 0;
+      for (int64_t i = 0; i < std::ssize(weights); ++i) {
+        scores.weights[i] = weights[i];
+        loss -= weights[i] * scores.value(i);
+        hits += scores.is_first_choice(i) ? 1 : 0;
+      }
+      scores.skip(std::ssize(weights));
+      tallies[kTargets] += targets;
+      tallies[kHits] += hits;
+      tallies[kRows] += 1;
+      tallies[kRowsAllHit] += hits == targets ? 1 : 0;
+      tallies[kRowShares] += hits / targets;
+    }
+    sums.add_loss(loss);
+  });
 }
 
+// Without weights, the backward need not wait for the host.
 void LanguageObjective::backward(const Deal&, int64_t, const Swept& swept, bool last) {
-  head_.backward(swept, weight_, last);
+  const TokenRows& from = *swept.batch->from;
+  const bool is_weighted =
+      std::ranges::any_of(swept.batch->rows, [&](int64_t row) { return !from.weights(row).empty(); });
+  is_weighted ? head_.backward_with_weights(swept, weight_, last) : head_.backward(swept, weight_, last);
+}
+
+Metrics LanguageObjective::metrics(const StepSums::Totals& totals) const {
+  const StepSums::Tallies& sums = totals.tallies;
+  Metrics all = {{"token_acc", sums[kHits] / sums[kTargets]}};
+  const std::string& by_row = parts_.prepared.job.output.row_accuracy;
+  if (!by_row.empty()) all[by_row] = sums[by_row == "seq_acc" ? kRowsAllHit : kRowShares] / sums[kRows];
+  return all;
 }
 
 Evaluated LanguageObjective::evaluate() {
-  double loss = 0;
-  int64_t targets = 0;
-  for_each_deal(parts_.prepared.dataset.evaluation, "Evaluating", [&](const Deal& deal) {
-    for (int64_t sweep = 0; sweep < deal.sweeps(); ++sweep) {
-      take_outputs(deal, sweep, forward(deal, sweep, /*for_backward=*/false).batch);
-    }
-    loss += parts_.sums.collect().loss;
-    targets += deal.targets;
-  });
-  return {loss / static_cast<double>(targets)};
+  const TokenRows& rows = parts_.prepared.dataset.evaluation;
+  const StepSums::Totals totals = total_over(rows, rows.count());
+  return {totals.loss / totals.tallies[kTargets], metrics(totals)};
 }
 
 void LanguageObjective::judge_first_loss(double loss) const {

@@ -1,5 +1,4 @@
-// The mean cross-entropy of the step's labelled tokens. Each target's weight is known before its forward, so the loss
-// is summed on the device, and no sweep waits for another.
+// The mean cross-entropy of the step's labelled tokens, each times its weight if the row has any.
 #pragma once
 
 #include "objectives/objective.h"
@@ -13,6 +12,7 @@ class LanguageObjective : public Objective {
   DealtStep deal_step(const RowList& examples, int64_t step, double loss_scale) override;
   void take_outputs(const Deal& deal, int64_t sweep, const SharedBatch& batch) override;
   void backward(const Deal& deal, int64_t sweep, const Swept& swept, bool last) override;
+  Metrics metrics(const StepSums::Totals& totals) const override;
   Evaluated evaluate() override;
   void judge_first_loss(double loss) const override;
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "base/log.h"
@@ -9,6 +10,7 @@
 #include "base/text.h"
 #include "objectives/embedding_objective.h"
 #include "objectives/language_objective.h"
+#include "objectives/preference_objective.h"
 
 namespace shardfit {
 
@@ -23,11 +25,11 @@ std::optional<std::uint64_t> Objective::dropout_key(int64_t step) const {
   return random_bits(random_key(parts_.prepared.job.seed, "dropout"), step);
 }
 
-void Objective::for_each_deal(const TokenRows& from, std::string_view activity,
+void Objective::for_each_deal(const TokenRows& from, int64_t count, std::string_view activity,
                               const std::function<void(const Deal&)>& action) const {
-  for (const Range range : chunks_of({0, from.count()}, kRowsDealtAtOnce * parts_.rank.sharding.placement().ranks)) {
+  for (const Range range : chunks_of({0, count}, kRowsDealtAtOnce * parts_.rank.sharding.placement().ranks)) {
     if (is_leader()) {
-      show_status(fmt::format("{}: {} of {}", activity, with_commas(range.begin), counted(from.count(), "row")));
+      show_status(fmt::format("{}: {} of {}", activity, with_commas(range.begin), counted(count, "row")));
     }
     RowList list(range.size());
     std::iota(list.begin(), list.end(), range.begin);
@@ -35,7 +37,21 @@ void Objective::for_each_deal(const TokenRows& from, std::string_view activity,
   }
 }
 
+StepSums::Totals Objective::total_over(const TokenRows& from, int64_t count) {
+  StepSums::Totals all;
+  for_each_deal(from, count, "Evaluating", [&](const Deal& deal) {
+    for (int64_t sweep = 0; sweep < deal.sweeps(); ++sweep) {
+      take_outputs(deal, sweep, forward(deal, sweep, /*for_backward=*/false).batch);
+    }
+    const StepSums::Totals some = parts_.sums.collect();
+    all.loss += some.loss;
+    std::ranges::transform(all.tallies, some.tallies, all.tallies.begin(), std::plus());
+  });
+  return all;
+}
+
 std::unique_ptr<Objective> make_objective(const Objective::Parts& parts) {
+  if (parts.prepared.job.data.traits().compares_answers()) return std::make_unique<PreferenceObjective>(parts);
   if (parts.prepared.job.data.task == Task::kEmbedding) return std::make_unique<EmbeddingObjective>(parts);
   return std::make_unique<LanguageObjective>(parts);
 }

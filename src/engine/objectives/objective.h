@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "dataset/steps.h"
 #include "launch/engine.h"
 #include "objectives/deal.h"
 #include "objectives/head_runner.h"
@@ -39,9 +40,21 @@ class Objective {
     StepSums& sums;
   };
 
-  explicit Objective(const Parts& parts)
-      : parts_(parts), head_(parts.rank.streams.compute, parts.model, parts.sweeper.units()) {}
+  // What lies ahead, before the weights to train are loaded.
+  struct Outlook {
+    StepSchedule& schedule;
+    Range data_steps;                      // Those that are left.
+    Path checkpoint;                       // That the run goes on from, if any.
+    std::function<void()> load_reference;  // Puts the reference model's weights in their place.
+  };
+
+  explicit Objective(const Parts& parts) : parts_(parts), head_(parts.rank, parts.model, parts.sweeper.units()) {}
   virtual ~Objective() = default;
+
+  virtual void start(const Outlook& /*outlook*/) {}
+
+  // Writes what a resumed run needs of it, and returns the files' names. For rank 0 alone.
+  virtual std::vector<std::string> save(const Path& /*checkpoint*/) const { return {}; }
 
   // `step` counts from 1. The gradient is to be scaled by at least `loss_scale`.
   virtual DealtStep deal_step(const RowList& examples, int64_t step, double loss_scale) = 0;
@@ -49,10 +62,10 @@ class Objective {
   // Queues a sweep's way through the layers and the head.
   Swept forward(const Deal& deal, int64_t sweep, bool for_backward);
 
-  // Queues what the loss needs of the head's outputs. A loss that is summed on the device goes to StepSums::loss().
+  // Queues what the loss needs of the head's outputs. The loss of this rank's own rows goes to StepSums.
   virtual void take_outputs(const Deal& deal, int64_t sweep, const SharedBatch& batch) = 0;
 
-  // Returns the part of the loss that is worked out on the host, over all ranks' rows of those sweeps.
+  // Returns the part of the loss that needs all ranks' rows of those sweeps.
   virtual double compute_loss(const Deal& /*deal*/, Range /*sweeps*/) { return 0; }
 
   // Queues the head's backward. `last` marks the step's last sweep.
@@ -74,9 +87,12 @@ class Objective {
   }
   std::optional<std::uint64_t> dropout_key(int64_t step) const;
 
-  // Deals the rows in order, a few hundred at a time. Shows the progress of `activity`.
-  void for_each_deal(const TokenRows& from, std::string_view activity,
+  // Deals the first `count` rows in order, a few hundred at a time. Shows the progress of `activity`.
+  void for_each_deal(const TokenRows& from, int64_t count, std::string_view activity,
                      const std::function<void(const Deal&)>& action) const;
+
+  // The loss and the tallies that take_outputs() makes of those rows.
+  StepSums::Totals total_over(const TokenRows& from, int64_t count);
 
   Parts parts_;
   HeadRunner head_;

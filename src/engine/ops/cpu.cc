@@ -253,37 +253,39 @@ void add_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const
 }
 
 void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
-                        int64_t first_id) {
-  const auto fold = row_kernels(dtype_of(logits)).fold_log_sum;
+                        int64_t first_id, const Tensor& rivals, const Tensor& totals) {
+  const kernels::RowKernels loops = row_kernels(dtype_of(logits));
   const auto widen = pair_kernels(DType::kFloat32, dtype_of(logits)).convert;
   const Elements tile(logits), picks(picked);
   auto* sums = log_sums.data_ptr<float>();
+  auto* rival = rivals.defined() ? rivals.data_ptr<float>() : nullptr;
+  auto* total = totals.defined() ? totals.data_ptr<float>() : nullptr;
   const auto* ids = labels.const_data_ptr<int32_t>();
   const int64_t width = logits.size(1);
   for_each_row(logits.size(0), width, [&](int64_t row) {
-    sums[row] = fold(sums[row], tile.row(row), width);
+    sums[row] = loops.fold_log_sum(sums[row], tile.row(row), width);
     const int64_t column = ids[row] - first_id;
     if (column >= 0 && column < width) widen(picks[row], tile.row(row, column), 1);
+    if (rival == nullptr || total == nullptr) return;
+    const int64_t border = std::clamp<int64_t>(column, 0, width);
+    const kernels::Survey before = loops.survey(tile.row(row), border);
+    const kernels::Survey after = loops.survey(tile.row(row, border), width - border);
+    rival[row] = std::max({rival[row], std::nextafter(before.largest, INFINITY), after.largest});
+    total[row] += before.total + after.total;
   });
 }
 
-void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked) {
-  const auto* sums = log_sums.const_data_ptr<float>();
-  const auto* picks = picked.const_data_ptr<float>();
-  double loss = 0;
-  for (int64_t i = 0, count = picked.numel(); i < count; ++i) loss += static_cast<double>(sums[i]) - picks[i];
-  *total.data_ptr<double>() += loss;
-}
-
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale, double cap) {
+                            double scale, double cap, const Tensor& weights) {
   const auto backward = row_kernels(dtype_of(logits)).cross_entropy_backward;
   const Elements tile(logits);
   const auto* sums = log_sums.const_data_ptr<float>();
+  const auto* weight = weights.defined() ? weights.const_data_ptr<float>() : nullptr;
   const auto* ids = labels.const_data_ptr<int32_t>();
   const int64_t width = logits.size(1);
   for_each_row(logits.size(0), width, [&](int64_t row) {
-    backward(tile.row(row), width, sums[row], ids[row] - first_id, static_cast<float>(scale), static_cast<float>(cap));
+    const auto factor = static_cast<float>(weight == nullptr ? scale : scale * weight[row]);
+    backward(tile.row(row), width, sums[row], ids[row] - first_id, factor, static_cast<float>(cap));
   });
 }
 
@@ -353,7 +355,6 @@ const Form kForm{
     .copy_rows = copy_rows,
     .add_rows = add_rows,
     .cross_entropy_tile = cross_entropy_tile,
-    .add_loss = add_loss,
     .cross_entropy_backward = cross_entropy_backward,
     .soft_cap = soft_cap,
     .convert = convert,

@@ -26,7 +26,6 @@ struct Form {
   decltype(&ops::copy_rows) copy_rows;
   decltype(&ops::add_rows) add_rows;
   decltype(&ops::cross_entropy_tile) cross_entropy_tile;
-  decltype(&ops::add_loss) add_loss;
   decltype(&ops::cross_entropy_backward) cross_entropy_backward;
   decltype(&ops::soft_cap) soft_cap;
   decltype(&ops::convert) convert;

@@ -174,10 +174,12 @@ void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into int
 }
 
 void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
-                        int64_t first_id) {
+                        int64_t first_id, const Tensor& rivals, const Tensor& totals) {
   launch(logits, block_for_each_row(logits),
          FoldLogSums{.log_sums = log_sums.data_ptr<float>(),
                      .picked = picked.data_ptr<float>(),
+                     .rivals = rivals.defined() ? rivals.data_ptr<float>() : nullptr,
+                     .totals = totals.defined() ? totals.data_ptr<float>() : nullptr,
                      .logits = logits.const_data_ptr(),
                      .labels = labels.const_data_ptr<int32_t>(),
                      .rows = logits.size(0),
@@ -186,10 +188,11 @@ void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tens
 }
 
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale, double cap) {
+                            double scale, double cap, const Tensor& weights) {
   launch(logits, thread_for_each_pack(logits),
          LogitGradients{.logits = logits.data_ptr(),
                         .log_sums = log_sums.const_data_ptr<float>(),
+                        .weights = weights.defined() ? weights.const_data_ptr<float>() : nullptr,
                         .labels = labels.const_data_ptr<int32_t>(),
                         .rows = logits.size(0),
                         .width = logits.size(1),

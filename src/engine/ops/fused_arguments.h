@@ -53,6 +53,8 @@ struct FoldLogSums {
   static constexpr const char* kName = "FoldLogSums";
   float* log_sums;
   float* picked;
+  float* rivals;  // These two are null together.
+  float* totals;
   const void* logits;
   const int* labels;
   Index rows;
@@ -127,6 +129,7 @@ struct LogitGradients {
   static constexpr const char* kName = "LogitGradients";
   void* logits;
   const float* log_sums;
+  const float* weights;  // Null: 1.
   const int* labels;
   Index rows;
   Index width;

@@ -544,8 +544,15 @@ void run(const FoldLogSums& a) {
     const T* logits = static_cast<const T*>(a.logits) + row * a.width;
     float largest = lowest;  // Finite, so that a logit of -inf counts as 0. NaN and +inf make the sum NaN.
     float sum = 0;
+    float earlier_largest = minus_infinity;  // Among the ids below the label.
+    float total = 0;
+    const Index label = a.labels[row] - a.first_id;
     along_row<N>(a.width, [&](Index column, Index left) {
       const Floats<N> values = load<N>(logits + column, left, minus_infinity);
+      SHARDFIT_EACH_LANE(i, N) {
+        if (column + i < label) earlier_largest = fmaxf(earlier_largest, values[i]);
+        if (i < left) total += values[i];
+      }
       const float before = largest;
       SHARDFIT_EACH_LANE(i, N) largest = fmaxf(largest, values[i]);
       float of_pack = 0;
@@ -554,12 +561,18 @@ void run(const FoldLogSums& a) {
     });
     const float of_row = across_block(largest, [](float x, float y) { return fmaxf(x, y); });
     sum = block_sum(sum * expf(largest - of_row));
+    if (a.rivals != nullptr) {
+      earlier_largest = across_block(earlier_largest, [](float x, float y) { return fmaxf(x, y); });
+      total = block_sum(total);
+    }
     if (threadIdx.x != 0) continue;
     const float earlier = a.log_sums[row];
     const float top = fmaxf(earlier, of_row);
     a.log_sums[row] = top + logf(expf(earlier - top) + sum * expf(of_row - top));
-    const Index label = a.labels[row] - a.first_id;
     if (label >= 0 && label < a.width) a.picked[row] = widen(logits[label]);
+    if (a.rivals == nullptr) continue;
+    a.rivals[row] = fmaxf(a.rivals[row], fmaxf(of_row, nextafterf(earlier_largest, -minus_infinity)));
+    a.totals[row] += total;
   }
 }
 
@@ -570,10 +583,11 @@ void run(const LogitGradients& a) {
     T* logits = static_cast<T*>(a.logits) + row * a.width + column;
     Floats<N> values = load<N>(logits, left);
     const float log_sum = a.log_sums[row];
+    const float scale = a.weights != nullptr ? a.scale * a.weights[row] : a.scale;
     const Index label_lane = a.labels[row] - a.first_id - column;
     SHARDFIT_EACH_LANE(i, N) {
       const float tanh = a.inverse_cap > 0 ? values[i] * a.inverse_cap : 0;
-      values[i] = (expf(values[i] - log_sum) - (i == label_lane ? 1.0F : 0.0F)) * (1 - tanh * tanh) * a.scale;
+      values[i] = (expf(values[i] - log_sum) - (i == label_lane ? 1.0F : 0.0F)) * (1 - tanh * tanh) * scale;
     }
     store(logits, left, values);
   });

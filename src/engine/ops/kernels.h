@@ -35,6 +35,11 @@ struct RowRotation {
   float direction;  // 1 or -1.
 };
 
+struct Survey {
+  float largest;  // -inf of nothing.
+  float total;
+};
+
 struct RowKernels {
   void (*norm)(void* y, const void* x, int64_t n, const RowNorm& norm);
   Moments (*norm_backward)(void* d_x, const void* d_y, const void* x, int64_t n, const RowNorm& norm);  // Adds to d_x.
@@ -49,6 +54,7 @@ struct RowKernels {
   void (*soft_cap)(void* x, int64_t n, float cap);
   // log(exp(log_sum) + sum(exp(logits)))
   float (*fold_log_sum)(float log_sum, const void* logits, int64_t n);
+  Survey (*survey)(const void* logits, int64_t n);
   // `label` counts from the first of these logits, and may lie outside them.
   void (*cross_entropy_backward)(void* logits, int64_t n, float log_sum, int64_t label, float scale, float cap);
 };

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "ops/cpu.h"
 #include "ops/dispatch.h"
+#include "ops/forked_attention.h"
 #include "ops/fused.h"
 #include "ops/portable.h"
 
@@ -191,6 +192,7 @@ void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into int
 void attention(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const PackedRows& rows,
                const AttentionShape& shape) {
   const Form& form = form_for("attention", {&out, &log_sums, &qkv, &rows.device_bounds, &shape.dropout.keys});
+  if (!rows.shared.empty()) return forked_attention(form, out, log_sums, qkv, rows, shape);
   check_attention(out, log_sums, qkv, rows, shape);
   if (qkv.numel() > 0) form.attention(out, log_sums, qkv, rows, shape);
 }
@@ -199,6 +201,7 @@ void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& ou
                         const PackedRows& rows, const AttentionShape& shape) {
   const Form& form =
       form_for("attention_backward", {&qkv, &d_out, &out, &log_sums, &rows.device_bounds, &shape.dropout.keys});
+  if (!rows.shared.empty()) return forked_attention_backward(form, qkv, d_out, out, log_sums, rows, shape);
   check_attention(out, log_sums, qkv, rows, shape);
   SHARDFIT_ASSERT(is_like(d_out, out));
   if (qkv.numel() > 0) form.attention_backward(qkv, d_out, out, log_sums, rows, shape);
@@ -216,25 +219,21 @@ void add_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const
 }
 
 void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
-                        int64_t first_id) {
-  const Form& form = form_for("cross_entropy_tile", {&log_sums, &picked, &logits, &labels});
+                        int64_t first_id, const Tensor& rivals, const Tensor& totals) {
+  const Form& form = form_for("cross_entropy_tile", {&log_sums, &picked, &logits, &labels, &rivals, &totals});
   SHARDFIT_ASSERT(is_matrix(logits) && is(labels, at::kInt, {logits.size(0)}));
   SHARDFIT_ASSERT(is(log_sums, at::kFloat, {logits.size(0)}) && is_like(picked, log_sums));
-  if (logits.numel() > 0) form.cross_entropy_tile(log_sums, picked, logits, labels, first_id);
-}
-
-void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked) {
-  const Form& form = form_for("add_loss", {&total, &log_sums, &picked});
-  SHARDFIT_ASSERT(is_total(total) && is(log_sums, at::kFloat, {log_sums.numel()}) && is_like(picked, log_sums));
-  if (picked.numel() > 0) form.add_loss(total, log_sums, picked);
+  SHARDFIT_ASSERT(rivals.defined() ? is_like(rivals, log_sums) && is_like(totals, log_sums) : !totals.defined());
+  if (logits.numel() > 0) form.cross_entropy_tile(log_sums, picked, logits, labels, first_id, rivals, totals);
 }
 
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale, double cap) {
-  const Form& form = form_for("cross_entropy_backward", {&logits, &log_sums, &labels});
+                            double scale, double cap, const Tensor& weights) {
+  const Form& form = form_for("cross_entropy_backward", {&logits, &log_sums, &labels, &weights});
   SHARDFIT_ASSERT(is_matrix(logits) && is(labels, at::kInt, {logits.size(0)}));
   SHARDFIT_ASSERT(is(log_sums, at::kFloat, {logits.size(0)}) && cap >= 0);
-  if (logits.numel() > 0) form.cross_entropy_backward(logits, log_sums, labels, first_id, scale, cap);
+  SHARDFIT_ASSERT(!weights.defined() || is_like(weights, log_sums));
+  if (logits.numel() > 0) form.cross_entropy_backward(logits, log_sums, labels, first_id, scale, cap, weights);
 }
 
 void soft_cap(const Tensor& x, double cap) {

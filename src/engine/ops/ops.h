@@ -115,6 +115,9 @@ struct PackedRows {
   std::vector<int32_t> bounds;    // rows + 1 token offsets, from 0 to T. No row is empty.
   Tensor device_bounds;           // The same, int32, in device memory.
   std::vector<int32_t> prefixes;  // For each row, how many leading keys all its queries see. Empty: none.
+  // For each row, how many of its leading tokens are those of the row before it, which itself shares none. The tensors
+  // hold them once, so `bounds` end that much past T. Empty: none. Attention then takes temporaries to unfold the rows.
+  std::vector<int32_t> shared;
 };
 
 // out[T,hd] from qkv[T,(h+2g)d]. log_sums[h,T] is fp32, for the backward.
@@ -138,16 +141,15 @@ void add_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const
 
 // Folds the tile into log_sums[S] (fp32; -inf before the first tile), and writes to picked[S] (fp32) the logit of each
 // label that lies in it. A NaN or +inf logit makes that target's loss non-finite.
+// The last two are fp32 [S], and both undefined where they are not wanted. `totals` (0 at first) sums the logits.
+// `rivals` (-inf at first) is the least logit that makes the label the argmax, where ties go to the lower id.
 void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
-                        int64_t first_id);
+                        int64_t first_id, const Tensor& rivals = {}, const Tensor& totals = {});
 
-// total[1] += sum(log_sums - picked), in fp64.
-void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked);
-
-// In place: logits become (softmax - one_hot) * scale, given the log_sums of all tiles.
-// If they came from soft_cap(), give its `cap`, and the gradient is of what went into that.
+// In place: logits become (softmax - one_hot) * scale, given the log_sums of all tiles, and times each target's weight
+// if there are weights[S] (fp32). If they came from soft_cap(), give its `cap`: the gradient is of what went into that.
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale, double cap = 0);
+                            double scale, double cap = 0, const Tensor& weights = {});
 
 // In place: x = cap * tanh(x / cap).
 void soft_cap(const Tensor& x, double cap);

@@ -15,6 +15,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "ops/dropout_noise.h"
 #include "ops/private_aten.h"
@@ -259,7 +260,8 @@ LabelColumns label_columns(const Tensor& labels, int64_t first_id, int64_t width
 }
 
 void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tensor& logits, const Tensor& labels,
-                        int64_t first_id) {
+                        int64_t first_id, const Tensor& rivals, const Tensor& totals) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
   for (const Slice slice : slices(logits)) {
     const Tensor tile = slice(logits);
     // A maximum that is not finite shifts nothing, and shows in the sum instead.
@@ -270,21 +272,23 @@ void cross_entropy_tile(const Tensor& log_sums, const Tensor& picked, const Tens
     const LabelColumns label = label_columns(slice(labels), first_id, logits.size(1));
     const Tensor picks = slice(picked).unsqueeze(1);
     picks.copy_(tile.gather(1, label.column).to(at::kFloat).where(label.inside, picks));
+    if (!rivals.defined()) continue;
+
+    const Tensor from_label = count_up(first_id, tile.size(1), tile.device()).ge(slice(labels).unsqueeze(1));
+    const Tensor before = tile.masked_fill(from_label, -kInfinity).amax(1).to(at::kFloat);
+    slice(rivals).clamp_min_(before.nextafter(before.new_full({1}, kInfinity))).clamp_min_(tile.amax(1).to(at::kFloat));
+    slice(totals).add_(tile.to(at::kFloat).sum(1));
   }
 }
 
-void add_loss(const Tensor& total, const Tensor& log_sums, const Tensor& picked) {
-  for (const Slice slice : slices(picked.numel()))
-    total.add_(slice(log_sums).to(at::kDouble).sub_(slice(picked)).sum());
-}
-
 void cross_entropy_backward(const Tensor& logits, const Tensor& log_sums, const Tensor& labels, int64_t first_id,
-                            double scale, double cap) {
+                            double scale, double cap, const Tensor& weights) {
   for (const Slice slice : slices(logits)) {
     const Tensor gradient = slice(logits).sub(slice(log_sums).unsqueeze(1)).exp_();
     const LabelColumns label = label_columns(slice(labels), first_id, logits.size(1));
     gradient.scatter_add_(1, label.column, label.inside.to(at::kFloat).neg_());
     if (cap > 0) gradient.addcmul_(gradient.mul(slice(logits)), slice(logits), -1 / (cap * cap));
+    if (weights.defined()) gradient.mul_(slice(weights).unsqueeze(1));
     scale_into(slice(logits), gradient, scale);
   }
 }
@@ -376,7 +380,6 @@ const Form kForm{
     .copy_rows = copy_rows,
     .add_rows = add_rows,
     .cross_entropy_tile = cross_entropy_tile,
-    .add_loss = add_loss,
     .cross_entropy_backward = cross_entropy_backward,
     .soft_cap = soft_cap,
     .convert = convert,

@@ -192,6 +192,19 @@ struct Loops {
     return static_cast<float>(shift + std::log(sum));
   }
 
+  static Survey survey(const void* logits, int64_t n) {
+    const Floats nothing = splat(-std::numeric_limits<float>::infinity());
+    Floats largest = nothing;
+    Floats total = splat(0);
+    for_each_vector(n, [&](int64_t i, int64_t count) SHARDFIT_VECTOR_BODY {
+      const Floats value = load(typed(logits) + i, count);
+      const auto present = hn::FirstN(FloatTag(), count);
+      largest = hn::Max(largest, count == kLanes ? value : hn::IfThenElse(present, value, nothing));
+      total = hn::Add(total, count == kLanes ? value : hn::IfThenElseZero(present, value));
+    });
+    return {hn::GetLane(hn::MaxOfLanes(FloatTag(), largest)), static_cast<float>(sum_of(total))};
+  }
+
   static void cross_entropy_backward(void* logits, int64_t n, float log_sum, int64_t label, float scale, float cap) {
     const auto factor = [&](Floats logit) SHARDFIT_VECTOR_BODY {
       return cap > 0 ? hn::Mul(cap_slope(logit, cap), splat(scale)) : splat(scale);
@@ -220,6 +233,7 @@ RowKernels row_table(DType type) {
                       L::dropout,
                       L::soft_cap,
                       L::fold_log_sum,
+                      L::survey,
                       L::cross_entropy_backward};
   });
 }

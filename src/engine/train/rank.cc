@@ -79,8 +79,8 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
 }
 
 void Rank::load(const WeightIndex& trained, const WeightIndex& frozen) {
-  load_trained(trained);
-  load_weights(frozen_, frozen, prepared_.job.seed);
+  if (std::exchange(loaded_trained_, &trained) != &trained) load_trained(trained);
+  if (std::exchange(loaded_frozen_, &frozen) != &frozen) load_weights(frozen_, frozen, prepared_.job.seed);
 }
 
 void Rank::load_trained(const WeightIndex& trained) {
@@ -93,7 +93,7 @@ void Rank::load_state(const Path& checkpoint, const Manifest& manifest, const We
   if (rank_ == 0) show_status("Loading " + checkpoint.string());
   shardfit::load_state(trained_, optimizer_, checkpoint, manifest, model);
   optimizer_.set_updates(manifest.state.adam_steps);
-  load_weights(frozen_, prepared_.weights, prepared_.job.seed);
+  if (loaded_frozen_ != &prepared_.weights) load_weights(frozen_, prepared_.weights, prepared_.job.seed);
 }
 
 void Rank::save_model(const Path& folder) { export_model(trained_, frozen_, prepared_, folder); }

@@ -16,7 +16,7 @@ class Rank {
   // A collective, which allocates the plan's buffers. The arguments outlive the object.
   Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Collectives& collectives);
 
-  void load(const WeightIndex& trained, const WeightIndex& frozen);
+  void load(const WeightIndex& trained, const WeightIndex& frozen);  // Before the first step. No index is read twice.
   void load_trained(const WeightIndex& trained);
   // The masters and the optimizer from a checkpoint whose model files are `model`, and the frozen weights from the
   // base.
@@ -57,6 +57,8 @@ class Rank {
   Optimizer optimizer_;
   const std::unique_ptr<Observer> observer_;
   Sweeper sweeper_;
+  const WeightIndex* loaded_trained_ = nullptr;
+  const WeightIndex* loaded_frozen_ = nullptr;
 };
 
 }  // namespace shardfit

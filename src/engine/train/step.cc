@@ -1,5 +1,5 @@
 // Deal, forward, loss, backward, reduce, decide, update. The main thread only queues work on the streams. It waits for
-// the device when the sums are shared, and where an objective works out its loss on the host.
+// the device when the sums are shared, and where a loss needs the rows of other ranks.
 #include "train/step.h"
 
 #include <algorithm>

@@ -95,6 +95,7 @@ void Trainer::start() {
   const std::optional<ResumePoint> point = checkpoints_.find_resume_point();
   const bool goes_on = point && take_course(*point);
   checkpoints_.make_room(certain_saves());
+  start_objective(goes_on ? point : std::nullopt);
   if (goes_on && point->manifest && point->manifest->holds_optimizer()) {
     rank_.load_state(point->folder, *point->manifest, point->weights);
   } else if (point) {
@@ -110,6 +111,25 @@ void Trainer::start() {
   defer_signals();
   rank_.sums().poll_flags(requested_flags);
   share_("");  // Once a step can be seen, every rank defers its signals.
+}
+
+// The time that it takes counts as training.
+void Trainer::start_objective(const std::optional<ResumePoint>& point) {
+  std::optional<Clock::time_point> loaded;
+  const auto load_reference = [&] {
+    if (point && point->manifest && stands_for_base(prepared_.model_folder, point->manifest->fingerprint)) {
+      throw UserError(
+          fmt::format("{} lacks the reference model's scores of some of this job's samples, and {} is not "
+                      "the model that its run began with. Name that one as the model.",
+                      point->folder.string(), prepared_.model_folder.string()));
+    }
+    const WeightIndex& weights = prepared_.reference ? *prepared_.reference : prepared_.weights;
+    rank_.load(weights, weights);
+    loaded = Clock::now();
+  };
+  const Range left = Range{0, finished() ? 0 : steps_.total_steps() - state_.step}.shifted(state_.data_step);
+  objective_->start({steps_, left, point ? point->folder : Path(), load_reference});
+  if (loaded) totals_.seconds = seconds_since(*loaded);
 }
 
 // Returns whether the run goes on from the checkpoint's step, and does not only take its weights.
@@ -165,11 +185,12 @@ void Trainer::restore(const Manifest& manifest, const Path& folder) {
 // Returns false if a signal stopped it.
 bool Trainer::train() {
   const Clock::time_point start = Clock::now();
+  const double before = totals_.seconds;
   while (!finished()) {
     train_step();
     const bool last = state_.step == steps_.total_steps();
     if (last) rank_.wait_for_all();
-    totals_.seconds = seconds_since(start);
+    totals_.seconds = before + seconds_since(start);
 
     // The last step competes for the best, whatever the cadence.
     if (can_evaluate() && (due(output_.evaluate) || (last && output_.load_best_at_end))) observe(evaluate());
@@ -293,7 +314,8 @@ void Trainer::save_checkpoint(bool cut_short) {
   checkpoint_ = checkpoints_.save(state_,
                                   {.model = [this](const Path& folder) { rank_.save_model(folder); },
                                    .state = [this](const Path& folder) { return rank_.save_state(folder); },
-                                   .log = [this](const Path& folder) { log_.value().write_state(folder); }},
+                                   .log = [this](const Path& folder) { log_.value().write_state(folder); },
+                                   .others = [this](const Path& folder) { return objective_->save(folder); }},
                                   cut_short);
   unproven_step_ = state_.step;
   if (log_) log_->set_last_checkpoint(checkpoint_);

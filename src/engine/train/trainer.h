@@ -24,6 +24,7 @@ class Trainer {
 
  private:
   void start();
+  void start_objective(const std::optional<ResumePoint>& point);
   bool take_course(const ResumePoint& point);
   void restore(const Manifest& manifest, const Path& folder);
   bool train();

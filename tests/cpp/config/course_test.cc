@@ -44,7 +44,8 @@ TEST_F(JobTest, TheBestModelFollowsAMetricThatIsMeasured) {
   EXPECT_EQ(best.early_stopping_patience, 3);
   EXPECT_EQ(load(kEvaluated + "metric_for_best_model: eval_loss").output.best_metric, "loss");
 
-  EXPECT_THAT(refused(kEvaluated + "early_stopping_steps: 1\nmetric_for_best_model: bleu"), HasSubstr("Use loss."));
+  EXPECT_THAT(refused(kEvaluated + "early_stopping_steps: 1\nmetric_for_best_model: bleu"),
+              HasSubstr("Use loss or token_acc."));
   EXPECT_THAT(load(kEvaluated + "metric_for_best_model: bleu").warnings, ElementsAre(HasSubstr("No best checkpoint")));
 }
 

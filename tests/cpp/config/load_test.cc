@@ -135,7 +135,7 @@ TEST_F(JobTest, EachMistakeGivesOneMessage) {
       {"adam_beta2: 1", "to below 1"},
       {"bf16: maybe", "true or false"},
       {"bf16: true\nfp16: true", "Switch one off"},
-      {"stage: dpo", "not supported yet. Use sft or pt"},
+      {"stage: ppo", "PPO is not supported"},
       {"load_best_model_at_end: true", "load_best_model_at_end: this follows the evaluations"},
       {"resume_from_checkpoint: [a, b]", "expected true or a checkpoint's folder"},
       {"early_stopping_steps: 3", "early_stopping_steps: this follows the evaluations"},
@@ -413,6 +413,8 @@ std::string key_tables() {
          key_tables("Keys of `train`", config::keys_of(Dialect::kLlamaFactory), shared) +
          key_tables("Keys and defaults of `sft`", config::keys_of(Dialect::kSwift), shared) +
          key_tables("Where `pt` differs from `sft`", config::keys_of(Dialect::kSwiftPretrain),
+                    config::keys_of(Dialect::kSwift)) +
+         key_tables("Where `rlhf` differs from `sft`", config::keys_of(Dialect::kSwiftRlhf),
                     config::keys_of(Dialect::kSwift)) +
          key_tables("Keys of `export`", config::export_keys(), {});
 }

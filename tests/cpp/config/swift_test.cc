@@ -188,7 +188,7 @@ TEST(Swift, EachMistakeGivesOneMessage) {
       {"--torch_dtype bfloat16 --fp16 true", "Make them agree"},
       {R"(--torch_dtype bfloat16 --deepspeed {"bf16":{"enabled":false}})", "bf16.enabled is false"},
       {"--deepspeed zero4", "name a preset"},
-      {"--loss_scale default+react", "\"default+react\" is not supported"},
+      {"--loss_scale default+mine", "\"default+mine\" is not known"},
       {"--target_modules all-linear lm_head", "all-linear alone"},
       {"--tuner_type full --adapters a", "an adapter needs lora"},
       {"--truncation_strategy split", "plain text"},

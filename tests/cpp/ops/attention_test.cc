@@ -249,6 +249,32 @@ TEST_P(Attention, AWindowAPrefixACapAndDropoutAgreeWithAutogradAloneAndTogether)
       {{.heads = 4, .kv_heads = 2, .head_dim = 8, .dropout = {0.5, random_keys(50)}}, {0, 30, 50}, {30, 7}});
 }
 
+TEST_P(Attention, RowsThatShareTheirStartAgreeWithAutogradOnWholeRows) {
+  for (const int64_t window : {0, 6}) {
+    // A pair, a plain row, and a pair whose second row has one token of its own.
+    const Pack whole{{.heads = 4, .kv_heads = 2, .head_dim = 8, .window = window}, {0, 40, 75, 80, 90, 100}};
+    const std::vector<int32_t> shared{0, 12, 0, 0, 9};
+    const Tensor sources =
+        at::cat({at::arange(40), at::arange(12), at::arange(40, 78), at::arange(68, 77), at::arange(78, 79)});
+    const Tensor kept = at::cat({at::arange(40), at::arange(52, 90), at::arange(99, 100)});
+    const Tensor qkv = random({79, whole.qkv_width()}), d_out = random({79, whole.out_width()});
+    const Tensor x = leaf(qkv);
+    const Tensors heads = x.index_select(0, sources).view({100, 8, 8}).split_with_sizes({4, 2, 2}, 1);
+    const Tensor expected = reference(heads[0], heads[1], heads[2], whole).first.flatten(1).index_select(0, kept);
+    expected.backward(d_out.to(at::kDouble));
+    const auto folded = [&] {
+      AttentionShape shape = whole.shape;
+      shape.compute_capability = compute_capability();
+      const PackedRows rows{whole.bounds, place(at::tensor(whole.bounds)), {}, shared};
+      const Tensor out = garbage(d_out.sizes()), log_sums = garbage({4, 79}, at::kFloat), gradient = place(qkv);
+      attention(out, log_sums, gradient, rows, shape);
+      attention_backward(gradient, place(d_out), out, log_sums, rows, shape);
+      return Tensors{out, gradient};
+    };
+    expect_results(folded, {expected, x.grad()}, {.of_largest = 1});
+  }
+}
+
 TEST_P(Attention, ARowGetsTheSameDropoutWhereverItIsPacked) {
   const Tensor qkv = random({50, 64}), d_out = random({50, 32}), keys = random_keys(50);
   const auto packed = [&](const Bounds& bounds, int64_t shift) {

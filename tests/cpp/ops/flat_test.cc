@@ -192,7 +192,6 @@ std::vector<std::pair<std::string, std::function<Tensor()>>> every_op(
       {"copy_rows", [=] { return copy_rows(y, order, x, Tensor()), y; }},
       {"add_rows", [=] { return add_rows(w, Tensor(), x, order), w; }},
       {"cross_entropy_tile", [=] { return cross_entropy_tile(sums, picked, x, order, 0), sums; }},
-      {"add_loss", [=] { return add_loss(total, sums, picked), total; }},
       {"cross_entropy_backward", [=] { return cross_entropy_backward(x, sums, order, 0, 1, 30), x; }},
       {"convert", [=] { return convert(y, w), y; }},
       {"accumulate", [=] { return accumulate(z, w, 1, 0), z; }},

@@ -245,11 +245,11 @@ class Loss : public OpTest {
   // The summed loss plus 1, and the gradient of the logits.
   Tensors tiled(const Tensor& logits, const Tensor& labels, int64_t tile_width, double scale, double cap = 0) {
     const Tensor log_sums = place(at::full(labels.sizes(), -kInfinity)), picked = garbage(labels.sizes(), at::kFloat);
-    const Tensor total = place(at::full({1}, 1, at::kDouble)), ids = place(labels);
+    const Tensor ids = place(labels);
     Tensors tiles;
     for (const Tensor& tile : logits.split(tile_width, 1)) tiles.push_back(place(tile));
     for (int64_t i = 0; i < std::ssize(tiles); ++i) cross_entropy_tile(log_sums, picked, tiles[i], ids, i * tile_width);
-    add_loss(total, log_sums, picked);
+    const Tensor total = (log_sums.to(at::kDouble) - picked).sum().view({1}) + 1;
     for (int64_t i = 0; i < std::ssize(tiles); ++i)
       cross_entropy_backward(tiles[i], log_sums, ids, i * tile_width, scale, cap);
     return {total, at::cat(tiles, 1)};
@@ -263,6 +263,35 @@ class Loss : public OpTest {
   }
 };
 INSTANTIATE_TEST_SUITE_P(, Loss, testing::ValuesIn(variants()), testing::PrintToStringParamName());
+
+TEST_P(Loss, WeighsEachTargetsGradient) {
+  const Tensor logits = random({9, 37}, 4), labels = at::randint(37, {9}, at::kInt), weights = at::randn({9});
+  const Tensor x = leaf(logits);
+  (-x.log_softmax(1).gather(1, labels.to(at::kLong).unsqueeze(1)).squeeze(1) * weights * 0.5).sum().backward();
+  const auto run = [&] {
+    const Tensor tile = place(logits);
+    cross_entropy_backward(tile, place(x.detach().logsumexp(1).to(at::kFloat)), place(labels), 0, 0.5, 0,
+                           place(weights));
+    return Tensors{tile};
+  };
+  expect_results(run, {x.grad()});
+}
+
+TEST_P(Loss, FindsTheArgmaxAmongTiesAndSumsTheLogits) {
+  constexpr int64_t kTargets = 200, kIds = 45, kTile = 19;
+  const Tensor logits = random({kTargets, kIds}).round().clamp_max(2), best = logits.to(at::kFloat).argmax(1);
+  const Tensor last_best = kIds - 1 - logits.to(at::kFloat).flip(1).argmax(1);
+  for (const Tensor& labels : {best, last_best, at::randint(kIds, {kTargets}, at::kLong)}) {
+    const Tensor log_sums = place(at::full({kTargets}, -kInfinity)), rivals = place(at::full({kTargets}, -kInfinity));
+    const Tensor picked = garbage({kTargets}, at::kFloat), totals = place(at::zeros({kTargets}));
+    for (int64_t first = 0; first < kIds; first += kTile) {
+      cross_entropy_tile(log_sums, picked, place(logits.slice(1, first, first + kTile)), place(labels.to(at::kInt)),
+                         first, rivals, totals);
+    }
+    EXPECT_TRUE(picked.ge(rivals).cpu().equal(labels.eq(best)));
+    EXPECT_TRUE(totals.cpu().equal(logits.to(at::kFloat).sum(1)));
+  }
+}
 
 TEST_P(Loss, AgreesWithAutogradHoweverTheVocabularyIsCut) {
   for (const auto& [targets, ids] : kShapes) {

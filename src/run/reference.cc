@@ -1,0 +1,59 @@
+#include "run/reference.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "checkpoint/resume.h"
+#include "checkpoint/saved_weights.h"
+#include "run/locate.h"
+
+namespace shardfit {
+namespace {
+
+// Its weights take the place of the job's, in the job's layers.
+void check_same_architecture(const Path& reference, const Path& model) {
+  const ModelSpec theirs = read_model_spec(reference / "config.json");
+  const ModelSpec ours = read_model_spec(model / "config.json");
+  if (theirs.model_type == ours.model_type && theirs.norm_epsilon == ours.norm_epsilon &&
+      theirs.rotary.frequencies == ours.rotary.frequencies && theirs.rotary.multiplier == ours.rotary.multiplier &&
+      std::ranges::equal(theirs.all_tensors(), ours.all_tensors(), {}, &TensorSpec::shape, &TensorSpec::shape)) {
+    return;
+  }
+  throw UserError(
+      fmt::format("ref_model: {} must be of the same architecture, size and rotary scaling as the job's model. Remove "
+                  "the key to take that model itself.",
+                  reference.string()));
+}
+
+}  // namespace
+
+std::optional<WeightIndex> index_reference(const PreparedJob& prepared, const TunedModel& tuned, bool show_progress) {
+  const Job& job = prepared.job;
+  const PreferenceSettings& settings = job.preference;
+  const bool is_own = settings.reference_model.empty() || settings.reference_model == job.model.name_or_path;
+  const bool is_new = job.tuning.create_new_adapter && settings.reference_adapters.empty();
+  if (!settings.has_reference || (is_own && (is_new || settings.reference_adapters == job.tuning.adapters))) {
+    return std::nullopt;
+  }
+  Path folder = prepared.model_folder;
+  if (!is_own) {
+    ModelSettings other = job.model;
+    other.name_or_path = settings.reference_model;
+    other.revision = ModelSettings().revision;
+    folder = locate(other, ModelFiles::kWeights, show_progress);
+    check_same_architecture(folder, prepared.model_folder);
+  }
+  return with_reference_adapter(prepared, index_base_weights(folder, tuned.spec, tuned.untied));
+}
+
+void keep_mismatches(Job& job) {
+  if (job.data.traits().rows != RowForm::kRated || !job.data.rules.mismatches_within_steps) return;
+  const std::optional<EarlierRun> earlier = find_earlier_run(job);
+  if (!earlier || !keeps_data_position(job.resume)) return;
+  const BatchSettings& batch = earlier->manifest.batch;
+  job.data.mismatch_block = std::max<int64_t>(batch.rows_per_rank * batch.accumulation * batch.ranks, 2);
+}
+
+}  // namespace shardfit
