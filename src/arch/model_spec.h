@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,7 @@ struct ModelSpec {
   double norm_epsilon = 0;
   NormKind norm = NormKind::kRms;        // The final one.
   DType stored_dtype = DType::kFloat32;  // Of the weight files; fp32 if they mix types, unless only vectors differ.
+  std::set<std::string> wide_vectors;    // Those that are fp32 among 16-bit weights. They are held and saved so.
   StoredQuantization quantization = {};
 
   Rotary rotary;                        // No frequencies: none.

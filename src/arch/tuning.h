@@ -23,7 +23,7 @@ struct Tuning {
   double b_rate = 1;       // Multiplies the learning rate of each B.
   double router_loss = 0;  // The weight of the routers' auxiliary loss.
 
-  std::map<std::string, Format> packed;   // Frozen tensors that are held in a packed format.
+  std::map<std::string, Format> packed;   // Frozen tensors that are held in a packed format, or wider than the rest.
   DType beside_packed = DType::kFloat32;  // If there are any, the type in which the other frozen tensors are held.
   bool narrow_moments = false;            // 8-bit AdamW.
 };

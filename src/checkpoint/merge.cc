@@ -128,7 +128,7 @@ void merge(const PreparedJob& model, const std::vector<SavedAdapter>& adapters, 
         if (!each.empty()) add_product(each[at / matrix], at % matrix / columns, columns, values);
       }
       check_merged(tensor.name, values, model.job.compute);
-      writer.write(tensor.name, first, narrowed(values, model.job.compute).data(), std::ssize(values));
+      writer.write(tensor.name, first, values);
     }
   }
 }

@@ -112,7 +112,7 @@ void ModelWriter::copy_converted(const StoredTensor& stored, const TensorSpec& t
   for (int64_t first = 0; first < tensor.elements(); first += kCopyElements) {
     values.resize(std::min(kCopyElements, tensor.elements() - first));
     read_elements(stored, first, values);
-    write(tensor.name, first, narrowed(values, dtype_).data(), std::ssize(values));
+    write(tensor.name, first, values);
   }
 }
 
@@ -152,6 +152,7 @@ void ModelWriter::start_model(const PreparedJob& prepared, Bytes shard_size) {
     tensors.push_back({entry.name, entry.shape});
     if (!entry.tensor.coding) own_types_[entry.name] = entry.tensor.dtype;
   }
+  for (const std::string& name : prepared.spec.wide_vectors) own_types_[name] = DType::kFloat32;
   std::vector<std::vector<SavedTensor>> shards;
   Bytes filled;
   Bytes total;
@@ -203,12 +204,24 @@ void ModelWriter::start_file(const std::string& name, std::vector<SavedTensor> t
   }
 }
 
-Bytes ModelWriter::element_size(const SavedTensor& tensor) const {
-  const auto own = own_types_.find(tensor.name);
-  return size_of(own == own_types_.end() ? dtype_ : own->second);
+DType ModelWriter::type_of(const std::string& tensor) const {
+  const auto own = own_types_.find(tensor);
+  return own == own_types_.end() ? dtype_ : own->second;
+}
+
+void ModelWriter::write(const std::string& tensor, int64_t first_element, std::span<const float> values) const {
+  const Place& place = places_.at(tensor);
+  const DType type = type_of(tensor);
+  files_[place.file].write_at(place.offset + size_of(type) * first_element, narrowed(values, type).data(),
+                              size_of(type) * std::ssize(values));
 }
 
 void ModelWriter::write(const std::string& tensor, int64_t first_element, const void* values, int64_t elements) const {
+  if (type_of(tensor) != dtype_) {
+    std::vector<float> wide(elements);
+    widen_elements(static_cast<const uint16_t*>(values), dtype_, wide);
+    return write(tensor, first_element, wide);
+  }
   const Place& place = places_.at(tensor);
   files_[place.file].write_at(place.offset + size_of(dtype_) * first_element, values, size_of(dtype_) * elements);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,7 @@ class ModelWriter {
   // `tensor` is a name of the spec, or an adapter_tensor(). `values` are in the job's compute type.
   // Several threads may write at once.
   void write(const std::string& tensor, int64_t first_element, const void* values, int64_t elements) const;
+  void write(const std::string& tensor, int64_t first_element, std::span<const float> values) const;
 
   void commit();
   void discard() noexcept;
@@ -49,12 +51,13 @@ class ModelWriter {
   void start_adapter(const PreparedJob& prepared);
   void start_model(const PreparedJob& prepared, Bytes shard_size);
   void start_file(const std::string& name, std::vector<SavedTensor> tensors);
-  Bytes element_size(const SavedTensor& tensor) const;
+  DType type_of(const std::string& tensor) const;
+  Bytes element_size(const SavedTensor& tensor) const { return size_of(type_of(tensor.name)); }
 
   Path folder_;
   Path partial_;
   DType dtype_;
-  std::map<std::string, DType> own_types_;  // Of the tensors that are copied through.
+  std::map<std::string, DType> own_types_;  // Of the tensors that are copied through, and of wide vectors.
   bool wants_frozen_;
   std::vector<File> files_;
   std::map<std::string, Place> places_;

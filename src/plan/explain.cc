@@ -184,7 +184,7 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
         across_ranks(plan, [](const RankPlan& rank) { return rank.placement.offloaded_inputs(); });
     if (inputs != "0") reasons.push_back(fmt::format("The saved inputs of {} layers wait off the device.", inputs));
   }
-  if (plan.placement.packed) {
+  if (!packed_formats(problem.tuning).empty()) {
     reasons.push_back(fmt::format("The layers' frozen matrices are held as {}, so all frozen weights take {}.",
                                   packed_formats(problem.tuning),
                                   format_bytes(size_of(kPackedWord) * problem.layout.frozen.stored)));

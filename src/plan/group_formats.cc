@@ -59,7 +59,9 @@ MomentCounts moment_lengths(const GroupSet& trained, int shards) {
 
 std::string packed_formats(const Tuning& tuning) {
   std::set<std::string> names;
-  for (const auto& [tensor, format] : tuning.packed) names.insert(name_of(format));
+  for (const auto& [tensor, format] : tuning.packed) {
+    if (format.packed()) names.insert(name_of(format));
+  }
   return join({names.begin(), names.end()}, " and ");
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "plan/reserve.h"
 
 namespace shardfit {
 namespace {
@@ -58,6 +59,9 @@ std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const Inf
     add(name, Category::kActivations, Tier::kDevice, Lifetime::kPass, size);
   };
   const GroupSet& frozen = inputs.layout.frozen;
+  if (const Bytes size = delta_rule_temporaries(inputs, plan.placement.limits, 0); size.count > 0) {
+    add("delta_rule_temporaries", Category::kReserve, Tier::kDevice, Lifetime::kPass, size);
+  }
   add("weights", Category::kWeights, Tier::kDevice, Lifetime::kRun,
       element * inputs.layout.trained.elements + size_of(frozen.packed ? kPackedWord : compute) * frozen.stored);
   if (frozen.packed)

@@ -49,19 +49,23 @@ Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placeme
         most, unfolded + (inputs.kind == DeviceKind::kCpu ? cpu_attention_temporaries(load, inputs.hardware.threads)
                                                           : cuda_attention_temporaries(kernel, load) + copies));
   }
-  const int64_t tokens = placement.limits.pass_tokens;
+  return std::max(most, delta_rule_temporaries(inputs, placement.limits, inputs.longest_row));
+}
+
+}  // namespace
+
+Bytes delta_rule_temporaries(const BufferInputs& inputs, const SweepLimits& limits, int64_t longest_backward) {
+  Bytes most;
+  const int64_t rows = std::min(limits.rows, limits.pass_tokens);
   for (const LayerLayout& layer : inputs.layout.layers) {
     const std::optional<DeltaShape>& shape = layer.block.delta_rule;
     if (!shape) continue;
     most = std::max(most, inputs.kind == DeviceKind::kCpu
-                              ? cpu_delta_temporaries(*shape, std::min(placement.limits.rows, tokens),
-                                                      inputs.longest_row, inputs.hardware.threads)
-                              : cuda_delta_temporaries(*shape, tokens));
+                              ? cpu_delta_temporaries(*shape, rows, longest_backward, inputs.hardware.threads)
+                              : cuda_delta_temporaries(*shape, limits.pass_tokens));
   }
   return most;
 }
-
-}  // namespace
 
 void list_reserves(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
                    std::vector<Buffer>& buffers) {

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "config/job_fields.h"
+#include "plan/group_formats.h"
 
 namespace shardfit {
 namespace {
@@ -42,7 +43,7 @@ void offer_savings(const Preparation& inputs, const Workload& workload, const Ha
 
   std::vector<ChangedJob> changes;
   if (!job.optimizer.narrow_moments) changes.push_back(with_narrow_moments(job));
-  if (prepared.tuning.packed.empty()) changes.push_back(with_packed_base(job));
+  if (packed_formats(prepared.tuning).empty()) changes.push_back(with_packed_base(job));
   for (const ChangedJob& change : changes) {
     TunedModel model;
     try {

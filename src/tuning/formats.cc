@@ -24,6 +24,10 @@ void choose_formats(const Job& job, bool trains, TunedModel& model) {
   Tuning& tuning = model.tuning;
   tuning.narrow_moments = trains && job.optimizer.narrow_moments;
   tuning.beside_packed = job.compute == DType::kFloat32 ? model.spec.stored_dtype : job.compute;
+  for (const std::string& name : model.spec.wide_vectors) {
+    if (job.compute != DType::kFloat32 || tuning.beside_packed == DType::kFloat32) break;
+    if (tuning.frozen.contains(name)) tuning.packed[name] = {.type = DType::kFloat32};
+  }
   if (!stored.packed() && !asked.packed()) return;
   if (trains && job.tuning.method != Method::kLora) {
     throw UserError(fmt::format(

@@ -42,6 +42,14 @@ uint16_t to_fp16(float value) {
 
 }  // namespace
 
+void widen_elements(const uint16_t* from, DType dtype, std::span<float> into) {
+  if (dtype == DType::kBFloat16) {
+    std::transform(from, from + into.size(), into.begin(), [](uint16_t bits) { return from_bf16(bits); });
+  } else {
+    std::transform(from, from + into.size(), into.begin(), [](uint16_t bits) { return from_fp16(bits); });
+  }
+}
+
 void read_elements(const StoredTensor& tensor, int64_t first, std::span<float> into) {
   const int64_t stored = std::clamp<int64_t>(tensor.elements - first, 0, std::ssize(into));
   const FileRange range = tensor.ranges().front();
@@ -53,11 +61,7 @@ void read_elements(const StoredTensor& tensor, int64_t first, std::span<float> i
   } else {
     std::vector<uint16_t> raw(stored);
     range.read(size * first, raw.data(), size * stored);
-    if (tensor.dtype == DType::kBFloat16) {
-      std::ranges::transform(raw, into.begin(), [](uint16_t bits) { return from_bf16(bits); });
-    } else {
-      std::ranges::transform(raw, into.begin(), [](uint16_t bits) { return from_fp16(bits); });
-    }
+    widen_elements(raw.data(), tensor.dtype, into.first(stored));
   }
   for (int64_t i = stored; i < std::ssize(into); ++i) into[i] = tensor.new_row[(first + i) % tensor.new_row.size()];
 }

@@ -135,6 +135,7 @@ void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
   std::map<std::string, Format> packed;
   std::set<DType> types;
   std::set<DType> matrix_types;
+  std::set<std::string> wide;
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const auto found = find_tensor(stored, tensor.name, spec);
     if (found == stored.end()) continue;
@@ -145,9 +146,13 @@ void fit_to_weights(const Path& model_folder, ModelSpec& spec) {
     const DType type = found->second.entry.dtype.value_or(DType::kFloat32);
     types.insert(type);
     if (tensor.shape.size() > 1) matrix_types.insert(type);
+    if (type == DType::kFloat32) wide.insert(tensor.name);
   }
   spec.quantization.found = std::move(packed);
-  if (matrix_types == std::set{spec.stored_dtype}) return;  // Qwen3.5 keeps some vectors in fp32.
+  if (matrix_types == std::set{spec.stored_dtype}) {  // Qwen3.5 keeps some vectors in fp32.
+    if (spec.stored_dtype != DType::kFloat32) spec.wide_vectors = std::move(wide);
+    return;
+  }
   if (!types.empty()) spec.stored_dtype = types.size() == 1 ? *types.begin() : DType::kFloat32;
 }
 

@@ -197,6 +197,8 @@ def test_eight_ranks_that_shard_within_each_of_four_nodes(make_job, ledgers):
         ("qwen3", 86, {"bf16": True}, {}),
         ("gemma2", 90, {"bf16": True}, {}),
         ("gpt2", 90, {"bf16": True}, {"SHARDFIT_FUSED_KERNELS": 0}),
+        ("qwen3_5", 90, {"bf16": True}, {}),
+        ("qwen3_5", 75, {"fp16": True}, {"SHARDFIT_FUSED_KERNELS": 0}),
         ("mistral", 75, {"fp16": True}, {}),
     ],
 )

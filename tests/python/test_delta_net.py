@@ -17,7 +17,9 @@ import tiny_families
 from program import SHARED, needs_shared
 from test_chat import generate, turns
 from test_families import Job, change_config, train
-from test_lora import assert_matches_peft, assert_same_logits
+from test_long_rows import TILE, with_little_memory
+from test_lora import assert_matches_peft, assert_same_logits, loop, trained_weights
+from test_quantization import four_bit_base
 
 pytestmark = pytest.mark.usefixtures("shardfit")
 
@@ -66,10 +68,7 @@ def published_model(assets, text_model, tmp_path_factory):
         "mtp.fc.weight": torch.randn(64, 128)
     }
     wide = ("A_log", "linear_attn.norm.weight")
-    tensors = {
-        name: tensor.bfloat16().float() if name.endswith(wide) else tensor.bfloat16()
-        for name, tensor in tensors.items()
-    }
+    tensors = {name: tensor if name.endswith(wide) else tensor.bfloat16() for name, tensor in tensors.items()}
     config.dtype = "bfloat16"
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
@@ -137,6 +136,15 @@ def test_the_placement_changes_the_curve_by_rounding_only(make, chunk_borders, t
     assert all(map(int.__le__, results["measured_peak_bytes"], results["planned_peak_bytes"]))
 
 
+def test_a_long_row_in_tiles_keeps_its_state_from_tile_to_tile(make):
+    job = make(
+        stage=3, dataset="long", cutoff_len=TILE + 300, max_samples=1, per_device_train_batch_size=1, max_steps=2
+    )
+    job.train(*with_little_memory(job))
+    assert job.read("plan.json")["tile_tokens"] == TILE < len(job.rows()[0][0])
+    job.assert_matches_oracle()
+
+
 def test_a_run_resumes_on_other_ranks(make):
     whole = make(save_strategy="steps", save_steps=2)
     whole.train()
@@ -176,6 +184,27 @@ def test_the_published_layout_trains_and_keeps_what_training_does_not_use(make, 
     assert "mtp.fc.weight" in unused and all(torch.equal(after[name], before[name]) for name in unused)
 
 
+def test_the_vectors_that_were_fp32_are_saved_so_from_bf16(make, published_model):
+    job = make(published_model, bf16=True, learning_rate=0, max_steps=1)
+    job.train()
+    before = stored(published_model)
+    rounded = {name: tensor.bfloat16().to(tensor.dtype) for name, tensor in before.items()}
+    torch.testing.assert_close(stored(job.output), rounded, rtol=0, atol=0)
+
+
+def test_qlora_matches_peft_over_bitsandbytes(make, text_model, tmp_path):
+    torch.manual_seed(3)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(load(text_model), config).save_pretrained(tmp_path)
+    job = make(finetuning_type="lora", quantization_bit=4, adapter_name_or_path=str(tmp_path), ranks=2, stage=3)
+    job.train()
+    expected = loop(
+        peft.PeftModel.from_pretrained(four_bit_base(text_model), tmp_path, is_trainable=True), job.recipe()
+    )
+    saved = trained_weights(peft.PeftModel.from_pretrained(load(text_model), job.output, is_trainable=True))
+    jobs.assert_same_outcome(job.logged("loss"), job.logged("grad_norm"), saved, expected)
+
+
 @pytest.mark.parametrize("targets", [ATTENTION + DELTA_NET + MLP, ["in_proj_z", "in_proj_a", "q_proj"]])
 def test_lora_matches_peft_step_for_step(make, published_model, tmp_path, targets):
     torch.manual_seed(3)
@@ -201,6 +230,7 @@ def test_all_means_every_linear_layer_of_the_decoder_and_export_merges_them(make
     assert_same_logits(load(tmp_path / "wide"), adapted)
     program.run("export", *flags, "--export_dir", tmp_path / "plain", env=jobs.ENVIRONMENT)
     before, after = stored(model), stored(tmp_path / "plain")
+    assert {name: tensor.dtype for name, tensor in after.items()} == {name: t.dtype for name, t in before.items()}
     assert all(torch.equal(after[name], before[name]) for name in before if "proj" not in name)
 
 
@@ -230,6 +260,11 @@ def test_what_cannot_be_trained_is_refused_by_name(make, change, words):
     job = make()
     change_config(job.own_copy("model_name_or_path"), **change)
     assert words in program.only_error(job.train(check=False))
+
+
+def test_the_example_plans_on_one_card():
+    plan = program.plan("examples/qwen3_5/job.yaml", "--gpus", "1x4090", cwd=program.ROOT)
+    assert plan["fits"] and plan["offloaded_fraction"] == 0
 
 
 @needs_shared

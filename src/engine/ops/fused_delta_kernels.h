@@ -55,7 +55,7 @@ struct Chunk {
   Index values_width() const { return static_cast<Index>(work.value_heads) * work.value_dim; }
 
   Matrix<T> operand(void* all, Index stride, Index column, int width) const {
-    return {static_cast<T*>(all) + span.first * stride + column, stride, tokens(), width};
+    return {static_cast<T*>(all) + span.first * stride + column, static_cast<int>(stride), tokens(), width};
   }
   Matrix<T> in_qkv(Index column, int width) const {
     return operand(work.qkv, 2 * keys_width() + values_width(), column, width);

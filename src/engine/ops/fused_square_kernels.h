@@ -9,6 +9,12 @@
 namespace shardfit::ops::fused {
 
 #ifdef __CUDACC_RTC__
+#define SHARDFIT_OUT_OF_LINE __noinline__
+#else
+#define SHARDFIT_OUT_OF_LINE
+#endif
+
+#ifdef __CUDACC_RTC__
 // sums[16,32] += a[16,8] b[8,32], spread over a warp as four products of 16 x 8 x 8 are. The tests have their own.
 inline void multiply_tf32(float (&sums)[4][4], const float (&a)[4], const float (&b)[4][2]) {
 #if __CUDA_ARCH__ >= 800
@@ -28,6 +34,9 @@ namespace square {
 constexpr int kSide = 64;
 constexpr int kWidestStride = kSide + 8;
 
+template <class T>
+constexpr bool kAsTf32 = sizeof(T) == 2 && kArchitecture >= 800;
+
 inline int at_most_a_side(Index count) { return count < kSide ? static_cast<int>(count) : kSide; }
 
 // Two squares of shared memory. A kernel may use them between products, after a barrier.
@@ -40,7 +49,7 @@ inline float* shared_square(int which) {
 template <class Element, bool kTurned = false>
 struct Matrix {
   Element* data;
-  Index stride;
+  int stride;
   int rows;
   int columns;
   const float* scales = nullptr;  // One for each row, if it is a factor.
@@ -51,41 +60,60 @@ struct Matrix {
   Matrix from_row(int row) const {
     return {data + row * stride, stride, rows - row, columns, scales != nullptr ? scales + row : nullptr};
   }
-  Matrix from_column(int column) const { return {data + column, stride, rows, columns - column, scales}; }
   Matrix strip(int column) const { return {data + column, stride, rows, at_most_a_side(columns - column), scales}; }
 };
 
+// A factor of a kernel of type T, whose elements are T or fp32.
+struct Operand {
+  const void* data;
+  const float* scales;
+  int stride;
+  int rows;
+  int columns;
+  bool wide;
+  bool rows_are_depth;
+
+  int depth() const { return rows_are_depth ? rows : columns; }
+
+  // In shared memory. It puts the 32 elements that a warp reads at once into 32 banks.
+  int shared_stride() const { return rows_are_depth ? kWidestStride : kSide + 4; }
+  int line_step() const { return rows_are_depth ? 1 : shared_stride(); }
+  int depth_step() const { return rows_are_depth ? shared_stride() : 1; }
+};
+
 // A thread's share of a square on its way to shared memory. What the matrix lacks is 0.
+template <class T>
 struct Share {
   static constexpr int kPacks = kSide * kSide / 4 / kMostThreads;
 
   Floats<4> packs[kPacks];
 
   static int row_of(int pack) { return (pack * kMostThreads + static_cast<int>(threadIdx.x)) / (kSide / 4); }
-  static int column() { return static_cast<int>(threadIdx.x) % (kSide / 4) * 4; }
+  static int own_column() { return static_cast<int>(threadIdx.x) % (kSide / 4) * 4; }
 
-  template <class Element, bool kTurned>
-  void fetch(const Matrix<Element, kTurned>& from) {
+  void fetch(const Operand& from, int depth) {
+    const int column = own_column() + (from.rows_are_depth ? 0 : depth);
     SHARDFIT_EACH_LANE(pack, kPacks) {
-      const int row = row_of(pack);
+      const int row = row_of(pack) + (from.rows_are_depth ? depth : 0);
       packs[pack] = {};
-      if (row >= from.rows || column() >= from.columns) continue;
-      packs[pack] = load<4>(&from(row, column()), from.columns - column());
+      if (row >= from.rows || column >= from.columns) continue;
+      const int at = row * from.stride + column;
+      packs[pack] = from.wide ? load<4>(static_cast<const float*>(from.data) + at, from.columns - column)
+                              : load<4>(static_cast<const T*>(from.data) + at, from.columns - column);
       const float scale = from.scales != nullptr ? from.scales[row] : 1;
       SHARDFIT_EACH_LANE(i, 4) packs[pack][i] *= scale;
     }
   }
 
   // The tensor cores cut 13 bits off. Half a place more makes that round to nearest, but could spoil a NaN.
-  template <bool kRounded>
   void put(float* to, int stride) const {
     SHARDFIT_EACH_LANE(pack, kPacks) {
       Pack<float, 4> values;
       SHARDFIT_EACH_LANE(i, 4) {
         const unsigned bits = __float_as_uint(packs[pack].lanes[i]);
-        values.lanes[i] = __uint_as_float(kRounded && (bits & 0x7fffffffU) < 0x7f7ff000U ? bits + 0x1000U : bits);
+        values.lanes[i] = __uint_as_float(kAsTf32<T> && (bits & 0x7fffffffU) < 0x7f7ff000U ? bits + 0x1000U : bits);
       }
-      *reinterpret_cast<Pack<float, 4>*>(to + row_of(pack) * stride + column()) = values;
+      *reinterpret_cast<Pack<float, 4>*>(to + row_of(pack) * stride + own_column()) = values;
     }
   }
 };
@@ -93,8 +121,6 @@ struct Share {
 // A square of sums in the block's registers. Each warp has 16 rows of 32 columns, as the tensor cores deal them.
 template <class T>
 struct Sums {
-  static constexpr bool kOnCores = sizeof(T) == 2 && kArchitecture >= 800;
-
   int rows;
   int columns;
   float values[4][4] = {};
@@ -132,48 +158,53 @@ struct Sums {
   // them have read the factors.
   template <class Left, bool kLeftTurned, class Right, bool kRightTurned>
   Sums& add(const Matrix<Left, kLeftTurned>& left, const Matrix<Right, kRightTurned>& right) {
-    // These strides put the 32 elements that a warp reads at once into 32 banks.
-    constexpr int kLeftStride = kLeftTurned ? kWidestStride : kSide + 4;
-    constexpr int kRightStride = kRightTurned ? kSide + 4 : kWidestStride;
-    const int depth = kLeftTurned ? left.rows : left.columns;
-    Share of_left;
-    Share of_right;
-    const auto fetch = [&](int first) {
-      of_left.fetch(kLeftTurned ? left.from_row(first) : left.from_column(first));
-      of_right.fetch(kRightTurned ? right.from_column(first) : right.from_row(first));
-    };
-    for (int first = 0; first < depth; first += kSide) {
-      __syncthreads();
-      if (first == 0) fetch(0);
-      of_left.put<kOnCores>(shared_square(0), kLeftStride);
-      of_right.put<kOnCores>(shared_square(1), kRightStride);
-      __syncthreads();
-      if (first + kSide < depth) fetch(first + kSide);
-      if (warp_row() >= rows || warp_column() >= columns) continue;
-      add_shared<(kLeftTurned ? 1 : kLeftStride), (kLeftTurned ? kLeftStride : 1), (kRightTurned ? kRightStride : 1),
-                 (kRightTurned ? 1 : kRightStride)>(at_most_a_side(depth - first));
-    }
+    *this =
+        plus(*this, {left.data, left.scales, left.stride, left.rows, left.columns, sizeof(Left) == 4, kLeftTurned},
+             {right.data, right.scales, right.stride, right.rows, right.columns, sizeof(Right) == 4, !kRightTurned});
     return *this;
   }
 
-  // The four strides: from row to row and along the depth of the left square, and the same for the right one's columns.
-  template <int kRow, int kLeftDepth, int kColumn, int kRightDepth>
-  void add_shared(int depth) {
-    const float* left = shared_square(0) + (warp_row() + group()) * kRow;
-    if constexpr (kOnCores) {
-      left += member() * kLeftDepth;
-      const float* right = shared_square(1) + (warp_column() + group()) * kColumn + member() * kRightDepth;
-      for (int k = 0; k < depth; k += 8, left += 8 * kLeftDepth, right += 8 * kRightDepth) {
-        const float a[4] = {left[0], left[8 * kRow], left[4 * kLeftDepth], left[8 * kRow + 4 * kLeftDepth]};
+  // A kernel has a dozen products. Inline, they would take seconds to compile, and more registers than a thread has.
+  static SHARDFIT_OUT_OF_LINE Sums plus(Sums sums, Operand left, Operand right) {
+    Share<T> of_left;
+    Share<T> of_right;
+    __syncthreads();
+    for (int first = -kSide; first < left.depth(); first += kSide) {
+      if (first > 0) __syncthreads();
+      if (first >= 0) {
+        of_left.put(shared_square(0), left.shared_stride());
+        of_right.put(shared_square(1), right.shared_stride());
+        __syncthreads();
+      }
+      if (first + kSide < left.depth()) {  // The next squares arrive while these are multiplied.
+        of_left.fetch(left, first + kSide);
+        of_right.fetch(right, first + kSide);
+      }
+      if (first >= 0 && warp_row() < sums.rows && warp_column() < sums.columns) {
+        sums.add_shared(left, right, at_most_a_side(left.depth() - first));
+      }
+    }
+    return sums;
+  }
+
+  void add_shared(const Operand& of_left, const Operand& of_right, int depth) {
+    const int row = of_left.line_step(), left_step = of_left.depth_step();
+    const int column = of_right.line_step(), right_step = of_right.depth_step();
+    const float* left = shared_square(0) + (warp_row() + group()) * row;
+    if constexpr (kAsTf32<T>) {
+      left += member() * left_step;
+      const float* right = shared_square(1) + (warp_column() + group()) * column + member() * right_step;
+      for (int k = 0; k < depth; k += 8, left += 8 * left_step, right += 8 * right_step) {
+        const float a[4] = {left[0], left[8 * row], left[4 * left_step], left[8 * row + 4 * left_step]};
         float b[4][2];
-        SHARDFIT_EACH_LANE(j, 4) { SHARDFIT_EACH_LANE(i, 2) b[j][i] = right[8 * j * kColumn + 4 * i * kRightDepth]; }
+        SHARDFIT_EACH_LANE(j, 4) { SHARDFIT_EACH_LANE(i, 2) b[j][i] = right[8 * j * column + 4 * i * right_step]; }
         multiply_tf32(values, a, b);
       }
     } else {
-      const float* right = shared_square(1) + (warp_column() + 2 * member()) * kColumn;
-      for (int k = 0; k < depth; ++k, left += kLeftDepth, right += kRightDepth) {
+      const float* right = shared_square(1) + (warp_column() + 2 * member()) * column;
+      for (int k = 0; k < depth; ++k, left += left_step, right += right_step) {
         SHARDFIT_EACH_LANE(j, 4) {
-          SHARDFIT_EACH_LANE(i, 4) values[j][i] += left[i / 2 * 8 * kRow] * right[(8 * j + i % 2) * kColumn];
+          SHARDFIT_EACH_LANE(i, 4) values[j][i] += left[i / 2 * 8 * row] * right[(8 * j + i % 2) * column];
         }
       }
     }

@@ -1,10 +1,8 @@
 // The portable delta rule: the formulas of ops/delta_rule.h in fp32, for one chunk of many heads at a time.
-#include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/softplus.h>
 
-#include <cmath>
-
 #include "ops/delta_forms.h"
+#include "ops/portable.h"
 
 namespace shardfit::ops::portable {
 namespace {
@@ -16,6 +14,19 @@ struct Run {
 
 Tensor row_dots(const Tensor& a, const Tensor& b) { return a.mul(b).sum(2, true); }
 Tensor sums_from_the_end(const Tensor& x) { return x.flip(1).cumsum(1).flip(1); }
+
+// `lower` is 0 from the diagonal up. The inverted blocks on the diagonal double in size with each turn. ATen's solver
+// would load another library on a GPU, whose memory no plan counts.
+Tensor inverse_of_identity_plus(const Tensor& lower) {
+  const Tensor indices = count_up(0, lower.size(1), lower.device());
+  const Tensor apart = indices.bitwise_xor(indices.unsqueeze(1));
+  Tensor inverse = apart.eq(0).to(at::kFloat).expand_as(lower);
+  for (int64_t side = 1; side < lower.size(1); side *= 2) {
+    const Tensor between_blocks = lower.mul(apart.ge(side).logical_and_(apart.lt(2 * side)));
+    inverse = inverse.baddbmm(inverse.bmm(between_blocks), inverse, 1, -1);
+  }
+  return inverse;
+}
 
 // Every matrix is [value heads, tokens, ...].
 class Chunk {
@@ -41,13 +52,11 @@ class Chunk {
     e_ = sums.to(at::kFloat).exp_();
     f_ = decay_.select(1, -1).unsqueeze(2);
     overlaps_ = k_.bmm(k_.mT()).mul_(decay_).tril_(-1);
+    inverse_ = inverse_of_identity_plus(overlaps_.mul(beta_.mT()));
     scores_ = q_.bmm(k_.mT()).mul_(decay_);
   }
 
-  Tensor writes(const Tensor& state) const {
-    const Tensor missing = wide(values()).sub_(k_.mul(e_).bmm(state));
-    return at::linalg_solve_triangular(system(), missing, /*upper=*/false, /*left=*/true, /*unitriangular=*/true);
-  }
+  Tensor writes(const Tensor& state) const { return inverse_.bmm(wide(values()).sub_(k_.mul(e_).bmm(state))); }
 
   Tensor next_state(const Tensor& state, const Tensor& writes) const {
     return state.mul(whole_decay()).baddbmm_(k_.mul(f_).mT(), writes.mul(beta_));
@@ -63,8 +72,7 @@ class Chunk {
     const Tensor u = w.mul(beta_);
     const Tensor d_out = wide(out());
     const Tensor d_u = k_.mul(f_).bmm(d_next).baddbmm_(scores_.mT(), d_out);
-    const Tensor d_v = at::linalg_solve_triangular(system().mT(), d_u.mul_(beta_), /*upper=*/true, /*left=*/true,
-                                                   /*unitriangular=*/true);
+    const Tensor d_v = inverse_.mT().bmm(d_u.mul_(beta_));
     const Tensor d_scores = d_out.bmm(u.mT());
     const Tensor d_overlaps = d_v.bmm(u.mT()).neg_();
     const Tensor q_entering = d_out.bmm(state.mT()).mul_(e_);
@@ -112,7 +120,6 @@ class Chunk {
   }
   Tensor summed(const Tensor& x) const { return x.unflatten(0, {key_heads_.count, -1}).sum(1); }
 
-  Tensor system() const { return overlaps_.mul(beta_.mT()); }
   Tensor whole_decay() const { return e_.slice(1, -1); }
 
   const DeltaOperands& x_;
@@ -131,7 +138,8 @@ class Chunk {
   Tensor e_;
   Tensor f_;
   Tensor overlaps_;  // N
-  Tensor scores_;    // P
+  Tensor inverse_;
+  Tensor scores_;  // P
 };
 
 // Calls body(key heads, the chunks of one row, a state of zeros).
