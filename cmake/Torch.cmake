@@ -11,6 +11,14 @@ if(torch_missing)
   message(FATAL_ERROR "${SHARDFIT_PYTHON} has no torch. Run `make build`, or set -DSHARDFIT_PYTHON.")
 endif()
 
+# shardfit calls private operators, which may change with any release.
+file(STRINGS "${torch_root}/version.py" torch_version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_release "${torch_version}")
+if(torch_release VERSION_LESS 2.11 OR torch_release VERSION_GREATER 2.16)
+  message(FATAL_ERROR "${torch_root} is torch ${torch_release}, and shardfit builds against 2.11 to 2.16. "
+                      "Install one of those, or see docs/install.md.")
+endif()
+
 add_library(torch::cpu INTERFACE IMPORTED)
 target_include_directories(torch::cpu INTERFACE "${torch_root}/include" "${SHARDFIT_GLOO_INCLUDE}")
 # The wheel's headers bring their own fmt, which hides the system's and has no library.

@@ -15,7 +15,8 @@ import venv
 from pathlib import Path
 
 VENV = Path(__file__).resolve().parents[1] / ".venv"
-TORCH = "2.11.0"  # shardfit calls private operators, which change between minor releases.
+DEFAULT_TORCH = "2.11"
+ASKED_TORCH = os.environ.get("TORCH_RELEASE")  # cmake/Torch.cmake knows which releases serve.
 
 
 def site_folders() -> list[Path]:
@@ -37,10 +38,10 @@ def cuda_version(torch: Path) -> str | None:
     return match[1] if match else None
 
 
-def suitable_torch(folders: list[Path]) -> Path | None:
+def suitable_torch(folders: list[Path], release: str) -> Path | None:
     """The torch that an import from these folders would find, if shardfit can be built with it."""
     torch = next((folder / "torch" for folder in folders if (folder / "torch/version.py").exists()), None)
-    if torch is None or not is_installed(f"torch=={TORCH.rpartition('.')[0]}.*", [torch.parent]):
+    if torch is None or not is_installed(f"torch=={release}.*", [torch.parent]):
         return None
     if not (torch / "include/ATen/ATen.h").exists() or not (torch / "lib/libtorch_cpu.so").exists():
         return None
@@ -55,16 +56,17 @@ def install(requirements: list[str]) -> None:
 
 
 def provide_torch() -> Path:
-    if torch := suitable_torch(site_folders()):
+    if torch := suitable_torch(site_folders(), ASKED_TORCH or "*"):  # An earlier choice stands.
         return torch
+    release = ASKED_TORCH or DEFAULT_TORCH
     own = site_folders()[0]
     link = own / "borrowed_torch.pth"
     link.unlink(missing_ok=True)
-    if not (own / "torch").exists() and (torch := suitable_torch([Path(entry) for entry in sys.path])):
+    if not (own / "torch").exists() and (torch := suitable_torch([Path(entry) for entry in sys.path], release)):
         print(f"Using {torch}", file=sys.stderr)
         link.write_text(f"{torch.parent}\n")
         return torch
-    install([f"torch=={TORCH}"])
+    install([f"torch=={release}.*"])
     return own / "torch"
 
 
@@ -77,6 +79,8 @@ def cuda_headers(torch: Path) -> list[str]:
 
 
 def main() -> None:
+    if ASKED_TORCH and not re.fullmatch(r"\d+\.\d+", ASKED_TORCH):
+        sys.exit(f"error: TORCH_RELEASE is {ASKED_TORCH}. Give two numbers, such as {DEFAULT_TORCH}.")
     if not (VENV / "bin/pip").exists() or not (VENV / "bin/python").exists():
         if sys.version_info < (3, 10):  # noqa: UP036
             sys.exit("error: torch needs Python 3.10 or later. Name one with `make PYTHON=...`.")

@@ -27,8 +27,6 @@ shardfit_folder(generate USES launch PRIVATE fmt::fmt)
 shardfit_folder(run USES generate report PRIVATE fmt::fmt)
 shardfit_folder(cli USES run PRIVATE fmt::fmt)
 target_compile_definitions(shardfit_launch PRIVATE SHARDFIT_CUDA_MAJOR=${SHARDFIT_CUDA_MAJOR})
-file(STRINGS "${torch_root}/version.py" torch_version REGEX "^__version__")
-string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_release "${torch_version}")
 set_source_files_properties(launch/module.cc PROPERTIES COMPILE_DEFINITIONS SHARDFIT_TORCH_RELEASE="${torch_release}")
 
 add_executable(shardfit cli/main.cc)

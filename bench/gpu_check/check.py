@@ -1,4 +1,4 @@
-"""Checks and times shardfit on this machine's GPU. It needs torch 2.11 and no network.
+"""Checks and times shardfit on this machine's GPU. It needs the torch that it was built against, and no network.
 
 Each part stands alone, and ends within --minutes. All logs go into one archive. The exit status is 1 if a check fails,
 and otherwise 3 if a target is missed.

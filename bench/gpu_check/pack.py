@@ -43,7 +43,7 @@ def main() -> int:
     if not (folder / "lib/shardfit/libshardfit_cuda.so").exists():
         print("warning: this build has no CUDA, so the folder runs only with --device cpu", file=sys.stderr)
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
-    print(f"{folder} has {size / 2**20:.0f} MiB. Copy it to a machine with a GPU and torch 2.11, and run its check.py.")
+    print(f"{folder} has {size / 2**20:.0f} MiB. Copy it to a machine with a GPU and this torch, and run its check.py.")
     if size >= MOST_BYTES:
         print(f"error: that is not under {MOST_BYTES / 2**20:.0f} MiB", file=sys.stderr)
     return int(size >= MOST_BYTES)

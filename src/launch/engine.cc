@@ -12,7 +12,7 @@ void check_engine_runs(const Hardware& node) {
   constexpr int kBuiltFor = SHARDFIT_CUDA_MAJOR;  // 0: no CUDA.
   constexpr int kOldestCardOfCuda13 = 75;
   if (node.kind != DeviceKind::kCuda) return;
-  constexpr std::string_view kRemedy = "torch 2.11 (see docs/install.md), or give --device cpu.";
+  constexpr std::string_view kRemedy = "torch (see docs/install.md), or give --device cpu.";
   if (kBuiltFor == 0) throw UserError(fmt::format("this build has no CUDA. Build with a CUDA build of {}", kRemedy));
   if (const int driver = visible_gpus().cuda_major; driver > 0 && driver < kBuiltFor) {
     throw UserError(

@@ -84,25 +84,23 @@ def make(assets, text_model, tmp_path_factory):
     return job
 
 
-@pytest.fixture(scope="module")
-def chunk_borders(assets, tmp_path_factory):
-    """The keys of a job whose every step packs rows of LENGTHS tokens, and one more."""
-    file = tmp_path_factory.mktemp("rows") / "rows.json"
+def rows_of(lengths, folder):
+    """The keys of a job whose every step has rows of just these lengths."""
     letters = "0123568#%&"  # The tokenizer joins none of these.
     draws = torch.Generator().manual_seed(1)
-    texts = ["".join(letters[i] for i in torch.randint(len(letters), [n], generator=draws)) for n in [*LENGTHS, 130]]
-    file.write_text(json.dumps([{"instruction": text[:1], "output": text[1:]} for text in texts]))
-    return {"dataset": str(file), "template": "empty"}
+    texts = ["".join(letters[i] for i in torch.randint(len(letters), [n], generator=draws)) for n in lengths]
+    (folder / "rows.json").write_text(json.dumps([{"instruction": text[:1], "output": text[1:]} for text in texts]))
+    return {"dataset": str(folder / "rows.json"), "template": "empty", "cutoff_len": max(lengths)}
 
 
 def stored(folder):
     return load_file(folder / "model.safetensors")
 
 
-def test_packed_rows_have_the_loss_and_every_gradient_that_each_has_alone(make, text_model, chunk_borders):
+def test_packed_rows_have_the_loss_and_every_gradient_that_each_has_alone(make, text_model, tmp_path):
     # With no momentum and an epsilon that dwarfs the second moment, AdamW subtracts the gradient itself.
     plain = {"adam_beta1": 0.0, "adam_epsilon": 1e9, "learning_rate": 1e12, "weight_decay": 0, "max_grad_norm": 0}
-    job = make(max_steps=1, **plain, **chunk_borders)
+    job = make(max_steps=1, **plain, **rows_of([*LENGTHS, 130], tmp_path))
     rows = job.rows()
     assert sorted(len(ids) for ids, _ in rows if len(ids) > 1) == [63, 64, 65, 130, 300]
     job.train()
@@ -126,7 +124,7 @@ PLACEMENTS = {
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_the_placement_changes_the_curve_by_rounding_only(make, chunk_borders, tmp_path, placement):
+def test_the_placement_changes_the_curve_by_rounding_only(make, tmp_path, placement):
     ranks, stage, tier, recompute = PLACEMENTS[placement]
     zero = tier and jobs.offload(tier, tmp_path if tier == "nvme" else None, weights=stage == 3)
     job = make(ranks=ranks, stage=stage, zero=zero, dataset="chats,long", cutoff_len=200)
@@ -136,10 +134,8 @@ def test_the_placement_changes_the_curve_by_rounding_only(make, chunk_borders, t
     assert all(map(int.__le__, results["measured_peak_bytes"], results["planned_peak_bytes"]))
 
 
-def test_a_long_row_in_tiles_keeps_its_state_from_tile_to_tile(make):
-    job = make(
-        stage=3, dataset="long", cutoff_len=TILE + 300, max_samples=1, per_device_train_batch_size=1, max_steps=2
-    )
+def test_a_long_row_in_tiles_keeps_its_state_from_tile_to_tile(make, tmp_path):
+    job = make(stage=3, max_steps=2, per_device_train_batch_size=1, **rows_of([2 * TILE + 70], tmp_path))
     job.train(*with_little_memory(job))
     assert job.read("plan.json")["tile_tokens"] == TILE < len(job.rows()[0][0])
     job.assert_matches_oracle()

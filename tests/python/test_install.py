@@ -14,6 +14,7 @@ import oracle
 import program
 
 TORCH_SITE = Path(torch.__file__).parents[1]
+TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 SYSTEM_LIBRARIES = re.compile(r"ld-linux.*|lib(c|m|dl|rt|util|pthread|resolv|nss_\w+|gcc_s|stdc\+\+)\.so.*")
 
 
@@ -88,6 +89,17 @@ def test_the_wheel_has_the_package_and_completion(installed, make_job, tmp_path)
     assert (installed / cuda).exists() == (program.ROOT / "build" / Path(cuda).name).exists()
 
 
+@pytest.mark.parametrize(("version", "required"), [("2.11.0", "torch==2.11.*"), ("2.16.1+cu132", "torch==2.16.*")])
+def test_a_wheel_requires_the_torch_that_it_is_built_against(tmp_path, version, required):
+    (tmp_path / f"torch-{version}.dist-info").mkdir()
+    (tmp_path / f"torch-{version}.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    script = "import sys, scikit_build_core.build as b; print(b.prepare_metadata_for_build_wheel(sys.argv[1]))"
+    made = run(sys.executable, "-c", script, tmp_path, cwd=program.ROOT, PYTHONPATH=str(tmp_path)).stdout.split()[-1]
+    needs = re.findall(r"^Requires-Dist: (.+)", (tmp_path / made / "METADATA").read_text(), re.MULTILINE)
+    assert [need for need in needs if need.startswith("torch")] == [required]
+    assert any(need.startswith("jinja2") for need in needs)
+
+
 def test_a_missing_or_wrong_torch_is_named(make_job, tmp_path):
     prefix = venv_with_wheel(tmp_path / "venv")
     job = make_job()
@@ -98,7 +110,7 @@ def test_a_missing_or_wrong_torch_is_named(make_job, tmp_path):
         assert result.returncode == 2
         return program.only_error(result)
 
-    assert "needs torch 2.11, but found no torch. Run `pip install 'torch==2.11.*'`" in refusal()
+    assert f"needs torch {TORCH_RELEASE}, but found no torch. Run `pip install 'torch=={TORCH_RELEASE}.*'`" in refusal()
     (site_of(prefix) / "torch").mkdir()
     (site_of(prefix) / "torch/version.py").write_text("__version__ = '2.1.2+cu121'\n")
     assert f'{site_of(prefix)}/torch is version "2.1.2+cu121"' in refusal()

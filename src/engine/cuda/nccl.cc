@@ -3,24 +3,32 @@
 #include <fmt/core.h>
 
 #include <string>
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #include <vector>
 
 #include "cuda/cuda.h"
 
+// torch 2.14 and 2.15 have both, and 2.16 only the second.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclGroup = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclGroup = c10d::nccl2::ProcessGroupNCCL;
+#endif
+
 namespace shardfit {
 namespace {
 
-// With asyncOp off, a collective runs on the calling thread's stream, and returns no Work to wait for.
+// With asyncOp off, a collective runs on the calling thread's stream, and there is no Work to wait for.
 class NcclCollectives : public Collectives {
  public:
   // `name` is the same for the members of one communicator, and for no other.
   NcclCollectives(const Rendezvous& rendezvous, const std::string& name, int rank, int size)
       : Collectives(rank, size), rendezvous_(rendezvous) {
     const at::Device device(at::kCUDA, c10::cuda::current_device());
-    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    const auto options = NcclGroup::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = rendezvous.timeout();
-    group_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(rendezvous.store(name), rank, size, options);
+    group_ = c10::make_intrusive<NcclGroup>(rendezvous.store(name), rank, size, options);
     group_->setBoundDeviceId(device);
     group_->eagerConnectSingleDevice(device);
     warm_up(device);
@@ -71,7 +79,7 @@ class NcclCollectives : public Collectives {
   }
 
   const Rendezvous& rendezvous_;
-  c10::intrusive_ptr<c10d::ProcessGroupNCCL> group_;
+  c10::intrusive_ptr<NcclGroup> group_;
 };
 
 }  // namespace

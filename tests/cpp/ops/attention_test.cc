@@ -1,5 +1,7 @@
 // Attention in every form. ATen's two CUDA kernels get stand-ins on the CPU, which enforce what the real ones demand or
 // silently assume, so that the calls and the layouts around them are tested without a GPU.
+#include <ATen/ops/_flash_attention_backward_ops.h>
+#include <ATen/ops/_flash_attention_forward_ops.h>
 #include <ATen/ops/mm.h>
 #include <rapidcheck.h>
 #include <torch/library.h>
@@ -94,26 +96,30 @@ Pack flash_pack(const Tensor& q, const Tensor& of_q, const Tensor& of_k, const c
           {of_q.data_ptr<int32_t>(), of_q.data_ptr<int32_t>() + of_q.numel()}};
 }
 
-// The dispatcher fixes these signatures.
+// The dispatcher fixes these signatures. `later` are the optional arguments that releases after torch 2.11 have added.
 // NOLINTBEGIN(performance-unnecessary-value-param)
+template <class... Later>
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(const Tensor& q, const Tensor& k, const Tensor& v,
                                                                  Maybe of_q, Maybe of_k, c10::SymInt max_q,
                                                                  c10::SymInt max_k, double dropout, bool causal,
                                                                  bool debug, std::optional<double> scale,
                                                                  MaybeSize left, MaybeSize right, Maybe used,
-                                                                 Maybe alibi) {
+                                                                 Maybe alibi, Later... later) {
+  SHARDFIT_ASSERT((!later.has_value() && ...));
   SHARDFIT_ASSERT(dropout == 0 && causal && !debug && absent(used) && absent(alibi));
   const Pack pack = flash_pack(q, of_q.value_or(Tensor()), of_k.value_or(Tensor()), max_q, max_k, scale, left, right);
   const auto [out, log_sums] = stand_in_forward(q, k, v, pack);
   return {out, log_sums, {}, {}, {}};
 }
 
+template <class... Later>
 std::tuple<Tensor, Tensor, Tensor> flash_backward(const Tensor& d_out, const Tensor& q, const Tensor& k,
                                                   const Tensor& v, const Tensor& out, const Tensor& log_sums,
                                                   const Tensor& of_q, const Tensor& of_k, c10::SymInt max_q,
                                                   c10::SymInt max_k, double dropout, bool causal, const Tensor& rng,
                                                   const Tensor& unused, std::optional<double> scale, MaybeSize left,
-                                                  MaybeSize right) {
+                                                  MaybeSize right, Later... later) {
+  SHARDFIT_ASSERT((!later.has_value() && ...));
   SHARDFIT_ASSERT(dropout == 0 && causal && log_sums.is_contiguous());
   SHARDFIT_ASSERT(rng.scalar_type() == at::kUInt64 && rng.numel() == 2 && unused.scalar_type() == at::kUInt64);
   const Tensors d =
@@ -156,8 +162,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> efficient_backward(
 // NOLINTEND(performance-unnecessary-value-param)
 
 TORCH_LIBRARY_IMPL(aten, CPU, library) {
-  library.impl("_flash_attention_forward", flash_forward);
-  library.impl("_flash_attention_backward", flash_backward);
+  library.impl("_flash_attention_forward", static_cast<at::_ops::_flash_attention_forward::schema*>(flash_forward));
+  library.impl("_flash_attention_backward", static_cast<at::_ops::_flash_attention_backward::schema*>(flash_backward));
   library.impl("_efficient_attention_forward", efficient_forward);
   library.impl("_efficient_attention_backward", efficient_backward);
 }

@@ -125,7 +125,8 @@ TEST_P(Experts, GroupedProductsAgreeWithOneProductForEachExpertHoweverTheRowsFal
 }
 
 TEST_P(Experts, BothActivationsAndTheirBackwardsAgreeWithAutograd) {
-  for (const ExpertGate& rule : {ExpertGate{}, ExpertGate{1.702, 2, 1, true}}) {
+  // No 16-bit value meets this limit exactly, where releases of torch differ on the slope.
+  for (const ExpertGate& rule : {ExpertGate{}, ExpertGate{1.702, 2.001, 1, true}}) {
     for (const int64_t width : {1, 13, 64, 300}) {
       const Tensor x = random({6, 2 * width}, 2), d_y = random({6, width}), weights = at::randn({6});
       const Tensor exact_x = leaf(x), exact_weights = leaf(weights);
