@@ -156,6 +156,16 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUni
   return ncclCommInitRank(communicator, ranks, id, rank);
 }
 
+ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank) {
+  *rank = communicator->rank;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(ncclComm_t communicator, int* ranks) {
+  *ranks = static_cast<int>(communicator->members.size());
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclSuccess; }
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
