@@ -65,24 +65,24 @@ class Pieces(Home):
     def cut(cls, parameter: nn.Parameter, values: torch.Tensor, source: int | None, dtype: torch.dtype) -> Pieces:
         """A collective, unless `source` is None: all ranks then have the same values."""
         with torch.inference_mode(False):
-            if source is None or dist.get_world_size() == 1:
-                return cls(parameter, values.shape, _kept(_piece_of(values, dist.get_rank())), dtype)
-            size = -(-values.numel() // dist.get_world_size())
-            kept = _host_tensor(size, values.dtype)
-            piece = torch.empty_like(kept, device=_native.device()) if _native.on_gpu() else kept
-            pieces = None
-            if dist.get_rank() == source:
-                values = values.to(piece.device).contiguous()
-                pieces = [_piece_of(values, rank).view(torch.uint8) for rank in range(dist.get_world_size())]
-            dist.scatter(piece.view(torch.uint8), pieces, source)
-            return cls(parameter, values.shape, kept.copy_(piece), dtype)
+            ranks = dist.get_world_size()
+            if source is not None and ranks > 1 and not _native.on_gpu():  # Only the source reads the whole.
+                piece = _host_tensor(-(-values.numel() // ranks), values.dtype)
+                own = values.cpu().contiguous() if dist.get_rank() == source else None
+                pieces = None if own is None else [_piece_of(own, rank).view(torch.uint8) for rank in range(ranks)]
+                dist.scatter(piece.view(torch.uint8), pieces, source)
+                return cls(parameter, values.shape, piece, dtype)
+            if source is not None and ranks > 1:  # To scatter, NCCL would take buffers for every pair of ranks.
+                values = values.to(_native.device()).contiguous()
+                dist.broadcast(values, source)
+            return cls(parameter, values.shape, _kept(_piece_of(values, dist.get_rank())), dtype)
 
     def whole(self) -> torch.Tensor:
         """A collective."""
         with torch.inference_mode(False):
             piece = self._piece.to(_native.device())
             whole = piece.new_empty(len(piece) * dist.get_world_size())
-            dist.all_gather(list(whole.view(torch.uint8).chunk(dist.get_world_size())), piece.view(torch.uint8))
+            dist.all_gather_into_tensor(whole.view(torch.uint8), piece.view(torch.uint8))
             # Not a view, whose base would count as another user of the storage.
             return whole[: self.shape.numel()].view(self.shape).data
 

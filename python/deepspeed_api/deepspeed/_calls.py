@@ -243,6 +243,7 @@ class Calls:
         self._end_of_pass()
         if self._reducer.backward_ended():
             self.forget_forward()
+        self._reducer.show_mean()
         _native.ops().settle("")
 
     def forget_forward(self) -> None:

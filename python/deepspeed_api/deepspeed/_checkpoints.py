@@ -90,7 +90,7 @@ class Checkpoint:
     @staticmethod
     def find(root: Path, tag: object) -> Path | None:
         _native.ops().settle("loads a checkpoint")
-        found = comm._on_all_ranks(lambda: files.find_checkpoint(root, tag))
+        found: list[Path | None] = comm._on_all_ranks(lambda: files.find_checkpoint(root, tag))
         if None in found and any(found):
             raise RuntimeError(
                 f"rank {found.index(None)} cannot see the checkpoint in {root}. Put it where all nodes can."

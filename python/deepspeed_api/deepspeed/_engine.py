@@ -120,6 +120,7 @@ class DeepSpeedEngine(nn.Module):
         self._micro_batch, self._accumulation = settings.batch(self.world_size)
         self._boundary: bool | None = None  # Set where the caller counts the micro-batches.
         self._is_scaled = self._is_in_backward = self._has_updated = False
+        self._syncs = True
         self._gradient_norm: torch.Tensor | None = None
         settings.tell_of_unused_keys()
 
@@ -134,7 +135,9 @@ class DeepSpeedEngine(nn.Module):
         state.make_room_for_training = self._planner.make_room_for_training
         state.engine = self
         state.fill()
-        self._reducer = Reducer(state, self._factor_on_gradients)
+        self._reducer = Reducer(
+            state, self._factor_on_gradients, lambda: self._syncs and self.is_gradient_accumulation_boundary()
+        )
         self._calls = Calls(model, state, self._reducer, self._planner)
         self._move_buffers()
         self._guard = Guard(settings, model, self._reducer)
@@ -159,8 +162,10 @@ class DeepSpeedEngine(nn.Module):
             optimizer = optimizer_from(self._settings, parameters) if parameters else None
         else:
             optimizer = given(parameters) if callable(given) else given
-        while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # An earlier engine's.
-            optimizer = optimizer.optimizer
+        while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # accelerate's.
+            if isinstance(optimizer, ZeROOptimizer):
+                raise ValueError("this optimizer is an earlier engine's, which has its state. Make a new one.")
+            optimizer = inner
         if optimizer is not None:
             Updater.check(optimizer)  # While the model is still untouched.
         return optimizer
@@ -256,13 +261,15 @@ class DeepSpeedEngine(nn.Module):
             )
         state, groups = self._state, self._updater.groups()
         self._calls.forget_forward()
+        self._reducer.take_back_mean()
+        self._reducer.refuse_stray_gradients()
         state.adopt_changes()
         state.make_room_for_training()
         try:
-            own = [state.native.finish_gradients(), self._guard.take_bad_loss()]
+            own = [state.native.finish_gradients(self._reducer.is_averaged), self._guard.take_bad_loss()]
             own += [member in self._reducer.used for member in state.trained]
             squares, bad_losses, *users = _native.ops().sum("updates the weights", list(map(float, own)))
-            divisor = self._guard.scale * self.world_size
+            divisor = self._guard.scale * (1 if self._reducer.is_averaged else self.world_size)
             norm = math.sqrt(squares) / divisor
             self._gradient_norm = torch.tensor(norm, device=self.device)
             self.global_steps += 1
@@ -296,8 +303,11 @@ class DeepSpeedEngine(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Below stage 2 gradients are reduced only for an update anyway."""
-        yield
+        before, self._syncs = self._syncs, False
+        try:
+            yield
+        finally:
+            self._syncs = before
 
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None, **unused: Any) -> None:
         if self._state.stage == 3:

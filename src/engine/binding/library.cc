@@ -122,9 +122,15 @@ class PythonState : public torch::CustomClassHolder {
     state_.add_gradients(state_.layout().bundles.at(bundle), values, factor);
   }
 
-  double finish_gradients() {
+  double finish_gradients(bool is_averaged) {
     const Call call;
-    return state_.finish_gradients();
+    return state_.finish_gradients(is_averaged);
+  }
+
+  std::vector<Tensor> average_gradients() {
+    const Call call;
+    state_.average_gradients();
+    return state_.gradient_views();
   }
 
   void forget_gradients() {
@@ -317,6 +323,7 @@ void define_classes(torch::Library& library) {
       .def("prefetch", &PythonState::prefetch)
       .def("add_gradients", &PythonState::add_gradients)
       .def("finish_gradients", &PythonState::finish_gradients)
+      .def("average_gradients", &PythonState::average_gradients)
       .def("forget_gradients", &PythonState::forget_gradients)
       .def("update", &PythonState::update)
       .def("publish", &PythonState::publish)

@@ -215,13 +215,13 @@ void ModuleState::add_squares_of(int group, const Event& after) {
 
 // Which backward is a step's last shows only when the script asks for the update. So no sum is closed as the last, and
 // where all of them are reduced already, the norm takes a pass of its own.
-double ModuleState::finish_gradients() {
+double ModuleState::finish_gradients(bool is_averaged) {
   SHARDFIT_ASSERT(!finished_);
   finished_ = true;
   device_squares_.zero_();
   host_squares_.zero_();
   const Event added = session_.callers_work() + session_.streams().everything();
-  if (reduces_at_once() || placement().ranks == 1) {
+  if (is_averaged || reduces_at_once() || placement().ranks == 1) {
     for (int group = 0; group < std::ssize(has_gradient_); ++group) {
       if (has_gradient_[group]) add_squares_of(group, added);
     }
@@ -235,6 +235,39 @@ double ModuleState::finish_gradients() {
   // In stage 0 every rank has all of it.
   const bool counts = session_.collectives().rank() < placement().shards();
   return counts ? device_squares_.item<double>() + host_squares_.item<double>() : 0;
+}
+
+void ModuleState::average_gradients() {
+  SHARDFIT_ASSERT(placement().stage == 0);
+  if (placement().ranks == 1) return;
+  finish_gradients(/*is_averaged=*/false);
+  const double share = 1.0 / placement().ranks;
+  const TieredArray& stored = gradients().stored();
+  stored.view(Tier::kDevice, stored.range_of(Tier::kDevice)).mul_(share);
+  gradients().start_step(0);
+  for (int group = 0; group < std::ssize(has_gradient_); ++group) {
+    gradients().continue_sum(group);
+    const Range whole = trained_sharding_.whole(group);
+    const Range offloaded = overlap(whole, {stored.range_of(Tier::kHost).begin, stored.size()});
+    if (offloaded.size() == 0) continue;
+    visit(ArrayName::kGradients, group, offloaded.shifted(-whole.begin), Mover::Access::kReadWrite,
+          [share](Range /*chunk*/, const Tensor& values) { values.mul_(share); });
+  }
+  finished_ = false;
+}
+
+std::vector<Tensor> ModuleState::gradient_views() {
+  const TieredArray& stored = gradients().stored();
+  std::vector<Tensor> views;
+  if (!stored.holds(Tier::kDevice, {0, stored.size()})) return views;
+  for (const Bundle& bundle : layout_.bundles) {
+    if (!bundle.trained) continue;
+    const int64_t start = trained_sharding_.whole(bundle.first_group).begin;
+    for (const Bundle::Parameter& parameter : bundle.parameters) {
+      views.push_back(stored.view(Tier::kDevice, Range{0, parameter.elements}.shifted(start + parameter.offset)));
+    }
+  }
+  return views;
 }
 
 void ModuleState::forget_gradients() {

@@ -47,7 +47,12 @@ class ModuleState {
 
   // A collective, which completes the step's gradient and waits for all work. The result is this rank's part of the
   // squared norm of the sum over all ranks.
-  double finish_gradients();
+  double finish_gradients(bool is_averaged);
+
+  // A collective, in stage 0. Makes every rank's gradient the mean of all, to which more may then be added.
+  void average_gradients();
+  std::vector<Tensor> gradient_views();  // Flat, of the trained parameters. None if any is offloaded.
+
   void forget_gradients();
 
   // A collective, after finish_gradients(). One step for each parameter; see Optimizer::update().

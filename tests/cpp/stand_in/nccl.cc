@@ -195,6 +195,11 @@ ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t elements, ncc
   return collective("all-reduce", to, from, 1, elements, type, communicator, stream);
 }
 
+ncclResult_t ncclBcast(void* buffer, std::size_t elements, ncclDataType_t type, int /*root*/, ncclComm_t communicator,
+                       cudaStream_t stream) {
+  return collective("broadcast", buffer, buffer, 1, elements, type, communicator, stream);
+}
+
 }  // extern "C"
 
 }  // namespace stand_in

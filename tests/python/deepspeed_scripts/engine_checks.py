@@ -176,6 +176,46 @@ def plain_backward(stage, model):
     assert_close(moment, twin.optimizer.state[twin.model.first.weight]["exp_avg"])
 
 
+@check(tier=("", "host"))
+def script_clips_and_edits_gradients_at_stage_0(tier):
+    with variables(offload=tier), told():
+        engine, twin = start(models.UnusedParameters(), 0, gradient_accumulation_steps=1, gradient_clipping=0)
+        for step in range(2):
+            for batch in micro_batches(step, dist.get_rank()):
+                engine.backward(engine(batch) / 2)
+            twin.backward(step)
+            for model in () if tier else (engine.module, twin.model):
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                model.first.bias.grad = None
+                model.last.weight.grad = -model.last.weight.grad
+            engine.step()
+            twin.optimizer.step()
+    assert_alike(engine, twin)
+    engine.first.bias.grad = torch.ones(16)
+    with raises(NotImplementedError, "set by hand"):
+        engine.step()
+
+
+@check()
+def compiled_below_stage_3():
+    engine, twin = start(Plain(), 2)
+    engine.compile(backend="eager")
+    train(engine, range(2))
+    twin.train(range(2))
+    assert_alike(engine, twin)
+
+
+@check()
+def gradient_passes_through_an_engine_without_an_optimizer():
+    twin = Plain()
+    engine = deepspeed.initialize(model=copy.deepcopy(twin).requires_grad_(False), config=config(3))[0]
+    batches = [micro_batches(0, 0)[0].requires_grad_() for _ in range(2)]
+    for model, batch in zip((engine, twin), batches, strict=True):
+        model(batch).backward()
+    assert_close(batches[0].grad, batches[1].grad)
+    assert engine.first.weight.numel() == 0
+
+
 @check()
 def two_forwards_and_a_penalty_outside_the_model():
     engine, twin = start(Plain(), 3, gradient_accumulation_steps=1)

@@ -6,6 +6,7 @@ import deepspeed
 import torch
 from torch import nn
 
+deepspeed.init_distributed("cpu:gloo,cuda:nccl")  # Objects would not survive the card.
 for stage, tier in ((0, "host"), (2, ""), (3, ""), (3, "disk")):
     os.environ["SHARDFIT_OFFLOAD"] = tier
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))
