@@ -184,6 +184,9 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
         across_ranks(plan, [](const RankPlan& rank) { return rank.placement.offloaded_inputs(); });
     if (inputs != "0") reasons.push_back(fmt::format("The saved inputs of {} layers wait off the device.", inputs));
   }
+  if (job.preference.has_reference) {
+    reasons.emplace_back("The reference model takes no memory: it scores each sample once, before step 1.");
+  }
   if (!packed_formats(problem.tuning).empty()) {
     reasons.push_back(fmt::format("The layers' frozen matrices are held as {}, so all frozen weights take {}.",
                                   packed_formats(problem.tuning),

@@ -127,6 +127,11 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
   plan.step_samples = demand.rows_per_step;
   plan.step_tokens = demand.step_tokens;
   if (!workload.assumed || !job.data.datasets.empty() || job.batch.max_steps > 0) plan.total_steps = demand.total_steps;
+  if (job.preference.has_reference) {  // Each row's forward, once. A trained row takes about three.
+    const double others = job.data.traits().extra_forwards;
+    const auto steps = static_cast<double>(std::min(demand.total_steps, demand.steps_per_epoch));
+    plan.reference_seconds = steps * plan.step_seconds * (1 + others) / (3 + others);
+  }
   plan.seconds_with_least_offload = seconds_with_least_offload;
 
   plan.reasons = list_reasons(problem, plan, workload.assumed);

@@ -75,6 +75,7 @@ struct Plan {
   int64_t step_samples = 1;                    // On all ranks together.
   double step_tokens = 0;                      // Their mean.
   std::optional<int64_t> total_steps;          // Empty if neither the data nor max_steps is known.
+  double reference_seconds = 0;                // Before step 1, in preference training.
   std::optional<double> literal_step_seconds;  // The same for what the job's files say to the letter.
   bool literal_fits = false;
   std::optional<double> seconds_with_least_offload;  // Only if state is offloaded for speed.
@@ -86,8 +87,9 @@ struct Plan {
   std::vector<Saving> savings;            // See run/savings.h. Their flags are among the alternatives.
 
   double tokens_per_second() const { return step_tokens / step_seconds; }
-  std::optional<double> run_seconds() const {  // Of the training steps alone.
-    return total_steps ? std::optional(step_seconds * static_cast<double>(*total_steps)) : std::nullopt;
+  std::optional<double> run_seconds() const {  // Without evaluating and saving.
+    return total_steps ? std::optional(reference_seconds + step_seconds * static_cast<double>(*total_steps))
+                       : std::nullopt;
   }
 };
 

@@ -202,18 +202,24 @@ struct RunLog::State {
 
   void print_window() {
     const StepRecord& step = tally.last_good;
-    progress.print(fmt::format("loss {:.4f}  grad norm {:.4g}  lr {:.2e}  epoch {:.2f}", tally.window.value(),
-                               step.grad_norm, step.learning_rate, step.epoch));
+    std::string rewards;
+    for (const auto& [name, label] : {std::pair{"rewards/accuracies", "accuracy"}, {"rewards/margins", "margin"}}) {
+      const auto mean = tally.window_metrics.find(name);
+      if (mean != tally.window_metrics.end()) rewards += fmt::format("  {} {:.3f}", label, mean->second.value());
+    }
+    progress.print(fmt::format("loss {:.4f}{}  grad norm {:.4g}  lr {:.2e}  epoch {:.2f}", tally.window.value(),
+                               rewards, step.grad_norm, step.learning_rate, step.epoch));
   }
 
   void record_window() {
     const StepRecord& step = tally.last_good;
     json entry = {{"loss", tally.window.value()}, {"grad_norm", step.grad_norm}, {"learning_rate", step.learning_rate}};
     if (step.loss_scale > 0) entry["loss_scale"] = step.loss_scale;
-    for (const auto& [name, mean] : std::exchange(tally.window_metrics, {})) entry[name] = mean.value();
+    for (const auto& [name, mean] : tally.window_metrics) entry[name] = mean.value();
     record(step.step, step.epoch, std::move(entry));
     print_window();
     tally.window = {};
+    tally.window_metrics.clear();
   }
 
   void record_skip(const StepRecord& step) {

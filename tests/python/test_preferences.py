@@ -113,6 +113,12 @@ def test_the_planned_state_is_that_of_supervised_tuning(make_job, assets):
     )
 
 
+def test_the_planned_time_has_the_reference_pass(make_job):
+    with_reference, without = (make_job(pref_loss=loss).plan() for loss in ("sigmoid", "simpo"))
+    assert without["run_seconds"] == pytest.approx(3 * without["step_seconds"])
+    assert with_reference["run_seconds"] == pytest.approx((3 + 2 / 3) * with_reference["step_seconds"])
+
+
 def random_adapter(model, folder, seed, dropout=0.3):
     torch.manual_seed(seed)
     config = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False)
