@@ -84,6 +84,7 @@ std::optional<float> weight_of(const Json& item) {
   if (is_blank(mark)) return std::nullopt;
   const auto weight = static_cast<float>(number_of(mark).value_or(-1));
   if (weight < 0 || !std::isfinite(weight)) throw BadRow(R"(an answer's "loss_scale" is not a number of 0 or more)");
+  if (weight == 0) return std::nullopt;  // The answer is not learned, which every template can follow.
   return weight;
 }
 
