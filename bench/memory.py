@@ -6,18 +6,22 @@ Fails if the peak that the operating system reports exceeds the planned total, o
 import argparse
 import json
 import random
+import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from measuring import RunFailed, parse_arguments, read_json, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 2  # The second runs with all state in place.
 SEED = 42
+QLORA = "--bf16 --finetuning_type lora --quantization_bit 4"
 ROW = "{:<22}{:>10}{:>14}{:>15}{:>9}  {}"
 
 
@@ -29,6 +33,7 @@ class Case:
     disk: bool = False
     offload_all: bool = False
     long_last: bool = False
+    wide: bool = False  # A few layers of an 8B model, beside which the fixed reserve is as small as in real jobs.
 
     @property
     def rows_per_rank(self) -> int:
@@ -48,6 +53,9 @@ CASES = {
     "z3-2-unequal": Case(3, 2, "--device-memory 900MiB,500MiB"),
     "z2-2-bf16-part-host": Case(2, 2, "--bf16 --device-memory 800MiB"),
     "z3-1-disk": Case(3, 1, "--device-memory 600MiB --host-memory 600MiB", disk=True),
+    "qlora": Case(3, 1, QLORA, wide=True),
+    "qlora-part-host": Case(3, 1, QLORA + " --device-memory 1700MiB", wide=True),
+    "z3-1-adamw-8bit": Case(3, 1, "--bf16 --optim adamw_8bit"),
 }
 
 
@@ -64,6 +72,26 @@ def write_data(case: Case, folder: Path) -> None:
     (folder / "dataset_info.json").write_text(json.dumps({"rows": {"file_name": "rows.json"}}))
 
 
+def write_wide_model(folder: Path) -> Path:
+    """Its weights are a hole in the file: zeros that take no disk."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = AutoConfig.for_model("qwen3", **sizes, num_hidden_layers=4, vocab_size=49152, dtype="bfloat16")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    header, end = {}, 0
+    for name, weight in model.named_parameters():
+        begin, end = end, end + 2 * weight.numel()
+        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [begin, end]}
+    text = json.dumps(header).encode()
+    config.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(MODEL, name), folder / name)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return folder
+
+
 def write_job(case: Case, folder: Path) -> list[str]:
     """Returns the arguments of `shardfit train`."""
     write_data(case, folder)
@@ -76,14 +104,14 @@ def write_job(case: Case, folder: Path) -> list[str]:
     }
     (folder / "zero.json").write_text(json.dumps(deepspeed))
     keys = {
-        "model_name_or_path": MODEL,
+        "model_name_or_path": write_wide_model(folder / "model") if case.wide else MODEL,
         "do_train": "true",
         "finetuning_type": "full",
         "deepspeed": folder / "zero.json",
         "dataset_dir": folder,
         "dataset": "rows",
         "template": "chatml",
-        "cutoff_len": 128,
+        "cutoff_len": 16 if case.wide else 128,
         "per_device_train_batch_size": case.rows_per_rank,
         "max_steps": STEPS,
         "seed": SEED,

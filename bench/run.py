@@ -22,10 +22,20 @@ from limit import Rates, measure_rates
 from measuring import PROGRAM, RunFailed, output_of, parse_arguments, read_json, train, usage_of, with_stolen_share
 from workloads import EMBEDDING_FLAGS, embedding_rows
 
-RANKS = {"mixed": 2, "tuned": 2, "accumulate": 2, "short": 2, "single": 1, "lora": 2, "dpo": 2, "embedding": 2}
+RANKS = {
+    "mixed": 2,
+    "tuned": 2,
+    "accumulate": 2,
+    "short": 2,
+    "single": 1,
+    "lora": 2,
+    "qlora": 1,
+    "dpo": 2,
+    "embedding": 2,
+}
 # "tuned" is `mixed` again, beside the peer at its fastest: without DeepSpeed, padding or recomputation.
 TUNED = ["disable_gradient_checkpointing=true", "per_device_train_batch_size=1", "gradient_accumulation_steps=8"]
-RANDOM_START = ("lora", "embedding")  # The trainers draw adapters and order rows in their own ways.
+RANDOM_START = ("lora", "qlora", "embedding")  # The trainers draw adapters and order rows in their own ways.
 PEER = Path(__file__).resolve().with_name("peer.py")
 TOLERANCES = {"loss": 0.001, "grad_norm": 0.01}
 FIRST_LOSS_TOLERANCE = 1e-5

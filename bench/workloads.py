@@ -58,6 +58,7 @@ JOBS: dict[str, dict[str, object]] = {
         "learning_rate": 5e-6,
     },
     "lora": {"deepspeed": "zero3_adamw.json", "finetuning_type": "lora"},
+    "qlora": {"finetuning_type": "lora", "quantization_bit": 4},
 }
 
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fuzz.h"
+#include "weights/weight_files.h"
 
 namespace shardfit {
 namespace {
@@ -17,6 +18,11 @@ void read_weights(const fuzz::Folder& folder, std::string_view content) {
     total += entry.size;
   }
   SHARDFIT_ASSERT(total.count <= std::ssize(content));
+
+  for (const auto& [name, found] : read_folder_entries(folder.path())) {  // Quantised tensors decode.
+    std::vector<float> values(found.coding ? found.entry.size.count / size_of(DType::kFloat32).count : 0);
+    if (!values.empty()) found.coding->read(0, values);
+  }
 }
 
 void read_index(const fuzz::Folder& folder, std::string_view content) {

@@ -51,9 +51,12 @@ Changes batch_changes(const BatchSettings& saved, const BatchSettings& now, bool
 
 // Where the manifest has none, the run's folder may still tell.
 Facts saved_settings(const EarlierRun& earlier) {
-  const Facts& recorded = earlier.manifest.provenance.stretches.back().settings;
-  if (!recorded.empty()) return recorded;
-  Facts facts;
+  const auto with_formats = [](Facts facts) {  // A release that does not record them has neither.
+    for (const char* key : {"optim", "quantization"}) facts.try_emplace(key, "null");
+    return facts;
+  };
+  Facts facts = earlier.manifest.provenance.stretches.back().settings;
+  if (!facts.empty()) return with_formats(facts);
   try {
     facts = facts_in(read_json_object(earlier.folder.parent_path() / kRunInfoFile).value("settings", Json::object()));
   } catch (const UserError&) {
@@ -64,7 +67,7 @@ Facts saved_settings(const EarlierRun& earlier) {
     facts.try_emplace(key, "null");
   }
   facts.erase("lr_scheduler_kwargs");
-  return facts;
+  return with_formats(facts);
 }
 
 class Comparison {

@@ -53,6 +53,7 @@ InferencePlan plan_chat(const ChatJob& chat, const PreparedJob& prepared, const 
   }
   std::vector<std::string> remedies = {"free or allow more memory"};
   if (plan.shape.compute == DType::kFloat32) remedies.emplace_back("give --infer_dtype bfloat16");
+  if (prepared.tuning.packed.empty()) remedies.emplace_back("give --quantization_bit 4");
   if (chat.context) remedies.emplace_back("lower --max_length");
   if (hardware.kind == DeviceKind::kCuda) remedies.emplace_back("give --device cpu");
   throw DoesNotFit(

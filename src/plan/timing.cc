@@ -185,7 +185,9 @@ class TimeModel {
     const double on_host = std::max({masters, gradients, moments});
     const double replica = placement_.has_replica() ? element_ : 0;
     // Master and moments are read and written. The gradient is read for its norm, and again here.
-    const double touched = 2 * kFloat + moment_bytes + 2 * gradient_ + replica;
+    // Cores gain no time from 8-bit moments: they look each code up.
+    const double on_cores = 6 * kFloat + 2 * gradient_ + replica;
+    const double touched = inputs_.kind == DeviceKind::kCpu ? on_cores : on_cores - 4 * kFloat + moment_bytes;
     const double copied = (on_host - masters) * 2 * kFloat + (on_host - moments) * moment_bytes +
                           (on_host - gradients) * gradient_ + on_host * replica;
     const double stored = (rank_.masters.disk + 2 * wide.disk) * 2 * kFloat + 2.0 * kMomentCodes.count * narrow.disk +
@@ -204,7 +206,7 @@ class TimeModel {
     const double exposed = inputs_.kind == DeviceKind::kCuda ? kExposedHostUpdate : 1;
     return {.device = elements * (1 - on_host) * touched / rates_.memory,
             .copies = (elements * copied + returned) / rates_.host_copy,
-            .host = exposed * elements * on_host * touched / rates_.host_memory,
+            .host = exposed * elements * on_host * on_cores / rates_.host_memory,
             .disk = stored / rates_.disk};
   }
 

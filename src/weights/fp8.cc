@@ -1,9 +1,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
-#include <numeric>
 
 #include "base/text.h"
 #include "weights/elements.h"
@@ -13,8 +13,9 @@
 namespace shardfit {
 namespace {
 
-// Under the same module. They are for quantising activations and the key-value cache, which shardfit does not do.
-constexpr std::array kUnusedScales = {".input_scale", ".activation_scale", ".input_scale_ub"};
+// For quantising activations and the key-value cache, which shardfit does not do.
+constexpr std::array kUnusedScales = {".input_scale", ".activation_scale", ".input_scale_ub",
+                                      ".k_scale",     ".v_scale",          ".kv_scale"};
 
 const std::array<float, 256>& e4m3_values() {
   static const std::array<float, 256> table = [] {
@@ -110,12 +111,11 @@ void fold_fp8(FolderEntries& entries) {
     if (scales.empty()) scales = entries.extract(name + "_scale");
     if (scales.empty()) damaged(codes.file, fmt::format("the FP8 tensor {} has no scales", in_quotes(name, 200)));
     codes = with_scales(name, codes, scales.mapped());
-    for (const char* ending : kUnusedScales) entries.erase(name.substr(0, name.rfind('.')) + ending);
     folded = true;
   }
   if (!folded) return;
   std::erase_if(entries, [](const auto& entry) {
-    return entry.first.ends_with(".k_scale") || entry.first.ends_with(".v_scale") || entry.first.ends_with(".kv_scale");
+    return std::ranges::any_of(kUnusedScales, [&entry](const char* ending) { return entry.first.ends_with(ending); });
   });
 }
 

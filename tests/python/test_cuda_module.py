@@ -134,6 +134,10 @@ PLACEMENTS = {
     "2 ranks, stage 2, host, bf16 gradients": (2, 2, "cpu", {"bf16": True, "deepspeed": NARROW_GRADIENTS}),
     "2 ranks, stage 3, disk, fp32": (2, 3, "nvme", {}),
     "2 ranks, stage 3, host, fp16": (2, 3, "cpu", FP16),
+    "1 rank, stage 0, bf16, QLoRA": (1, 0, None, {"bf16": True, **LORA, "quantization_bit": 4}),
+    "2 ranks, stage 3, disk, QLoRA": (2, 3, "nvme", {**LORA, "quantization_bit": 4}),
+    "2 ranks, stage 2, 8-bit AdamW": (2, 2, None, {"bf16": True, "optim": "adamw_8bit"}),
+    "1 rank, stage 3, host, 8-bit AdamW": (1, 3, "cpu", {"bf16": True, "optim": "adamw_8bit"}),
 }
 
 

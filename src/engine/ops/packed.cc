@@ -38,7 +38,6 @@ struct CodeBook {
   const Tensor& four_bit(Code code) const { return code == Code::kNf4 ? nf4 : fp4; }
 };
 
-// The first call for a GPU waits for the copies. The start-up check makes it.
 const CodeBook& code_book(at::Device device) {
   static std::mutex mutex;
   static auto& books = *new std::map<std::pair<at::DeviceType, int>, CodeBook>;  // At exit the driver may be gone.
@@ -232,6 +231,8 @@ float pack_block(std::uint8_t* codes, std::span<const float> block, const Format
 }
 
 }  // namespace
+
+void upload_codes(at::Device device) { code_book(device); }
 
 void unpack(const Tensor& to, const Tensor& records, const Format& format) {
   const auto form = pick("unpack", {&to, &records}, portable_unpack, cpu_unpack, fused_unpack);

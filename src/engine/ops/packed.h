@@ -8,6 +8,9 @@
 
 namespace shardfit::ops {
 
+// The first of these ops on a GPU waits for the tables of the codes to arrive there, unless this has done so.
+void upload_codes(at::Device device);
+
 // to[n] = the elements of `records`, which is uint8 [format.size(n)] and starts at a multiple of 4 bytes.
 void unpack(const Tensor& to, const Tensor& records, const Format& format);
 

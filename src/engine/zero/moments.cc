@@ -1,5 +1,7 @@
 #include "zero/moments.h"
 
+#include "ops/packed.h"
+
 namespace shardfit {
 
 Moments::Moments(const RankContext& context)
@@ -8,6 +10,7 @@ Moments::Moments(const RankContext& context)
       codes(context.memory.array("moment_codes", at::kShort)),
       scales(context.memory.array("moment_scales", DType::kFloat32)),
       pieces(context.sharding.group_count()) {
+  if (codes.size() > 0) ops::upload_codes(codes.view(Tier::kDevice, {}).device());
   const Sharding& sharding = context.sharding;
   MomentCounts before;
   for (int group = 0; group < sharding.group_count(); ++group) {

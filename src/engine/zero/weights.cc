@@ -1,5 +1,6 @@
 #include "zero/weights.h"
 
+#include "ops/packed.h"
 #include "shard/formats.h"
 #include "zero/unpacking.h"
 
@@ -23,7 +24,9 @@ Weights::Weights(const RankContext& context, std::string_view masters, DType typ
       gathered_type_(scalar_type(gathered)),
       ring_(context.memory.buffer(ring, gathered_type_)),
       unpacked_{context.memory.buffer("unpacked", replica_.type()), {}},
-      published_(context.sharding.group_count()) {}
+      published_(context.sharding.group_count()) {
+  if (unpacked_.tensor.numel() > 0) ops::upload_codes(unpacked_.tensor.device());
+}
 
 Range Weights::owned_masters(int group) const { return context_.sharding.owned_in(whole_masters(), group); }
 

@@ -6,6 +6,7 @@
 #include <regex>
 #include <set>
 
+#include "arch/tiny_config.h"
 #include "cuda/compiler.h"
 #include "cuda/start_check.h"
 #include "doctor/op_checks.h"
@@ -40,7 +41,7 @@ class Kernels : public testing::Test, public ops::fused::EmulatedGpu {
   }
 
   static OpUse job_in(DType compute) {
-    static const ModelSpec spec{.heads = 4, .kv_heads = 2, .head_dim = 16};
+    static const ModelSpec spec = test::tiny_spec(R"("head_dim": 16)");
     static const Tuning tuning;
     return {spec, tuning, compute, DType::kFloat32};
   }
