@@ -81,7 +81,7 @@ def test_a_resumed_run_keeps_its_tiles_and_in_the_same_memory_its_bits(long_job)
     "flags",
     [
         "--gpus 1xH100 --host-memory 320GiB",
-        "--gpus 1x4090 --host-memory 64GiB cutoff_len=160000 finetuning_type=lora",
+        "--gpus 1x4090 --host-memory 48GiB cutoff_len=160000 finetuning_type=lora quantization_bit=4",
     ],
 )
 def test_the_example_plans_on_one_card(flags):
