@@ -8,6 +8,7 @@ import pytest
 import jobs
 import oracle
 import program
+import tiny_experts
 import tiny_families
 from test_families import Job
 
@@ -24,9 +25,14 @@ def long_job(assets, tmp_path_factory, monkeypatch):
 
     def make(family, ranks=1, **keys):
         folder = tmp_path_factory.mktemp("inputs")
-        sizes = {"max_position_embeddings": 4096, "n_positions": 4096, "num_hidden_layers": 2}
-        config = {key: sizes.get(key, value) for key, value in tiny_families.CONFIGS[family].items()}
-        tiny_families.save_model(config | ({"n_positions": 4096, "n_layer": 2} if family == "gpt2" else {}), folder)
+        if family in tiny_experts.CONFIGS:
+            tiny_experts.make_model(family, max_position_embeddings=4096).save_pretrained(folder)
+        else:
+            gpt2, others = (
+                {"n_positions": 4096, "n_layer": 2},
+                {"max_position_embeddings": 4096, "num_hidden_layers": 2},
+            )
+            tiny_families.save_model(tiny_families.CONFIGS[family] | (gpt2 if family == "gpt2" else others), folder)
         tiny_families.save_tokenizer(assets.tokenizer, family, folder)
         words = random.Random(1).choices(["the", "ship", "left", "port", "before", "dawn"], k=3000)
         rows = [{"instruction": "Go on.", "input": "", "output": " ".join(words[:count])} for count in (3000, 20)]
@@ -54,8 +60,17 @@ def test_tiles_train_as_transformers_does_within_the_plan(long_job, family, rank
     assert all(a <= b for a, b in zip(results["measured_peak_bytes"], results["planned_peak_bytes"], strict=True))
 
 
-def test_tiles_leave_lora_with_dropout_as_it_is(long_job):
-    tiled, whole = (long_job("qwen3", finetuning_type="lora", lora_dropout=0.1, max_steps=3) for _ in range(2))
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen3", {"finetuning_type": "lora", "lora_dropout": 0.1}),
+        ("qwen3_5_moe_text", {"moe_aux_loss_coef": 0.1}),
+        ("gpt_oss", {}),
+        ("qwen3_moe", {"finetuning_type": "lora", "lora_target": "q_proj,gate_proj,up_proj,down_proj"}),
+    ],
+)
+def test_tiles_give_what_whole_rows_do_with_adapters_experts_and_deltanet(long_job, family, keys):
+    tiled, whole = (long_job(family, **keys) for _ in range(2))
     tiled.train(*with_little_memory(tiled))
     whole.train("--placement", "exact")
     assert [job.read("plan.json")["tile_tokens"] for job in (tiled, whole)] == [TILE, 0]
