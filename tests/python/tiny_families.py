@@ -111,6 +111,13 @@ CONFIGS = {
         "linear_value_head_dim": 24,
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
     },
+    "smollm3": {
+        **_LLAMA,
+        "model_type": "smollm3",
+        "no_rope_layers": [1, 0, 1],
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+    },
     "gpt2": {**_GPT2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen": _QWEN,
     "chatglm": {
