@@ -47,7 +47,8 @@ struct ModelSpec {
   int64_t long_rotary_above = 0;
   int64_t position_limit = 0;  // If positive, no row may be longer.
 
-  double logit_cap = 0;  // c tanh(z / c); 0 is none.
+  double logit_cap = 0;    // c tanh(z / c); 0 is none.
+  double logit_scale = 1;  // Before the cap.
   double embedding_scale = 1;
   double embedding_dropout = 0;
 

@@ -132,7 +132,7 @@ def test_a_rewritten_model_equals_its_relative_in_transformers(tmp_path, family)
     torch.testing.assert_close(rewritten(ids, use_cache=False).logits, relative(ids).logits)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt2", "chatglm"])
+@pytest.mark.parametrize("family", ["gemma3", "granite", "gpt2", "chatglm"])
 def test_bf16_tracks_fp32(family_job, family):
     job = family_job(family, ranks=2, stage=3, bf16=True, max_steps=5)
     job.train()

@@ -118,6 +118,15 @@ CONFIGS = {
         "use_sliding_window": True,
         "sliding_window": WINDOW,
     },
+    "granite": {
+        **_LLAMA,
+        "model_type": "granite",
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.4,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 3.0,
+    },
     "gpt2": {**_GPT2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen": _QWEN,
     "chatglm": {

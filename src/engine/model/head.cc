@@ -6,6 +6,15 @@ namespace shardfit {
 
 using ops::Into;
 
+namespace {
+
+// The output layer's input takes the logits' scale, as it is much the smaller.
+void scale_for_logits(const Tensor& rows, const ModelSpec& spec) {
+  if (spec.has_output && spec.logit_scale != 1) rows.mul_(spec.logit_scale);
+}
+
+}  // namespace
+
 Head::Head(const ModelContext& context)
     : context_(context),
       input_(context.activations("head_input")),
@@ -47,6 +56,7 @@ void Head::start(const Batch& batch, const UnitTensors& norm, const Tensor& x) c
   const Range all{0, batch.targets};
   ops::copy_rows(rows(input_, all), {}, x, batch.target_tokens);
   ops::norm(normed(batch), rows(input_, all), final_norm(norm).weights);
+  scale_for_logits(normed(batch), context_.spec);
 }
 
 void Head::write_tile(const Tensor& scores, Range targets, const Tensor& matrix) const {
@@ -128,6 +138,7 @@ void Head::finish(const Batch& batch, const UnitTensors& norm, const Tensor& d_x
   const Range all{0, batch.targets};
   // Each buffer is reused as soon as its content has served.
   const Tensor d_normed = normed(batch);
+  scale_for_logits(normed_gradient(batch), context_.spec);
   ops::convert(d_normed, normed_gradient(batch));
   const Tensor d_input = rows(gradient_.view(d_x.scalar_type()), all).zero_();
   final_norm(norm).backward(d_input, d_normed, rows(input_, all));
