@@ -127,6 +127,7 @@ CONFIGS = {
         "residual_multiplier": 0.22,
         "logits_scaling": 3.0,
     },
+    "olmo2": {**_LLAMA, "model_type": "olmo2", "attention_bias": True},
     "gpt2": {**_GPT2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen": _QWEN,
     "chatglm": {
