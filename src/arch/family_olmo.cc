@@ -25,8 +25,20 @@ void read_olmo(const ConfigFile& config, const RotaryRules& rotary, ModelSpec& s
 
 void read_olmo2(const ConfigFile& config, ModelSpec& spec) { read_olmo(config, {}, spec); }
 
+// Three layers of four have a window, and a rotary that is not scaled.
+void read_olmo3(const ConfigFile& config, ModelSpec& spec) {
+  constexpr double kTheta = 500'000;
+  read_olmo(config, {.default_theta = kTheta, .default_window_theta = kTheta}, spec);
+  read_windows(config, spec, window_size(config, kDefaultWindow), [](int64_t layer) { return (layer + 1) % 4 != 0; });
+  if (!config.has("rope_parameters") && config.positive("rope_theta", kTheta) != kTheta) {
+    forbid_training(config, spec,
+                    "transformers 4 gives rope_theta to the layers with a window, and 5 does not. Give rope_parameters "
+                    "for full_attention and for sliding_attention");
+  }
+}
+
 }  // namespace
 
-std::vector<Family> olmo_families() { return {{"olmo2", read_olmo2}}; }
+std::vector<Family> olmo_families() { return {{"olmo2", read_olmo2}, {"olmo3", read_olmo3}}; }
 
 }  // namespace shardfit

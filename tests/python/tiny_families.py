@@ -128,6 +128,13 @@ CONFIGS = {
         "logits_scaling": 3.0,
     },
     "olmo2": {**_LLAMA, "model_type": "olmo2", "attention_bias": True},
+    "olmo3": {
+        **_LLAMA,
+        "model_type": "olmo3",
+        "num_hidden_layers": 4,
+        "sliding_window": WINDOW,
+        "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128},
+    },
     "gpt2": {**_GPT2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen": _QWEN,
     "chatglm": {
