@@ -29,6 +29,12 @@ struct ScoreHead {
   double initial_bound = 0;         // If the files have none, it starts uniform within this.
 };
 
+// Each query is multiplied by 1 + gain ln(1 + floor(position / period)). Only where whole heads are rotated.
+struct QueryGrowth {
+  double gain = 0;
+  int64_t period = 0;
+};
+
 struct ModelSpec {
   std::string model_type;
   int64_t hidden = 0;
@@ -45,7 +51,8 @@ struct ModelSpec {
   std::optional<Rotary> window_rotary;  // Takes its place in layers that have a window.
   std::optional<Rotary> long_rotary;    // Takes its place in rows of more than `long_rotary_above` tokens.
   int64_t long_rotary_above = 0;
-  int64_t position_limit = 0;  // If positive, no row may be longer.
+  std::optional<QueryGrowth> query_growth;  // A model has at most one of these three.
+  int64_t position_limit = 0;               // If positive, no row may be longer.
 
   double logit_cap = 0;    // c tanh(z / c); 0 is none.
   double logit_scale = 1;  // Before the cap.
@@ -83,6 +90,8 @@ struct ModelSpec {
 
   // Empty if the model can be trained. Otherwise the whole message that refuses it; it can still be planned.
   std::string cannot_train;
+
+  int64_t rotary_tables() const { return window_rotary || long_rotary || query_growth ? 2 : 1; }
 
   std::string prefix_of_layer(int64_t layer) const;               // "model.layers.3."
   std::vector<TensorSpec> tensors_of_layer(int64_t layer) const;  // With their full names, sorted by role.

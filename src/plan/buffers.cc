@@ -125,8 +125,7 @@ class Lister {
       activation(buffer.name, Lifetime::kPass, size_of(buffer.element, placement_.compute) * buffer.shared(limits));
     }
     activation("rotary_table", Lifetime::kRun,
-               kFloatSize * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) *
-                             (spec_.window_rotary || spec_.long_rotary ? 2 : 1)));
+               kFloatSize * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) * spec_.rotary_tables()));
 
     // Also two for each target, and the bounds of passes and of rows, which may fork. The host fills one copy while the
     // other is uploaded.

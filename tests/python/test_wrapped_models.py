@@ -24,7 +24,7 @@ UNUSED = {"image_token_index": 1500}
 WRAPPERS = {
     "gemma3": ("gemma3", {"model_type": "gemma3", "vision_config": TOWER, "mm_tokens_per_image": 4, **UNUSED}),
     "mistral3": (
-        "mistral",
+        "ministral3",
         {"model_type": "mistral3", "vision_config": TOWER | {"head_dim": 8}, "tie_word_embeddings": False, **UNUSED},
     ),
 }

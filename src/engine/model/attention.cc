@@ -13,7 +13,7 @@ class AttentionRunner : public BranchRunner {
 
  public:
   AttentionRunner(const Spec& spec, const RotaryTables& rotary)
-      : spec_(spec), table_(rotary.table_of(spec.window > 0)) {}
+      : spec_(spec), table_(rotary.table_of(spec.window > 0)), growth_(rotary.query_growth()) {}
 
   void project(const BranchWork& work, const Tensor& normed) const override {
     const Tensor qkv = work[Spec::kHeads];
@@ -126,6 +126,10 @@ class AttentionRunner : public BranchRunner {
     if (spec_.rotated == 0) return;
     ops::RotaryShape heads{spec_.heads + spec_.kv_heads, spec_.head_dim, 0, spec_.rotary_pairs};
     ops::rotary(work[Spec::kHeads], heads, table_, work.of_tile(work.pass.positions), inverse);
+    if (growth_.defined()) {
+      ops::rotary(work[Spec::kHeads], {spec_.heads, spec_.head_dim}, growth_, work.of_tile(work.pass.positions),
+                  inverse);
+    }
     if (!work.pass.second_positions.defined()) return;
     heads.first = spec_.head_dim / 2;
     ops::rotary(work[Spec::kHeads], heads, table_, work.of_tile(work.pass.second_positions), inverse);
@@ -155,6 +159,7 @@ class AttentionRunner : public BranchRunner {
 
   const Spec& spec_;
   Tensor table_;
+  Tensor growth_;
 };
 
 }  // namespace

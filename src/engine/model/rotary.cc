@@ -9,8 +9,7 @@ namespace shardfit {
 RotaryTables::RotaryTables(const ModelContext& context)
     : spec_(context.spec),
       longest_row_(context.longest_row),
-      tables_(matrix_at(context.memory.buffer("rotary_table", at::kFloat), 0,
-                        longest_row_ * (spec_.window_rotary || spec_.long_rotary ? 2 : 1),
+      tables_(matrix_at(context.memory.buffer("rotary_table", at::kFloat), 0, longest_row_ * spec_.rotary_tables(),
                         2 * std::ssize(spec_.rotary.frequencies))) {}
 
 void RotaryTables::fill() const {
@@ -18,6 +17,21 @@ void RotaryTables::fill() const {
   if (const auto& second = spec_.window_rotary ? spec_.window_rotary : spec_.long_rotary) {
     fill(*second, tables_.narrow(0, longest_row_, longest_row_));
   }
+  const Tensor growth = query_growth();
+  if (!growth.defined() || !spec_.query_growth) return;
+  const auto [gain, period] = *spec_.query_growth;
+  growth.zero_();
+  for (const Range positions : chunks_of({0, longest_row_}, period)) {
+    const int64_t periods = positions.begin / period;
+    slice(growth, positions)
+        .narrow(1, 0, growth.size(1) / 2)
+        .fill_(1 + gain * std::log1p(static_cast<double>(periods)));
+  }
+}
+
+Tensor RotaryTables::query_growth() const {
+  const bool grows = spec_.query_growth && longest_row_ > spec_.query_growth->period;
+  return grows ? tables_.narrow(0, longest_row_, longest_row_) : Tensor();
 }
 
 void RotaryTables::fill(const Rotary& rotary, const Tensor& table) const {

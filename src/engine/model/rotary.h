@@ -13,6 +13,9 @@ class RotaryTables {
 
   Tensor table_of(bool windowed_layer) const;  // As ops::rotary() takes it.
 
+  // A table that turns nothing, and multiplies as ModelSpec::query_growth says. Undefined if no query would change.
+  Tensor query_growth() const;
+
  private:
   void fill(const Rotary& rotary, const Tensor& table) const;
 
