@@ -154,6 +154,7 @@ CONFIGS = {
             "llama_4_scaling_beta": 0.5,
         },
     },
+    "ernie": {**_LLAMA, "model_type": "ernie4_5", "head_dim": 24, "use_bias": True},
     "gpt2": {**_GPT2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen": _QWEN,
     "chatglm": {

@@ -191,7 +191,7 @@ TEST(ModelSpec, WhatCannotBeComputedIsPlannedButNotTrained) {
 
 TEST(ModelSpec, NonsenseIsRefusedByName) {
   for (const auto& c : Cases{
-           {R"("model_type": "bert")", "\"bert\". Choose a model of one of these types: chatglm, gemma2,"},
+           {R"("model_type": "bert")", "\"bert\". Choose a model of one of these types: chatglm, "},
            {R"("model_type": "gemma3")", "text_config is missing"},
            {R"("model_type": "mistral3", "text_config": {"hidden_size": 8})",
             "text_config.num_hidden_layers is missing"},
