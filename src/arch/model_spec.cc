@@ -17,7 +17,13 @@ namespace shardfit {
 namespace {
 
 const Family& family_of(const ConfigFile& config) {
-  const std::string type = config.text("model_type", "");
+  std::string type = config.text("model_type", "");
+  // Some models that bring their own code leave the type to that, and name their class after it.
+  if (const std::vector<std::string> classes =
+          type.empty() ? config.texts("architectures") : std::vector<std::string>();
+      !classes.empty() && config.has("auto_map")) {
+    type = lower(classes.front().substr(0, classes.front().find("For")));
+  }
   const std::vector<Family>& families = all_families();
   const auto family = std::ranges::find(families, type, &Family::model_type);
   if (family != families.end()) return *family;

@@ -1,4 +1,4 @@
-"""The first Qwen and the ChatGLMs, which transformers lacks, in plain PyTorch and with nothing of shardfit."""
+"""The first Qwen, the ChatGLMs and MiniCPM, which transformers lacks, in plain PyTorch and with nothing of shardfit."""
 
 import json
 import math
@@ -21,10 +21,10 @@ def _layers(prefix, count, layer):
     return {f"{prefix}{index}.{name}": shape for index in range(count) for name, shape in layer.items()}
 
 
-def _rotate(x, positions, theta, *, pairs=False):
+def _rotate(x, positions, theta, *, pairs=False, stretch=1):
     """All of x[heads, tokens, r], as r/2 complex numbers."""
     width = x.shape[-1]
-    angles = positions[:, None] * theta ** (-torch.arange(0, width, 2) / width)
+    angles = positions[:, None] * theta ** (-torch.arange(0, width, 2) / width) / stretch
     real, imaginary = (x[..., 0::2], x[..., 1::2]) if pairs else x.chunk(2, -1)
     turned = torch.complex(real, imaginary) * torch.polar(torch.ones_like(angles), angles)
     return torch.view_as_real(turned).flatten(-2) if pairs else torch.cat([turned.real, turned.imag], -1)
@@ -195,11 +195,46 @@ class ChatGlm2(Model):
         return self.linear("transformer.output_layer", x)
 
 
+class MiniCpm(Model):
+    def shapes(self):
+        c = self.config
+        width, mlp = c.hidden_size, c.intermediate_size
+        keys = width // c.num_attention_heads * c.num_key_value_heads
+        layer = _norm("input_layernorm", width) | _norm("post_attention_layernorm", width)
+        for name, outputs in {"q": width, "k": keys, "v": keys, "o": width}.items():
+            layer |= _linear(f"self_attn.{name}_proj", outputs, width, False)
+        for name, shape in {"gate": (mlp, width), "up": (mlp, width), "down": (width, mlp)}.items():
+            layer |= _linear(f"mlp.{name}_proj", *shape, False)
+        outer = {"model.embed_tokens.weight": (c.vocab_size, width), **_norm("model.norm", width)}
+        return outer | _layers("model.layers.", c.num_hidden_layers, layer)
+
+    def logits(self, ids):
+        c, scaling = self.config, self.config.rope_scaling
+        original = scaling["original_max_position_embeddings"]
+        # Its table of angles is built once, for all positions.
+        stretch = torch.tensor(scaling["long_factor" if c.max_position_embeddings > original else "short_factor"])
+        gain = math.sqrt(1 + math.log(c.max_position_embeddings / original) / math.log(original))
+        depth, size = c.scale_depth / math.sqrt(c.num_hidden_layers), c.hidden_size // c.num_attention_heads
+
+        x = self.weights["model.embed_tokens.weight"][ids] * c.scale_emb
+        for layer in (f"model.layers.{index}." for index in range(c.num_hidden_layers)):
+            a = self.norm(layer + "input_layernorm", x, c.rms_norm_eps)
+            q, k, v = (_heads(self.linear(f"{layer}self_attn.{name}_proj", a), size) for name in "qkv")
+            q, k = (gain * _rotate(each, torch.arange(len(ids)), 10000, stretch=stretch) for each in (q, k))
+            x = x + depth * self.linear(layer + "self_attn.o_proj", _attend(q, k, v))
+            b = self.norm(layer + "post_attention_layernorm", x, c.rms_norm_eps)
+            gated = functional.silu(self.linear(layer + "mlp.gate_proj", b)) * self.linear(layer + "mlp.up_proj", b)
+            x = x + depth * self.linear(layer + "mlp.down_proj", gated)
+        x = self.norm("model.norm", x, c.rms_norm_eps) / (c.hidden_size / c.dim_model_base)
+        return self.linear("model.embed_tokens", x)
+
+
 def from_config(config):
     """None for a family that transformers has."""
     if config["model_type"] == "chatglm":
         return ChatGlm2(config) if "ffn_hidden_size" in config else ChatGlm(config)
-    return Qwen(config) if config["model_type"] == "qwen" else None
+    model = {"qwen": Qwen, "minicpm": MiniCpm}.get(config["model_type"])
+    return model and model(config)
 
 
 def load(folder):

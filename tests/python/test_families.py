@@ -174,6 +174,14 @@ def test_a_model_stored_without_its_prefix_is_saved_so(family_job):
     jobs.assert_same_outcome(job.logged("loss"), job.logged("grad_norm"), job.weights(), expected)
 
 
+def test_a_model_that_leaves_its_type_to_its_code_is_known_by_its_class(family_job):
+    job = family_job("minicpm")
+    expected = job.plan()
+    names = {"architectures": ["MiniCPMForCausalLM"], "auto_map": {"AutoConfig": "configuration_minicpm.MiniCPMConfig"}}
+    change_config(job.own_copy("model_name_or_path"), model_type=None, **names)
+    assert job.plan()["parameters"] == expected["parameters"]
+
+
 def test_rows_are_cut_where_dynamic_scaling_would_set_in(family_job):
     job = family_job("mistral")
     change_config(job.own_copy("model_name_or_path"), max_position_embeddings=48)

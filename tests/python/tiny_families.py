@@ -155,6 +155,21 @@ CONFIGS = {
         },
     },
     "ernie": {**_LLAMA, "model_type": "ernie4_5", "head_dim": 24, "use_bias": True},
+    "minicpm": {
+        **_LLAMA,
+        "model_type": "minicpm",
+        "pad_token_id": None,
+        "rms_norm_eps": 1e-6,
+        "scale_emb": 12,
+        "scale_depth": 1.4,
+        "dim_model_base": 20,
+        "rope_scaling": {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": ORIGINAL_POSITIONS,
+            "short_factor": [1.0] * 8,
+            "long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0, 13.0, 21.0],
+        },
+    },
     "gpt2": {**_GPT2, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen": _QWEN,
     "chatglm": {
