@@ -37,7 +37,7 @@ _TOOLS = [
     }
     for name in ("weather", "tide")
 ]
-_CALL = {"name": "weather", "arguments": {"city": "L'Aquila", "days": [1, 2.5], "exact": True}}
+_CALL = {"name": "weather", "arguments": {"city": "L'Aquila", "days": [0.5, 2.5], "exact": True}}
 
 
 def _messages(talk: list[str], system: str | None = None) -> list[Row]:
@@ -62,6 +62,7 @@ def _openai(count: int) -> list[Row]:
 
 
 def data_sets() -> dict[str, list[Row]]:
+    """None has a row that shardfit means to read otherwise than the peers: docs/data.md lists those."""
     tools, call = json.dumps(_TOOLS, ensure_ascii=False), json.dumps(_CALL)
     chats = [_messages(talk, system) for talk in _TALKS for system in (None, "Be brief.")]
     pairs = [[talk[at : at + 2] for at in range(0, len(talk), 2)] for talk in _TALKS]
@@ -84,7 +85,6 @@ def data_sets() -> dict[str, list[Row]]:
                 _messages(_TALKS[0], system=""),
                 _messages(_TALKS[0])[1:],
                 _messages(_TALKS[1])[:-1],
-                [each for each in _messages(_TALKS[0]) for _ in range(2)],
             )
         ],
         "tools": [

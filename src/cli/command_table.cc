@@ -86,7 +86,9 @@ const std::vector<Command>& commands() {
        .run = plan_command,
        .summary = "Show what a job will need, here or on other hardware",
        .usage =
-           "shardfit plan [sft|pt|rlhf] [JOB.yaml] [key=value ...] [--gpus SPEC] [--nodes N] [--origins] [--json]\n\n"
+           "shardfit plan [sft|pt|rlhf] [JOB.yaml] [key=value ...] [--gpus SPEC] [--nodes N] [--origins] [--json]\n"
+           "       shardfit plan [sft] MODEL [key=value ...] [--gpus SPEC]     compares full tuning, LoRA and QLoRA\n\n"
+           "  shardfit plan Qwen/Qwen3-8B --gpus 1xRTX4090 --host-memory 64GiB\n"
            "  shardfit plan job.yaml --gpus 8xH200\n"
            "  shardfit plan job.yaml --gpus 15GiB,15GiB,15GiB,12GiB --host-memory 128GiB\n"
            "  shardfit plan sft --model MODEL --dataset chats.jsonl --origins\n",
@@ -108,7 +110,7 @@ const std::vector<Command>& commands() {
                    {"json", "", "Print the figures as one JSON object."}}},
       {.name = "preview",
        .run = preview_command,
-       .summary = "Show a job's rows as the model sees them",
+       .summary = "Show a job's first rows as the model sees them, and count all",
        .usage = "shardfit preview [sft|pt|rlhf] [JOB.yaml] [key=value ...] [--rows N] [--json]\n\n"
                 "  shardfit preview job.yaml --rows 1\n",
        .options = {{"rows", "N", "How many to show."}, {"json", "", "Print input_ids and labels, a row on each line."}},

@@ -204,6 +204,8 @@ def test_eight_ranks_that_shard_within_each_of_four_nodes(make_job, ledgers):
         ("qwen3_5", 90, {"bf16": True}, {}),
         ("qwen3_5", 75, {"fp16": True}, {"SHARDFIT_FUSED_KERNELS": 0}),
         ("mistral", 75, {"fp16": True}, {}),
+        ("granite", 90, {"bf16": True}, {}),
+        ("ministral3", 90, {"bf16": True}, {}),
     ],
 )
 def test_other_families_and_cards(on_cards, make_job, assets, tmp_path, family, capability, keys, env):

@@ -32,8 +32,6 @@ def test_each_method_is_the_job_that_its_flags_make_and_its_longest_row_is_the_l
     found = methods(*words, cutoff, 2048)
     assert list(found) == ["full", "lora", "qlora"]
     for method in found.values():
-        if method["refusal"]:
-            continue
         job = (*words, *method["flags"].split(), cutoff)
         assert program.plan(*job, 2048) == method["plan"]
         assert method["plan"]["compute_dtype"] == "bf16"
@@ -48,10 +46,18 @@ def test_the_table_shows_what_fits_and_stops_at_the_models_length(model):
     text = program.run("plan", model / "config.json", *CARD, "--host-memory", "32GiB").stdout
     cells = {line[:38].strip(): [line[at : at + 15].strip() for at in (38, 53, 68)] for line in text.splitlines()[::-1]}
     assert "full" in text.splitlines()[2] and "QLoRA" in text.splitlines()[2]
-    assert cells["Samples of up to 2,048 tokens"][:2] == ["do not fit", "fit"]
-    assert cells["Longest sample, in tokens"][:2] == ["-", "5,000"]
+    assert cells["Samples of up to 2,048 tokens"] == ["do not fit", "fit", "fit"]
+    assert cells["Longest sample, in tokens"] == ["-", "5,000", "5,000"]
     assert "made for 5,000 tokens at most" in text
     assert max(map(len, text.splitlines())) <= 100
+
+
+def test_a_method_that_the_model_rules_out_is_named_with_its_cause(model):
+    stored = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    (model / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": stored}))
+    found = methods(model, *CARD)
+    assert found["full"]["refusal"] and found["full"]["plan"] is None
+    assert found["qlora"]["plan"]["fits"]
 
 
 def test_an_old_card_computes_in_fp16_unless_told_otherwise(model):
