@@ -152,7 +152,9 @@ def train(recipe):
     for rate, rows in zip(recipe.rates, batches(recipe.rows, recipe.rows_per_step), strict=False):
         loss = mean_loss(model, rows)
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.max_grad_norm or math.inf)
+        # The norm is compared more finely than an fp32 sum over a whole embedding can be trusted.
+        norm = sum(each.grad.double().square().sum() for each in model.parameters() if each.grad is not None).sqrt()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.max_grad_norm or math.inf)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
