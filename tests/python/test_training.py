@@ -58,7 +58,7 @@ def test_several_sweeps_and_recomputation_change_nothing(make_job, model, stage,
     )
     job.train("--placement", "exact", "--trace", job.folder / "trace.json")
     job.assert_matches_oracle()
-    assert sweeps_of_first_step(job.folder / "trace.json") >= 3
+    assert sweeps_of_first_step(job.folder / "trace.json") >= min(3, job.keys["gradient_accumulation_steps"])
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -130,9 +130,11 @@ def sixteen_bits(stage, precision):
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     scale = 256 if precision == "fp16" else 1
     engine, twin = start(models.FrozenBlock(), stage, **{precision: {"enabled": True, "loss_scale": scale}})
-    train(engine, range(2))
     for step in range(2):
         narrow = copy.deepcopy(twin.model).to(dtype)
+        # Two masters that differ in their last bit may round apart, and the step would then differ by far more.
+        narrow.load_state_dict(models.masters(engine), strict=False)
+        train(engine, [step])
         pairs = [
             pair for pair in zip(twin.model.parameters(), narrow.parameters(), strict=True) if pair[0].requires_grad
         ]
