@@ -17,6 +17,7 @@ from pathlib import Path
 import deepspeed_parts
 import delta_parts
 import engine_parts
+import expert_parts
 import long_row_parts
 import op_parts
 import preference_parts
@@ -34,6 +35,8 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "waits": engine_parts.waits,
     "long-rows": long_row_parts.long_rows,
     "deltanet": delta_parts.deltanet,
+    "experts": expert_parts.experts,
+    "experts-30b": expert_parts.experts_30b,
     "llmq": speed_parts.llmq,
     "llmq-7b": speed_parts.llmq_7b,
     "lora": speed_parts.lora,

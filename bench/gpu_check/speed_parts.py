@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import random_qwen
+import torch
 from checking import Failed, Missed, Skipped
 from random_qwen import SHAPES, Shape
 from torch_loop import WARM_STEPS
@@ -27,10 +28,11 @@ class Timed:
     offload: str = ""  # Allowed, not demanded.
     keys: dict[str, object] = field(default_factory=dict)
     shapes: Mapping[str, Shape] = field(default_factory=lambda: SHAPES)  # A family's, with a "tiny" one.
+    ranks: int = 1
 
 
 def sized(bench: Bench, job: Timed) -> Timed:
-    return replace(job, shape="tiny", rows=4, row_tokens=64, steps=4) if bench.tiny else job
+    return replace(job, shape="tiny", rows=4, row_tokens=64, steps=4, ranks=1) if bench.tiny else job
 
 
 def has_targets(bench: Bench) -> bool:
@@ -47,10 +49,13 @@ def calibrate(bench: Bench) -> None:
 def train(bench: Bench, job: Timed) -> Run:
     bench.session.require_time()
     shape, model, data = job.shapes[job.shape], bench.work / "model", bench.work / "rows"
+    if job.ranks > max(torch.cuda.device_count(), 1):
+        raise Skipped(f"it needs {job.ranks} GPUs")
     needed = 4.2 * shape.parameters()  # The model, and the one that the run saves.
     if shutil.disk_usage(bench.work).free < needed:
         raise Skipped(f"it needs {needed / GIB:.0f} GiB of disk; give another --work")
-    setup = Setup(bench.precision, 3 if job.offload else 2, job.offload, keys={"learning_rate": 1e-5, **job.keys})
+    stage = 3 if job.offload or job.ranks > 1 else 2
+    setup = Setup(bench.precision, stage, job.offload, ranks=job.ranks, keys={"learning_rate": 1e-5, **job.keys})
     try:
         random_qwen.write_model(shape, model)
         random_qwen.write_rows(shape, [job.row_tokens] * job.rows, data)

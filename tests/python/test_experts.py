@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 
+import bitsandbytes.functional as bnb
 import peft
 import pytest
 import torch
@@ -14,10 +15,12 @@ import checkpoints
 import jobs
 import oracle
 import program
+import stand_in
 import tiny
 import tiny_experts
 from program import only_error
 from test_chat import generate, turns
+from test_cuda_module import assert_sound, ledgers, on_cards  # noqa: F401
 from test_families import Job
 from test_lora import assert_same_logits, export, tensors_of
 from tiny_experts import CONFIGS, load, tensors_in, trained_weights
@@ -230,6 +233,23 @@ def test_lora_matches_peft_and_so_does_the_merged_model(shardfit, model_of, job_
     assert_same_logits(load(merged), with_adapter(model, job.output))
 
 
+@pytest.mark.parametrize(("family", "fused"), [("qwen3_moe", False), ("gpt_oss", True)])
+def test_qlora_is_lora_on_what_bitsandbytes_makes_of_all_but_the_router(model_of, job_on, tmp_path, family, fused):
+    model = model_of(family, fused)
+    adapter = save_adapter(model, tmp_path / "adapter", target_modules=["q_proj"], target_parameters=STACKS)
+    rounded = shutil.copytree(model, tmp_path / "rounded")
+    tensors = tensors_in(model)
+    for name in [name for name in tensors if name.endswith(("_proj", "_proj.weight"))]:
+        tensors[name] = bnb.dequantize_4bit(
+            *bnb.quantize_4bit(tensors[name].flatten(0, -2), blocksize=64, quant_type="nf4")
+        ).view_as(tensors[name])
+    tiny_experts.replace_tensors(rounded, tensors)
+    job = job_on(model, ranks=2, stage=3, finetuning_type="lora", adapter_name_or_path=str(adapter))
+    job.set(quantization_bit=4, double_quantization=False)
+    job.train()
+    assert_matches(job, with_adapter(rounded, adapter), with_adapter(rounded, job.output))
+
+
 def shapes_in(adapter):
     return {name: tensor.shape for name, tensor in tensors_of(adapter).items()}
 
@@ -320,6 +340,49 @@ def test_chat_answers_as_transformers_does(model_of, tmp_path, family):
     model = with_adapter(model_of(family), adapter).eval()
     for answer in turns(adapter, *flags, lines=[writer.text(2, 2), writer.text(40, 40)]):
         assert answer["output_ids"] == generate(model, answer["input_ids"], 8, 3.0)
+
+
+# ---- GPUs
+
+
+@pytest.mark.skipif(**stand_in.NOT_BUILT)
+@pytest.mark.parametrize(
+    ("family", "ranks", "keys"),
+    [
+        ("gpt_oss", 2, {"stage": 3, "moe_aux_loss_coef": 0.1}),
+        (
+            "glm4_moe",
+            1,
+            {"finetuning_type": "lora", "lora_target": "gate_proj,up_proj,down_proj", "quantization_bit": 4},
+        ),
+    ],
+)
+def test_a_step_on_a_card_waits_only_for_its_sums(model_of, job_on, on_cards, family, ranks, keys):  # noqa: F811
+    job = job_on(model_of(family), ranks=ranks, bf16=True, **keys)
+    cards = on_cards(ranks, "train", job.file).cards
+    assert_sound(cards, job.output)
+    assert all(card.steps()[-1].calls["GroupedProduct"] > 0 for card in cards)
+
+
+def plan_30b(*flags):
+    return program.plan("examples/qwen3_30b/job.yaml", *flags, cwd=program.ROOT, env=jobs.ENVIRONMENT)
+
+
+def test_full_tuning_of_the_large_qwens_fits_one_node_with_nothing_offloaded():
+    qwen3 = plan_30b("--gpus", "8xH100-80GB")
+    qwen3_5 = plan_30b("--gpus", "8xH200", "model_name_or_path=tests/fixtures/plans/qwen3_5_35b")
+    assert (qwen3["parameters"], qwen3_5["parameters"]) == (30_532_122_624, 34_660_610_688)
+    for planned in (qwen3, qwen3_5):
+        assert (planned["fits"], planned["offloaded_fraction"], planned["longest_row"]) == (True, 0, 4096)
+    [ring] = [buffer["bytes"] for buffer in qwen3["buffers"] if buffer["name"] == "weight_ring"]
+    assert ring < 2 * 128 * 3 * 768 * 2048  # Both slots together hold less than one layer's experts.
+
+
+@pytest.mark.parametrize("targets", ["all", "all,gate_proj,up_proj,down_proj"])
+def test_qlora_of_qwen3_30b_fits_24_gib(targets):
+    planned = plan_30b("--gpus", "24GiB", "finetuning_type=lora", "quantization_bit=4", f"lora_target={targets}")
+    assert planned["fits"]
+    assert targets != "all" or planned["offloaded_fraction"] <= 0.2
 
 
 # ---- Refusals

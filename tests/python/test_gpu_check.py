@@ -56,10 +56,11 @@ def test_the_plain_loop_gives_the_loss_of_transformers(name, tmp_path, monkeypat
     assert torch_loop.plain_loss(shape, weights, ids, labels).item() == pytest.approx(expected, rel=1e-6)
 
 
-def test_the_plain_qwen3_5_gives_the_loss_of_transformers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("module", ["random_hybrid", "random_experts"])
+def test_the_plain_form_of_another_family_gives_the_loss_of_transformers(module, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(SOURCE)
-    random_qwen, hybrid = map(importlib.import_module, ("random_qwen", "random_hybrid"))
-    shape = hybrid.SHAPES["tiny"]
+    random_qwen, family = map(importlib.import_module, ("random_qwen", module))
+    shape = family.SHAPES["tiny"]
     random_qwen.write_model(shape, tmp_path / "model")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
     weights = {key: values.float() for key, values in random_qwen.random_weights(shape)}
@@ -75,6 +76,14 @@ def test_the_moved_folder_checks_and_times_a_deltanet(folder, tmp_path):
     assert {entry["verdict"] for entry in checks.values()} == {"ok"}
     assert sum("errors" in entry for entry in checks.values()) == 5
     assert checks["deltanet", "Qwen3.5-2B, 32 x 4,096 tokens (tiny)"]["tokens_per_second"] > 0
+
+
+def test_the_moved_folder_checks_and_times_experts(folder, tmp_path):
+    result, checks = check(folder, tmp_path, "--only", "experts", "experts-30b")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {entry["verdict"] for entry in checks.values()} == {"ok"}
+    assert sum("errors" in entry for entry in checks.values()) == 5
+    assert checks["experts-30b", "Qwen3-30B-A3B, 128 x 4,096 tokens (tiny)"]["tokens_per_second"] > 0
 
 
 def test_the_moved_folder_checks_the_engine_and_times_a_job_and_the_ops(folder, tmp_path):

@@ -4,6 +4,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/logaddexp.h>
@@ -226,6 +227,11 @@ Tensor source_rows(const Tensor& from, const Tensor& from_rows, Slice slice) {
 }
 
 void copy_rows(const Tensor& to, const Tensor& to_rows, const Tensor& from, const Tensor& from_rows) {
+  if (!to_rows.defined() && from_rows.defined() && to.scalar_type() == from.scalar_type()) {  // In one pass.
+    Tensor gathered = to.narrow(0, 0, from_rows.numel());
+    at::index_select_out(gathered, from, 0, from_rows);
+    return;
+  }
   for (const Slice slice : slices(moved_rows(to_rows, from, from_rows), to.size(1))) {
     const Tensor rows = source_rows(from, from_rows, slice);
     if (to_rows.defined()) {
