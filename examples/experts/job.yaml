@@ -6,9 +6,7 @@ finetuning_type: lora
 lora_target: all,experts.gate_up_proj,experts.down_proj,gate
 moe_aux_loss_coef: 0.01
 
-dataset_dir: examples/demo
-dataset: parrot
-template: chatml
+dataset: examples/demo/parrot.jsonl
 
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 1

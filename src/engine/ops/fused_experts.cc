@@ -21,14 +21,13 @@ void route(const Routing& routing, const Tensor& weights, const Tensor& preferen
 void sort_picks(const Routing& routing, const Tensor& row_weights, const Tensor& weights) {
   const int64_t experts = routing.starts.numel() - 1;
   const int64_t runs = ceil_div(weights.numel(), kPickRun);
-  const Tensor counts = routing.picks.new_empty({experts * runs});
+  const Tensor counts = routing.picks.new_empty({(runs + 1) * experts});
   const PickRuns in{routing.picks.const_data_ptr<int32_t>(), counts.data_ptr<int32_t>(), weights.numel(), runs,
                     static_cast<int>(experts)};
-  launch(weights, thread_for_each(counts.numel()), CountPicks{in});
-  const Tensor ends = counts.cumsum(0, at::kInt);
-  launch(weights, thread_for_each(counts.numel()),
+  launch(weights, thread_for_each(runs * experts), CountPicks{in});
+  launch(weights, thread_for_each(experts), SumPickRuns{in});
+  launch(weights, thread_for_each(runs * experts),
          PlacePicks{.in = in,
-                    .ends = ends.const_data_ptr<int32_t>(),
                     .weights = weights.const_data_ptr<float>(),
                     .rows = routing.rows.data_ptr<int32_t>(),
                     .tokens = routing.tokens.data_ptr<int32_t>(),

@@ -143,7 +143,7 @@ constexpr int kPickRun = 256;
 
 struct PickRuns {
   const int* picks;
-  int* counts;  // [experts, runs]
+  int* counts;  // [runs + 1, experts]: each run's picks, which SumPickRuns turns into those of the runs before it.
   Index count;  // Of the picks.
   Index runs;
   int experts;
@@ -154,10 +154,14 @@ struct CountPicks {
   PickRuns in;
 };
 
+struct SumPickRuns {
+  static constexpr const char* kName = "SumPickRuns";
+  PickRuns in;
+};
+
 struct PlacePicks {
   static constexpr const char* kName = "PlacePicks";
   PickRuns in;
-  const int* ends;  // The running sums of in.counts.
   const float* weights;
   int* rows;
   int* tokens;

@@ -36,14 +36,33 @@ void run(const CountPicks& a) {
   for_each_pick_run(a.in, [&](int expert, Index run, Index first, Index end) {
     int count = 0;
     for (Index pick = first; pick < end; ++pick) count += a.in.picks[pick] == expert ? 1 : 0;
-    a.in.counts[expert * a.in.runs + run] = count;
+    a.in.counts[run * a.in.experts + expert] = count;
+  });
+}
+
+// Several runs at a time, so that their loads overlap.
+template <class T>
+void run(const SumPickRuns& a) {
+  constexpr int kAtOnce = 16;
+  for_each_item(a.in.experts, [&](Index expert) {
+    int sum = 0;
+    for (Index first = 0; first <= a.in.runs; first += kAtOnce) {
+      int* counts = a.in.counts + first * a.in.experts + expert;
+      int own[kAtOnce];
+      SHARDFIT_EACH_LANE(i, kAtOnce) own[i] = first + i < a.in.runs ? counts[static_cast<Index>(i) * a.in.experts] : 0;
+      SHARDFIT_EACH_LANE(i, kAtOnce) {
+        if (first + i <= a.in.runs) counts[static_cast<Index>(i) * a.in.experts] = sum;
+        sum += own[i];
+      }
+    }
   });
 }
 
 template <class T>
 void run(const PlacePicks& a) {
   for_each_pick_run(a.in, [&](int expert, Index run, Index first, Index end) {
-    int row = a.ends[expert * a.in.runs + run] - a.in.counts[expert * a.in.runs + run];
+    int row = a.in.counts[run * a.in.experts + expert];
+    for (int earlier = 0; earlier < expert; ++earlier) row += a.in.counts[a.in.runs * a.in.experts + earlier];
     if (run == 0) a.starts[expert] = row;
     if (run == 0 && expert == 0) a.starts[a.in.experts] = static_cast<int>(a.in.count);
     for (Index pick = first; pick < end; ++pick) {

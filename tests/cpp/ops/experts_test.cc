@@ -31,7 +31,7 @@ Tensor picks_by_topk(Tensor keys, const RouterRule& rule) {
 }
 
 TEST_P(Experts, EachRouterAndItsBackwardAgreeWithAutograd) {
-  constexpr int64_t kTokens = 150, kCount = 12;  // More picks than one run of the counting sort has.
+  constexpr int64_t kTokens = 350, kCount = 12;  // The counting sort has from 3 to 17 runs.
   for (const RouterRule& rule :
        {RouterRule{.picks = 2}, RouterRule{.picks = 3, .normalize = false}, RouterRule{.picks = kCount},
         RouterRule{.picks = 2, .sigmoid = true, .normalize = false, .scale = 0.5},
