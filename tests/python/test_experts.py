@@ -18,11 +18,15 @@ import program
 import stand_in
 import tiny
 import tiny_experts
+from preference_jobs import PreferenceJob
+from preference_oracle import Method
 from program import only_error
 from test_chat import generate, turns
 from test_cuda_module import assert_sound, ledgers, on_cards  # noqa: F401
 from test_families import Job
+from test_long_rows import TILE, with_little_memory
 from test_lora import assert_same_logits, export, tensors_of
+from test_numerics import stopped
 from tiny_experts import CONFIGS, load, tensors_in, trained_weights
 
 pytestmark = pytest.mark.usefixtures("shardfit")
@@ -149,6 +153,42 @@ def test_bf16_tracks_fp32(model_of, job_on, family):
     assert all(torch.equal(before[name], after[name]) for name in before if "e_score" in name)
 
 
+def test_tiles_of_a_long_row_are_routed_each_by_itself(assets, model_of, job_on, tmp_path):
+    keys = texts_of_lengths(assets, tmp_path, [2 * TILE + 70, 20]) | {"cutoff_len": 3 * TILE, "max_steps": 1}
+    job = job_on(model_of("qwen3_moe"), **keys, moe_aux_loss_coef=0.5)
+    job.set(stage="pt")
+    job.train(*with_little_memory(job))
+    assert job.read("plan.json")["tile_tokens"] == TILE
+    assert_matches(job, load(model_of("qwen3_moe")), load(job.output), router_loss=0.5)
+
+
+def test_several_passes_go_through_each_group_of_experts(assets, model_of, job_on, tmp_path):
+    job = job_on(model_of("glm4_moe"), **texts_of_lengths(assets, tmp_path, [700, 600, 500, 400]), max_steps=1)
+    job.set(stage="pt", deepspeed="zero3_offload", placement="exact", disable_gradient_checkpointing=True)
+    least, most = (job.plan(*flags)["ranks"][0]["device_bytes"] for flags in (["--device-memory", "1MiB"], []))
+    for budget in range(most, least, (least - most) // 16):
+        plan = job.plan("--device-memory", budget)
+        if plan["fits"] and plan["pass_tokens"] < plan["sweep_tokens"]:
+            break
+    else:
+        pytest.fail("no budget gives a sweep of several passes")
+    job.train("--device-memory", budget)
+    job.assert_matches_oracle()
+
+
+def test_dpo_follows_autograd_with_sinks_and_experts(assets, model_of, tmp_path):
+    job = PreferenceJob(assets, tmp_path, Method(), model=model_of("gpt_oss"), max_steps=2)
+    job.train()
+    job.assert_follows(load(model_of("gpt_oss")))
+
+
+def test_an_overflow_in_a_router_is_traced_to_it(model_of, job_on):
+    job = job_on(model_of("qwen3_moe"))
+    folder = job.own_copy("model_name_or_path")
+    tiny.overwrite_weight(folder, "model.layers.2.mlp.gate.weight", 3, 3e38)
+    assert "the router's logits of layer 2" in stopped(job)
+
+
 def test_mxfp4_experts_are_trained_as_transformers_decodes_them_and_saved_whole(model_of, job_on, tmp_path):
     packed, decoded = (shutil.copytree(model_of("gpt_oss"), tmp_path / name) for name in ("packed", "decoded"))
     tiny_experts.replace_tensors(decoded, tiny_experts.pack_as_mxfp4(packed))
@@ -181,6 +221,16 @@ def test_the_auxiliary_loss_is_that_of_the_whole_step(model_of, job_on, family, 
     job.train(env=JITTER)
     assert job.read("plan.json")["sweeps"] == batches["gradient_accumulation_steps"]
     assert_matches(job, load(model_of(family)), load(job.output), router_loss=0.5)
+
+
+def test_the_auxiliary_loss_follows_fp16s_loss_scale(model_of, job_on):
+    job = job_on(model_of("mixtral"), moe_aux_loss_coef=5, max_steps=1, fp16=True, stage=2)
+    zero = json.loads((job.folder / "zero.json").read_text())
+    (job.folder / "zero.json").write_text(json.dumps(zero | {"fp16": {"enabled": True, "loss_scale": 256}}))
+    job.train()
+    expected, _ = tiny_experts.train(load(model_of("mixtral")), job.recipe(), 5)
+    assert expected.grad_norms[0] > 1.5 * job.expected().grad_norms[0]
+    assert job.logged("grad_norm") == pytest.approx(expected.grad_norms, rel=0.03)
 
 
 def test_a_config_that_asks_for_the_auxiliary_loss_gets_it_unless_the_job_says_otherwise(model_of, job_on):
