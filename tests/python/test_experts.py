@@ -164,9 +164,9 @@ def test_tiles_of_a_long_row_are_routed_each_by_itself(assets, model_of, job_on,
 
 def test_several_passes_go_through_each_group_of_experts(assets, model_of, job_on, tmp_path):
     job = job_on(model_of("glm4_moe"), **texts_of_lengths(assets, tmp_path, [700, 600, 500, 400]), max_steps=1)
-    job.set(stage="pt", deepspeed="zero3_offload", placement="exact", disable_gradient_checkpointing=True)
+    job.set(stage="pt")
     least, most = (job.plan(*flags)["ranks"][0]["device_bytes"] for flags in (["--device-memory", "1MiB"], []))
-    for budget in range(most, least, (least - most) // 16):
+    for budget in range(most, least, (least - most) // 32):
         plan = job.plan("--device-memory", budget)
         if plan["fits"] and plan["pass_tokens"] < plan["sweep_tokens"]:
             break

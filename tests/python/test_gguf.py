@@ -19,6 +19,7 @@ import tiny_families
 
 SHAPE = {**tiny_families.CONFIGS["llama"], "intermediate_size": 96, "rope_scaling": None}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CONFIGS = {
     "llama": SHAPE,
     "llama 3": {**SHAPE, "head_dim": 24, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 64}},
@@ -26,6 +27,8 @@ CONFIGS = {
     "mistral": {**SHAPE, "model_type": "mistral", "sliding_window": 512},
     "qwen2": {**SHAPE, "model_type": "qwen2"},
     "qwen3": {**SHAPE, "model_type": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
+    "mixtral": {**SHAPE, "model_type": "mixtral", "num_local_experts": 11},
+    "qwen3_moe": {**SHAPE, "model_type": "qwen3_moe", **EXPERTS, "norm_topk_prob": True},
     "gemma3": {
         **tiny_families.CONFIGS["gemma3"],
         "num_hidden_layers": 7,
@@ -59,6 +62,19 @@ def test_transformers_reads_the_weights_back(shardfit, assets, tmp_path, family,
     tokens = reader.fields["tokenizer.ggml.tokens"].contents()
     assert len(tokens) == tiny.VOCABULARY
     assert tokens[: tiny.TOKENIZER_SIZE] == assets.tokenizer.convert_ids_to_tokens(range(tiny.TOKENIZER_SIZE))
+
+
+def test_split_and_fused_experts_give_the_same_file(shardfit, assets, tmp_path):
+    split = make_model(CONFIGS["qwen3_moe"], assets.tokenizer, tmp_path / "split")
+    model = tiny_families.load(split)
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+    assets.tokenizer.save_pretrained(tmp_path / "fused")
+    gate, up = model.model.layers[1].mlp.experts.gate_up_proj.detach().half().chunk(2, 1)
+    for layout in ("split", "fused"):
+        reader = gguf.GGUFReader(export(shardfit, tmp_path / layout, tmp_path / f"{layout}-out", "f16"))
+        found = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
+        assert found["blk.1.ffn_gate_exps.weight"].equal(gate) and found["blk.1.ffn_up_exps.weight"].equal(up)
+        assert found["blk.1.ffn_gate_inp.weight"].equal(model.model.layers[1].mlp.gate.weight)
 
 
 def test_the_modelfile_has_the_template_with_the_users_text_as_text(shardfit, assets, tmp_path):

@@ -17,8 +17,10 @@ Floats = NDArray[np.float32]
 _ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
+    "mixtral": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "smollm3": "smollm3",
     "granite": "granite",
@@ -39,7 +41,8 @@ class Model:
         self._layers: int = config["num_hidden_layers"]
         self._heads: int = config["num_attention_heads"]
         self._head: int = config.get("head_dim") or config["hidden_size"] // self._heads
-        self._rope = self._rope_of("full_attention", config.get("rope_theta", 1e4), config.get("rope_scaling"))
+        base = config.get("rope_theta", 1e6 if config["model_type"] == "mixtral" else 1e4)
+        self._rope = self._rope_of("full_attention", base, config.get("rope_scaling"))
         self._check()
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
         self._names = gguf.get_tensor_name_map(architecture, self._layers)
@@ -64,6 +67,10 @@ class Model:
         self._require(kind != "yarn" or set(self._rope) <= usual_yarn, "a model with these settings of YaRN")
         self._require(not config.get("use_sliding_window"), "a model with use_sliding_window")
         self._require(config.get("hidden_act", "silu") == "silu" or self.architecture == "gemma3", "this hidden_act")
+        if self.architecture == "qwen3moe":
+            self._require(config.get("norm_topk_prob"), "a model without norm_topk_prob")
+            all_sparse = not config.get("mlp_only_layers") and config.get("decoder_sparse_step", 1) == 1
+            self._require(all_sparse, "a model with dense layers among those with experts")
         if self.architecture == "smollm3":
             usual = [int(layer % _SMOLLM3_PERIOD != 0) for layer in layers]
             self._require(config.get("no_rope_layers", usual) == usual, "a model with these no_rope_layers")
@@ -78,7 +85,10 @@ class Model:
     def write(self, writer: gguf.GGUFWriter) -> None:
         config, rope = self._config, self._rope
         context = config["max_position_embeddings"]
-        if config["model_type"] == "mistral":  # llama.cpp gives it no window, so it is right only within one.
+        if config["model_type"] in (
+            "mistral",
+            "mixtral",
+        ):  # llama.cpp gives it no window, so it is right only within one.
             context = min(context, config.get("sliding_window") or context)
         writer.add_context_length(context)
         writer.add_block_count(self._layers)
@@ -100,6 +110,11 @@ class Model:
             local = self._rope_of("sliding_attention", config.get("rope_local_base_freq", 1e4), None)
             writer.add_sliding_window(config["sliding_window"])
             writer.add_rope_freq_base_swa(local["rope_theta"])
+        if config["model_type"] in ("mixtral", "qwen3_moe"):
+            writer.add_expert_count(config.get("num_experts") or config["num_local_experts"])
+            writer.add_expert_used_count(config["num_experts_per_tok"])
+        if self.architecture == "qwen3moe":
+            writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
         if self.architecture == "granite":
             writer.add_attention_scale(config.get("attention_multiplier", 1.0))
             writer.add_embedding_scale(config.get("embedding_multiplier", 1.0))

@@ -1,7 +1,10 @@
 """The service that writes a model as GGUF, for llama.cpp and Ollama. src/run/gguf_export.h is its client."""
 
 import json
-from dataclasses import dataclass
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
@@ -15,44 +18,82 @@ from ._modelfile import modelfile
 
 _CHUNK = 1 << 22  # Elements that are widened at a time.
 _STORED = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+_ONE_EXPERT = re.compile(r"(.*)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
+_ALL_EXPERTS = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
+_MIXTRALS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: str
+    dtype: np.dtype
+    offset: int
+    shape: tuple[int, ...]
+
+    def rows(self, order: np.ndarray) -> Floats:
+        rows = np.memmap(self.file, self.dtype, "r", self.offset, self.shape)[order]
+        wide: Floats = (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows
+        return wide.astype(np.float32, copy=False)
+
+    def matrices(self, cuts: int) -> list["_Stored"]:
+        """Of a stack of matrices, each of which is cut into so many."""
+        shape = (self.shape[1] // cuts, self.shape[2])
+        size = math.prod(shape) * self.dtype.itemsize
+        return [replace(self, offset=self.offset + i * size, shape=shape) for i in range(self.shape[0] * cuts)]
 
 
 @dataclass(frozen=True)
 class _Tensor:
-    stored: np.memmap
-
-    def rows(self, order: np.ndarray) -> Floats:
-        rows = self.stored[order]
-        wide: Floats = (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows
-        return wide.astype(np.float32, copy=False)
+    shape: tuple[int, ...]
+    parts: list[_Stored]  # One, or one for each expert.
 
 
-def _tensors_in(file: str) -> dict[str, _Tensor]:
+def _stored_in(file: str) -> dict[str, _Stored]:
     """safetensors' own reader gives numpy no bfloat16."""
     with Path(file).open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         start = stream.tell()
     header.pop("__metadata__", None)
     return {
-        name: _Tensor(np.memmap(file, _STORED[at["dtype"]], "r", start + at["data_offsets"][0], tuple(at["shape"])))
+        name: _Stored(file, np.dtype(_STORED[at["dtype"]]), start + at["data_offsets"][0], tuple(at["shape"]))
         for name, at in header.items()
     }
 
 
-def _type_for(shape: tuple[int, ...], wanted: _Type) -> _Type:
-    if len(shape) == 1:
+def _tensors_in(files: list[str]) -> dict[str, _Tensor]:
+    """llama.cpp has one stack for each of the three matrices of a layer's experts."""
+    tensors: dict[str, _Tensor] = {}
+    stacks: dict[tuple[str, str], dict[int, _Stored]] = defaultdict(dict)
+    for name, stored in (item for file in files for item in _stored_in(file).items()):
+        if one := _ONE_EXPERT.fullmatch(name):
+            stacks[one[1], _MIXTRALS.get(one[3], one[3])][int(one[2])] = stored
+        elif fused := _ALL_EXPERTS.fullmatch(name):
+            kinds = fused[2].split("_")
+            for index, matrix in enumerate(stored.matrices(len(kinds))):
+                stacks[fused[1], f"{kinds[index % len(kinds)]}_proj"][index] = matrix
+        else:
+            tensors[name] = _Tensor(stored.shape, [stored])
+    for (layer, kind), matrices in stacks.items():
+        parts = [matrices[index] for index in sorted(matrices)]
+        tensors[f"{layer}.mlp.experts.{kind}.weight"] = _Tensor((len(parts), *parts[0].shape), parts)
+    return tensors
+
+
+def _type_for(name: str, shape: tuple[int, ...], wanted: _Type) -> _Type:
+    if len(shape) == 1 or "ffn_gate_inp" in name:  # A router.
         return _Type.F32
     return wanted if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else _Type.F16
 
 
 def _encoded(model: Model, name: str, tensor: _Tensor, kind: _Type) -> np.ndarray:
-    order = model.row_order(name, len(tensor.stored))
     parts = []
-    for rows in np.array_split(order, min(len(order), -(-tensor.stored.size // _CHUNK))):
-        values = tensor.rows(rows) + np.float32(model.offset(name))
-        if kind == _Type.F16 and np.abs(values).max() > np.finfo(np.float16).max:
-            raise InputError(f"{name} has a value too large for f16. Export with gguf=bf16.")
-        parts.append(gguf.quantize(values, kind))
+    for stored in tensor.parts:
+        order = model.row_order(name, stored.shape[0])
+        for rows in np.array_split(order, min(len(order), -(-math.prod(stored.shape) // _CHUNK))):
+            values = stored.rows(rows) + np.float32(model.offset(name))
+            if kind == _Type.F16 and np.abs(values).max() > np.finfo(np.float16).max:
+                raise InputError(f"{name} has a value too large for f16. Export with gguf=bf16.")
+            parts.append(gguf.quantize(values, kind))
     return np.concatenate(parts)
 
 
@@ -64,9 +105,10 @@ def check(model_folder: str, tokenizer_folder: str) -> None:
 def convert(folder: str, weight_files: list[str], file: str, name: str, kind: str) -> str:
     """Writes `file`, which is to be called `name`, a tensor at a time. Returns its Modelfile."""
     model, wanted = Model(Path(folder)), _Type[kind.upper()]
-    tensors = {model.name_of(key): value for path in weight_files for key, value in _tensors_in(path).items()}
+    tensors = {model.name_of(key): value for key, value in _tensors_in(weight_files).items()}
+    types = {key: _type_for(key, tensor.shape, wanted) for key, tensor in tensors.items()}
     made = model.made_tensors()
-    size = len(tensors["token_embd.weight"].stored)
+    size = tensors["token_embd.weight"].shape[0]
 
     writer = gguf.GGUFWriter(file, model.architecture)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{wanted.name}"])
@@ -76,19 +118,17 @@ def convert(folder: str, weight_files: list[str], file: str, name: str, kind: st
     for key, values in made.items():
         writer.add_tensor_info(key, values.shape, values.dtype, values.nbytes)
     for key, tensor in tensors.items():
-        shape = tensor.stored.shape
-        block, block_bytes = gguf.GGML_QUANT_SIZES[_type_for(shape, wanted)]
-        length = tensor.stored.size // block * block_bytes
-        writer.add_tensor_info(key, shape, np.dtype(np.float32), length, _type_for(shape, wanted))
+        block, block_bytes = gguf.GGML_QUANT_SIZES[types[key]]
+        length = math.prod(tensor.shape) // block * block_bytes
+        writer.add_tensor_info(key, tensor.shape, np.dtype(np.float32), length, types[key])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for values in made.values():
             writer.write_tensor_data(values)
-        for key in list(tensors):
-            tensor = tensors.pop(key)  # Its pages are unmapped with it.
-            writer.write_tensor_data(_encoded(model, key, tensor, _type_for(tensor.stored.shape, wanted)))
+        for key, tensor in tensors.items():
+            writer.write_tensor_data(_encoded(model, key, tensor, types[key]))
         writer.close()
     except OSError as error:
         raise RunError(f"{folder}: cannot write {name}: {error}. Check the folder's free space.") from None

@@ -93,6 +93,7 @@ double RouterLoad::report(Metrics& metrics) const {
     idle += static_cast<double>(std::ranges::count(layer, 0.0F)) / static_cast<double>(experts_);
     products = std::inner_product(layer.begin(), layer.end(), scores, products);
   }
+  if (layers == 0) return 0;
   metrics["expert_imbalance"] = imbalance / layers;
   metrics["idle_experts"] = idle / layers;
   if (weight_ == 0) return 0;
