@@ -17,7 +17,9 @@ Json line_of(const nlohmann::json& record, int64_t total_steps) {
                                 "eval_loss", "skipped_steps", "stopped_early", "diverged", "recovered", "failed"}) {
     if (record.contains(key)) line[key == "learning_rate" ? "lr" : key] = record[key];
   }
-  if (record.contains("token_acc")) line["token_acc"] = record["token_acc"];
+  for (const char* key : {"token_acc", "aux_loss", "expert_imbalance", "idle_experts"}) {
+    if (record.contains(key)) line[key] = record[key];
+  }
   if (record.contains("rewards/accuracies")) line["accuracy"] = record["rewards/accuracies"];
   for (const auto& [key, value] : record.items()) {
     if (key.starts_with("eval_") && key != "eval_runtime" && key != "eval_samples_per_second") line[key] = value;
