@@ -79,7 +79,7 @@ void read(std::string_view input) {
   static const Tokenizer tokenizer = byte_tokenizer();
   Reading reading = choose(input);
   const fuzz::Folder folder;
-  reading.source.files = {folder.write(reading.file_name, input.substr(kChoices))};
+  reading.source.data.files = {folder.write(reading.file_name, input.substr(kChoices))};
 
   const int64_t cutoff = reading.settings.cutoff_len;
   const RowEncoder encoder(reading.settings, tokenizer, {.vocabulary = tokenizer.size()}, cutoff);

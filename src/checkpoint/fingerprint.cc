@@ -35,6 +35,14 @@ std::string file_of_row(const TokenRows& rows, int64_t row) {
   return origin.substr(0, origin.rfind(':'));
 }
 
+std::set<std::string> data_files(const Dataset& dataset) {
+  std::set<std::string> files;
+  for (const TokenRows* rows : {&dataset.train, &dataset.evaluation}) {
+    for (int64_t row = 0; row < rows->count(); ++row) files.insert(file_of_row(*rows, row));
+  }
+  return files;
+}
+
 bool describes_tokens(const std::string& name) {
   return name.starts_with("tokenizer") || name.starts_with("chat_template") || name == "vocab.json" ||
          name == "merges.txt" || name == "added_tokens.json" || name == "special_tokens_map.json";
@@ -129,10 +137,7 @@ Fingerprint fingerprint_of(const PreparedJob& prepared) {
 }
 
 std::set<Path> input_files(const PreparedJob& prepared) {
-  std::set<std::string> data;
-  for (const TokenRows* rows : {&prepared.dataset.train, &prepared.dataset.evaluation}) {
-    for (int64_t row = 0; row < rows->count(); ++row) data.insert(file_of_row(*rows, row));
-  }
+  const std::set<std::string> data = data_files(prepared.dataset);
   std::set<Path> files(data.begin(), data.end());
   files.insert(prepared.job.data.dir / "dataset_info.json");
   std::error_code absent;
@@ -145,7 +150,16 @@ std::set<Path> input_files(const PreparedJob& prepared) {
 
 Facts input_checksums(const PreparedJob& prepared) {
   Facts facts;
-  for (const Path& file : input_files(prepared)) facts[file.filename()] += checksum_of(File::open_for_reading(file));
+  const std::set<std::string> data = data_files(prepared.dataset);
+  for (const Path& file : input_files(prepared)) {
+    const bool is_streamed = prepared.job.data.streamed_samples > 0 && data.contains(file);  // It may be endless.
+    facts[file.filename()] +=
+        is_streamed ? checksum_of(std::to_string(std::filesystem::last_write_time(file).time_since_epoch().count()))
+                    : checksum_of(File::open_for_reading(file));
+  }
+  for (const std::string& address : data) {  // That of a file on a hub has its version.
+    if (!is_file(address)) facts[Path(address).filename()] += checksum_of(address);
+  }
   for (const Path& adapter : prepared.job.tuning.adapters) facts[kStartAdapter] += adapter_checksum(adapter);
   return facts;
 }

@@ -27,6 +27,7 @@ constexpr int64_t kMostSteps = 1'000'000'000'000'000;
 constexpr int64_t kMostRanks = 1 << 20;
 constexpr int64_t kMostTokens = int64_t{1} << 40;
 constexpr std::array<std::string_view, 3> kRoles = {"weights", "state", "log"};
+constexpr std::array<std::string_view, 3> kGroupings = {"none", "micro-batch", "rank's step"};
 constexpr std::array kTypeNames = {name_of(DType::kFloat32), name_of(DType::kBFloat16), name_of(DType::kFloat16)};
 
 // A value and its place in the manifest. Each accessor throws UserError for a value of another kind.
@@ -183,9 +184,12 @@ LoopState read_state(const Field& field) {
 }
 
 json json_of(const BatchSettings& batch) {
-  return {{"rows_per_rank", batch.rows_per_rank}, {"accumulation", batch.accumulation}, {"ranks", batch.ranks},
-          {"drop_last", batch.drop_last},         {"drop_uneven", batch.drop_uneven},   {"shuffle", batch.shuffle},
-          {"shuffle_seed", batch.shuffle_seed}};
+  json all = {{"rows_per_rank", batch.rows_per_rank}, {"accumulation", batch.accumulation}, {"ranks", batch.ranks},
+              {"drop_last", batch.drop_last},         {"drop_uneven", batch.drop_uneven},   {"shuffle", batch.shuffle},
+              {"shuffle_seed", batch.shuffle_seed}};
+  if (batch.grouping != LengthGrouping::kNone)
+    all["grouping"] = kGroupings.at(static_cast<std::size_t>(batch.grouping));
+  return all;
 }
 
 BatchSettings read_batch(const Field& field) {
@@ -198,6 +202,7 @@ BatchSettings read_batch(const Field& field) {
   batch.drop_uneven = field["drop_uneven"].flag();
   batch.shuffle = field["shuffle"].flag();
   batch.shuffle_seed = field["shuffle_seed"].integer(Limits::min(), Limits::max());
+  if (field.has("grouping")) batch.grouping = field["grouping"].choice<LengthGrouping>(kGroupings);
   return batch;
 }
 

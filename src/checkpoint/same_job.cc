@@ -252,7 +252,8 @@ void keep_batch(Job& job, const EarlierRun& earlier, int ranks) {
   }
   if (order_of(saved) != order_of(batch)) {
     job.warnings.emplace_back(
-        "the run keeps its checkpoint's order of rows, although the job's seed, shuffling or dataloader_drop_last "
+        "the run keeps its checkpoint's order of rows, although the job's seed, shuffling, grouping or "
+        "dataloader_drop_last "
         "differs. To take the job's, set ignore_data_skip: true.");
   }
   BatchSettings kept = saved;

@@ -18,6 +18,7 @@
 #include "run/inputs.h"
 #include "run/upload.h"
 #include "templates/encoding.h"
+#include "tuning/merged_adapters.h"
 #include "tuning/score_head.h"
 
 namespace shardfit {
@@ -125,7 +126,8 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
 
 int export_command(const Arguments& arguments) {
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit should come back as an error that can be explained.
-  const ExportJob request = load_export_job(arguments);
+  ExportJob request = load_export_job(arguments);
+  add_base_adapters(request.adapters, request.model.name_or_path, request.warnings);
   log_remarks(request.notes, request.warnings);
   PreparedJob merged{job_of(request)};
   const std::vector<SavedAdapter> adapters = prepare_merge(request, merged);

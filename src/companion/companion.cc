@@ -108,6 +108,7 @@ Json Companion::call(std::string_view function, const Json& arguments) {
   Json reply = Json::parse(receive());
   Json& value = reply.at(1);
   if (reply.front() == "result") return std::move(value);
+  if (reply.front() == "bytes") return receive_bytes(value.get<std::size_t>());
   if (reply.front() == "input") throw UserError(value.get<std::string>());
   throw RunError(value.get<std::string>());
 }
@@ -124,17 +125,27 @@ void Companion::send(std::string line) {
   }
 }
 
-// Only one reply is ever under way, so nothing follows its newline.
-std::string Companion::receive() {
-  std::string line;
+void Companion::receive_more() {
   std::array<char, 1 << 16> piece;
-  while (!line.ends_with('\n')) {
-    const ssize_t got = ::read(socket_.descriptor(), piece.data(), piece.size());
-    if (got < 0 && errno == EINTR) continue;
-    if (got <= 0) report_end();
-    line.append(piece.data(), got);
-  }
+  ssize_t got = 0;
+  while ((got = ::read(socket_.descriptor(), piece.data(), piece.size())) < 0 && errno == EINTR) continue;
+  if (got <= 0) report_end();
+  received_.append(piece.data(), got);
+}
+
+std::string Companion::receive() {
+  std::size_t searched = 0;
+  for (; received_.find('\n', searched) == std::string::npos; receive_more()) searched = received_.size();
+  const std::size_t end = received_.find('\n', searched);
+  std::string line = std::exchange(received_, received_.substr(end + 1));
+  line.resize(end);
   return line;
+}
+
+// Only one reply is ever under way, so nothing follows them.
+std::string Companion::receive_bytes(std::size_t size) {
+  while (received_.size() < size) receive_more();
+  return std::exchange(received_, {});
 }
 
 void Companion::report_end() {

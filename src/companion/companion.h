@@ -32,8 +32,9 @@ class Companion {
   Companion& operator=(const Companion&) = delete;
   ~Companion();
 
-  // Returns `function(**arguments)`. Throws UserError for the service's InputError and for a missing package, and
-  // RunError for any other exception; the process then still serves. If it has ended, every call throws.
+  // Returns `function(**arguments)`; bytes come as a string. Throws UserError for the service's InputError and for a
+  // missing package, and RunError for any other exception; the process then still serves. If it has ended, every call
+  // throws.
   Json call(std::string_view function, const Json& arguments);
 
   // Ends the process, so that a call that is under way throws. Any thread may call this.
@@ -41,13 +42,16 @@ class Companion {
 
  private:
   void send(std::string line);
-  std::string receive();
+  void receive_more();
+  std::string receive();  // A line.
+  std::string receive_bytes(std::size_t size);
   [[noreturn]] void report_end();
 
   std::string service_;
   Path python_;
   File socket_{-1, {}};
   File lifeline_{-1, {}};  // A pipe. The kernel kills the process when it closes, or is written to.
+  std::string received_;   // And not yet taken.
   bool has_sources_ = false;
   pid_t process_ = 0;  // 0 once it has been waited for.
   int status_ = 0;     // Then, as waitpid() gave it.

@@ -38,17 +38,17 @@ void adopt_accelerate_variables(Settings& settings, Problems& problems) {
   }
 }
 
-void check_accelerator_config(Settings& settings, Problems& problems) {
+void read_accelerator_config(Settings& settings) {
   const Value config = settings.map("accelerator_config", R"(a map, such as {"dispatch_batches": false})");
   for (const Value& entry : config.items) {
     if (entry.is_empty() || entry.text == "None") continue;
-    if (entry.name == "split_batches" && entry.flag() != false) {
-      problems.add(entry, "true is not supported. Use per_device_train_batch_size, which counts each rank's rows.");
-    } else if (entry.name == "gradient_accumulation_kwargs" && entry.find("num_steps") != nullptr) {
-      problems.add(entry, "num_steps is not supported. Use gradient_accumulation_steps.");
+    if (entry.name == "split_batches" && entry.flag() != false) settings.adopt("split_batches", entry);
+    if (const Value* steps = entry.name == "gradient_accumulation_kwargs" ? entry.find("num_steps") : nullptr) {
+      if (settings.integer("gradient_accumulation_steps") == 1) settings.set_aside("gradient_accumulation_steps");
+      settings.adopt("gradient_accumulation_steps", *steps);
     }
   }
-  settings.set_aside("accelerator_config");
+  if (settings.keys().is_swift) settings.set_aside("split_batches");  // ms-swift deals the rows itself.
 }
 
 }  // namespace shardfit::config

@@ -8,7 +8,7 @@ namespace shardfit::config {
 // Sets the precision, the device and the DeepSpeed file, where the job does not. Comes before that file is read.
 void adopt_accelerate_variables(Settings& settings, Problems& problems);
 
-// Refuses those entries of accelerator_config that would change a step. The others have no effect.
-void check_accelerator_config(Settings& settings, Problems& problems);
+// Takes over what would change a step's rows.
+void read_accelerator_config(Settings& settings);
 
 }  // namespace shardfit::config

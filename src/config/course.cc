@@ -48,7 +48,16 @@ GenerationSettings read_generation(const Settings& settings) {
 
 void read_prediction(Settings& settings, Job& job) {
   job.predicts = settings.flag("do_predict") || settings.flag("predict_with_generate");
-  job.trains = !job.predicts || settings.keys().is_swift || settings.flag("do_train");
+  const bool is_swift = settings.keys().is_swift;
+  const bool has_no_steps = settings.number("num_train_epochs") == 0 && settings.integer("max_steps") <= 0;
+  const bool is_told_to_train = is_swift || settings.flag("do_train");
+  job.evaluates_only = (has_no_steps && settings.flag("eval_on_start")) ||
+                       (settings.flag("do_eval") && (has_no_steps || !is_told_to_train));
+  job.trains = !job.evaluates_only && (!job.predicts || is_told_to_train);
+  if (job.evaluates_only) {
+    settings.set_aside("num_train_epochs dataloader_drop_last load_best_model_at_end");
+    settings.set_default("num_train_epochs", "1");
+  }
   if (!job.predicts) {
     settings.set_aside(
         "max_new_tokens do_sample temperature top_p top_k repetition_penalty num_beams skip_special_tokens");
@@ -60,14 +69,23 @@ void read_prediction(Settings& settings, Job& job) {
   }
 }
 
-void choose_rows_to_answer(Settings& settings, Purpose purpose, Job& job) {
-  if (!job.predicts) return;
+void choose_rows_to_evaluate(Settings& settings, Purpose purpose, Job& job) {
   DataSettings& data = job.data;
+  if (job.evaluates_only) job.batch.drop_uneven = false;
+  if (data.evaluation_datasets.empty() && data.val_size == 0 && data.saved_tokens.empty()) {
+    settings.set_aside("eval_on_start");
+  }
+  if (!job.predicts && !job.evaluates_only) return;
   const std::string_view key = settings.flag("do_predict") ? "do_predict" : "predict_with_generate";
-  if (data.task != Task::kChat) settings.refuse(key, "only a model that is tuned on conversations answers. Remove it.");
+  if (job.predicts && data.task != Task::kChat) {
+    settings.refuse(key, "only a model that is tuned on conversations answers. Remove it.");
+  }
   if (!data.evaluation_datasets.empty() || data.val_size > 0) return;
   if (!job.trains) {
     data.evaluation_datasets = std::exchange(data.datasets, {});  // As in LLaMA-Factory before it had eval_dataset.
+    if (data.evaluation_datasets.empty() && data.saved_tokens.empty() && purpose != Purpose::kPlan) {
+      settings.require("dataset", "Give a file of rows.");
+    }
   } else if (purpose != Purpose::kPlan) {
     settings.refuse(
         key, fmt::format("there are no rows to answer. Add {}, or remove this key.",
@@ -81,11 +99,14 @@ void read_best_model(Settings& settings, Job& job, Problems& problems) {
   const std::string_view patience_key = is_swift ? "early_stop_interval" : "early_stopping_steps";
   output.load_best_at_end = settings.flag("load_best_model_at_end");
   output.early_stopping_patience = settings.integer(patience_key);
-  const bool decides = output.load_best_at_end || output.early_stopping_patience > 0;
+  if (is_swift) output.most_epochs = settings.integer("max_epochs");
+  const bool decides = output.load_best_at_end || output.save_best || output.early_stopping_patience > 0;
   const bool evaluates = output.evaluate.unit != Cadence::Unit::kNever;
 
-  if (decides && !evaluates && !settings.broken("eval_strategy")) {
-    settings.refuse(output.load_best_at_end ? "load_best_model_at_end" : patience_key,
+  if (decides && job.trains && !evaluates && !settings.broken("eval_strategy")) {
+    settings.refuse(output.load_best_at_end ? "load_best_model_at_end"
+                    : output.save_best      ? "save_strategy"
+                                            : patience_key,
                     "this follows the evaluations, but there are none. Set eval_strategy, and give rows to evaluate "
                     "on, or remove this key.");
   }

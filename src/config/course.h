@@ -12,7 +12,7 @@ GenerationSettings read_generation(const Settings& settings);
 void read_prediction(Settings& settings, Job& job);
 
 // These need the job's data and output.
-void choose_rows_to_answer(Settings& settings, Purpose purpose, Job& job);
+void choose_rows_to_evaluate(Settings& settings, Purpose purpose, Job& job);
 void read_best_model(Settings& settings, Job& job, Problems& problems);
 ResumeSettings read_resume(Settings& settings, const Job& job);
 

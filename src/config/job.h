@@ -33,7 +33,7 @@ struct ModelSettings {
 // What becomes of a row that is longer than cutoff_len.
 enum class Overlong { kCutEachTurn, kDrop, kKeepStart, kKeepEnd, kSplit };
 
-enum class Mixing { kConcatenate, kInterleaveUnder, kInterleaveOver };
+enum class Mixing { kConcatenate, kInterleaveUnder, kInterleaveOver, kInterleaveOnce };
 
 // A chat template that the job file describes. In the first three, {x} stands for the message.
 struct CustomTemplate {
@@ -44,12 +44,28 @@ struct CustomTemplate {
   std::string stop;  // The token that ends an answer. Empty: the tokenizer's eos.
 };
 
+// How data sets are downloaded.
+struct HubAccess {
+  Hub preferred = Hub::kHuggingFace;
+  Path cache_dir;
+  Secret hugging_face_token;
+  Secret modelscope_token;
+};
+
 struct DataSettings {
   Task task = Task::kChat;
   DataRules rules = DataRules::kLlamaFactory;
   Path dir = "data";                  // Holds dataset_info.json.
-  std::vector<std::string> datasets;  // Registry names or paths, as given: under ms-swift's rules also "path#N".
+  std::vector<std::string> datasets;  // As given: see rows/data_name.h.
   std::vector<std::string> evaluation_datasets;
+  std::vector<std::string> registries;  // ms-swift's custom_dataset_info: files, or the JSON itself.
+  HubAccess hub;
+  Path saved_tokens;             // LLaMA-Factory's tokenized_path.
+  int64_t streamed_samples = 0;  // If positive, reading stops once there are as many to train on.
+  bool only_evaluated = false;   // For messages: `datasets` are evaluation data.
+  // For ms-swift's self-cognition data: one name, or the Chinese and the English one.
+  std::vector<std::string> model_names;
+  std::vector<std::string> model_authors;
   std::map<std::string, std::string> renamed_columns;  // Old name to new.
   Mixing mixing = Mixing::kConcatenate;
   std::vector<double> interleave_probabilities;
@@ -109,7 +125,8 @@ struct TuningSettings {
   std::vector<std::string> trained_whole;    // Modules, beside the adapters or the unfrozen layers.
   std::vector<Path> adapters;                // To start from.
   bool create_new_adapter = false;
-  Format base_format = {};  // In which the frozen matrices are to be held. For int8, without its block.
+  std::vector<Path> merged_adapters;  // Into the base, first. Taken off `adapters` once the job is prepared.
+  Format base_format = {};            // In which the frozen matrices are to be held. For int8, without its block.
 
   // LLaMA-Factory's freeze tuning.
   int64_t trained_layers = 2;                // The last n; if negative, the first.
@@ -119,6 +136,8 @@ struct TuningSettings {
   std::vector<std::string> frozen_prefixes;
   double frozen_ratio = 0;
   std::vector<std::string> trained_prefixes;  // These win.
+  std::string frozen_regex;                   // Found anywhere in a name.
+  std::string trained_regex;
 
   std::optional<double> router_loss;  // The weight of the routers' auxiliary loss. Empty: as config.json says.
 };
@@ -144,6 +163,10 @@ struct EmbeddingSettings {
   bool takes_negatives() const { return loss == EmbeddingLoss::kInfoNce; }  // Otherwise pairs, each with a label.
 };
 
+// The batch whose samples group_by_length makes alike: ms-swift's is a micro-batch on all ranks, and the Trainer's is
+// one rank's part of a step.
+enum class LengthGrouping { kNone, kMicroBatch, kRankStep };
+
 // Which rows make up each step. These set the maths only, never the memory.
 struct BatchSettings {
   int64_t rows_per_rank = 8;  // Of one micro-batch.
@@ -154,9 +177,14 @@ struct BatchSettings {
   bool drop_uneven = false;  // ms-swift leaves out each epoch's last rows that do not divide among the ranks.
   bool shuffle = true;
   int64_t shuffle_seed = 42;
+  LengthGrouping grouping = LengthGrouping::kNone;
   int ranks = 0;  // If positive, the batch is that of this many ranks, however many there are: a resumed run keeps it.
 
   int batch_ranks(int actual) const { return ranks > 0 ? ranks : actual; }
+  int64_t samples_in(int64_t steps, int actual_ranks) const {  // At most 10^15.
+    const double all = static_cast<double>(rows_per_rank * accumulation) * batch_ranks(actual_ranks) * steps;
+    return static_cast<int64_t>(all < 1e15 ? all : 1e15);
+  }
 };
 
 struct OptimizerSettings {
@@ -245,15 +273,19 @@ struct OutputSettings {
   bool log_first_step = false;
   std::string row_accuracy;  // A metric to log beside token_acc: seq_acc or accuracy. May be empty.
   Cadence evaluate;
+  bool evaluate_at_start = false;
+  double evaluation_delay = 0;  // In the unit of `evaluate`.
   bool evaluate_at_end = false;
   Cadence save{Cadence::Unit::kSteps, 500};
   int64_t save_total_limit = 0;  // 0: keep all.
   bool save_only_model = false;
+  bool save_best = false;  // Whenever an evaluation is the best so far.
 
   bool load_best_at_end = false;
   std::string best_metric;  // Its name in the log without "eval_". Empty: no best checkpoint is tracked.
   bool greater_is_better = false;
   int64_t early_stopping_patience = 0;  // Evaluations in a row without a better metric. 0: never stop.
+  int64_t most_epochs = 0;              // If positive, the run stops after as many, whatever its schedule.
 
   std::string run_name;
   bool plot_loss = false;
@@ -295,8 +327,9 @@ struct GenerationSettings {
 };
 
 struct Job {
-  bool trains = true;     // Off only where the job predicts.
-  bool predicts = false;  // Answers the evaluation rows, into generated_predictions.jsonl.
+  bool trains = true;           // Off only where the job predicts or evaluates.
+  bool evaluates_only = false;  // The loss of the evaluation rows, into eval_results.json.
+  bool predicts = false;        // Answers the evaluation rows, into generated_predictions.jsonl.
   ModelSettings model;
   DataSettings data;
   TuningSettings tuning;

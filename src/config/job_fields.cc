@@ -36,6 +36,10 @@ void list_tuning(const TuningSettings& tuning, FieldList& all) {
   all.add(kOnTuning, "trainable_parameters", tuning.trained_prefixes);
   all.add_as(kOnUpdate, "adapter_name_or_path", names_or_null({tuning.adapters.begin(), tuning.adapters.end()}),
              tuning.adapters);
+  all.add_as(kOnUpdate, "merged_adapters",
+             names_or_null({tuning.merged_adapters.begin(), tuning.merged_adapters.end()}), tuning.merged_adapters);
+  all.add(kOnTuning, "freeze_parameters_regex", tuning.frozen_regex);
+  all.add(kOnTuning, "trainable_parameters_regex", tuning.trained_regex);
   all.add_flag(kOnUpdate, "create_new_adapter", tuning.create_new_adapter, !tuning.adapters.empty());
   all.add(own ? kOnUpdate : 0U, "lora_dropout", tuning.lora_dropout, lora);
   all.add(kOnUpdate, "loraplus_lr_ratio", tuning.lora_b_rate, lora && tuning.lora_b_rate != 1);
@@ -53,13 +57,17 @@ void list_selection(const DataSettings& data, FieldList& all) {
   all.add(kOnSelection, "columns", data.renamed_columns);
   all.add(kOnSelection, "val_size", data.val_size, data.val_size > 0);
   all.add(kOnSelection, "max_samples", data.max_samples);
-  all.add_choice(kOnSelection, "mix_strategy", data.mixing, std::array{"concat", "interleave_under", "interleave_over"},
-                 mixed);
+  all.add_choice(kOnSelection, "mix_strategy", data.mixing,
+                 std::array{"concat", "interleave_under", "interleave_over", "interleave_once"}, mixed);
   all.add(kOnSelection, "interleave_probs", data.interleave_probabilities, mixed);
   all.add_flag(kOnSelection, "dataset_shuffle", data.shuffle_on_load);
   all.add(kOnSelection, "data_seed", data.split_seed);
   all.add(kOnCache, "strict", data.strict);
-  all.pass_over(data.dir, data.max_dropped_rows, data.overwrite_cache);
+  all.add(kOnSelection, "streaming_samples", data.streamed_samples, data.streamed_samples > 0);
+  all.add(kOnSelection, "model_name", data.model_names);
+  all.add(kOnSelection, "model_author", data.model_authors);
+  all.add(kOnCache, "only evaluated", data.only_evaluated);
+  all.pass_over(data.registries, data.hub, data.saved_tokens, data.dir, data.max_dropped_rows, data.overwrite_cache);
 }
 
 void list_encoding(const DataSettings& data, FieldList& all) {
@@ -103,6 +111,7 @@ void list_batch(const BatchSettings& batch, FieldList& all) {
   all.add(kOnLength, "num_train_epochs", batch.epochs, batch.max_steps <= 0);
   all.add_as(kOnOrder, "disable_shuffling", !batch.shuffle, batch.shuffle);
   all.add(kOnOrder, "seed or data_seed", batch.shuffle_seed);
+  all.add_as(kOnOrder, "group_by_length", batch.grouping != LengthGrouping::kNone, batch.grouping);
   all.add(kOnOrder, "dataloader_drop_last", batch.drop_last);
   all.add(kOnRanks, "the dropping of uneven rows", batch.drop_uneven);
   all.close(batch);
@@ -206,6 +215,10 @@ void list_course(const Job& job, FieldList& all) {
       {"--silence-timeout", job.resources.silence_seconds},
       {"gradient_checkpointing", job.resources.recompute},
       {"eval_steps", text_of(output.evaluate)},
+      {"eval_on_start", output.evaluate_at_start},
+      {"eval_delay", output.evaluation_delay},
+      {"save_strategy best", output.save_best},
+      {"max_epochs", output.most_epochs},
       {"do_eval", output.evaluate_at_end},
       {"save_steps", text_of(output.save)},
       {"save_only_model", output.save_only_model},
@@ -236,6 +249,7 @@ Json job_fields(const Job& job, unsigned bearings) {
   all.add(kOnUpdate, "seed", job.seed);
   all.add_as(kOnPrecision, "compute_dtype", name_of(job.compute), job.compute, job.compute_from_model);
   all.add(kOnRanks, "do_train", job.trains);
+  all.add(kOnRanks, "do_eval without do_train", job.evaluates_only);
   all.add(kOnRanks, "do_predict", job.predicts);
   all.pass_over(job.model, job.generation, job.origins, job.given, job.files, job.notes, job.warnings);
   all.close(job);

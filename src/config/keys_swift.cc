@@ -43,6 +43,8 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
                       "If positive, stop after this many checkpoints in a row without a better metric."),
            choice_key("acc_strategy", "token", "With seq, the log also has the share of samples that are all right",
                       "token seq"),
+           number_key("max_epochs", "0", whole_numbers(0, 1e6),
+                      "If positive, stop after this many epochs, wherever the schedule is."),
            flag_key("ignore_args_error", "An unknown key is a warning, not an error."),
        }},
       {"LoRA and freezing",
@@ -65,15 +67,24 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
            words_key("freeze_parameters", "", "With full, tensors whose names start with one of these are frozen."),
            number_key("freeze_parameters_ratio", "0", kShare,
                       "With full, this share of the weights, the first, is frozen."),
+           text_key("freeze_parameters_regex", "", "With full, tensors in whose names this is found are frozen."),
+           text_key("trainable_parameters_regex", "", "Those in whose names this is found are trained all the same."),
            words_key("trainable_parameters", "", "Starts of names that are trained all the same.")
                .formerly("additional_trainable_parameters"),
        }},
       quantization_keys(/*is_swift=*/true),
       {"Data",
        {
-           words_key("dataset", "", "Files or folders. path#N draws N rows."),
+           words_key("dataset", "",
+                     "Files, folders, or ids on a hub. NAME:SUBSET@SPLIT#N chooses a part, and draws N rows."),
            words_key("custom_train_dataset_path", "", "More of them."),
-           words_key("val_dataset", "", "The same, to evaluate on. Wins over split_dataset_ratio.")
+           words_key("custom_dataset_info", "", "JSON files that give data sets names, columns and subsets."),
+           words_key("cached_dataset", "",
+                     "Folders of rows from `swift export --to_cached_dataset`, before dataset's."),
+           words_key("cached_val_dataset", "", "The same, to evaluate on."),
+           words_key("model_name", "", "For the self-cognition data: one name, or the Chinese and the English one."),
+           words_key("model_author", "", "The same."),
+           words_key("val_dataset", "", "As dataset, to evaluate on. Wins over split_dataset_ratio.")
                .formerly("custom_val_dataset_path"),
            number_key("split_dataset_ratio", "0", kBelowOne,
                       "The share of each data set that is held out for evaluation.")
@@ -88,6 +99,7 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
            choice_key("stopping_strategy", "first_exhausted", "When interleaving ends",
                       "first_exhausted all_exhausted"),
            text_key("template", "", "The chat template, if not the model's own.").formerly("template_type"),
+           choice_key("template_backend", "swift", "With jinja, the model's own template is used", "swift jinja"),
            flag_key("use_chat_template", "If false, texts are tokenised bare.", pretraining ? "false" : "true"),
            {"system", Type::kProse, "",
             "The system text of rows that have none, or a .txt file that holds it. \\n is a line break."},
@@ -163,22 +175,20 @@ constexpr Departure kDepartures[] = {
 constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kUnsupported, "Remove it to use plain LoRA.", "",
      "lora_bias=none lora_bias_trainable=none init_weights=true init_lora_weights=true"},
-    {Role::kUnsupported, "Give the starts of names, as freeze_parameters and trainable_parameters.", "",
-     "freeze_parameters_regex trainable_parameters_regex lisa_activated_layers"},
+    {Role::kUnsupported, "Freeze layers for the whole run, with freeze_parameters.", "", "lisa_activated_layers"},
     {Role::kUnsupported, "Remove it to use AdamW; for LoRA+, set lorap_lr_ratio.", "", "optimizer=default"},
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.", "enable_dft_loss"},
-    {Role::kUnsupported, "Give the files as dataset and val_dataset; their tokens are cached anyway.", "",
-     "cached_dataset cached_val_dataset custom_dataset_info self_cognition_sample train_dataset_mix_ratio"},
+    {Role::kUnsupported, "Add those rows to dataset, as in swift/self-cognition#500.", "",
+     "self_cognition_sample train_dataset_mix_ratio"},
     {Role::kUnsupported, "Remove it to use the rows and the template as they are.",
      "disable_auto_column_mapping add_non_thinking_prefix=true disable_ignore_empty_think preserve_thinking "
      "use_loss_scale decision_shuffle_fields",
-     "tools_prompt template_backend=swift packing_strategy=binpack decision_drop_instructions "
+     "tools_prompt packing_strategy=binpack decision_drop_instructions "
      "decision_subsample_options decision_state_as_text"},
     {Role::kUnsupported, "Use max_length.", "", "max_model_len"},
     {Role::kUnsupported, "Remove it: shardfit runs no Python code.", "",
      "external_plugins custom_register_path callbacks"},
     {Role::kUnsupported, "Make the change in the model's folder first, or remove the key.", "", "init_strategy"},
-    {Role::kUnsupported, "Remove it: num_train_epochs or max_steps ends the run.", "", "max_epochs"},
 
     {Role::kNotDone, "The log has one loss for all rows, and the task's own metrics.",
      "eval_use_evalscope enable_channel_loss", "eval_metric metric channels"},
@@ -206,7 +216,7 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kNoEffect, "They are options of a feature that is off",
      "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing "
      "galore_optim_per_parameter galore_with_embedding galore_quantization galore_proj_quant",
-     "model_name model_author num_labels problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
+     "num_labels problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
      "hqq_axis "
      "lora_ga_batch_size lora_ga_iters lora_ga_max_length lora_ga_direction lora_ga_scale lora_ga_stable_gamma "
      "fourier_n_frequency fourier_scaling boft_block_size boft_block_num boft_n_butterfly_factor boft_dropout "

@@ -7,6 +7,7 @@ namespace {
 // The limits keep products such as rows x accumulation x ranks within 64 bits.
 constexpr Range kBatchFactor = whole_numbers(1, 1e6);
 constexpr Range kRankGroup = whole_numbers(0, 1024);
+constexpr Range kInterval{.low = -1, .high = 1e12};
 constexpr Range kSeed = whole_numbers(0, 4294967295);
 
 std::vector<Section> honoured_trainer_keys() {
@@ -24,6 +25,7 @@ std::vector<Section> honoured_trainer_keys() {
        }},
       {"Rows",
        {
+           flag_key("streaming", "With max_steps, read only the rows that those steps need."),
            number_key("max_dropped_rows", "", kShare,
                       "The share of the rows that may be left out. If not given, a tenth as unreadable, and half for "
                       "any reason."),
@@ -43,13 +45,17 @@ std::vector<Section> honoured_trainer_keys() {
       {"Steps",
        {
            number_key("per_device_train_batch_size", "8", kBatchFactor,
-                      "A step has this x gradient_accumulation_steps x ranks rows. It sets the maths, not the memory."),
+                      "A step has this x gradient_accumulation_steps x ranks rows. It sets the maths, not the memory.")
+               .formerly("per_gpu_train_batch_size"),
            number_key("gradient_accumulation_steps", "1", kBatchFactor, "See per_device_train_batch_size."),
            number_key("num_train_epochs", "3", {.high = 1e6}, "Passes over the data; may be fractional."),
            number_key("max_steps", "-1", whole_numbers(-1), "If positive, the number of steps, in place of epochs."),
            flag_key("dataloader_drop_last", "Leave out the rows that do not fill an epoch's last batch."),
-           choice_key("train_sampling_strategy", "random", "The order of the rows in an epoch", "random sequential",
-                      "*"),
+           choice_key("train_sampling_strategy", "random", "The order of the rows in an epoch",
+                      "random sequential group_by_length", "*"),
+           flag_key("group_by_length", "A step takes rows of similar length. It saves no time here: nothing is padded.")
+               .formerly("sortish_sampler"),
+           flag_key("split_batches", "per_device_train_batch_size counts the rows of all ranks together."),
            number_key("seed", "42", kSeed, "Seeds all that is random."),
            number_key("data_seed", "", kSeed, "Seeds the order of rows, in place of seed."),
            number_key(
@@ -58,7 +64,7 @@ std::vector<Section> honoured_trainer_keys() {
            number_key("deepspeed_autotp_size", "1", kRankGroup, "The same, for tensor parallelism.")
                .formerly("tp_size"),
            {"accelerator_config", Type::kAnything, "",
-            "Has no effect, but is refused if it would change a step's rows."},
+            "Its split_batches and gradient_accumulation_kwargs.num_steps are read. The rest has no effect."},
        }},
       {"Optimizer",
        {
@@ -86,14 +92,17 @@ std::vector<Section> honoured_trainer_keys() {
                     "Train even if output_dir holds an earlier run, which is removed once this one has saved. Files "
                     "that shardfit did not write move to set-aside/."),
            choice_key("logging_strategy", "steps", "When to log", "no steps epoch"),
-           number_key("logging_steps", "500", kStepsOrShare, "Steps between log lines. Below 1, a share of all steps."),
+           number_key("logging_steps", "500", kInterval,
+                      "Steps between log lines. Below 1, a share of all steps; -1 for the last step only."),
            flag_key("logging_first_step", "Also log the first step."),
            choice_key("eval_strategy", "no", "When to evaluate", "no steps epoch").formerly("evaluation_strategy"),
-           number_key("eval_steps", "", kStepsOrShare,
+           number_key("eval_steps", "", kInterval,
                       "Steps between evaluations, if not logging_steps. Below 1, a share."),
-           flag_key("do_eval", "Evaluate after the last step. Any eval_strategy but no implies it."),
-           choice_key("save_strategy", "steps", "When to save a checkpoint", "no steps epoch", "best"),
-           number_key("save_steps", "500", kStepsOrShare, "Steps between checkpoints; 0 for none. Below 1, a share."),
+           flag_key("do_eval", "Evaluate after the last step, or alone. Any eval_strategy but no implies the first."),
+           flag_key("eval_on_start", "Also evaluate before the first step."),
+           number_key("eval_delay", "0", kStepsOrShare, "The steps, or the epochs, before eval_strategy applies."),
+           choice_key("save_strategy", "steps", "When to save a checkpoint", "no steps epoch best"),
+           number_key("save_steps", "500", kInterval, "Steps between checkpoints; 0 for none. Below 1, a share."),
            number_key("save_total_limit", "0", whole_numbers(-1), "If positive, keep only this many checkpoints."),
            flag_key("save_only_model", "Leave the optimizer's state out of checkpoints."),
            {"report_to", Type::kWords, "none", "Any of tensorboard, wandb, swanlab and mlflow. all means tensorboard."},
@@ -161,16 +170,13 @@ constexpr KeyGroup kOtherTrainerKeys[] = {
     {Role::kUnsupported, "Remove it to use AdamW; state that does not fit is offloaded.", "adafactor use_galore",
      "optim_args"},
     {Role::kUnsupported, "Remove it to use plain LoRA.", "use_dora"},
-    {Role::kUnsupported, "Remove it: rows are computed without padding anyway.", "group_by_length sortish_sampler"},
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.",
      "average_tokens_across_devices=true", "label_smoothing_factor=0 neftune_noise_alpha past_index=-1"},
-    {Role::kUnsupported, "Remove it: data of any size is tokenised into a cache on disk.", "streaming"},
     {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
-    {Role::kUnsupported, "Use per_device_train_batch_size, which counts the rows of each rank.", "split_batches",
-     "per_gpu_train_batch_size parallelism_config mp_parameters"},
+    {Role::kUnsupported, "Use per_device_train_batch_size, which counts the rows of each rank.", "",
+     "parallelism_config mp_parameters"},
 
-    {Role::kNotDone, "Evaluation gives the loss, in the precision of training, at the times that eval_strategy sets.",
-     "eval_on_start bf16_full_eval fp16_full_eval", "eval_delay=0"},
+    {Role::kNotDone, "Evaluation is in the precision of training.", "bf16_full_eval fp16_full_eval"},
     {Role::kNotDone, "The model is written to output_dir, once, as safetensors.",
      "save_on_each_node save_safetensors=true"},
     {Role::kNoEffect, "push_to_hub uploads the result alone, at the end, to hub_model_id", "hub_always_push",

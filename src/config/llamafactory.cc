@@ -30,7 +30,7 @@ void read_lora(Settings& settings, const DataSettings& data, TuningSettings& tun
   if (settings.given("adapter_folder") != nullptr) {
     for (Path& adapter : tuning.adapters) adapter /= settings.text("adapter_folder");
   }
-  tuning.create_new_adapter = settings.flag("create_new_adapter");
+  tuning.create_new_adapter = settings.flag("create_new_adapter") || !settings.flag("resume_lora_training");
 
   const bool resizes =
       settings.flag("resize_vocab") || !data.added_tokens.empty() || !data.added_special_tokens.empty();
@@ -55,7 +55,7 @@ TuningSettings read_tuning(Settings& settings, const DataSettings& data, Problem
     }
     settings.set_aside(
         "lora_rank lora_alpha lora_dropout lora_target additional_target use_rslora loraplus_lr_ratio adapter_folder "
-        "create_new_adapter");
+        "create_new_adapter resume_lora_training");
   }
   if (tuning.method == Method::kFreeze) {
     tuning.trained_layers = settings.integer("freeze_trainable_layers");
@@ -70,7 +70,7 @@ TuningSettings read_tuning(Settings& settings, const DataSettings& data, Problem
   return tuning;
 }
 
-void read_datasets(Settings& settings, DataSettings& data) {
+void read_datasets(Settings& settings, bool trains, DataSettings& data) {
   data.dir = settings.input_path("dataset_dir");
   data.datasets = settings.list("dataset");
   data.evaluation_datasets = settings.list("eval_dataset");
@@ -80,12 +80,17 @@ void read_datasets(Settings& settings, DataSettings& data) {
   data.overwrite_cache = settings.flag("overwrite_cache");
 
   const std::string mixing = settings.text("mix_strategy");
-  if (mixing != "concat")
-    data.mixing = mixing == "interleave_under" ? Mixing::kInterleaveUnder : Mixing::kInterleaveOver;
+  data.mixing = mixing == "concat"             ? Mixing::kConcatenate
+                : mixing == "interleave_under" ? Mixing::kInterleaveUnder
+                : mixing == "interleave_over"  ? Mixing::kInterleaveOver
+                                               : Mixing::kInterleaveOnce;
+  data.saved_tokens = settings.input_path("tokenized_path");
   if (mixing == "concat") settings.set_aside("interleave_probs");
   data.interleave_probabilities = read_chances(settings, "interleave_probs", data.datasets.size());
 
-  const bool evaluates = settings.flag("do_eval") || settings.text("eval_strategy") != "no";
+  // A job that only evaluates may take `dataset` for it, and saved tokens may have a split for it.
+  const bool evaluates =
+      trains && data.saved_tokens.empty() && (settings.flag("do_eval") || settings.text("eval_strategy") != "no");
   if (data.val_size > 0 && !data.evaluation_datasets.empty()) {
     settings.refuse("val_size",
                     fmt::format("rows are not held out when there is an eval_dataset, as at {}. Remove one of the two.",
@@ -131,7 +136,8 @@ void read_llamafactory_template(Settings& settings, DataSettings& data) {
 
 void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Problems& problems) {
   settings.require("model_name_or_path", "Give a model folder or a Hugging Face id.");
-  if (purpose != Purpose::kPlan && (job.trains || settings.given("eval_dataset") == nullptr)) {
+  const bool has_tokens = is_there(settings.input_path("tokenized_path"));
+  if (purpose != Purpose::kPlan && !has_tokens && (job.trains || settings.given("eval_dataset") == nullptr)) {
     settings.require(job.trains || settings.given("dataset") != nullptr ? "dataset" : "eval_dataset",
                      "Give a file, or a name from dataset_info.json.");
   }
@@ -146,8 +152,13 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
   job.model = {.name_or_path = settings.input_path("model_name_or_path").string(),
                .revision = settings.text("model_revision"),
                .cache_dir = settings.path("cache_dir")};
-  read_datasets(settings, job.data);
+  read_datasets(settings, job.trains, job.data);
   read_llamafactory_stage(settings, job);
+  if (job.data.traits().compares_answers() && !job.data.saved_tokens.empty()) {
+    if (purpose != Purpose::kPlan) settings.require("dataset", "Preference data is not read from tokenized_path.");
+    problems.warn(settings.cite("tokenized_path"), "preference data is neither saved there nor read from there.");
+    job.data.saved_tokens.clear();
+  }
   read_labels(settings, job.data);
   read_llamafactory_template(settings, job.data);
   job.tuning = read_tuning(settings, job.data, problems);

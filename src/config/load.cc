@@ -88,8 +88,13 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
   const bool fills_step = is_swift && settings.given(kAccumulationKey) == nullptr && !train_batch_size;
   const bool mismatches = job.data.traits().rows == RowForm::kRated && job.data.rules.mismatches_within_steps;
   RankGroup group = read_rank_group(settings);
-  const int ranks =
-      train_batch_size || has_global_batch || fills_step || mismatches || group.size > 1 ? count_ranks() : 0;
+  const bool splits = settings.flag("split_batches");
+  if (settings.integer("max_steps") <= 0) settings.set_aside("streaming");
+  const bool streams = settings.flag("streaming");
+  const bool needs_ranks =
+      train_batch_size || has_global_batch || fills_step || group.size > 1 || mismatches || splits || streams;
+  const int ranks = needs_ranks ? count_ranks() : 0;
+  if (splits && ranks > 0) group = {"split_batches", ranks};
 
   settings.set_default(kAccumulationKey, "1");
   if (ranks % group.size != 0) {
@@ -109,12 +114,18 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
 
   job.batch = read_batch(settings);
   job.batch.drop_uneven = is_swift;
-  job.batch.shuffle = settings.text("train_sampling_strategy") == "random" &&
+  job.batch.shuffle = settings.text("train_sampling_strategy") != "sequential" &&
                       (is_swift ? settings.flag("train_dataloader_shuffle") : !settings.flag("disable_shuffling"));
   if (ranks > 0 && group.size > 1) share_rows(group, purpose, job, settings, problems);
   // In a block of one, a sample's KL row would be the sample itself.
   if (mismatches)
     job.data.mismatch_block = std::max<int64_t>(job.batch.rows_per_rank * job.batch.accumulation * ranks, 2);
+  if (streams) job.data.streamed_samples = job.batch.samples_in(job.batch.max_steps, std::max(ranks, 1));
+  if (!job.batch.shuffle) settings.set_aside("group_by_length");
+  if (job.batch.shuffle &&
+      (settings.flag("group_by_length") || settings.text("train_sampling_strategy") == "group_by_length")) {
+    job.batch.grouping = is_swift ? LengthGrouping::kMicroBatch : LengthGrouping::kRankStep;
+  }
 }
 
 void read_sharding(Settings& settings, Job& job) {
@@ -139,8 +150,8 @@ void refuse_what_would_change_the_result(Settings& settings, const Job& job) {
         "generation_config generation_num_beams eval_num_beams stop_words response_prefix structured_outputs_regex",
         "Remove it: an answer is drawn token by token, up to a stop token or max_new_tokens.");
   }
-  if (job.output.load_best_at_end || job.output.early_stopping_patience > 0) {
-    settings.refuse_ignored("eval_delay", "Remove it: every evaluation counts towards the best checkpoint.");
+  if (job.predicts && job.data.streamed_samples > 0 && job.data.packing && job.data.val_size > 0) {
+    settings.refuse("streaming", "with packing, the rows to answer cannot be held out. Give them as a data set.");
   }
 }
 
@@ -164,7 +175,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   settings.report_unknown_keys(is_swift ? settings.flag("ignore_args_error") : allows_extra_arguments());
   if (is_swift) settings.set_default("learning_rate", settings.text("tuner_type") == "full" ? "1e-5" : "1e-4");
   adopt_accelerate_variables(settings, problems);
-  check_accelerator_config(settings, problems);
+  read_accelerator_config(settings);
   const DeepSpeedSettings deepspeed = read_deepspeed(settings, problems);
 
   Job job;
@@ -175,7 +186,12 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
     read_llamafactory_job(settings, purpose, job, problems);
   }
   read_hub_access(settings, /*as_trainer=*/!is_swift, job.model);
+  job.data.hub = {job.model.hub == Hub::kModelScope ? Hub::kModelScope : Hub::kHuggingFace, job.model.cache_dir,
+                  job.model.hugging_face_token, job.model.modelscope_token};
   job.data.agent_template = settings.text("agent_template");
+  if (!is_swift && settings.given("tool_format") != nullptr && job.data.agent_template.empty()) {
+    job.data.agent_template = settings.text("tool_format") == "qwen" ? "hermes" : settings.text("tool_format");
+  }
   if (settings.given("max_dropped_rows") != nullptr) job.data.max_dropped_rows = settings.number("max_dropped_rows");
   job.seed = settings.integer("seed");
   job.zero = deepspeed.zero;
@@ -202,7 +218,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   if (is_swift ? settings.text("acc_strategy") == "seq" : settings.flag("compute_accuracy")) {
     job.output.row_accuracy = is_swift ? "seq_acc" : "accuracy";
   }
-  choose_rows_to_answer(settings, purpose, job);
+  choose_rows_to_evaluate(settings, purpose, job);
   read_best_model(settings, job, problems);
   job.resume = read_resume(settings, job);
   refuse_what_would_change_the_result(settings, job);

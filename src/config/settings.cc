@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/argparse.h"
 #include "config/command_line.h"
 #include "config/document.h"
 
@@ -91,6 +92,10 @@ Path with_home(const std::string& written) {
 std::string hint_for_unknown(const std::string& name, const KeyTable& keys) {
   const Key* foreign = keys_of(keys.is_swift ? Dialect::kLlamaFactory : Dialect::kSwift).find(name);
   std::string hint = did_you_mean(name, keys.names());
+  if (const auto whole = keys_starting_with(name, keys); hint.empty() && whole.size() > 1) {
+    constexpr std::size_t kNamed = 4;
+    hint = fmt::format(" It is the start of {}.", first_few(whole, kNamed));
+  }
   if (foreign != nullptr && foreign->role == Role::kHonoured) {
     hint += keys.is_swift ? " It is a key of LLaMA-Factory, whose jobs `shardfit train` runs."
                           : " It is a key of ms-swift, whose jobs `shardfit sft` runs.";
@@ -109,7 +114,7 @@ std::string stated(const Value& value) {
 
 Settings::Settings(const std::vector<std::string>& arguments, const KeyTable& keys, Problems& problems)
     : keys_(keys), problems_(problems) {
-  const CommandLine line = parse_command_line(arguments, keys, problems);
+  const CommandLine line = parse_command_line(spell_out(arguments, keys, problems), keys, problems);
   job_file_ = line.job_file;
   using Entry = std::pair<const Key*, Value>;
   std::vector<Entry> entries;

@@ -63,7 +63,9 @@ void read_targets(Settings& settings, TuningSettings& tuning) {
 TuningSettings read_swift_tuning(Settings& settings) {
   TuningSettings tuning;
   if (settings.text("tuner_type") == "lora") {
-    settings.set_aside("freeze_parameters freeze_parameters_ratio trainable_parameters");
+    settings.set_aside(
+        "freeze_parameters freeze_parameters_ratio freeze_parameters_regex trainable_parameters "
+        "trainable_parameters_regex");
     tuning.method = Method::kLora;
     tuning.lora_rank = settings.integer("lora_rank");
     tuning.lora_alpha = settings.number("lora_alpha");
@@ -92,13 +94,25 @@ TuningSettings read_swift_tuning(Settings& settings) {
   }
   tuning.frozen_ratio = settings.number("freeze_parameters_ratio");
   tuning.trained_prefixes = settings.list("trainable_parameters");
+  tuning.frozen_regex = settings.text("freeze_parameters_regex");
+  tuning.trained_regex = settings.text("trainable_parameters_regex");
   return tuning;
 }
 
-void read_swift_datasets(Settings& settings, Purpose purpose, DataSettings& data, Problems& problems) {
-  data.datasets = settings.list("dataset");
-  for (std::string& path : settings.list("custom_train_dataset_path")) data.datasets.push_back(std::move(path));
-  if (data.datasets.empty() && purpose != Purpose::kPlan) settings.require("dataset", "Give a file of rows.");
+void read_swift_datasets(Settings& settings, bool needs_rows, DataSettings& data, Problems& problems) {
+  for (const char* key : {"cached_dataset", "dataset", "custom_train_dataset_path"}) {
+    std::ranges::move(settings.list(key), std::back_inserter(data.datasets));
+  }
+  if (data.datasets.empty() && needs_rows) settings.require("dataset", "Give a file of rows.");
+  for (const std::string& file : settings.list("custom_dataset_info")) {
+    data.registries.push_back(trim(file).starts_with('[') ? file : settings.add_file(settings.locate(file)).string());
+  }
+  const auto introduces_model = [](const std::string& name) {
+    return name.find("self-cognition") != std::string::npos;
+  };
+  if (std::ranges::none_of(data.datasets, introduces_model)) settings.set_aside("model_name model_author");
+  data.model_names = settings.list("model_name");
+  data.model_authors = settings.list("model_author");
   if (settings.integer("train_dataset_sample") > 0) {
     data.max_samples = settings.integer("train_dataset_sample");
     if (data.datasets.size() > 1)
@@ -123,16 +137,20 @@ void read_swift_datasets(Settings& settings, Purpose purpose, DataSettings& data
 }
 
 // Evaluation follows saving. Without evaluation no rows are held out, and without rows there is no evaluation.
-void read_evaluation(Settings& settings, bool predicts, DataSettings& data) {
+void read_evaluation(Settings& settings, bool needs_rows, DataSettings& data) {
   settings.set_default("eval_strategy", settings.text("save_strategy"));
-  if (settings.given("val_dataset") != nullptr) settings.set_aside("split_dataset_ratio");
-  if (settings.text("eval_strategy") == "no" && !settings.flag("do_eval") && !predicts) {
-    settings.set_aside("split_dataset_ratio val_dataset eval_steps");
-  } else if (settings.given("val_dataset") == nullptr && settings.number("split_dataset_ratio") == 0) {
+  if (settings.text("eval_strategy") == "best") settings.set_default("eval_strategy", "steps");
+  const bool has_rows = settings.given("val_dataset") != nullptr || settings.given("cached_val_dataset") != nullptr;
+  if (has_rows) settings.set_aside("split_dataset_ratio");
+  if (settings.text("eval_strategy") == "no" && !settings.flag("do_eval") && !settings.flag("eval_on_start") &&
+      !needs_rows) {
+    settings.set_aside("split_dataset_ratio val_dataset cached_val_dataset eval_steps");
+  } else if (!has_rows && settings.number("split_dataset_ratio") == 0) {
     settings.set_aside("eval_strategy eval_steps do_eval");
     settings.set_default("eval_strategy", "no");
   }
-  data.evaluation_datasets = settings.list("val_dataset");
+  data.evaluation_datasets = settings.list("cached_val_dataset");
+  std::ranges::move(settings.list("val_dataset"), std::back_inserter(data.evaluation_datasets));
   data.val_size = settings.number("split_dataset_ratio");
 }
 
@@ -258,13 +276,14 @@ void read_swift_job(Settings& settings, Purpose purpose, Dialect dialect, Job& j
   settings.set_default("output_dir", "output/" + model_name(settings.text("model")));
 
   DataSettings& data = job.data;
+  if (settings.text("template_backend") == "jinja") settings.set_aside("template model_type");
   read_swift_template(settings, data);
   if (dialect == Dialect::kSwiftRlhf) read_rlhf(settings, job);
   if (dialect == Dialect::kSwiftPretrain && !data.use_chat_template) data.task = Task::kPretrain;
   if (settings.text("task_type") == "embedding") data.task = Task::kEmbedding;
   if (data.task == Task::kEmbedding) data.prompt_name = settings.text("prompt_name");
-  read_swift_datasets(settings, purpose, data, problems);
-  read_evaluation(settings, job.predicts, data);
+  read_swift_datasets(settings, job.trains && purpose != Purpose::kPlan, data, problems);
+  read_evaluation(settings, job.predicts || job.evaluates_only, data);
   if (data.task == Task::kEmbedding) {
     settings.set_aside("loss_scale");
   } else {

@@ -46,7 +46,8 @@ Cadence read_cadence(Settings& settings, std::string_view strategy_key, std::str
   const std::string strategy = settings.text(strategy_key);
   if (strategy != "steps") return {.unit = strategy == "epoch" ? Cadence::Unit::kEpoch : Cadence::Unit::kNever};
   const double steps = share_or_count(settings, steps_key);
-  if (steps > 0) return {.unit = Cadence::Unit::kSteps, .steps = steps};
+  // The Trainer takes -1 for a share of all steps, whose one multiple in a run is the last step.
+  if (steps != 0) return {.unit = Cadence::Unit::kSteps, .steps = steps > 0 ? steps : std::nextafter(1.0, 0.0)};
   if (steps_key != "save_steps") {
     settings.refuse(steps_key, fmt::format("0 is no interval. Raise it, or write `{}: no`.", strategy_key));
   }
@@ -195,8 +196,11 @@ OutputSettings read_output(Settings& settings, Problems& problems) {
   output.log = read_cadence(settings, "logging_strategy", "logging_steps");
   output.log_first_step = settings.flag("logging_first_step");
   output.evaluate =
-      read_cadence(settings, "eval_strategy", settings.number("eval_steps") > 0 ? "eval_steps" : usual_interval);
+      read_cadence(settings, "eval_strategy", settings.number("eval_steps") != 0 ? "eval_steps" : usual_interval);
   output.evaluate_at_end = settings.flag("do_eval") || settings.text("eval_strategy") != "no";
+  output.evaluate_at_start = settings.flag("eval_on_start");
+  output.evaluation_delay = settings.number("eval_delay");
+  output.save_best = settings.text("save_strategy") == "best";
   output.save = read_cadence(settings, "save_strategy", "save_steps");
   output.save_total_limit = std::max<int64_t>(0, settings.integer("save_total_limit"));
   output.save_only_model = settings.flag("save_only_model");

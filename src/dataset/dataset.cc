@@ -4,6 +4,7 @@
 #include <malloc.h>
 
 #include <limits>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -83,6 +84,31 @@ Dataset load_dataset(const DataSettings& settings, const EmbeddingSettings& embe
   return tokenise(job, tokenizer, model, std::move(remarks));
 }
 
+Dataset load_evaluation(DataSettings settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
+                        const ModelFacts& model, int threads) {
+  settings.only_evaluated = !settings.evaluation_datasets.empty() || settings.val_size == 0;
+  if (settings.only_evaluated) {  // They take the training rows' place, all of them and in order.
+    if (!settings.evaluation_datasets.empty()) settings.datasets = std::exchange(settings.evaluation_datasets, {});
+    settings.mixing = Mixing::kConcatenate;
+    settings.interleave_probabilities.clear();
+    settings.val_size = 0;
+    settings.streamed_samples = 0;
+    settings.shuffle_on_load = false;
+  }
+  if (settings.only_evaluated && row_use(settings) != RowUse::kTextStream && settings.packing) {
+    settings.cutoff_len -= settings.packing_written ? 1 : 0;
+    settings.packing = false;
+  }
+  Dataset dataset = load_dataset(settings, embedding, tokenizer, model, threads);
+  if (settings.only_evaluated) {
+    dataset.evaluation = dataset.train;
+    dataset.evaluation_examples = dataset.train_examples;
+  }
+  dataset.train = {};
+  dataset.train_examples = {};
+  return dataset;
+}
+
 Dataset preview_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
                         const ModelFacts& model, int64_t count) {
   Remarks remarks;
@@ -100,7 +126,7 @@ Dataset load_texts(const Path& file, const DataSettings& settings, const Tokeniz
   if (whole.overlong != Overlong::kKeepEnd) whole.overlong = Overlong::kKeepStart;
   const EmbeddingSettings unused;
   const DataSource source{
-      .label = file.string(), .files = {file}, .formatting = Formatting::kDetected, .rules = whole.rules};
+      .label = file.string(), .data = {.files = {file}}, .formatting = Formatting::kDetected, .rules = whole.rules};
   const DataJob job{.converter = {RowUse::kLoneText, whole, unused},
                     .train = {source},
                     .threads = threads,

@@ -59,6 +59,11 @@ struct Dataset {
 Dataset load_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
                      const ModelFacts& model, int threads);
 
+// As `evaluation`, the rows that a run would evaluate on. The training rows are read only if those are held out of
+// them.
+Dataset load_evaluation(DataSettings settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
+                        const ModelFacts& model, int threads);
+
 // The first `count` usable rows in file order, before any sampling, split or packing, as `train`. For embeddings,
 // `count` examples.
 Dataset preview_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -25,18 +27,24 @@ struct Reading {
   bool has_tools = false;
 };
 
-// Counts what a preview would show of the rows so far.
+// Counts the samples that the rows so far make: those of a preview, or at least those of streaming's steps.
 class Progress {
  public:
-  Progress(RowUse use, int64_t block_size) : use_(use), block_size_(block_size) {}
+  // `pack_size` is 0 if rows are not packed.
+  Progress(RowUse use, int64_t block_size, int64_t pack_size)
+      : use_(use), block_size_(pack_size > 0 ? pack_size : block_size), packs_(pack_size > 0) {}
 
   void add(const ConvertedRow& row) {
-    if (use_ != RowUse::kTextStream) {
+    if (row.fault.empty() && row.pieces.empty()) {  // It was only checked.
+      ++shown_;
+      return;
+    }
+    if (use_ != RowUse::kTextStream && !packs_) {
       shown_ +=
           use_ == RowUse::kExample || use_ == RowUse::kRated ? (row.pieces.empty() ? 0 : 1) : std::ssize(row.pieces);
       return;
     }
-    if (records_++ % kRowsPackedTogether == 0) tokens_ = 0;
+    if (records_++ % kRowsPackedTogether == 0 && !packs_) tokens_ = 0;
     for (const EncodedRow& piece : row.pieces) tokens_ += std::ssize(piece.ids);
     shown_ += tokens_ / block_size_;
     tokens_ %= block_size_;
@@ -46,6 +54,7 @@ class Progress {
  private:
   RowUse use_;
   int64_t block_size_;
+  bool packs_;
   int64_t shown_ = 0;
   int64_t records_ = 0;
   int64_t tokens_ = 0;  // Of the block that is being filled.
@@ -76,6 +85,32 @@ void count_draws(Reading& reading) {
   }
 }
 
+// 0 if rows are not packed.
+int64_t pack_size_of(const DataJob& job, int64_t cutoff) {
+  const DataSettings& settings = job.converter.settings;
+  if (!settings.packing || job.first_rows || job.converter.use != RowUse::kConversation) return 0;
+  return settings.packing_length > 0 ? settings.packing_length : cutoff;
+}
+
+constexpr int64_t kAllSamples = std::numeric_limits<int64_t>::max();
+
+// The count of samples at which to stop reading that training set, if there are `before` from the sets before it.
+int64_t goal_of(const DataJob& job, std::size_t set, int64_t before) {
+  const DataSettings& settings = job.converter.settings;
+  if (job.first_rows || settings.streamed_samples == 0) return job.first_rows.value_or(kAllSamples);
+  auto wanted = static_cast<double>(settings.streamed_samples);
+  if (const double held_out = settings.val_size; held_out > 0 && job.evaluation.empty()) {
+    wanted = held_out < 1 ? std::ceil(wanted / (1 - held_out)) : wanted + held_out;
+  }
+  if (settings.mixing == Mixing::kConcatenate) return static_cast<int64_t>(wanted);
+  // Chances go by rows, and a set's rows tell nothing of the packs that the others' fill.
+  const std::vector<double>& chances = settings.interleave_probabilities;
+  const bool is_drawn = set < chances.size();
+  if (!settings.packing) wanted *= is_drawn ? chances[set] : 1.0 / static_cast<double>(job.train.size());
+  constexpr double kDeviations = 5;  // That the draws may take more.
+  return before + static_cast<int64_t>(wanted + (is_drawn ? kDeviations * std::sqrt(wanted) : 0)) + 1;
+}
+
 // Without an encoding there is no store. If `needed` is not empty, only those rows are tokenised.
 Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, const std::vector<bool>& needed) {
   const DataSettings& settings = job.converter.settings;
@@ -83,14 +118,23 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
   Reading reading;
   const bool evaluates = !job.first_rows && (!job.evaluation.empty() || settings.val_size > 0);
   std::vector<std::uint64_t> identities;  // Of each row, if `evaluates`.
-  Progress progress(job.converter.use, encoding == nullptr ? 1 : encoding->cutoff);
-  const auto wants_more = [&] { return !job.first_rows || progress.shown() < *job.first_rows; };
+  const int64_t cutoff = encoding == nullptr ? 1 : encoding->cutoff;
+  Progress progress(job.converter.use, cutoff, pack_size_of(job, cutoff));
   const auto read_sets = [&](const std::vector<DataSource>& sources) {
     std::vector<DrawnSet> sets;
     for (const DataSource& source : sources) {
-      if (!wants_more()) break;
+      const int64_t goal = &sources == &job.train ? goal_of(job, sets.size(), progress.shown()) : kAllSamples;
+      const auto wants_more = [&] { return progress.shown() < goal; };
+      if (!wants_more()) {
+        if (job.first_rows) break;
+        reading.remarks.warnings.push_back(
+            fmt::format("{}: `streaming` has all the rows for `max_steps` before it gets to this data set. Interleave "
+                        "the data sets to train on each.",
+                        source.label));
+        continue;
+      }
       RowList& drawn = sets.emplace_back(DrawnSet{.samples = source.samples}).rows;
-      Scan scan{job.converter, encoding};
+      Scan scan{.converter = job.converter, .encoding = encoding, .streams = goal != kAllSamples};
       if (!needed.empty()) {
         scan.is_needed = [&, first = std::ssize(reading.kept)](int64_t row) {
           return first + row < std::ssize(needed) && needed[first + row];
@@ -130,7 +174,7 @@ std::vector<bool> find_needed(const DataJob& job) {
   const auto sampled = [](const DataSource& source) { return source.samples.has_value(); };
   const bool selective = std::ranges::any_of(job.train, sampled) || std::ranges::any_of(job.evaluation, sampled) ||
                          job.converter.settings.mixing == Mixing::kInterleaveUnder;
-  if (!selective || job.first_rows) return {};
+  if (!selective || job.first_rows || job.converter.settings.streamed_samples > 0) return {};
   const Reading reading = read_all(job, nullptr, nullptr, {});
   std::vector<bool> needed(reading.kept.size());
   for (const int64_t row : reading.order.train) needed[row] = true;
@@ -170,13 +214,6 @@ RowTable make_table(const DataJob& job, const StoredRows& stored, const RowList&
   return pack_size > 0 ? packed_table(stored, order, converter.settings.rules, pack_size) : plain_table(stored, order);
 }
 
-// 0 if rows are not packed.
-int64_t pack_size_of(const DataJob& job, int64_t cutoff) {
-  const DataSettings& settings = job.converter.settings;
-  if (!settings.packing || job.first_rows || job.converter.use != RowUse::kConversation) return 0;
-  return settings.packing_length > 0 ? settings.packing_length : cutoff;
-}
-
 int64_t example_count(const RowTable& table) { return table.examples.count(std::ssize(table.rows)); }
 
 std::string summarise(const DataJob& job, const Reading& reading, const TokenTables& tables,
@@ -189,19 +226,20 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
     tokens += places[row].size.tokens;
     targets += places[row].size.targets;
   }
+  const char* purpose = job.converter.settings.only_evaluated ? "evaluate on" : "train on";
   std::string text;
   if (use == RowUse::kLoneText) {
     text = fmt::format("Data: {} with {}", counted(rows, "text"), counted(tokens, "token"));
   } else if (use == RowUse::kExample) {
-    text = fmt::format("Data: {} to train on, with {} of {}", counted(example_count(tables.train), "row"),
+    text = fmt::format("Data: {} to {}, with {} of {}", counted(example_count(tables.train), "row"), purpose,
                        counted(rows, "distinct text"), counted(tokens, "token"));
   } else {
     const std::string packs = tables.train.examples.starts.empty() || use == RowUse::kRated
                                   ? ""
                                   : " in " + counted(example_count(tables.train), "pack");
-    text = fmt::format("Data: {}{} to train on, with {} ({} scored)",
-                       counted(rows, use == RowUse::kTextStream ? "block" : "row"), packs, counted(tokens, "token"),
-                       with_commas(targets));
+    text = fmt::format("Data: {}{} to {}, with {} ({} scored)",
+                       counted(rows, use == RowUse::kTextStream ? "block" : "row"), packs, purpose,
+                       counted(tokens, "token"), with_commas(targets));
   }
   if (const int64_t held_out = example_count(tables.evaluation); held_out > 0) {
     text += fmt::format("; {} {}", with_commas(held_out),

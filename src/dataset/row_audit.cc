@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "rows/json_value.h"
 #include "rows/row_fields.h"
+#include "rows/token_row.h"
 
 namespace shardfit {
 namespace {
@@ -51,9 +52,10 @@ RowAudit::RowAudit(const DataSource& source) : source_(source) {
 
 RowAudit::Fields RowAudit::fields_of(const Json& row) const {
   Fields fields;
+  const bool needs_none = holds_tokens(row, source_);
   for (std::size_t i = 0; i < watched_.size(); ++i) {
     const std::string& name = watched_[i].field;
-    fields[i] = watched_[i].mapped ? find_field(row, name) != nullptr
+    fields[i] = watched_[i].mapped ? needs_none || find_field(row, name) != nullptr
                                    : adds_to(field(row, source_.columns.prompt), field(row, name));
   }
   return fields;
@@ -101,7 +103,7 @@ void RowAudit::conclude(bool read_all, std::vector<std::string>& warnings) const
     return fmt::format("{}{}{} {}", counted(fault.count, "row"), kLeftOutBecause, fault.cause, fault.where());
   };
   if (rows_ == 0) {
-    const std::string file = source_.files.front().string();
+    const std::string file = source_.data.files.front().string();
     throw UserError(
         fmt::format("{}: {} has no rows. Add some, or check the path.", label, file == label ? "it" : file));
   }

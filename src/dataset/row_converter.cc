@@ -15,6 +15,7 @@
 #include "rows/detected_rows.h"
 #include "rows/preference_rows.h"
 #include "rows/row_fields.h"
+#include "rows/token_row.h"
 #include "templates/transcript.h"
 #include "templates/turns.h"
 
@@ -164,6 +165,32 @@ void convert_rated(const Json& row, const DataSource& source, const DataSettings
   if (result.pieces.front().cut) result.pieces.push_back(std::move(whole));
 }
 
+void convert_tokens(const Json& row, RowUse use, const DataSettings& settings, const RowEncoder* encoder,
+                    ConvertedRow& result) {
+  std::vector<TokenSequence> sequences = read_token_row(row);
+  result.well_formed = true;
+  Identity identity;
+  for (const TokenSequence& each : sequences) identity.add(digest_of(std::as_bytes(std::span(each.ids))).hex());
+  result.identity = identity.value();
+  if (use != RowUse::kTextStream) {
+    std::erase_if(sequences, [](const TokenSequence& each) { return count_targets(each.labels) == 0; });
+  }
+  if (sequences.empty()) throw BadRow("it has no token to learn");
+  if (sequences.size() > 1 && !settings.packing) {
+    result.remarks.emplace_back("several sequences are packed, and without `packing` a batch counts each of them");
+  }
+  if (encoder == nullptr) return;
+  for (TokenSequence& each : sequences) {
+    if (use != RowUse::kTextStream) {
+      std::ranges::move(encoder->fit({std::move(each.ids), std::move(each.labels)}), std::back_inserter(result.pieces));
+    } else if (count_targets(each.labels) + 1 == std::ssize(each.ids)) {
+      result.pieces.push_back({.ids = std::move(each.ids)});
+    } else {
+      throw BadRow("some of its tokens are not to be learned, which needs `packing: false`");
+    }
+  }
+}
+
 // The repeats depend on the seed and the anchor alone, not on the row's place or the thread.
 void fix_negative_count(std::vector<EncodedRow>& texts, int64_t wanted, int64_t seed) {
   const std::size_t own = texts.size() - kFirstNegative;
@@ -247,7 +274,10 @@ RowUse row_use(const DataSettings& settings) {
 ConvertedRow RowConverter::convert(const Json& row, const DataSource& source, const RowEncoder* encoder) const {
   ConvertedRow result;
   try {
-    if (use == RowUse::kConversation) {
+    const bool learns_tokens = use == RowUse::kConversation || use == RowUse::kText || use == RowUse::kTextStream;
+    if (learns_tokens && holds_tokens(row, source)) {
+      convert_tokens(row, use, settings, encoder, result);
+    } else if (use == RowUse::kConversation) {
       convert_conversation(row, source, settings, encoder, result);
     } else if (use == RowUse::kExample) {
       convert_example(row, embedding, settings.split_seed, encoder, result);

@@ -73,12 +73,15 @@ void check_probabilities(const std::vector<RowList>& sets, const std::vector<dou
 // The datasets library's interleave_datasets.
 RowList interleave(std::vector<RowList> sets, Mixing mixing, const std::vector<double>& shares, std::uint64_t seed) {
   if (mixing == Mixing::kConcatenate || sets.size() < 2) return concatenate(std::move(sets));
-  const bool until_all = mixing == Mixing::kInterleaveOver;
+  const bool until_all = mixing != Mixing::kInterleaveUnder;
+  const bool repeats = mixing != Mixing::kInterleaveOnce;
   RowList mixed;
   if (shares.empty()) {
     const auto [shortest, longest] = std::ranges::minmax_element(sets, {}, &RowList::size);
     for (std::size_t round = 0; round < (until_all ? longest : shortest)->size(); ++round) {
-      for (const RowList& set : sets) mixed.push_back(set[round % set.size()]);
+      for (const RowList& set : sets) {
+        if (repeats || round < set.size()) mixed.push_back(set[round % set.size()]);
+      }
     }
     return mixed;
   }
@@ -90,6 +93,7 @@ RowList interleave(std::vector<RowList> sets, Mixing mixing, const std::vector<d
   std::vector<std::size_t> taken(sets.size());
   for (std::size_t used_up = 0; used_up < (until_all ? sets.size() : 1);) {
     const auto i = std::ranges::upper_bound(bounds, random.uniform()) - bounds.begin();
+    if (!repeats && taken[i] == sets[i].size()) continue;
     mixed.push_back(sets[i][taken[i]++ % sets[i].size()]);
     if (taken[i] == sets[i].size()) ++used_up;
   }

@@ -10,8 +10,10 @@
 #include "base/text.h"
 #include "dataset/workers.h"
 #include "rows/detected_rows.h"
+#include "rows/file_opener.h"
 #include "rows/row_fields.h"
 #include "rows/row_reader.h"
+#include "rows/swift_registry.h"
 
 namespace shardfit {
 namespace {
@@ -47,7 +49,7 @@ std::vector<Work> read_batch(RowReader& reader, int64_t most) {
 
 ExpectedContent expected_in(const DataSource& source, const Path& file, const RowConverter& converter) {
   const DataSettings& settings = converter.settings;
-  const bool is_text = settings.rules.texts_are_answers && lower(file.extension().string()) == ".txt";
+  const bool is_text = settings.rules.texts_are_answers && text_extension(file) == ".txt";
   const bool to_embed = converter.use == RowUse::kLoneText;
   ExpectedContent expected{.fields = detected_field_names(),
                            .plain_text = settings.traits().rows == RowForm::kText || to_embed || is_text,
@@ -64,17 +66,21 @@ ExpectedContent expected_in(const DataSource& source, const Path& file, const Ro
   }
   if (settings.traits().rows == RowForm::kPair) expected.fields.insert(expected.fields.end(), {"chosen", "rejected"});
   for (const auto& [old_name, new_name] : settings.renamed_columns) expected.fields.push_back(old_name);
+  for (const auto& [old_name, new_name] : source.renamed_columns) expected.fields.push_back(old_name);
   return expected;
 }
 
 void check_ids(const ConvertedRow& row, const Encoding& encoding) {
   for (const EncodedRow& piece : row.pieces) {
-    const auto id = std::ranges::max_element(piece.ids);
-    if (id == piece.ids.end() || *id < encoding.vocabulary) continue;
+    int32_t id = 0;
+    for (const auto* list : {&piece.ids, &piece.labels})
+      id = list->empty() ? id : std::max(id, std::ranges::max(*list));
+    if (id < encoding.vocabulary) continue;
     throw UserError(
         fmt::format("this row has the token {} (id {}), but the model has embeddings for only {} ids. Remove it from "
                     "the row, or use the tokenizer that belongs to the model.",
-                    in_quotes(encoding.tokenizer.decode({&*id, 1})), *id, encoding.vocabulary));
+                    in_quotes(id < encoding.tokenizer.size() ? encoding.tokenizer.decode({&id, 1}) : "?"), id,
+                    encoding.vocabulary));
   }
 }
 
@@ -86,10 +92,12 @@ class SourceScan {
         settings_(scan.converter.settings),
         workers_(workers),
         remarks_(remarks),
-        audit_(source) {}
+        audit_(source),
+        opener_(source.data, settings_.hub, scan.streams) {}
 
   void run() {
-    const bool read_all = std::ranges::all_of(source_.files, [this](const Path& file) { return read_file(file); });
+    bool read_all = true;
+    for (std::size_t file = 0; read_all && file < source_.data.files.size(); ++file) read_all = read_file(file);
     if (audit_.has_cut_rows()) {
       const std::string how = fmt::format("cut to `{}` {}", settings_.rules.cutoff_key, scan_.encoding->cutoff);
       (all_are_needed() ? remarks_.warnings : remarks_.notes).push_back(audit_.describe_cut_rows(how));
@@ -102,13 +110,17 @@ class SourceScan {
 
   // Samples are drawn from all rows, and `max_samples` then applies to those.
   bool has_enough() const {
-    return !source_.samples && settings_.max_samples && audit_.rows() >= *settings_.max_samples;
+    return audit_.rows() >= source_.data.most_rows ||
+           (!source_.samples && settings_.max_samples && audit_.rows() >= *settings_.max_samples);
   }
 
   // Whether to go on to the next.
-  bool read_file(const Path& file) {
+  bool read_file(std::size_t index) {
     if (has_enough()) return false;
-    RowReader reader(file, expected_in(source_, file, scan_.converter));
+    const Path& file = source_.data.files[index];
+    const ExpectedContent expected = expected_in(source_, file, scan_.converter);
+    RowReader reader(opener_.open(index, expected), expected);
+    while (skipped_ < source_.data.first_row && reader.next()) ++skipped_;
     if (const std::string& title = reader.layout().title; !title.empty()) {
       remarks_.warnings.push_back(fmt::format("{}: the lines above the rows are taken for a title, and skipped: {}.",
                                               file.string(), in_quotes(title)));
@@ -136,9 +148,11 @@ class SourceScan {
       }
       Json row = reader.parse(work.raw);
       rename_fields(row, settings_.renamed_columns);
+      rename_fields(row, source_.renamed_columns);
       work.fields = audit_.fields_of(row);
       const bool encode = scan_.encoding != nullptr && (!scan_.is_needed || scan_.is_needed(index));
       try {
+        if (source_.introduces_model) introduce_model(row, settings_);
         work.converted = scan_.converter.convert(row, source_, encode ? &scan_.encoding->encoder : nullptr);
         if (encode) check_ids(work.converted, *scan_.encoding);
       } catch (const UserError& error) {
@@ -174,6 +188,8 @@ class SourceScan {
   Workers& workers_;
   Remarks& remarks_;
   RowAudit audit_;
+  FileOpener opener_;
+  int64_t skipped_ = 0;
 };
 
 }  // namespace

@@ -23,6 +23,7 @@ struct Scan {
   const Encoding* encoding = nullptr;      // Null: rows are only checked.
   std::function<bool(int64_t)> is_needed;  // Whether to tokenise that row of the data set. Empty: all.
   std::function<bool(const Path&, int64_t line, const ConvertedRow&)> take;  // Returns whether to go on.
+  bool streams = false;  // It may well stop early, so a file on a hub is not downloaded whole.
 };
 
 // Throws UserError for the first error in the file that `take` gets as far as, and if no row can be used.

@@ -59,12 +59,40 @@ StepSchedule::StepSchedule(const BatchSettings& settings, int64_t rows, int rank
   total_steps_ = static_cast<int64_t>(steps);
 }
 
+StepSchedule::StepSchedule(const BatchSettings& settings, const std::vector<RowSize>& sizes, const Examples& examples,
+                           int ranks)
+    : StepSchedule(settings, examples.count(std::ssize(sizes)), ranks) {
+  tokens_of_ = [&sizes, &examples](int64_t example) {
+    if (examples.starts.empty()) return int64_t{sizes[example].tokens};
+    int64_t tokens = 0;
+    for (const int64_t row : examples.rows_of(example)) tokens += sizes[row].tokens;
+    return tokens;
+  };
+}
+
+// transformers' get_length_grouped_indices: the shuffled order is cut into runs of up to 50 batches, each run is sorted
+// from long to short, and the longest sample of all goes first.
+void StepSchedule::group_by_length() {
+  constexpr int64_t kMostBatches = 50;
+  const int64_t batch =
+      settings_.rows_per_rank * (settings_.grouping == LengthGrouping::kMicroBatch ? ranks_ : settings_.accumulation);
+  const int64_t run = batch * std::clamp<int64_t>(rows_ / (4 * batch), 1, kMostBatches);
+  int64_t longest = 0;
+  for (int64_t first = 0; first < rows_; first += run) {
+    std::ranges::stable_sort(order_.begin() + first, order_.begin() + std::min(first + run, rows_), std::greater(),
+                             std::cref(tokens_of_));
+    if (tokens_of_(order_[first]) > tokens_of_(order_[longest])) longest = first;
+  }
+  std::swap(order_.front(), order_[longest]);
+}
+
 std::vector<int64_t> StepSchedule::rows_of(int64_t step) {
   SHARDFIT_ASSERT(step >= 0);
   const int64_t epoch = step / steps_per_epoch_;
   if (epoch != shuffled_epoch_) {
     order_ = settings_.shuffle ? torch_permutation(rows_, static_cast<std::uint64_t>(settings_.shuffle_seed) + epoch)
                                : identity_permutation(rows_);
+    if (settings_.grouping != LengthGrouping::kNone) group_by_length();
     shuffled_epoch_ = epoch;
   }
   const int64_t first = step % steps_per_epoch_ * rows_per_step_;

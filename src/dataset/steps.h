@@ -2,9 +2,11 @@
 // an epoch's last step.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "config/job.h"
+#include "dataset/examples.h"
 
 namespace shardfit {
 
@@ -12,6 +14,8 @@ class StepSchedule {
  public:
   // Throws UserError if the settings leave no step.
   StepSchedule(const BatchSettings& settings, int64_t rows, int ranks);
+  // rows_of() needs this one where samples are grouped by length. The lists must outlive the object.
+  StepSchedule(const BatchSettings& settings, const std::vector<RowSize>& sizes, const Examples& examples, int ranks);
 
   int64_t total_steps() const { return total_steps_; }
   int64_t steps_per_epoch() const { return steps_per_epoch_; }
@@ -24,6 +28,9 @@ class StepSchedule {
   double epoch_after(int64_t steps_done) const;
 
  private:
+  void group_by_length();
+
+  std::function<int64_t(int64_t)> tokens_of_;  // A sample.
   BatchSettings settings_;
   int64_t rows_;  // With drop_uneven, without the last ones that do not divide among the ranks.
   int ranks_;

@@ -132,17 +132,7 @@ Dataset load_questions(const Job& job, const Tokenizer& tokenizer, const ModelFa
   DataSettings data = job.data;
   data.train_on_prompt = data.packing = false;
   data.mask_history = data.as_questions = true;
-  const bool split_off = data.evaluation_datasets.empty();
-  if (!split_off) {  // The training rows need not be read. These take their place, all of them and in order.
-    data.datasets = std::exchange(data.evaluation_datasets, {});
-    data.mixing = Mixing::kConcatenate;
-    data.interleave_probabilities.clear();
-    data.val_size = 0;
-    data.shuffle_on_load = false;
-  }
-  Dataset questions = load_dataset(data, job.embedding, tokenizer, model, threads);
-  if (!split_off) questions.evaluation = std::move(questions.train);
-  questions.train = {};
+  Dataset questions = load_evaluation(std::move(data), job.embedding, tokenizer, model, threads);
   if (questions.evaluation.count() == 0) {
     throw UserError(
         "the job holds out no row, so there is nothing to answer. Hold out more, or give rows to evaluate on.");

@@ -47,6 +47,8 @@ struct PreparedJob {
   std::string launch;  // Marks the checkpoints of this start of the job, so that a restart knows them from others.
   std::vector<UnusedTensor> unused;      // Saved beside the weights. Only rank 0 is sure to have them.
   std::optional<WeightIndex> reference;  // Of preference training, unless that is `weights`.
+
+  bool trains() const { return job.trains && vectors_file.empty(); }
 };
 
 struct RankRequest {

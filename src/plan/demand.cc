@@ -127,7 +127,7 @@ double count_passes(const Demand& demand, int64_t pass_tokens) {
 
 Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload& workload, int ranks) {
   const int64_t examples = workload.train_examples.count(std::ssize(workload.train));
-  StepSchedule schedule(job.batch, examples, ranks);
+  StepSchedule schedule(job.batch, workload.train, workload.train_examples, ranks);
   Demand demand;
   demand.data = workload.data;
   if (job.preference.has_reference) {  // Its score of up to two answers in each row.

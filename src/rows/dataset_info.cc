@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -10,16 +11,12 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "rows/data_name.h"
 #include "rows/json_value.h"
+#include "rows/swift_registry.h"
 
 namespace shardfit {
 namespace {
-
-namespace fs = std::filesystem;
-
-constexpr std::string_view kHowToSave =
-    "Save the rows as JSON Lines: python -c \"import datasets; "
-    "datasets.load_dataset('ID', split='train').to_json('rows.jsonl')\".";
 
 // Keys that would change what is learned, and what to do in their place.
 struct Unsupported {
@@ -174,30 +171,6 @@ void read_layout(DataSource& source, const Json& entry, const TaskTraits& task, 
   if (source.formatting == Formatting::kOpenAi && tags.function.empty()) tags.function = Tags().function;
 }
 
-bool holds_rows(const Path& file) {
-  const std::string name = lower(file.filename().string());
-  return !name.starts_with('.') && !name.starts_with("readme") && !name.starts_with("license") &&
-         !name.starts_with("dataset_info");
-}
-
-// A file, or a folder's files by name.
-std::vector<Path> list_files(const DataSource& source, const Path& path) {
-  std::error_code error;
-  std::vector<Path> files;
-  if (fs::is_directory(path, error)) {
-    for (fs::directory_iterator item(path, error), end; !error && item != end; item.increment(error)) {
-      if (holds_rows(item->path())) files.push_back(item->path());
-    }
-  } else {
-    files.push_back(path);
-  }
-  if (error)
-    refuse_source(source, fmt::format("{} cannot be read: {}. Check the path.", path.string(), error.message()));
-  if (files.empty()) refuse_source(source, fmt::format("the folder {} has no files. Check the path.", path.string()));
-  std::ranges::sort(files);
-  return files;
-}
-
 int64_t checked_samples(const DataSource& source, std::optional<int64_t> count, const char* name) {
   if (!count || *count < 1 || *count > kMostDrawnRows) {
     refuse_source(source, fmt::format("{} must be a whole number from 1 to {}.", name, with_commas(kMostDrawnRows)));
@@ -205,71 +178,133 @@ int64_t checked_samples(const DataSource& source, std::optional<int64_t> count, 
   return *count;
 }
 
-DataSource read_entry(const Json& entry, std::string label, const DataSettings& settings,
-                      std::vector<std::string>& warnings) {
-  DataSource source{.label = std::move(label), .rules = settings.rules};
-  check_keys(source, entry.is_object() ? entry : Json::object(),
-             {"file_name", "formatting", "columns", "tags", "num_samples", "split", "subset", "folder", "file_sha1",
-              "ranking"},
-             {{{"hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"},
-               fmt::format("{} Then put \"file_name\": \"rows.jsonl\" in its place.", kHowToSave)}},
-             warnings);
-  if (const std::string split = text_of(source, entry, "split"); !split.empty() && split != "train") {
-    refuse_source(source, "a local file has no \"split\" but \"train\". Remove the key.");
+// What a job's name for a data set stands for.
+struct Lookup {
+  DataName name;
+  DataSource source;  // With its label and its rules.
+  Json registry;      // dataset_info.json, if it was looked at.
+  std::string key;    // Of the entry there, if any.
+  std::optional<SwiftEntry> swift_entry;
+};
+
+Path registry_of(const DataSettings& settings) { return settings.dir / "dataset_info.json"; }
+
+// What the job's name says of subset and split wins.
+void read_location(const DataSource& source, const Json& entry, const DataSettings& settings, Location& location) {
+  const std::string on_hugging_face = text_of(source, entry, "hf_hub_url");
+  const std::string on_modelscope = text_of(source, entry, "ms_hub_url");
+  const std::string file_name = text_of(source, entry, "file_name");
+  const bool prefers_modelscope = location.hub.value_or(settings.hub.preferred) == Hub::kModelScope;
+  if (!on_modelscope.empty() && (prefers_modelscope || on_hugging_face.empty())) {
+    location.name = on_modelscope;
+    location.hub = Hub::kModelScope;
+  } else if (!on_hugging_face.empty()) {
+    location.name = on_hugging_face;
+    location.hub = Hub::kHuggingFace;
+  } else {
+    location.name = file_name.empty() ? "" : settings.dir / file_name;
+    location.hub.reset();
   }
+  // LLaMA-Factory ignores the subset of a file, and only a workbook has any.
+  const bool has_subsets = location.hub || !is_file(location.name) || lower(file_name).ends_with(".xlsx");
+  const std::string subset = text_of(source, entry, "subset");
+  if (location.subsets.empty() && !subset.empty() && has_subsets) location.subsets = {subset};
+  if (location.split.empty()) location.split = text_of(source, entry, "split");
+  if (location.hub) location.part = text_of(source, entry, "folder");
+}
+
+Lookup look_up(const std::string& written, const DataSettings& settings) {
+  Lookup found{.source = {.label = written, .formatting = Formatting::kDetected, .rules = settings.rules}};
+  const auto is_first = [&](const std::string& name) { return settings.rules.paths_come_first && is_there(name); };
+  const auto is_listed = [&](const std::string& name) {
+    if (found.registry.is_null() && is_there(registry_of(settings))) {
+      found.registry = read_json_object(registry_of(settings));
+    }
+    return found.registry.contains(name);
+  };
+  found.name = parse_data_name(written, [&](const std::string& name) {
+    return is_there(name) || is_there(settings.dir / name) ||
+           (!is_first(name.substr(0, name.find_first_of(":@#"))) && is_listed(name));
+  });
+  Location& location = found.name.location;
+  const std::string name = location.name;
+  found.swift_entry = find_swift_entry(name, settings);
+  if (found.swift_entry) {
+    read_swift_location(*found.swift_entry, settings.hub.preferred, location);
+  } else if (!is_first(name) && is_listed(name)) {
+    found.key = name;
+    found.source = {.label = fmt::format("{}: data set {}", registry_of(settings).string(), in_quotes(name)),
+                    .rules = settings.rules};
+    read_location(found.source, member(found.registry, name), settings, location);
+  } else if (!location.hub && !name.empty() && !is_there(name)) {
+    if (is_there(settings.dir / name)) {
+      location.name = settings.dir / name;
+    } else if (looks_like_hub_id(name) || settings.dir == "ONLINE") {
+      location.hub = settings.hub.preferred;
+    }
+  }
+  return found;
+}
+
+void read_entry(const Json& entry, const Location& location, const DataSettings& settings, DataSource& source,
+                std::vector<std::string>& warnings) {
+  std::vector<std::string> known = {"file_name",   "hf_hub_url", "ms_hub_url", "formatting", "columns",   "tags",
+                                    "num_samples", "split",      "subset",     "folder",     "file_sha1", "ranking"};
+  std::vector<Unsupported> unsupported = {
+      {{"script_url"}, R"(Code is never run. Save the rows, and name them as "file_name".)"},
+      {{"cloud_file_name"}, R"(Download the file, and name it as "file_name".)"}};
+  if (location.hub) {
+    known.emplace_back("om_hub_url");
+  } else {
+    unsupported.push_back({{"om_hub_url"}, R"(Name the data set as "hf_hub_url" or "ms_hub_url".)"});
+  }
+  check_keys(source, entry.is_object() ? entry : Json::object(), known, unsupported, warnings);
   if (const Json& samples = member(entry, "num_samples"); !samples.is_null()) {
     const double count = samples.is_boolean() ? 0 : number_of(samples).value_or(0);
     const bool is_whole = std::floor(count) == count && std::abs(count) <= kMostDrawnRows;
     source.samples = checked_samples(source, is_whole ? static_cast<int64_t>(count) : 0, "\"num_samples\"");
   }
-  const std::string file_name = text_of(source, entry, "file_name");
-  if (file_name.empty()) refuse_source(source, R"(it names no file. Write it as {"file_name": "rows.json"}.)");
+  if (location.name.empty()) refuse_source(source, R"(it names no file. Write it as {"file_name": "rows.json"}.)");
   read_layout(source, entry, settings.traits(), warnings);
-  source.files = list_files(source, settings.dir / file_name);
-  return source;
 }
 
-[[noreturn]] void refuse_name(const std::string& name, const Path& registry, const Json& info, const DataRules& rules) {
-  if (name.find("::") != std::string::npos ||
-      (std::ranges::count(name, '/') == 1 && !Path(name).has_extension() && !is_there(Path(name).parent_path()))) {
-    throw UserError(fmt::format("{}: there is no such file, and data sets are not downloaded. {} Then give that path.",
-                                in_quotes(name), kHowToSave));
-  }
-  if (rules.paths_come_first || Path(name).has_extension()) {
-    throw UserError(fmt::format("{}: there is no such file or folder. Check the path.", in_quotes(name, 400)));
+[[noreturn]] void refuse_name(const std::string& name, const Json& info, const DataSettings& settings) {
+  const std::string registry = registry_of(settings);
+  if (settings.rules.paths_come_first || Path(name).has_extension() || Path(name).has_parent_path()) {
+    throw UserError(fmt::format("{}: there is no such file or folder. Check the path{}.", in_quotes(name, 400),
+                                Path(name).has_extension() ? "" : "; for an id on a hub, put hf:: or ms:: before it"));
   }
   if (info.is_null()) {
     throw UserError(fmt::format(
         "{}: there is no such file. Set `dataset_dir` to the folder that has it, give `dataset` as the path "
         "of a file, or write one such as {{{}: {{\"file_name\": \"rows.json\"}}}}.",
-        registry.string(), in_quotes(name)));
+        registry, in_quotes(name)));
   }
   std::vector<std::string> names;
   for (auto item = info.begin(); item != info.end(); ++item) names.push_back(item.key());
-  throw UserError(fmt::format("{}: there is no data set {}. Add an entry for it, or correct `dataset`.{}",
-                              registry.string(), in_quotes(name), did_you_mean(name, names)));
+  throw UserError(fmt::format("{}: there is no data set {}. Add an entry for it, or correct `dataset`.{}", registry,
+                              in_quotes(name), did_you_mean(name, names)));
 }
 
 DataSource find_source(const std::string& written, const DataSettings& settings, std::vector<std::string>& warnings) {
-  const Path registry = settings.dir / "dataset_info.json";
-  const std::size_t hash = is_there(written) ? std::string::npos : written.rfind('#');
-  const std::string name = written.substr(0, hash);
-  const bool path_first = settings.rules.paths_come_first && is_there(name);
-  const Json info = path_first || !is_there(registry) ? Json() : read_json_object(registry);
-
-  DataSource source{.label = written, .formatting = Formatting::kDetected, .rules = settings.rules};
-  const bool listed_whole = info.contains(written);
-  if (listed_whole || info.contains(name)) {
-    const std::string& key = listed_whole ? written : name;
-    source = read_entry(member(info, key), fmt::format("{}: data set {}", registry.string(), in_quotes(key)), settings,
-                        warnings);
-  } else if (!name.empty() && (is_there(name) || is_there(settings.dir / name))) {
-    source.files = list_files(source, is_there(name) ? Path(name) : settings.dir / name);
-  } else {
-    refuse_name(name, registry, info, settings.rules);
+  Lookup found = look_up(written, settings);
+  DataSource source = std::move(found.source);
+  const Location& location = found.name.location;
+  if (found.swift_entry) {
+    read_swift_layout(*found.swift_entry, location, source);
+  } else if (!found.key.empty()) {
+    read_entry(member(found.registry, found.key), location, settings, source, warnings);
+  } else if (!location.hub && !is_there(location.name)) {
+    refuse_name(location.name, found.registry, settings);
   }
-  if (hash != std::string::npos && !listed_whole) {
-    source.samples = checked_samples(source, parse_integer(written.substr(hash + 1)), "what follows #");
+  if (const std::optional<std::string>& samples = found.name.samples) {
+    source.samples = checked_samples(source, parse_integer(*samples), "what follows #");
+  }
+  source.data = find_files(location, source.label, settings, warnings);
+  source.introduces_model = Path(location.name).filename() == "self-cognition";
+  if (settings.streamed_samples > 0 && source.samples) {  // A draw would need all the rows.
+    source.data.most_rows = std::min(source.data.most_rows, *source.samples);
+    source.samples.reset();
   }
   return source;
 }
@@ -288,6 +323,16 @@ std::vector<DataSource> find_sources(const std::vector<std::string>& names, cons
     }
   }
   return sources;
+}
+
+bool is_elsewhere(const std::string& written, const DataSettings& settings) {
+  const Lookup found = look_up(written, settings);
+  const Location& location = found.name.location;
+  const Json& entry = member(found.registry, found.key);
+  const auto is_given = [&](const char* key) { return member(entry, key).is_string(); };
+  // An entry that names no file is malformed, and reading it says so.
+  return location.hub || (!location.name.empty() && !is_there(location.name)) ||
+         std::ranges::any_of(std::array{"om_hub_url", "script_url", "cloud_file_name"}, is_given);
 }
 
 }  // namespace shardfit

@@ -1,12 +1,13 @@
-// Where each data set is and what its fields are called: from LLaMA-Factory's dataset_info.json, or simply a path.
+// Where each data set is and what its fields are called: from a registry, or simply a path or an id on a hub.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "config/job.h"
+#include "rows/location.h"
 
 namespace shardfit {
 
@@ -45,18 +46,23 @@ constexpr int64_t kMostDrawnRows = 200'000'000;  // That sampling or mixing may 
 
 struct DataSource {
   std::string label;  // Opens a message: `data/dataset_info.json: data set "name"`.
-  std::vector<Path> files;
+  DataFiles data;
   Formatting formatting = Formatting::kAlpaca;
   Columns columns;                          // Those that the formatting does not read are unset.
   std::set<std::string> unchecked_columns;  // Keys of "columns" that the entry leaves out, or sets to null.
   Verdicts verdicts;
   Tags tags;
   DataRules rules = DataRules::kLlamaFactory;
-  std::optional<int64_t> samples;  // `num_samples`, or the N of path#N.
+  std::optional<int64_t> samples;                      // `num_samples`, or the N of path#N.
+  std::map<std::string, std::string> renamed_columns;  // Old name to new, after the job's.
+  bool introduces_model = false;                       // It is ms-swift's self-cognition data.
 };
 
 // The data sets of those names or paths, in order. Entries that are not named are not checked. Throws UserError.
 std::vector<DataSource> find_sources(const std::vector<std::string>& names, const DataSettings& settings,
                                      std::vector<std::string>& warnings);
+
+// Whether the data set is on a hub, or is a file or a name that is not there. Uses no network.
+bool is_elsewhere(const std::string& written, const DataSettings& settings);
 
 }  // namespace shardfit

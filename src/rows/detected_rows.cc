@@ -30,7 +30,7 @@ constexpr std::array kPositives = {"positive_messages"sv, "positive"sv, "pos"sv}
 constexpr std::array kNegatives = {"negative_messages"sv, "rejected_response"sv, "negatives"sv, "negative"sv, "neg"sv};
 constexpr std::array kContext = {"input"sv, "context"sv};  // These follow a query.
 constexpr std::array kUnread = {"history"sv, "reasoning_content"sv, "reasoning"sv, "thinking"sv};
-constexpr std::array kOthers = {"history"sv, "tools"sv, "anchor"sv, "label"sv};
+constexpr std::array kOthers = {"history"sv, "tools"sv, "anchor"sv, "label"sv, "input_ids"sv};
 
 constexpr DataRules kEmbeddingRules{.name = "embedding", .empty_system_counts = true};
 
@@ -56,7 +56,7 @@ std::string_view choose_alias(const Json& row, Names aliases) {
 
 bool is_alpaca(const Json& row) {
   const auto present = [&](std::string_view name) { return find_field(row, name) != nullptr; };
-  return present("instruction") && (present("input") || std::ranges::count_if(kQuery, present) == 1);
+  return !field(row, "instruction").is_null() && (present("input") || std::ranges::count_if(kQuery, present) == 1);
 }
 
 std::string list_fields(const Json& row) {

@@ -148,11 +148,11 @@ FileLayout detect_layout(const TextStream& stream, const ExpectedContent& expect
   const std::string name = stream.path().string();
   const std::vector<Line> lines = first_lines(head);
   if (lines.empty()) return {};
-  const std::string extension = lower(stream.path().extension().string());
+  const std::string extension = text_extension(stream.path());
   if (head.substr(0, 4096).find('\0') != std::string_view::npos) {
     throw UserError(fmt::format(
         "{}: this has zero bytes, so it is not text, or it is UTF-16 without a byte-order mark. Save the rows as JSON "
-        "Lines or CSV, in UTF-8.",
+        "Lines or CSV, in UTF-8, or as Parquet.",
         name));
   }
   if (expected.by_position && extension == ".txt") return {.kind = FileLayout::Kind::kLines};

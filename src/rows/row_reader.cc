@@ -80,13 +80,14 @@ Json text_row(Json text) {
 
 }  // namespace
 
-RowReader::RowReader(const Path& path, const ExpectedContent& expected)
-    : stream_(path), by_position_(expected.by_position) {
+RowReader::RowReader(const OpenFile& file, const ExpectedContent& expected)
+    : stream_(file), by_position_(expected.by_position) {
   while (trim(stream_.window()).empty() && !stream_.complete()) {
     stream_.consume(stream_.window().size());
     stream_.extend();
   }
   layout_ = detect_layout(stream_, expected);
+  if (!file.title.empty()) layout_.title = file.title;
   has_quotes_ = contains(stream_.window().substr(0, layout_.start), "\"");
   stream_.consume(layout_.start);
 }

@@ -26,7 +26,7 @@ struct RawRow {
 // Holds one row and one block of the file at a time.
 class RowReader {
  public:
-  RowReader(const Path& path, const ExpectedContent& expected);  // Throws UserError.
+  RowReader(const OpenFile& file, const ExpectedContent& expected);  // Throws UserError.
 
   const FileLayout& layout() const { return layout_; }
 

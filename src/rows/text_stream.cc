@@ -7,56 +7,45 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/text.h"
+#include "config/value.h"
 
 namespace shardfit {
 namespace {
-
-using namespace std::string_view_literals;
-
-constexpr Bytes kBlockSize{256 << 10};
 
 struct Signature {
   std::string_view bytes;
   const char* message;
 };
 
-constexpr const char* kArrow =
-    "this is an Arrow file, which is not read. Convert it to JSON Lines: python -c \"import datasets; "
-    "datasets.Dataset.from_file('FILE').to_json('rows.jsonl')\"";
-constexpr const char* kCompressed = "this file is compressed. Unpack it first.";
 constexpr std::array kSignatures = {
-    Signature{"PAR1\x15",
-              "this is a Parquet file, which is not read. Convert it to JSON Lines: python -c \"import datasets; "
-              "datasets.Dataset.from_parquet('FILE').to_json('rows.jsonl')\""},
-    Signature{"ARROW1\0"sv, kArrow},
-    Signature{"\xFF\xFF\xFF\xFF", kArrow},
-    Signature{"\x1F\x8B", kCompressed},
-    Signature{"\x28\xB5\x2F\xFD", kCompressed},
-    Signature{"\xFD\x37zXZ", kCompressed},
-    Signature{"BZh91AY&SY", kCompressed},
-    Signature{"PK\x03\x04", "this is a ZIP archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8."},
-    Signature{"\xD0\xCF\x11\xE0", "this is an Office document. Save the sheet as CSV UTF-8."},
+    Signature{"\xD0\xCF\x11\xE0", "this is an old or encrypted Office document. Save it as .xlsx, without a password."},
     Signature{"version https://git-lfs", "this is a Git LFS pointer, not the data. Run `git lfs pull`."}};
 
 }  // namespace
 
-TextStream::TextStream(const Path& path) : file_(File::open_for_reading(path)), size_(file_.size()) {
-  std::string start(std::min<int64_t>(size_.count, 32), '\0');
-  file_.read_at({0}, start.data(), {std::ssize(start)});
-  for (const Signature& signature : kSignatures) {
-    if (start.starts_with(signature.bytes)) throw UserError(fmt::format("{}: {}", path.string(), signature.message));
-  }
-  extend();
+TextStream::TextStream(OpenFile file) : file_(std::move(file)) { extend(); }
+
+std::string text_extension(const Path& path) {
+  const std::string last = lower(path.extension().string());
+  return config::is_one_of(last, ".gz .zst .zstd .bz2 .xz .zip") ? lower(path.stem().extension().string()) : last;
 }
 
 bool TextStream::extend() {
   if (complete()) return false;
   text_.erase(0, at_);
   at_ = 0;
-  const Bytes size = std::min(std::max(kBlockSize, Bytes{std::ssize(text_)}), size_ - loaded_);
-  std::string block(size.count, '\0');
-  file_.read_at(loaded_, block.data(), size);
-  loaded_ += size;
+  std::string block;
+  while (!complete_ && std::ssize(block) < std::max(kTextBlockSize.count, std::ssize(text_))) {
+    const std::string more = file_.read();
+    block += more;
+    complete_ = more.empty();
+  }
+  for (const Signature& signature : kSignatures) {
+    if (started_ || !block.starts_with(signature.bytes)) continue;
+    throw UserError(fmt::format("{}: {}", path().string(), signature.message));
+  }
+  started_ = true;
   std::string decoded;
   const bool is_sound = decoder_.append(block, complete(), decoded);
   append_with_plain_line_ends(decoded);

@@ -95,7 +95,9 @@ int predict_only(const Job& job) {
                                                            : local_rank_count(job.resources);
   const Hardware node = probe_hardware(job, ranks);
   check_engine_runs(node);
-  Preparation model = open_model(job, job.tuning.adapters);
+  std::vector<Path> adapters = job.tuning.merged_adapters;
+  adapters.insert(adapters.end(), job.tuning.adapters.begin(), job.tuning.adapters.end());
+  Preparation model = open_model(job, std::move(adapters));
   log_remarks(model.notes(), model.warnings());
   const Prediction prediction(model, node);
   log_remarks({}, prediction.questions_.warnings);

@@ -17,11 +17,14 @@
 #include "checkpoint/side_files.h"
 #include "checkpoint/unused_tensors.h"
 #include "dataset/row_scan.h"
+#include "dataset/spool.h"
 #include "run/inputs.h"
 #include "run/reference.h"
 #include "run/row_checks.h"
+#include "run/saved_tokens.h"
 #include "templates/chat_template.h"
 #include "tuning/formats.h"
+#include "tuning/merged_adapters.h"
 #include "tuning/modules.h"
 #include "tuning/score_head.h"
 #include "tuning/untrained_tokens.h"
@@ -77,6 +80,25 @@ void fit_to_weights_if_there(const Path& folder, Job& job, ModelSpec& spec) {
   }
 }
 
+// A resumed run keeps its checkpoint's batch on any number of ranks, and so needs as many rows as it did.
+void stream_as_before(Job& job) {
+  if (job.data.streamed_samples == 0 || !keeps_data_position(job.resume)) return;
+  if (const std::optional<EarlierRun> earlier = find_earlier_run(job)) {
+    const BatchSettings& batch = earlier->manifest.batch;
+    job.data.streamed_samples = batch.samples_in(job.batch.max_steps, batch.ranks);
+  }
+}
+
+// All adapters are merged but the one that is trained, or used as it is.
+void stack_adapters(Job& job) {
+  TuningSettings& tuning = job.tuning;
+  if (tuning.adapters.empty() || tuning.method != Method::kLora) return;
+  add_base_adapters(tuning.adapters, job.model.name_or_path, job.warnings);
+  const auto end = tuning.adapters.end() - (tuning.create_new_adapter ? 0 : 1);
+  tuning.merged_adapters.assign(tuning.adapters.begin(), end);
+  tuning.adapters.erase(tuning.adapters.begin(), end);
+}
+
 // A run goes on with the tensors that it began with.
 bool resumes_with_frozen(const Job& job, const std::string& module) {
   const std::optional<EarlierRun> earlier = find_earlier_run(job);
@@ -91,7 +113,8 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
     : prepared_{std::move(job)}, purpose_(purpose), show_progress_(options.show_progress) {
   DataSettings& data = prepared_.job.data;
   prepared_.vectors_file = options.vectors_file;
-  tuning_inputs_.frozen = options.frozen || !options.vectors_file.empty();
+  tuning_inputs_.frozen = options.frozen || !options.vectors_file.empty() || prepared_.job.evaluates_only;
+  adopt_saved_tokens(prepared_.job);
   const Path& folder = prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kTokenizer, show_progress_);
   stored_ = read_model_spec(folder / "config.json");
   if (purpose == Purpose::kTrain) {
@@ -113,6 +136,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   settle_cutoff();
   check_template();
   if (purpose == Purpose::kPlan) forget_absent_adapters();
+  stack_adapters(prepared_.job);
   read_tokenizer();
   if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
   if (purpose != Purpose::kPreview) fit_to_weights_if_there(folder, prepared_.job, stored_);
@@ -125,6 +149,7 @@ void Preparation::check_output() const {
   const Job& job = prepared_.job;
   OutputSettings output = job.output;
   std::set<Path> inputs(job.tuning.adapters.begin(), job.tuning.adapters.end());
+  inputs.insert(job.tuning.merged_adapters.begin(), job.tuning.merged_adapters.end());
   std::set<Path> files;
   for (const auto& [name, tensor] : prepared_.weights) files.insert(tensor.file);
   if (prepared_.reference) {
@@ -172,10 +197,11 @@ void Preparation::forget_absent_adapters() {
 
 void Preparation::read_tokenizer() {
   const DataSettings& data = prepared_.job.data;
-  const std::vector<Path>& adapters = prepared_.job.tuning.adapters;
+  const TuningSettings& tuning = prepared_.job.tuning;
+  const std::vector<Path>& adapters = tuning.adapters.empty() ? tuning.merged_adapters : tuning.adapters;
   // An adapter's tokenizer has the tokens that were added for it.
-  const bool from_adapter = tuning_inputs_.frozen && !adapters.empty() && Tokenizer::exists_in(adapters.front());
-  tokenizer_folder_ = plain_tokenizer_folder(from_adapter ? adapters.front() : prepared_.model_folder);
+  const bool from_adapter = tuning_inputs_.frozen && !adapters.empty() && Tokenizer::exists_in(adapters.back());
+  tokenizer_folder_ = plain_tokenizer_folder(from_adapter ? adapters.back() : prepared_.model_folder);
 
   const int64_t added = std::ssize(data.added_tokens) + std::ssize(data.added_special_tokens);
   const bool usable = Tokenizer::exists_in(tokenizer_folder_) && stored_.cannot_train.empty();
@@ -184,7 +210,7 @@ void Preparation::read_tokenizer() {
     return;
   }
   tokenizer_.emplace(tokenizer_folder_, data.added_tokens, data.added_special_tokens);
-  if (!from_adapter && !adapters.empty()) keep_tokens_of(adapters.front());
+  if (!from_adapter && !adapters.empty()) keep_tokens_of(adapters.back());
   if (!tokenizer().new_tokens().empty()) tuning_inputs_.tokens = tokenizer().size();
 }
 
@@ -227,7 +253,17 @@ void Preparation::tune() {
 
 void Preparation::read_data(int threads) {
   keep_mismatches(prepared_.job);
-  prepared_.dataset = load_dataset(prepared_.job.data, prepared_.job.embedding, tokenizer(), facts(), threads);
+  Job& job = prepared_.job;
+  Dataset& dataset = prepared_.dataset;
+  if (job.evaluates_only) {
+    dataset = load_evaluation(job.data, job.embedding, tokenizer(), facts(), threads);
+    dataset.train = dataset.evaluation;  // The plan sizes its sweeps by these.
+    dataset.train_examples = dataset.evaluation_examples;
+  } else {
+    stream_as_before(job);
+    dataset = load_dataset(job.data, job.embedding, tokenizer(), facts(), threads);
+    keep_saved_tokens(job, dataset, /*may_write=*/purpose_ == Purpose::kTrain && show_progress_);
+  }
   check_positions(prepared_.dataset);
   try {
     see_to_stopping();
@@ -299,6 +335,12 @@ void Preparation::make_side_files() {
   prepared_.side_files = shardfit::make_side_files(
       {prepared_.job, tuned_, prepared_.model_folder, tokenizer_folder_, &tokenizer(), &prepared_.dataset.chat});
   prepared_.unused = open_unused_tensors(prepared_);
+  const Job& job = prepared_.job;
+  if (job.tuning.merged_adapters.empty()) return;
+  const std::string text = base_adapters_text(job.model.name_or_path, job.tuning.merged_adapters);
+  const auto record = std::make_shared<const File>(nameless_file({}));
+  record->write_at({0}, text.data(), {std::ssize(text)});
+  prepared_.side_files.push_back({kBaseAdaptersFile, record});
 }
 
 void Preparation::release_tokenizer() {

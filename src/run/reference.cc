@@ -8,6 +8,7 @@
 #include "checkpoint/resume.h"
 #include "checkpoint/saved_weights.h"
 #include "run/locate.h"
+#include "tuning/merged_adapters.h"
 
 namespace shardfit {
 namespace {
@@ -33,8 +34,10 @@ std::optional<WeightIndex> index_reference(const PreparedJob& prepared, const Tu
   const Job& job = prepared.job;
   const PreferenceSettings& settings = job.preference;
   const bool is_own = settings.reference_model.empty() || settings.reference_model == job.model.name_or_path;
-  const bool is_new = job.tuning.create_new_adapter && settings.reference_adapters.empty();
-  if (!settings.has_reference || (is_own && (is_new || settings.reference_adapters == job.tuning.adapters))) {
+  // Switching the job's adapter off leaves those below it merged. Another reference is named in full.
+  const bool keeps_merged = settings.reference_model.empty() && settings.reference_adapters.empty();
+  const bool has_same_base = is_own && (keeps_merged || tuned.merged.empty() || !job.tuning.adapters.empty());
+  if (!settings.has_reference || (has_same_base && settings.reference_adapters == job.tuning.adapters)) {
     return std::nullopt;
   }
   Path folder = prepared.model_folder;
@@ -45,7 +48,9 @@ std::optional<WeightIndex> index_reference(const PreparedJob& prepared, const Tu
     folder = locate(other, ModelFiles::kWeights, show_progress);
     check_same_architecture(folder, prepared.model_folder);
   }
-  return with_reference_adapter(prepared, index_base_weights(folder, tuned.spec, tuned.untied));
+  WeightIndex base = index_base_weights(folder, tuned.spec, tuned.untied);
+  if (keeps_merged) base = with_adapters(std::move(base), tuned.spec, tuned.merged);
+  return with_reference_adapter(prepared, std::move(base));
 }
 
 void keep_mismatches(Job& job) {

@@ -33,7 +33,7 @@ namespace {
 
 using JobLoader = std::function<Job(const RankCounter&)>;
 
-bool trains(const Preparation& inputs) { return inputs.prepared().vectors_file.empty(); }
+bool trains(const Preparation& inputs) { return inputs.prepared().trains(); }
 
 // A run that may be restarted by another launcher cannot judge its output folder before its ranks have met.
 bool may_be_a_restart(const World& world) {
@@ -44,9 +44,9 @@ bool may_be_a_restart(const World& world) {
 Preparation prepare(Job job, const EmbedFiles& embed, Preparation::Options options) {
   options.vectors_file = embed.vectors;
   // In a restart, the checkpoint that the job names may have been pruned. That is settled once the ranks have met.
-  if (embed.vectors.empty() && options.checks_output) settle_resume(job);
+  if (job.trains && embed.vectors.empty() && options.checks_output) settle_resume(job);
   Preparation inputs(std::move(job), Purpose::kTrain, options);
-  if (trains(inputs)) {
+  if (embed.vectors.empty()) {
     inputs.read_data(usable_cores());
   } else {
     inputs.read_texts(embed.texts, usable_cores());
@@ -70,11 +70,13 @@ std::optional<Placement> look_back(Preparation& inputs, int ranks) {
 // What follows a run that is done, in the process that is, or that starts, rank 0.
 struct Sequel {
   bool uploads = false;
+  bool predicts_alone = false;  // After an evaluation, with the model that the job names.
   std::optional<Prediction> prediction;
 
   int follow(int status, const Job& job) const {
     if (status != kExitDone) return status;
     if (prediction) prediction->run_on_result(result_folder(job.output));
+    if (predicts_alone) predict_only(job);
     if (uploads) upload_result(job, result_folder(job.output));
     return status;
   }
@@ -85,7 +87,8 @@ Sequel finish_preparing(Preparation& inputs, const Hardware& node, bool saves) {
   const Job& job = inputs.prepared().job;
   Sequel sequel{.uploads = saves && trains(inputs) && !job.output.upload.repository.empty()};
   if (saves && trains(inputs)) inputs.make_side_files();
-  if (saves && job.predicts) sequel.prediction.emplace(inputs, node);
+  if (saves && job.predicts && job.trains) sequel.prediction.emplace(inputs, node);
+  sequel.predicts_alone = saves && job.predicts && !job.trains;
   if (sequel.uploads) prepare_upload(job);
   inputs.release_tokenizer();
   return sequel;
@@ -110,12 +113,14 @@ Plan plan_for(const Preparation& inputs, const Hardware& hardware, const std::op
 
 // The first thing that is written. The run holds the lock for as long as it lasts.
 std::unique_ptr<OutputLock> start(Preparation& inputs, const Plan& plan) {
-  if (!trains(inputs)) {
-    announce(inputs, plan);
-    return nullptr;
-  }
   Job& job = inputs.prepared().job;
   OutputSettings& output = job.output;
+  if (!trains(inputs)) {
+    announce(inputs, plan);
+    if (!job.evaluates_only) return nullptr;
+    if (std::exchange(output.add_version, false)) output.dir = make_version_folder(output.dir);
+    return std::make_unique<OutputLock>(output.dir);
+  }
   if (const std::optional<EarlierRun> earlier = find_earlier_run(job)) {
     check_resumable(inputs.prepared(), fingerprint_of(inputs.prepared()), *earlier);
   }
@@ -155,19 +160,19 @@ void run_with_shared_plan(Preparation& inputs, const Hardware& node, const World
     const auto reports = share(hardware_report(node, world.local_rank, node_index));
     Plan plan = plan_for(inputs, join_hardware_reports(reports), look_back(inputs, world.size), world.local_rank == 0);
     if (world.rank == 0) lock = start(inputs, plan);
-    if (lock) record_launch(prepared.job.output.dir, prepared.launch);
+    if (lock && trains(inputs)) record_launch(prepared.job.output.dir, prepared.launch);
     const std::string dir = share(prepared.job.output.dir).front();
     if (std::exchange(prepared.job.output.add_version, false)) prepared.job.output.dir = dir;
     return plan;
   };
   run_engine(node.kind, {prepared, world, agree_on_plan, fail});
-  if (lock) forget_launch(prepared.job.output.dir);
+  if (lock && trains(inputs)) forget_launch(prepared.job.output.dir);
 }
 
 int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
   const Nodes nodes = nodes_from_environment();
   Job job = load([&nodes](const ResourceSettings& resources) { return nodes.count * local_rank_count(resources); });
-  if (!job.trains) return nodes.index == 0 ? predict_only(job) : kExitDone;
+  if (!job.trains && !job.evaluates_only) return nodes.index == 0 ? predict_only(job) : kExitDone;
   const int ranks = local_rank_count(job.resources);
   const Supervision supervision{job.resources.max_restarts, job.resources.silence_seconds};
   const bool may_rejoin = nodes.count > 1 && supervision.max_restarts > 0;
@@ -200,7 +205,7 @@ int launch_and_run(const JobLoader& load, const EmbedFiles& embed) {
 // Under another launcher, each process reads the inputs for itself.
 void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& world) {
   Job job = load([&world](const ResourceSettings& /*resources*/) { return world.size; });
-  if (!job.trains) {
+  if (!job.trains && !job.evaluates_only) {
     if (world.rank == 0) predict_only(job);
     return;
   }
@@ -212,7 +217,8 @@ void run_as_rank(const JobLoader& load, const EmbedFiles& embed, const World& wo
     job.warnings.emplace_back("--max-restarts has no effect under another launcher. Give it to torchrun.");
   }
   // At once, since this attempt may fail before its ranks meet. One of several nodes cannot tell that it is the first.
-  if (embed.vectors.empty() && world.rank == 0 && world.attempt == "0" && world.local_size == world.size) {
+  if (job.trains && embed.vectors.empty() && world.rank == 0 && world.attempt == "0" &&
+      world.local_size == world.size) {
     forget_earlier_launch(job);
   }
   // One rank of a node fills the token cache while the others wait for it, so it may take all the cores.

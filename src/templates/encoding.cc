@@ -255,6 +255,14 @@ EncodedRow RowEncoder::join_pair(EncodedRow chosen, EncodedRow rejected) const {
   return forked_row(std::move(chosen), rejected, parts_->shares_prompts);
 }
 
+std::vector<EncodedRow> RowEncoder::fit(EncodedRow row) const {
+  while (std::ssize(row.ids) > parts_->cutoff && row.labels.back() == kNoLabel) {  // Padding, which nothing marks.
+    row.ids.pop_back();
+    row.labels.pop_back();
+  }
+  return parts_->with_targets(parts_->limit(std::move(row), /*may_split=*/true));
+}
+
 std::vector<EncodedRow> RowEncoder::encode_text(std::string_view text) const {
   if (parts_->settings.rules.texts_are_answers) return encode({.messages = {assistant_message(std::string(text))}});
   // The bos is encoded with the text, which decides whether SentencePiece puts a space after it.

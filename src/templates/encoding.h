@@ -54,6 +54,9 @@ class RowEncoder {
   void limit_answers(std::span<EncodedRow> rows) const;
   EncodedRow join_pair(EncodedRow chosen, EncodedRow rejected) const;
 
+  // Tokens that were made elsewhere, within the cutoff. As for encode().
+  std::vector<EncodedRow> fit(EncodedRow row) const;
+
   // A pretraining text as rows of its own, by the rules of either dialect. As for encode().
   std::vector<EncodedRow> encode_text(std::string_view text) const;
 

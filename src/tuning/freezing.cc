@@ -54,6 +54,18 @@ std::vector<std::string> names_starting(const ModelSpec& spec, const std::vector
   return names;
 }
 
+std::vector<std::string> names_matching(const ModelSpec& spec, const std::string& regex, const std::string& key) {
+  if (regex.empty()) return {};
+  const NamePattern pattern(".*(?:" + regex + ").*", key);
+  std::vector<std::string> names;
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (pattern.matches(spec.name_in_language_model(tensor.name))) names.push_back(tensor.name);
+  }
+  if (!names.empty()) return names;
+  throw UserError(fmt::format("{}: {} is in no weight's name. Correct or remove it: names look like {}.", key,
+                              in_quotes(regex), spec.name_in_language_model(spec.tensors_of_layer(0)[0].name)));
+}
+
 void check_alike(const std::vector<TensorSpec>& tensors, const std::set<std::string>& frozen) {
   std::array<std::vector<std::string>, 2> by_state;
   for (const TensorSpec& tensor : tensors) by_state[frozen.contains(tensor.name) ? 0 : 1].push_back(tensor.name);
@@ -110,7 +122,13 @@ std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSett
   for (auto& name : names_starting(spec, settings.frozen_prefixes, "freeze_parameters")) {
     frozen.insert(std::move(name));
   }
+  for (auto& name : names_matching(spec, settings.frozen_regex, "freeze_parameters_regex")) {
+    frozen.insert(std::move(name));
+  }
   for (const auto& name : names_starting(spec, settings.trained_prefixes, "trainable_parameters")) {
+    frozen.erase(name);
+  }
+  for (const auto& name : names_matching(spec, settings.trained_regex, "trainable_parameters_regex")) {
     frozen.erase(name);
   }
   return frozen;

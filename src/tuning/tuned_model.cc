@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "tuning/expert_adapters.h"
 #include "tuning/freezing.h"
+#include "tuning/merged_adapters.h"
 #include "tuning/modules.h"
 #include "tuning/router_loss.h"
 #include "tuning/saved_adapter.h"
@@ -16,16 +17,26 @@
 namespace shardfit {
 namespace {
 
-void check_adapters(const TuningSettings& settings) {
-  if (settings.adapters.empty()) return;
-  const char* obstacle = settings.method != Method::kLora ? "only a LoRA job can start from an adapter"
-                         : settings.adapters.size() > 1   ? "a job can start from one adapter only"
-                         : settings.create_new_adapter    ? "create_new_adapter needs the given adapter to be merged"
-                                                          : nullptr;
-  if (obstacle == nullptr) return;
-  throw UserError(
-      fmt::format("{}: {}. Run `shardfit export` first, to merge it into the model, and train from the result.",
-                  settings.adapters.front().string(), obstacle));
+// Returns whether they part a tied head from the embedding.
+bool read_merged_adapters(const TuningSettings& settings, TunedModel& model) {
+  const auto refuse = [](const Path& folder, const char* obstacle) {
+    throw UserError(
+        fmt::format("{}: {}. Run `shardfit export` first, to merge it into the model, and train from the result.",
+                    folder.string(), obstacle));
+  };
+  if (!settings.adapters.empty() && settings.method != Method::kLora) {
+    refuse(settings.adapters.front(), "only a LoRA job can start from an adapter");
+  }
+  bool unties = false;
+  for (const Path& folder : settings.merged_adapters) {
+    const int64_t vocabulary = model.spec.vocabulary;
+    const LoraConfig& config = model.merged.emplace_back(read_adapter(folder, model.spec)).config;
+    if (model.spec.vocabulary != vocabulary)
+      refuse(folder, "this adapter enlarges the vocabulary, and is not the last");
+    if (!config.keeps_tie) unties |= untie_if_trained(model.spec, config.trained_whole);
+    model.notes.push_back(fmt::format("the adapter in {} is merged into the base weights.", folder.string()));
+  }
+  return unties;
 }
 
 void start_from_adapter(const Path& folder, const TuningInputs& inputs, TunedModel& model) {
@@ -142,8 +153,8 @@ void widen_stored_dtype(TunedModel& model) {
 }  // namespace
 
 TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const TuningInputs& inputs) {
-  check_adapters(settings);
   TunedModel model{std::move(spec)};
+  const bool untied_below = read_merged_adapters(settings, model);
   std::set<std::string>& frozen = model.tuning.frozen;
   if (settings.method == Method::kLora) {
     tune_with_lora(settings, inputs, model);
@@ -153,6 +164,7 @@ TunedModel tune_model(ModelSpec spec, const TuningSettings& settings, const Tuni
                                                 : frozen_by_prefixes(model.spec, settings, inputs.unused_elements);
   }
   std::erase_if(frozen, [&model](const std::string& name) { return model.spec.is_score(name); });
+  model.untied |= untied_below;
   const TensorSpec& embedding = model.spec.embedding;
   if (settings.method == Method::kFreeze && must_learn_tokens(inputs) && frozen.contains(embedding.name)) {
     for (const std::string& name :
@@ -207,7 +219,7 @@ WeightIndex index_base_weights(const Path& model_folder, ModelSpec spec, bool un
 
 WeightIndex index_weights(const Path& model_folder, const TunedModel& model) {
   WeightIndex index = model.from_adapter;
-  index.merge(index_base_weights(model_folder, model.spec, model.untied));
+  index.merge(with_adapters(index_base_weights(model_folder, model.spec, model.untied), model.spec, model.merged));
   return index;
 }
 

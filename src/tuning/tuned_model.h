@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "config/job.h"
-#include "tuning/lora_config.h"
+#include "tuning/saved_adapter.h"
 #include "weights/weight_index.h"
 
 namespace shardfit {
@@ -25,6 +25,7 @@ struct TunedModel {
 
   LoraConfig lora;  // The rest is for LoRA only.
   WeightIndex from_adapter;
+  std::vector<SavedAdapter> merged;    // Into the base weights, as they are read.
   std::set<std::string> saved_frozen;  // Frozen tensors that are not the base model's.
 
   std::vector<std::string> notes;

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json_text.h"
 #include "base/text.h"
 #include "weights/number_types.h"
 
@@ -31,32 +31,14 @@ constexpr uint64_t kLargestCount = uint64_t{1} << 60;
                               kDownloadAgain));
 }
 
-// Counts the keys of the outermost object, repeats included, and bounds the nesting. nlohmann's callbacks could do
-// both, but take time quadratic in the number of keys.
-std::size_t count_outer_keys(std::string_view text, const Path& path) {
-  std::size_t keys = 0;
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const char c = text[at];
-    if (c == '"') in_string = !in_string;
-    if (in_string) {
-      if (c == '\\') ++at;
-      continue;
-    }
-    if (c == ':' && depth == 1) ++keys;
-    if (c == '}' || c == ']') --depth;
-    if ((c == '{' || c == '[') && ++depth > kMaxJsonDepth) damaged(path, "its JSON is nested too deeply");
+Json parse_object(std::string_view text, const Path& path) {
+  try {
+    Json object = parse_json_text(text, {.unique_keys = true});
+    if (object.is_object()) return object;
+  } catch (const JsonFault& fault) {
+    if (fault.is_limit) damaged(path, fault.what());
   }
-  return keys;
-}
-
-nlohmann::json parse_object(std::string_view text, const Path& path) {
-  const std::size_t keys = count_outer_keys(text, path);
-  nlohmann::json object = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!object.is_object()) damaged(path, "its list of tensors is not a valid JSON object");
-  if (object.size() != keys) damaged(path, "a name occurs twice in it");
-  return object;
+  damaged(path, "its list of tensors is not a valid JSON object");
 }
 
 std::string read_header_text(const File& file) {
@@ -79,16 +61,14 @@ std::string read_header_text(const File& file) {
   return text;
 }
 
-std::optional<std::vector<int64_t>> counts_at(const nlohmann::json& object, const char* key) {
+std::optional<std::vector<int64_t>> counts_at(const Json& object, const char* key) {
   const auto list = object.find(key);
-  const auto is_count = [](const nlohmann::json& n) {
-    return n.is_number_unsigned() && n.get<uint64_t>() < kLargestCount;
-  };
+  const auto is_count = [](const Json& n) { return n.is_number_unsigned() && n.get<uint64_t>() < kLargestCount; };
   if (list == object.end() || !list->is_array() || !std::ranges::all_of(*list, is_count)) return std::nullopt;
   return list->get<std::vector<int64_t>>();
 }
 
-TensorEntry read_entry(const std::string& name, const nlohmann::json& value, Bytes data_start, const Path& path) {
+TensorEntry read_entry(const std::string& name, const Json& value, Bytes data_start, const Path& path) {
   const auto type_name = value.find("dtype");
   const auto shape = counts_at(value, "shape");
   const auto range = counts_at(value, "data_offsets");
@@ -139,7 +119,7 @@ TensorEntries read_safetensors_header(const Path& path) {
   const File file = File::open_for_reading(path);
   const std::string text = read_header_text(file);
   const Bytes data_start = kLengthField + Bytes{std::ssize(text)};
-  const nlohmann::json header = parse_object(text, path);
+  const Json header = parse_object(text, path);
   TensorEntries entries;
   for (const auto& [name, value] : header.items()) {
     if (name != "__metadata__") entries.emplace(name, read_entry(name, value, data_start, path));
@@ -164,8 +144,8 @@ std::string safetensors_header(const std::vector<HeaderEntry>& entries) {
   Bytes end;
   for (const HeaderEntry& entry : entries) {
     const Bytes begin = std::exchange(end, end + entry.size);
-    text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", nlohmann::json(entry.name).dump(),
-                        entry.type, nlohmann::json(entry.shape).dump(), begin.count, end.count);
+    text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),
+                        entry.type, Json(entry.shape).dump(), begin.count, end.count);
   }
   text += '}';
   text.resize(round_up(std::ssize(text), 8), ' ');
@@ -174,7 +154,7 @@ std::string safetensors_header(const std::vector<HeaderEntry>& entries) {
 }
 
 std::map<std::string, std::string> read_shard_index(const Path& path) {
-  const nlohmann::json index = parse_object(read_file(path, kMaxSafetensorsHeader), path);
+  const Json index = parse_object(read_file(path, kMaxSafetensorsHeader), path);
   const auto map = index.find("weight_map");
   if (map == index.end() || !map->is_object() || map->empty()) damaged(path, "it has no weight_map");
   std::map<std::string, std::string> shards;

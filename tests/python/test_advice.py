@@ -234,7 +234,8 @@ def test_the_advice_to_raise_a_presets_stage_names_a_preset(config_alone, preset
 
 
 @pytest.mark.parametrize("name", ["gone.jsonl", "org/rows#500", "unlisted", "on_the_hub", "moved"])
-def test_plan_assumes_the_rows_of_data_that_is_elsewhere(assets, config_alone, tmp_path, name):
+def test_plan_assumes_the_rows_of_data_that_is_elsewhere(assets, config_alone, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     entries = {"on_the_hub": {"hf_hub_url": "org/rows"}, "moved": {"file_name": "gone.json"}}
     write_json(tmp_path / "dataset_info.json", entries)
     job = ("--dataset", name, "--dataset_dir", tmp_path, "--cutoff_len", 96, "--template", "chatml")

@@ -82,9 +82,9 @@ def test_rows_that_straddle_blocks_of_a_utf_16_table_stay_whole(assets, make_job
     [
         ("instruction,output\n中文,答案\n".encode("gbk"), "rows:2: the byte 0xD6 is not UTF-8"),
         (LINES.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
-        (b"PAR1\x15\x04\x15", "Dataset.from_parquet"),
-        (b"ARROW1\0\0", "Dataset.from_file"),
-        (b"\x1f\x8b\x08", "compressed"),
+        (b"PAR1\x15\x04\x15", "rows: this file is damaged"),
+        (b"ARROW1\0\0", "rows: this file is damaged"),
+        (b"\x1f\x8b\x08", "rows: this file is damaged"),
         (b"Just some prose.\n", "stage: pt"),
     ],
 )

@@ -339,7 +339,6 @@ def test_an_adapter_that_cannot_be_used_is_refused_by_name(shardfit, assets, res
     assert "DoRA" in refusal(use_dora=True)
     assert "has shape [4, 64]" in refusal(r=5)
     assert "not a valid regular expression" in refusal(rank_pattern={"(": 2})
-    assert "shardfit export" in refusal("create_new_adapter=true")
     assert "lacks" in refusal(tensors={name: a for name, a in tensors_of(adapter).items() if "lora_A" in name})
     stray = {"base_model.model.model.layers.9.mlp.up_proj.lora_A.weight": torch.zeros(4, 64)}
     assert "layers.9" in refusal(tensors={**tensors_of(adapter), **stray})

@@ -4,6 +4,7 @@ The program's first line is {module name: source text} for this folder. It runs 
 
     request  [function, {argument: value}]
     reply    ["result", value], or ["input", message] for bad input, or ["failure", message]
+             ["bytes", N] and then N bytes, for a function that returns bytes
 """
 
 import fcntl
@@ -71,12 +72,15 @@ def serve(requests: BinaryIO, sources: dict[str, str], service: str, lifeline: s
     module = None
     with open(requests.fileno(), "wb", closefd=False) as replies:
         for line in requests:
+            payload = b""
             try:
                 function, arguments = json.loads(line.decode())
                 module = module or importlib.import_module(f"{_PACKAGE}.{service}")
-                reply = encode(["result", getattr(module, function)(**arguments or {})])
+                result = getattr(module, function)(**arguments or {})
+                payload = result if isinstance(result, bytes) else b""
+                reply = encode(["bytes", len(payload)] if isinstance(result, bytes) else ["result", result])
             except Exception as error:
                 reply = encode(_explain(error))
             sys.stdout.flush()  # The process is killed when it is no longer needed.
-            replies.write(reply.encode(errors="replace") + b"\n")
+            replies.write(reply.encode(errors="replace") + b"\n" + payload)
             replies.flush()

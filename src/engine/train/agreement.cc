@@ -24,7 +24,7 @@ constexpr std::size_t kMostDifferences = 3;
 json settings_of(const PreparedJob& prepared) {
   json settings = job_fields(prepared.job, kOnBatch | kOnLength | kOnUpdate | kOnPrecision | kOnOrder | kOnRanks);
   settings.erase("adapter_name_or_path");  // Each node may keep it under another name.
-  settings["do_train"] = prepared.job.trains && prepared.vectors_file.empty();
+  settings["do_train"] = prepared.trains();
   settings["lora_dropout"] = prepared.tuning.dropout;
   return settings;
 }

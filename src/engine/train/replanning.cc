@@ -64,7 +64,7 @@ Plan confirm_plan(Plan plan, const PreparedJob& prepared, const RankHardware& ow
   if (change.empty()) return plan;
 
   const Job& job = prepared.job;
-  const bool trains = prepared.vectors_file.empty();
+  const bool trains = prepared.trains();
   std::optional<Placement> earlier;
   if (const auto run = trains ? find_earlier_run(job) : std::nullopt) earlier = run->manifest.placement;
   const Workload workload = workload_of(prepared.dataset);

@@ -11,6 +11,7 @@
 #include "launch/signals.h"
 #include "objectives/embedding_objective.h"
 #include "platform/watched.h"
+#include "report/evaluation_results.h"
 #include "train/agreement.h"
 #include "train/replanning.h"
 #include "train/trainer.h"
@@ -80,7 +81,7 @@ class RankRun {
 
   void check_ops(const RankHardware& own) const {
     const Placement& placement = plan_.placement;
-    const auto gradient = prepared_.vectors_file.empty() ? std::optional(placement.gradient) : std::nullopt;
+    const auto gradient = prepared_.trains() ? std::optional(placement.gradient) : std::nullopt;
     platform_.check_ops(own, {prepared_.spec, prepared_.tuning, placement.compute, gradient});
   }
 
@@ -95,16 +96,31 @@ class RankRun {
 
   // Returns false if a signal stopped it.
   bool work() {
-    if (!prepared_.vectors_file.empty()) {
+    if (!prepared_.trains()) {
       Rank& rank = rank_.emplace(prepared_, plan_, *backend_, *collectives_);
-      rank.load(prepared_.weights, prepared_.weights);
-      embedder_.emplace(rank.parts()).write_vectors(prepared_.vectors_file);
+      if (prepared_.job.evaluates_only) {
+        evaluate_alone(rank);
+      } else {
+        rank.load(prepared_.weights, prepared_.weights);
+        embedder_.emplace(rank.parts()).write_vectors(prepared_.vectors_file);
+      }
       rank.wait_for_all();
       return true;
     }
     const bool finished = trainer_.emplace(prepared_, plan_, *backend_, *collectives_, share_).run();
     trainer_.reset();
     return finished;
+  }
+
+  void evaluate_alone(Rank& rank) {
+    objective_ = make_objective(rank.parts());
+    const Dataset& dataset = prepared_.dataset;
+    StepSchedule unused(prepared_.job.batch, dataset.train.sizes(), dataset.train_examples, world_.size);
+    const WeightIndex& reference = prepared_.reference ? *prepared_.reference : prepared_.weights;
+    objective_->start({unused, {0, 0}, {}, [&] { rank.load(reference, reference); }});
+    rank.load(prepared_.weights, prepared_.weights);
+    const EvaluationRecord record = timed_evaluation(*objective_, dataset);
+    if (world_.rank == 0) report_evaluation(prepared_.job, record);
   }
 
   const RankRequest& request_;
@@ -122,8 +138,9 @@ class RankRun {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collectives> collectives_;
   std::optional<Trainer> trainer_;
-  std::optional<Rank> rank_;  // These two in its place, for `shardfit embed`.
+  std::optional<Rank> rank_;  // In its place, with one of the two below, where nothing is trained.
   std::optional<EmbeddingObjective> embedder_;
+  std::unique_ptr<Objective> objective_;
 };
 
 }  // namespace

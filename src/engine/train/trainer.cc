@@ -53,7 +53,7 @@ Trainer::Trainer(const PreparedJob& prepared, const Plan& plan, Backend& backend
       plan_(plan),
       leader_(collectives.rank() == 0),
       share_(share),
-      steps_(prepared_.job.batch, prepared_.dataset.train_examples.count(prepared_.dataset.train.count()),
+      steps_(prepared_.job.batch, prepared_.dataset.train.sizes(), prepared_.dataset.train_examples,
              collectives.size()),
       learning_rate_(prepared_.job.schedule, prepared_.job.optimizer.learning_rate, steps_.total_steps()),
       checkpoints_(prepared, plan, collectives.rank(), share),
@@ -68,6 +68,10 @@ Trainer::Trainer(const PreparedJob& prepared, const Plan& plan, Backend& backend
 
 bool Trainer::run() {
   start();
+  if (output_.evaluate_at_start && can_evaluate() && state_.step == 0) {
+    const EvaluationRecord untrained = evaluate();  // It is logged, and takes no part in any decision.
+    if (log_) log_->add_evaluation(untrained);
+  }
   if (!train()) {
     totals_.stopped_early = "a signal asked it to";
     finish_log();
@@ -79,7 +83,9 @@ bool Trainer::run() {
     return false;
   }
 
-  if (state_.step < steps_.total_steps()) {
+  if (state_.step < steps_.total_steps() && out_of_epochs()) {
+    totals_.stopped_early = fmt::format("max_epochs is {}", output_.most_epochs);
+  } else if (state_.step < steps_.total_steps()) {
     totals_.stopped_early = fmt::format("eval_{} did not improve in {}", output_.best_metric,
                                         counted(state_.standings.evaluations_since_best, "evaluation"));
   }
@@ -188,17 +194,17 @@ bool Trainer::train() {
   const double before = totals_.seconds;
   while (!finished()) {
     train_step();
-    const bool last = state_.step == steps_.total_steps();
+    const bool last = state_.step == steps_.total_steps() || out_of_epochs();
     if (last) rank_.wait_for_all();
     totals_.seconds = before + seconds_since(start);
 
     // The last step competes for the best, whatever the cadence.
-    if (can_evaluate() && (due(output_.evaluate) || (last && output_.load_best_at_end))) observe(evaluate());
+    if (can_evaluate() && (evaluation_is_due() || (last && output_.load_best_at_end))) observe(evaluate());
     const std::uint32_t flags = rank_.sums().take_flags();
     const bool stops = (flags & kStopFlag) != 0 && !finished();
     const bool asked = stops || (flags & kSaveFlag) != 0;
     if (asked || due(output_.save) || (finished() && saves_last_step()) ||
-        (output_.load_best_at_end && is_best_checkpoint())) {
+        ((output_.load_best_at_end || output_.save_best) && is_best_checkpoint())) {
       save_checkpoint(/*cut_short=*/stops && !due(output_.save));
     }
     if (asked && leader_) log_line(fmt::format("Saved {}.", checkpoint_.string()));
@@ -270,16 +276,20 @@ std::string Trainer::divergence_advice() const {
       sound.string());
 }
 
-EvaluationRecord Trainer::evaluate() {
+EvaluationRecord timed_evaluation(Objective& objective, const Dataset& dataset) {
   const Clock::time_point start = Clock::now();
-  const Dataset& dataset = prepared_.dataset;
-  const Evaluated outcome = objective_->evaluate();
-  return {.step = state_.step,
-          .epoch = steps_.epoch_after(state_.data_step),
-          .loss = outcome.loss,
+  const Evaluated outcome = objective.evaluate();
+  return {.loss = outcome.loss,
           .rows = dataset.evaluation_examples.count(dataset.evaluation.count()),
           .seconds = seconds_since(start),
           .metrics = outcome.metrics};
+}
+
+EvaluationRecord Trainer::evaluate() {
+  EvaluationRecord record = timed_evaluation(*objective_, prepared_.dataset);
+  record.step = state_.step;
+  record.epoch = steps_.epoch_after(state_.data_step);
+  return record;
 }
 
 void Trainer::observe(const EvaluationRecord& evaluation) {
@@ -387,8 +397,18 @@ bool Trainer::due(const Cadence& cadence) const {
   return period > 0 && (cadence.unit == Cadence::Unit::kEpoch ? state_.data_step : state_.step) % period == 0;
 }
 
+bool Trainer::evaluation_is_due() const {
+  const bool by_epoch = output_.evaluate.unit == Cadence::Unit::kEpoch;
+  const double done = by_epoch ? steps_.epoch_after(state_.data_step) : static_cast<double>(state_.step);
+  return due(output_.evaluate) && done >= output_.evaluation_delay;
+}
+
+bool Trainer::out_of_epochs() const {
+  return output_.most_epochs > 0 && state_.data_step / steps_.steps_per_epoch() >= output_.most_epochs;
+}
+
 bool Trainer::finished() const {
-  return state_.step >= steps_.total_steps() || out_of_patience(state_.standings, output_);
+  return state_.step >= steps_.total_steps() || out_of_epochs() || out_of_patience(state_.standings, output_);
 }
 
 bool Trainer::saves_last_step() const {
@@ -399,7 +419,7 @@ bool Trainer::saves_last_step() const {
 int64_t Trainer::certain_saves() const {
   if (finished() || !(saves_last_step() || output_.load_best_at_end)) return 0;
   const int64_t period = period_of(output_.save, steps_.total_steps(), steps_.steps_per_epoch());
-  if (period == 0 || output_.early_stopping_patience > 0) return 1;
+  if (period == 0 || output_.early_stopping_patience > 0 || output_.most_epochs > 0) return 1;
   return ceil_div(steps_.total_steps(), period) - state_.step / period;
 }
 

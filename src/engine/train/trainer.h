@@ -12,6 +12,9 @@
 
 namespace shardfit {
 
+// A collective. Leaves the step and the epoch at 0.
+EvaluationRecord timed_evaluation(Objective& objective, const Dataset& dataset);
+
 // All ranks take every decision alike, from values that they have exchanged.
 class Trainer {
  public:
@@ -38,6 +41,8 @@ class Trainer {
   RunOutcome finish_log();
 
   bool due(const Cadence& cadence) const;
+  bool evaluation_is_due() const;
+  bool out_of_epochs() const;
   bool finished() const;
   bool saves_last_step() const;
   int64_t certain_saves() const;

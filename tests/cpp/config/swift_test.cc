@@ -179,7 +179,7 @@ TEST(Swift, AFlagBeatsTheEnvironmentWhichBeatsTheFilesVariables) {
 
 TEST(Swift, EachMistakeGivesOneMessage) {
   const std::pair<const char*, const char*> mistakes[] = {
-      {"--target_module a b", "Did you mean \"target_modules\""},
+      {"--traget_modules a b", "Did you mean \"target_modules\""},
       {"--cutoff_len 5", "a key of LLaMA-Factory"},
       {"--max_length 5 6", "\"6\" belongs to no key"},
       {"--tuner_type adalora", "Use lora or full"},

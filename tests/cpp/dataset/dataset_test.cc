@@ -119,16 +119,20 @@ TEST_F(Data, ColumnsDropAPartOfARowOnlyIfTheySaySo) {
   EXPECT_THAT(refusal(row, R"("formatting": "sharegpt", "tags": {"role_tag": "r"})"), HasSubstr("content_tag"));
 }
 
+OpenFile in_memory(std::string text) {
+  return {"rows", [text = std::move(text)]() mutable { return std::exchange(text, ""); }};
+}
+
 TEST_F(Data, WhatIsNotSupportedIsRefusedByName) {
-  dir.write("rows.bin", "PAR1\x15\x04");
+  dir.write("rows.bin", "\xD0\xCF\x11\xE0");
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"("hf_hub_url": "a/b")", "hf_hub_url"},     {R"("ranking": true)", "ranking"},
+      {R"("script_url": "a")", "script_url"},       {R"("ranking": true)", "ranking"},
       {R"("num_samples": 0)", "num_samples"},       {R"("columns": {"images": "i"})", "images"},
-      {R"("formatting": "chat")", "chat"},          {R"("file_name": "rows.bin")", "from_parquet"},
+      {R"("formatting": "chat")", "chat"},          {R"("file_name": "rows.bin")", ".xlsx"},
       {R"("file_name": "gone.json")", "gone.json"}, {R"("columns": [])", "must be an object"}};
   for (const auto& [entry, named] : cases) EXPECT_THAT(refusal(numbered_rows(0, 1), entry), HasSubstr(named));
-  settings.datasets = {"someone/some-rows"};
-  EXPECT_THAT(refusal(""), HasSubstr("datasets.load_dataset("));
+  settings.datasets = {"someone/rows.jsonl"};
+  EXPECT_THAT(refusal(""), HasSubstr("no such file"));
   settings.datasets = {"set#many"};
   EXPECT_THAT(refusal(""), HasSubstr("what follows #"));
   settings.datasets = {"sett"};
@@ -171,8 +175,7 @@ RC_GTEST_PROP(RowReader, FindsEveryRowAndItsLineInAnyLayout, (bool array, bool m
     rows.emplace_back(Json{{text, Json::array({text, Json::object()})}}, std::ranges::count(file, '\n') + 1);
     file += rows.back().first.dump(pretty ? 1 : -1);
   }
-  const test::TempDir dir;
-  RowReader reader(dir.write("rows", file + (array ? "]\r\n" : "")), {{"a", "b"}});
+  RowReader reader(in_memory(file + (array ? "]\r\n" : "")), {{"a", "b"}});
   for (const auto& [value, line] : rows) {
     const RawRow row = reader.next().value_or(RawRow{});
     RC_ASSERT(row.line == line);
@@ -193,8 +196,7 @@ RC_GTEST_PROP(RowReader, GivesBackEveryCellOfATable, ()) {
   };
   std::string file = std::string("a") + separator + "b\n";
   for (const auto& [a, b] : rows) file += quoted(a) + separator + quoted(b + "y") + "\r\n";
-  const test::TempDir dir;
-  RowReader reader(dir.write("rows", file), {{"a", "b"}});
+  RowReader reader(in_memory(file), {{"a", "b"}});
   for (const auto& [a, b] : rows) {
     RC_ASSERT(reader.parse(reader.next().value_or(RawRow{})).dump() == Json({{"a", a}, {"b", b + "y"}}).dump());
   }

@@ -192,7 +192,7 @@ TEST(WeightIndex, MalformedHeadersAreRefusedWithTheCause) {
            {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
            {"<!DOCTYPE html><html>", "not a safetensors file"},
            {std::string(8, '\xff') + "{}", "the limit is"},
-           {raw_file("{\"a\":" + std::string(100000, '['), 0), "nested too deeply"},
+           {raw_file("{\"a\":" + std::string(100000, '['), 0), "nested more than"},
            {raw_file(R"({"a":1})", 0), "lacks a valid"},
            {raw_file(first + "}", 9), "1 byte after its last tensor"},
            {raw_file(first + "," + entry("a", "2", "0,8") + "}", 8), "twice"},

@@ -1,0 +1,123 @@
+"""A sheet of an Excel workbook as JSON Lines. Every cell is text, as in a CSV file, and an empty one is null."""
+
+import datetime
+import itertools
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from . import InputError
+
+_MOST_TITLE_ROWS = 20
+_FIXED_POINT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # Formats such as 000, 0.00 and 0%.
+
+Row = list[str | None]
+
+
+def _number(value: float, number_format: str) -> str:
+    """With the zeros and the percent sign that were typed, unless the format hides digits."""
+    fixed = _FIXED_POINT.fullmatch(number_format)
+    if not fixed:
+        return f"{value:.15g}" if isinstance(value, float) else str(value)
+    whole, places, sign = len(fixed[1]), len(fixed[2] or ""), fixed[3]
+    exact = f"{value * 100 if sign else value:.15g}"
+    shown = f"{float(exact):0{whole + places + bool(places)}.{places}f}"
+    return (shown if float(shown) == float(exact) else exact) + sign
+
+
+def _text(cell: Any) -> str | None:
+    value = cell.value
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", unescape(value)) or None
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return None if value is None else str(value)
+
+
+def _cells(sheet: Any) -> Iterator[Any]:
+    sheet.reset_dimensions()  # Some writers state too few.
+    rows: Iterator[Any] = sheet.iter_rows()
+    return rows
+
+
+def _choose_sheet(book: Any, name: str, wanted: str) -> Any:
+    def has_cells(sheet: Any) -> bool:
+        return any(cell.value is not None for row in _cells(sheet) for cell in row)
+
+    if wanted:
+        sheets = [sheet for sheet in book.worksheets if sheet.title.casefold() == wanted.casefold()]
+    else:
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and has_cells(sheet)]
+    if len(sheets) == 1 or not (sheets or wanted):
+        return (sheets or book.worksheets)[0]
+    titles = [sheet.title for sheet in sheets or book.worksheets]
+    problem = f'there is no sheet "{wanted}"' if wanted else "several sheets have cells"
+    raise InputError(f'{name}: {problem}. Name one of {", ".join(titles)}, as in "{name}:{titles[0]}".')
+
+
+def _rows(file: IO[bytes], name: str, wanted: str) -> Iterator[Row]:
+    """From the sheet's first row on. openpyxl gives either formulas or their results, so both are read if need be."""
+    sheet = _choose_sheet(openpyxl.load_workbook(file, read_only=True), name, wanted)
+    results = None
+    for index, cells in enumerate(_cells(sheet)):
+        if results is None and any(cell.data_type == "f" for cell in cells):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            results = itertools.islice(_cells(book[sheet.title]), index, None)
+        values = next(results) if results else cells
+        for cell, result in zip(cells, values, strict=True):
+            if cell.data_type == "f" and result.value is None and result.data_type != "str":
+                raise InputError(
+                    f"{name}: the cell {cell.coordinate} is a formula without a result. Open the workbook in a "
+                    "spreadsheet program and save it; if the cell is text, put an apostrophe before its =."
+                )
+        yield [_text(cell) for cell in values]
+
+
+def _is_blank(row: Row) -> bool:
+    return not any(cell and cell.strip() for cell in row)
+
+
+def _names(row: Row) -> list[str]:
+    return [(cell or "").strip() for cell in row]
+
+
+def lines_of_sheet(
+    file: IO[bytes], name: str, sheet: str, fields: list[str], by_position: bool, note_title: Callable[[str], None]
+) -> Iterator[str]:
+    """The header is the row that names most of `fields`. Rows that are skipped give empty lines."""
+    warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
+    known = {field.casefold() for field in fields}
+    rows = enumerate(_rows(file, name, sheet), start=1)
+    filled = ((number, row) for number, row in rows if not _is_blank(row))
+    top = list(itertools.islice(filled, _MOST_TITLE_ROWS + 1))
+    if not top:
+        return
+    matches = [[cell for cell in _names(row) if cell.casefold() in known] for _, row in top]
+    at = max(range(len(top)), key=lambda index: len(matches[index]))
+    if not matches[at]:
+        raise InputError(
+            f'{name}: none of the first rows is a header that names a known column, such as "{fields[0]}" or '
+            f'"{fields[1]}". Add or rename the header, or map its names with "columns".'
+        )
+    last, header = top[at][0], _names(top[at][1])
+    for column in matches[at]:
+        if header.count(column) > 1:
+            raise InputError(f'{name}: two columns are named "{column}". Rename one.')
+    if at > 0:
+        note_title(" ".join(filter(None, _names(top[0][1]))))
+    yield from [""] * last
+    for number, row in itertools.chain(top[at + 1 :], filled):
+        yield from itertools.repeat("{}" if by_position else "", number - last - 1)
+        last = number
+        cells = {column: cell for column, cell in itertools.zip_longest(header, row) if column}
+        repeats_header = not by_position and all((cell or "").strip() == column for column, cell in cells.items())
+        yield "" if repeats_header else json.dumps(cells, ensure_ascii=False)

@@ -1,0 +1,12 @@
+// What a job that only evaluates prints and writes.
+#pragma once
+
+#include "config/job.h"
+#include "report/records.h"
+
+namespace shardfit {
+
+// Writes eval_results.json into the job's folder, and adds the same to all_results.json. Throws RunError.
+void report_evaluation(const Job& job, const EvaluationRecord& record);
+
+}  // namespace shardfit
