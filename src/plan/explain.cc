@@ -25,9 +25,9 @@ std::string across_ranks(const Plan& plan, const Count& count) {
 
 std::string stage_reason(const Job& job, const Placement& placement) {
   if (placement.ranks == 1) return "One rank: nothing is sharded, and no time goes into communication.";
-  constexpr std::array kShards = {"every rank holds all of the state", "the optimizer's state is sharded",
-                                  "gradients and the optimizer's state are sharded",
-                                  "weights, gradients and moments are all sharded"};
+  constexpr std::array kShards = {"every rank holds all of the state", "the optimizer state is sharded",
+                                  "gradients and optimizer state are sharded",
+                                  "weights, gradients and optimizer state are sharded"};
   const char* source = job.zero.stage                  ? "as the DeepSpeed file says"
                        : job.resources.exact_placement ? "since there is no DeepSpeed file"
                                                        : "the fastest that fits";
@@ -66,8 +66,10 @@ std::string offload_reason(const Job& job, const Plan& plan) {
 
 std::string sweep_reason(const Demand& demand, const Plan& plan) {
   const SweepLimits& limits = plan.placement.limits;
-  return fmt::format("A step of {} takes {}{} of at most {} a rank{}.", counted(demand.rows_per_step, "row"),
-                     plan.sweeps > 1 ? "up to " : "", counted(plan.sweeps, "sweep"), counted(limits.tokens, "token"),
+  const std::string batches =
+      plan.sweeps > 1 ? fmt::format("up to {} micro-batches", with_commas(plan.sweeps)) : "1 micro-batch";
+  return fmt::format("A step of {} runs as {} of at most {} a rank{}.", counted(demand.rows_per_step, "sample"),
+                     batches, counted(limits.tokens, "token"),
                      limits.pass_tokens < limits.tokens ? ", in passes of " + with_commas(limits.pass_tokens) : "");
 }
 
@@ -80,21 +82,22 @@ std::string recompute_reason(const Problem& problem, const Plan& plan) {
       across_ranks(plan, [&](const RankPlan& rank) { return tiles - rank.placement.kept_tiles; });
   const bool exact = problem.job.resources.exact_placement;
   if (again == "0" && logits == "0") {
-    return exact ? "Nothing is recomputed, as the job says." : "Nothing is recomputed: all activations fit.";
+    return exact ? "No activation checkpointing, as the job says."
+                 : "No activation checkpointing: all activations fit.";
   }
-  return fmt::format("Recomputed: {} of {}{}, {}.", again, counted(layers, "layer"),
+  return fmt::format("Activation checkpointing recomputes {} of {}{}, {}.", again, counted(layers, "layer"),
                      logits == "0" ? "" : fmt::format(" and {} of {}", logits, counted(tiles, "logit tile")),
-                     exact ? "as the job says" : "for lack of memory to keep them");
+                     exact ? "as the job says" : "for lack of memory");
 }
 
-// "weights 1.00 GiB, moments 2.00 GiB"
+// "weights 1.00 GiB, optimizer 2.00 GiB"
 std::string itemise(const Cluster& cluster, const Outcome& outcome, const std::vector<int>& ranks, Tier tier,
                     Bytes sum) {
   std::vector<std::string> items;
   for (const Category category : kCategories) {
     Bytes size;
     for (const int rank : ranks) size += total(cluster.plan_of(outcome, rank).buffers, tier, category);
-    if (size.count > 0) items.push_back(fmt::format("{} {}", name_of(category), format_bytes(size)));
+    if (size.count > 0) items.push_back(fmt::format("{} {}", label_of(category), format_bytes(size)));
     sum -= size;
   }
   if (sum.count > 0) items.push_back("launcher " + format_bytes(sum));
@@ -151,13 +154,17 @@ void add_budget_warnings(const ResourceSettings& resources, const Hardware& hard
 
 }  // namespace
 
+std::string_view label_of(Category category) {
+  return category == Category::kMoments ? "optimizer" : name_of(category);
+}
+
 std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, bool rows_assumed) {
   const Job& job = problem.job;
   std::vector<std::string> reasons;
   if (!plan.fits) {
     reasons.emplace_back(job.resources.exact_placement
                              ? "This is what the files say to the letter (--placement exact)."
-                             : "This is the leanest placement: one row at a time, and offload wherever it is needed.");
+                             : "This is the leanest plan: one sample at a time, and offload wherever it is needed.");
   } else {
     reasons.push_back(stage_reason(job, plan.placement));
     if (plan.placement.replicas > 1) reasons.push_back(group_reason(job, plan.placement));
@@ -173,16 +180,16 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
     }
     reasons.push_back(sweep_reason(problem.demand, plan));
     if (const int64_t tile = plan.placement.limits.tile_tokens; tile > 0) {
-      reasons.push_back(fmt::format("Long rows go through all but attention in tiles of {}.", counted(tile, "token")));
+      reasons.push_back(
+          fmt::format("Long samples go through all but attention in tiles of {}.", counted(tile, "token")));
     }
     if (problem.demand.vectors.with_gradient > 0 && plan.sweeps > problem.demand.batches) {
-      reasons.emplace_back(
-          "A batch takes several sweeps, so its vectors are cached and the sweeps replayed for the gradient.");
+      reasons.emplace_back("Gradient caching: a batch takes several micro-batches, whose forwards run twice.");
     }
     reasons.push_back(recompute_reason(problem, plan));
     const std::string inputs =
         across_ranks(plan, [](const RankPlan& rank) { return rank.placement.offloaded_inputs(); });
-    if (inputs != "0") reasons.push_back(fmt::format("The saved inputs of {} layers wait off the device.", inputs));
+    if (inputs != "0") reasons.push_back(fmt::format("The activation checkpoints of {} layers are offloaded.", inputs));
   }
   if (job.preference.has_reference) {
     reasons.emplace_back("The reference model takes no memory: it scores each sample once, before step 1.");
@@ -196,7 +203,7 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
     reasons.emplace_back("Adam's moments have 8 bits, as optim asks. Those of embeddings and small tensors stay fp32.");
   }
   if (rows_assumed) {
-    reasons.push_back(fmt::format("Nothing was tokenised, so every row is taken to have {}, the most allowed.",
+    reasons.push_back(fmt::format("Nothing was tokenised, so every sample is taken to have {}, the most allowed.",
                                   counted(plan.longest_row, "token")));
   }
   return reasons;

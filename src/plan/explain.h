@@ -2,11 +2,15 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "plan/cluster.h"
 
 namespace shardfit {
+
+// What a plan's text calls it. Its JSON has name_of().
+std::string_view label_of(Category category);
 
 // Each reads the figures of `plan`, which are complete.
 std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, bool rows_assumed);

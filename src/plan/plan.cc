@@ -135,7 +135,7 @@ Plan make_plan(const Job& job, const ModelSpec& spec, const Workload& workload, 
   plan.seconds_with_least_offload = seconds_with_least_offload;
 
   plan.reasons = list_reasons(problem, plan, workload.assumed);
-  if (kept) plan.reasons.emplace_back("The stage and the sweeps are those of the checkpoint.");
+  if (kept) plan.reasons.emplace_back("The stage and the micro-batches are those of the checkpoint.");
   plan.warnings = list_warnings(problem, plan);
   if (!plan.fits) {
     plan.shortfalls = list_shortfalls(cluster, outcome);

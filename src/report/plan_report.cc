@@ -12,6 +12,7 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "plan/explain.h"
 #include "report/plan_words.h"
 
 namespace shardfit {
@@ -46,7 +47,7 @@ std::string rank_label(const std::vector<int>& ranks) {
     runs.push_back(first == last ? std::to_string(ranks[first]) : fmt::format("{}-{}", ranks[first], ranks[last]));
   }
   const std::string list = join(runs, ",");
-  if (list.size() > 8) return counted(std::ssize(ranks), "rank");
+  if (list.size() > 6) return counted(std::ssize(ranks), "rank");
   return (ranks.size() == 1 ? "rank " : "ranks ") + list;
 }
 
@@ -89,13 +90,13 @@ std::string table(const std::vector<Entry>& entries) {
     if (size.count == 0) return std::string("-");
     return small ? fmt::format("{:.1f}", size.count / 0x1p20) : fmt::format("{:.2f}", size.count / 0x1p30);
   };
-  const auto width = [](Category category) { return std::max<std::size_t>(name_of(category).size() + 2, 9); };
+  const auto width = [](Category category) { return std::max<std::size_t>(label_of(category).size() + 2, 9); };
 
-  std::string text = fmt::format("  {:<14}", small ? "MiB" : "GiB");
-  for (const Category category : kCategories) text += fmt::format("{:>{}}", name_of(category), width(category));
+  std::string text = fmt::format("  {:<12}", small ? "MiB" : "GiB");
+  for (const Category category : kCategories) text += fmt::format("{:>{}}", label_of(category), width(category));
   text += "    total    limit\n";
   for (const Entry& entry : entries) {
-    text += fmt::format("  {:<14}", entry.label);
+    text += fmt::format("  {:<12}", entry.label);
     for (std::size_t i = 0; i < kCategories.size(); ++i) {
       text += fmt::format(" {:>{}}", cell(entry.parts[i]), width(kCategories[i]) - 1);
     }
@@ -113,12 +114,12 @@ std::string bar(const Entry& entry, Bytes limit) {
   Bytes drawn;
   for (std::size_t i = 0; i < kCategories.size(); ++i) {
     drawn += entry.parts[i];
-    text.resize(cells(drawn), name_of(kCategories[i])[0]);
+    text.resize(cells(drawn), label_of(kCategories[i])[0]);
   }
   text.resize(kBarWidth, '.');
   text.insert(cells(limit), "|");
   const std::string share = limit.count > 0 ? fmt::format("{:.0f}%", 100 * entry.fullness()) : "";
-  return fmt::format("  {:<14}  |{} {:>4}\n", entry.label, text, share);
+  return fmt::format("  {:<12}  |{} {:>4}\n", entry.label, text, share);
 }
 
 std::string memory_text(const Plan& plan) {
@@ -137,7 +138,7 @@ std::string memory_text(const Plan& plan) {
   for (const Entry& entry : entries) {
     if (entry.limit) text += bar(entry, *entry.limit);
   }
-  for (const Category category : kCategories) text += fmt::format("  {} {}", name_of(category)[0], name_of(category));
+  for (const Category category : kCategories) text += fmt::format("  {} {}", label_of(category)[0], label_of(category));
   return text + "  . free  | limit\n";
 }
 

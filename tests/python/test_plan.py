@@ -87,7 +87,7 @@ def test_chatglm_is_refused_with_the_shortfall_when_the_host_is_small(shardfit):
     printed = " ".join(result.stdout.split())
     assert f"Host memory is {(planned['host_bytes'] - 16 * GIB) / GIB:.2f} GiB short" in printed
     assert all(shortfall in printed for shortfall in planned["shortfalls"])
-    assert "moments" in planned["shortfalls"][0]
+    assert "optimizer" in planned["shortfalls"][0]
     assert all(alternative in result.stdout for alternative in planned["alternatives"])
 
 

@@ -9,6 +9,7 @@ const view = { keep: 0.7, log: false, epochs: false };
 const kListedRanks = 8;
 const kCurveTitles = { loss: "Training loss", eval_loss: "Evaluation loss", learning_rate: "Learning rate", grad_norm: "Gradient norm", loss_scale: "Loss scale" };
 const kCategories = { weights: "c0", gradients: "c4", moments: "c3", activations: "c1", communication: "c2", reserve: "grey" };
+const labelOf = (category) => (category === "moments" ? "optimizer state" : category);
 const kPhaseColours = ["c0", "c3", "c2", "c1", "c4", "grey"];
 const kStatusTexts = { finished: "Finished", unfinished: "Not finished", stopped: "Stopped early", failed: "Failed" };
 
@@ -171,7 +172,7 @@ function memoryCard(run) {
     const tierBar = (tier, offset = 0) => {
       const parts = Object.entries(kCategories).map(([category, colour]) => {
         const size = rank.tiers[tier]?.[category] ?? 0;
-        return { size, colour, text: `${category}: ${bytes(size)}` };
+        return { size, colour, text: `${labelOf(category)}: ${bytes(size)}` };
       });
       return tierBytes(rank, tier) > 0 && bar(tier, [{ size: offset, colour: "wash" }, ...parts], full, bytes(tierBytes(rank, tier)));
     };
@@ -191,7 +192,7 @@ function memoryCard(run) {
   const remarks = [...plan.warnings.map((warning) => `Warning: ${warning}`), ...plan.reasons];
   return card(several ? runLabel(run) : "Planned and measured", onCpu ? "On a CPU, the measure covers device and host." : "The measure covers the device.",
     rankBars(rows),
-    legend(used.map(([category, colour]) => [colour, category])),
+    legend(used.map(([category, colour]) => [colour, labelOf(category)])),
     remarks.length > 0 && html("details", {}, html("summary", {}, "Why the plan is as it is"), html("ul", {}, remarks.map((text) => html("li", {}, text)))));
 }
 
@@ -214,7 +215,7 @@ function timeCard(run) {
     const mean = sum(seconds) / seconds.length;
     return [[swatch(colour), label], duration(mean / steps), percent(mean / total)];
   });
-  const remark = [`${duration(total / steps)} measured`, planned, finite(results.share_of_peak) && `${percent(results.share_of_peak)} of peak arithmetic`];
+  const remark = [`${duration(total / steps)} measured`, planned, finite(results.share_of_peak) && `MFU ${percent(results.share_of_peak)}`];
   return card(title, remark.filter(Boolean).join(" · "), rankBars(rows), html("div", { class: "block" }, table("figures", ["Phase", "Per step", "Share"], means)));
 }
 

@@ -107,7 +107,7 @@ TEST_F(Cases, ChatGlmIsRefusedOnASmallHostWithAlternativesThatFitWhenPasted) {
   const Plan result = plan(job);
   EXPECT_FALSE(result.fits);
   EXPECT_THAT(result.shortfalls, ElementsAre(AllOf(StartsWith("Host memory"), HasSubstr("has 16.00 GiB"),
-                                                   HasSubstr("moments"), HasSubstr("reserve"))));
+                                                   HasSubstr("optimizer"), HasSubstr("reserve"))));
   ASSERT_THAT(result.alternatives, AllOf(Contains(StartsWith("--host-memory")), Contains(StartsWith("--offload-dir")),
                                          Contains(StartsWith("--nodes"))));
   for (const std::string& flags : result.alternatives) EXPECT_TRUE(plan(job + flags).fits) << flags;

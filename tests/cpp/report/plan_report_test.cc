@@ -35,9 +35,9 @@ TEST(PlanText, ShowsAlikeRanksOnce) {
                           HasSubstr("\n  ranks 0-1023 "), HasSubstr("Estimated time")));
   EXPECT_LE(std::ranges::count(text, '\n'), 25);
   // 4 and 8 bytes for each of 70.55e9 / 8 parameters.
-  EXPECT_THAT(checked_text(plan_on("7xH200,200GiB", 1, {})),
-              AllOf(HasSubstr("ranks 0-6         32.85      16.43    65.71 "),
-                    HasSubstr("rank 7          |wwwwwwwwwwwgggggm")));
+  EXPECT_THAT(
+      checked_text(plan_on("7xH200,200GiB", 1, {})),
+      AllOf(HasSubstr("ranks 0-6       32.85      16.43      65.71 "), HasSubstr("rank 7        |wwwwwwwwwwwgggggo")));
 }
 
 TEST(PlanText, StaysShortWhenAllRanksDiffer) {
