@@ -270,6 +270,12 @@ void read_entry(const Json& entry, const Location& location, const DataSettings&
 
 [[noreturn]] void refuse_name(const std::string& name, const Json& info, const DataSettings& settings) {
   const std::string registry = registry_of(settings);
+  if (!settings.registries.empty()) {
+    throw UserError(
+        fmt::format(R"({}: there is no such file or folder, and no entry of custom_dataset_info has this as )"
+                    R"(its "dataset_name". Correct one of the two.)",
+                    in_quotes(name, 400)));
+  }
   if (settings.rules.paths_come_first || Path(name).has_extension() || Path(name).has_parent_path()) {
     throw UserError(fmt::format("{}: there is no such file or folder. Check the path{}.", in_quotes(name, 400),
                                 Path(name).has_extension() ? "" : "; for an id on a hub, put hf:: or ms:: before it"));

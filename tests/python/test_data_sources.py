@@ -75,7 +75,7 @@ FILES = {
     "rows.jsonl.bz2": bz2.compress(LINES.encode()),
     "rows.jsonl.xz": lzma.compress(LINES.encode()),
     "rows.zip": zipped(LINES),
-    "rows.xlsx": workbook(Rows=CELLS),
+    "rows.xlsx": workbook(Notes=[["Collected in May"]], Rows=CELLS),
     "untidy.xlsx": workbook(Rows=[["Export"], [], *([None, *row] for row in [*CELLS[:2], [], CELLS[0], *CELLS[2:]])]),
 }
 

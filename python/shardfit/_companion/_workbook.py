@@ -49,24 +49,29 @@ def _cells(sheet: Any) -> Iterator[Any]:
     return rows
 
 
-def _choose_sheet(book: Any, name: str, wanted: str) -> Any:
-    def has_cells(sheet: Any) -> bool:
-        return any(cell.value is not None for row in _cells(sheet) for cell in row)
+def _choose_sheet(book: Any, name: str, wanted: str, known: set[str]) -> Any:
+    """Unless one is `wanted`, the only one with a header: others often hold notes."""
+
+    def first_rows(sheet: Any) -> list[list[str]]:
+        rows = ([str(cell.value).strip().casefold() for cell in row if cell.value is not None] for row in _cells(sheet))
+        return list(itertools.islice(filter(None, rows), _MOST_TITLE_ROWS + 1))
 
     if wanted:
         sheets = [sheet for sheet in book.worksheets if sheet.title.casefold() == wanted.casefold()]
     else:
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and has_cells(sheet)]
+        tops = {sheet: first_rows(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        sheets = [sheet for sheet, top in tops.items() if any(map(known.intersection, top))]
+        sheets = sheets or [sheet for sheet, top in tops.items() if top]
     if len(sheets) == 1 or not (sheets or wanted):
         return (sheets or book.worksheets)[0]
     titles = [sheet.title for sheet in sheets or book.worksheets]
-    problem = f'there is no sheet "{wanted}"' if wanted else "several sheets have cells"
+    problem = f'there is no sheet "{wanted}"' if wanted else "several sheets may hold the rows"
     raise InputError(f'{name}: {problem}. Name one of {", ".join(titles)}, as in "{name}:{titles[0]}".')
 
 
-def _rows(file: IO[bytes], name: str, wanted: str) -> Iterator[Row]:
+def _rows(file: IO[bytes], name: str, wanted: str, known: set[str]) -> Iterator[Row]:
     """From the sheet's first row on. openpyxl gives either formulas or their results, so both are read if need be."""
-    sheet = _choose_sheet(openpyxl.load_workbook(file, read_only=True), name, wanted)
+    sheet = _choose_sheet(openpyxl.load_workbook(file, read_only=True), name, wanted, known)
     results = None
     for index, cells in enumerate(_cells(sheet)):
         if results is None and any(cell.data_type == "f" for cell in cells):
@@ -96,7 +101,7 @@ def lines_of_sheet(
     """The header is the row that names most of `fields`. Rows that are skipped give empty lines."""
     warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
     known = {field.casefold() for field in fields}
-    rows = enumerate(_rows(file, name, sheet), start=1)
+    rows = enumerate(_rows(file, name, sheet, known), start=1)
     filled = ((number, row) for number, row in rows if not _is_blank(row))
     top = list(itertools.islice(filled, _MOST_TITLE_ROWS + 1))
     if not top:

@@ -28,10 +28,10 @@ def add(folder: str, ids: list[list[int]], labels: list[list[int]]) -> None:
 
 def finish(folder: str, fingerprint: str) -> None:
     """`folder` holds the splits that were added to."""
-    unformatted = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_output_all_columns": False}
+    unformatted: dict[str, Any] = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_split": None}
     for split, writer in _writers.items():
         writer.close()
         state = {"_data_files": [{"filename": _FILE}], "_fingerprint": f"{fingerprint}-{Path(split).name}"}
-        Path(split, "state.json").write_text(json.dumps({**state, **unformatted, "_split": None}))
+        Path(split, "state.json").write_text(json.dumps({**state, **unformatted, "_output_all_columns": False}))
         Path(split, "dataset_info.json").write_text("{}")
     Path(folder, "dataset_dict.json").write_text(json.dumps({"splits": [Path(split).name for split in _writers]}))

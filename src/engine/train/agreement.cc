@@ -23,7 +23,8 @@ constexpr std::size_t kMostDifferences = 3;
 // All that ranks must do alike, beside reading the same rows.
 json settings_of(const PreparedJob& prepared) {
   json settings = job_fields(prepared.job, kOnBatch | kOnLength | kOnUpdate | kOnPrecision | kOnOrder | kOnRanks);
-  settings.erase("adapter_name_or_path");  // Each node may keep it under another name.
+  // Each node may keep them under other names.
+  for (const char* key : {"adapter_name_or_path", "merged_adapters"}) settings.erase(key);
   settings["do_train"] = prepared.trains();
   settings["lora_dropout"] = prepared.tuning.dropout;
   return settings;
