@@ -24,7 +24,7 @@ glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 mistral_2501 mistral_2503 mistr
 mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_5 qwen3_emb qwen3_nothinking
 qwen3_thinking"""
 SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "llama3", "mistral_2512", "qwen")  # The starts of their names.
-OTHER_TOOLS = ("glm4_7", "glm4_moe", "granite4")  # docs/templates.md says how they differ from LLaMA-Factory's.
+OTHER_TOOLS = ("glm4_7", "glm4_moe", "granite4")  # src/templates/README.md says how they differ.
 
 
 @dataclass

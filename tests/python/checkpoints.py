@@ -1,4 +1,4 @@
-"""Reads a checkpoint from docs/checkpoints.md alone, and stops runs as a user would."""
+"""Reads a checkpoint from src/checkpoint/README.md alone, and stops runs as a user would."""
 
 import collections
 import json
