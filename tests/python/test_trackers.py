@@ -2,11 +2,16 @@
 
 import json
 import math
+import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
+
+import program
 
 SECRET = "madeUpKeyOfSwanLab123"
 
@@ -104,6 +109,17 @@ def test_a_skipped_step_has_no_loss_and_a_failed_run_says_so(make_job, mlflow_ru
     skipped = [line["current_steps"] for line in job.log_lines() if "skipped" in line]
     assert [step for step, loss in curve("loss") if math.isnan(loss)] == skipped != []
     assert run.info.status == "FAILED"
+
+
+def test_a_signal_to_all_of_a_jobs_processes_costs_the_tracker_no_step(make_job, mlflow_run):
+    job = make_job(max_steps=10**6, logging_steps=20, report_to="mlflow")
+    with program.started(*job.arguments("train"), env=offline(job.folder), cwd=job.folder) as process:
+        while process.poll() is None and not any(job.folder.glob("mlruns/0/*/metrics/loss")):
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert "mlflow" not in program.finished(process).stderr
+    run, curve = mlflow_run(job.folder)
+    assert run.info.status == "FINISHED" and [loss for _, loss in curve("loss")] == job.logged("loss")
 
 
 @pytest.mark.parametrize(("listens", "complaint"), [(False, "goes on without mlflow"), (True, "does not answer")])

@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import re
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from . import InputError
 Metrics = dict[str, float]
 
 _TOTALS = ("train_runtime", "train_samples_per_second", "train_steps_per_second", "train_loss", "total_flos")
+# The clients would report to their makers, even where the log itself stays on this machine.
+_NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,11 @@ def start(tracker: str, name: str, run_info: str, options: dict[str, str]) -> No
     """`run_info` is the run's file of that name, whose settings may be shown to anyone."""
     global _tracker
     os.nice(10)  # The cores are the ranks'.
+    # A scheduler sends it to every process, and the run then has its last steps to log. Unlike a mask, a handler is not
+    # passed on to the client's own processes.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    for variable, value in _NO_TELEMETRY.items():
+        os.environ.setdefault(variable, value)
     run = Run(name, json.loads(Path(run_info).read_bytes())["settings"], options)
     _tracker = _TRACKERS[tracker](run)
 
