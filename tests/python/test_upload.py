@@ -1,5 +1,7 @@
 """push_to_hub, through huggingface_hub to a mock."""
 
+import json
+
 import pytest
 
 from mock_uploads import TOKEN, USER, MockUploads, Repository
@@ -79,3 +81,18 @@ def test_an_export_with_the_training_file_does_not_replace_the_runs_upload(shard
     shardfit(*export, f"export_dir={tmp_path / 'b'}", "export_hub_model_id=merged", env=hub.env)
     assert "model.safetensors" not in hub.repositories[f"{USER}/adapter"].files
     assert hub.repositories[f"{USER}/merged"].private and "config.json" in hub.repositories[f"{USER}/merged"].files
+
+
+def test_a_users_script_stays_here_and_the_repositorys_other_files_stay_there(make_job, hub):
+    job = make_job(max_steps=1, push_to_hub=True)
+    model = job.own_copy("model_name_or_path")
+    config = json.loads((model / "config.json").read_text()) | {"auto_map": {"AutoModel": "modeling_own.Own"}}
+    (model / "config.json").write_text(json.dumps(config))
+    code = {"modeling_own.py": "from .layers import Layer", "layers.py": "", "fetch.py": "TOKEN = 'mine'"}
+    for name, text in code.items():
+        (model / name).write_text(text)
+    files = dict.fromkeys(["models/first/model.safetensors", "model-00001-of-00002.safetensors"], b"old")
+    hub.repositories[f"{USER}/output"] = Repository(private=True, files=files)
+    job.train(env=hub.env)
+    assert {name for name in files if name.endswith(".py")} == {"modeling_own.py", "layers.py"}
+    assert {name for name in files if "safetensors" in name} == {"model.safetensors", "models/first/model.safetensors"}

@@ -1,13 +1,26 @@
 """The service that uploads a result to Hugging Face. src/run/upload.h is its client."""
 
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from huggingface_hub import HfApi, errors
 
 from . import InputError, RunError
 from .hub import _cause, _redact, _show_progress
+
+# An earlier upload's weights would hide these, or be mixed with them. The repository's history keeps them. There is no
+# star here, since it matches a slash too.
+_EARLIER = [
+    "config.json",
+    "model.safetensors",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+]
 
 
 @contextmanager
@@ -43,18 +56,35 @@ def prepare(repository: str, revision: str, private: bool, token: str | None) ->
         return name
 
 
+def _without_other_code(folder: Path, files: list[str]) -> list[str]:
+    """A result has all Python files of its base's folder, a user's scripts too. The model's own are those that an
+    auto_map names, and those that they import."""
+
+    def text_of(name: str) -> str:
+        return (folder / name).read_text(encoding="utf-8", errors="replace")
+
+    configs = "".join(text_of(name) for name in files if name.endswith("config.json"))
+    maps = "".join(re.findall(r'"auto_map"\s*:\s*(?:\{[^}]*|\[[^]]*)', configs))
+    modules, needed = re.findall(r'(\w+)\.\w+"', maps), set()
+    while modules:
+        name = f"{modules.pop()}.py"
+        if name in files and name not in needed:
+            needed.add(name)
+            for line in re.findall(r"^\s*from\s+\.(.*)", text_of(name), re.MULTILINE):
+                modules += re.findall(r"\w+", line)
+    return [name for name in files if name in needed or not name.endswith(".py")]
+
+
 def send(repository: str, revision: str, token: str | None, folder: str, files: list[str], show_progress: bool) -> str:
     """In one commit, whose address it returns."""
     _show_progress(show_progress)
-    # An earlier upload's weights would hide these, or be mixed with them. The repository's history keeps them.
-    earlier = ["model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.safetensors"]
     with _hub(repository, token) as api:
         commit = api.upload_folder(
             repo_id=repository,
             folder_path=folder,
             revision=revision,
-            allow_patterns=[glob.escape(name) for name in files],
-            delete_patterns=[*earlier, "config.json"],
+            allow_patterns=[glob.escape(name) for name in _without_other_code(Path(folder), files)],
+            delete_patterns=_EARLIER,
             commit_message="Upload with shardfit",
         )
         return _redact(commit.commit_url)
