@@ -122,6 +122,17 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
   return adapters;
 }
 
+void check_gguf(const ExportJob& request, const PreparedJob& merged) {
+  if (request.gguf.empty()) return;
+  const bool embeds = merged.job.data.task == Task::kEmbedding || is_file(merged.model_folder / "modules.json");
+  if (embeds || merged.spec.score) {
+    throw UserError(
+        "shardfit writes no GGUF of an embedding or reward model, which llama.cpp would take for one that writes text. "
+        "Export without gguf, and try llama.cpp's convert_hf_to_gguf.py on the result.");
+  }
+  check_gguf_can_hold(merged.model_folder, tokenizer_folder(request, merged.model_folder));
+}
+
 }  // namespace
 
 int export_command(const Arguments& arguments) {
@@ -131,7 +142,7 @@ int export_command(const Arguments& arguments) {
   log_remarks(request.notes, request.warnings);
   PreparedJob merged{job_of(request)};
   const std::vector<SavedAdapter> adapters = prepare_merge(request, merged);
-  if (!request.gguf.empty()) check_gguf_can_hold(merged.model_folder, tokenizer_folder(request, merged.model_folder));
+  check_gguf(request, merged);
   const OutputLock lock(request.dir, "export_dir");
   check_way_is_clear(merged, gguf_file_names(request.gguf), request.overwrite, "export_dir", "exist_ok");
   recover_result(request.dir);

@@ -96,6 +96,17 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_first(shardfit, asset
     assert result.returncode == 2 and cause in program.only_error(result) and not (tmp_path / "out").exists()
 
 
+def test_an_embedding_model_is_refused(shardfit, assets, tmp_path):
+    model = make_model(CONFIGS["qwen3"], assets.tokenizer, tmp_path / "model")
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    listed = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
+    (model / "modules.json").write_text(json.dumps(listed))
+    (model / "1_Pooling").mkdir()
+    (model / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_lasttoken": True}))
+    result = shardfit("export", "--model", model, "--export_dir", tmp_path / "out", "--gguf", "f16", check=False)
+    assert "no GGUF of an embedding" in program.only_error(result) and not (tmp_path / "out").exists()
+
+
 @contextlib.contextmanager
 def llama_server(file):
     """Yields ask(path, **request)."""

@@ -66,6 +66,7 @@ class Model:
         usual_yarn = {"rope_theta", "rope_type", "type", "factor", "original_max_position_embeddings"}
         self._require(kind != "yarn" or set(self._rope) <= usual_yarn, "a model with these settings of YaRN")
         self._require(not config.get("use_sliding_window"), "a model with use_sliding_window")
+        self._require(not config.get("final_logit_softcapping"), "a model with final_logit_softcapping")
         self._require(config.get("hidden_act", "silu") == "silu" or self.architecture == "gemma3", "this hidden_act")
         if self.architecture == "qwen3moe":
             self._require(config.get("norm_topk_prob"), "a model without norm_topk_prob")
@@ -85,10 +86,7 @@ class Model:
     def write(self, writer: gguf.GGUFWriter) -> None:
         config, rope = self._config, self._rope
         context = config["max_position_embeddings"]
-        if config["model_type"] in (
-            "mistral",
-            "mixtral",
-        ):  # llama.cpp gives it no window, so it is right only within one.
+        if config["model_type"] in ("mistral", "mixtral"):  # llama.cpp has no window here, so is right only within one.
             context = min(context, config.get("sliding_window") or context)
         writer.add_context_length(context)
         writer.add_block_count(self._layers)
