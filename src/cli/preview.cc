@@ -159,7 +159,9 @@ int preview_command(Arguments arguments) {
   const Dialect dialect = take_dialect(arguments);
   const bool as_json = take_flag(arguments, "json");
   const int64_t count = take_number(arguments, "rows", 1, kMostRows, kDefaultRows);
-  const Preparation inputs(load_job(arguments, Purpose::kPreview, local_rank_count, dialect), Purpose::kPreview);
+  Job given = load_job(arguments, Purpose::kPreview, local_rank_count, dialect);
+  if (given.data.datasets.empty()) given.data.datasets.swap(given.data.evaluation_datasets);  // It does not train.
+  const Preparation inputs(std::move(given), Purpose::kPreview);
   const Job& job = inputs.prepared().job;
   const Tokenizer& tokenizer = inputs.tokenizer();
   Dataset dataset = preview_dataset(job.data, job.embedding, tokenizer, inputs.facts(), count);

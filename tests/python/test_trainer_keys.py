@@ -103,6 +103,17 @@ def test_evaluation_alone_gives_transformers_loss_and_writes_no_model(make_job, 
     assert job.read("eval_results.json")["eval_loss"] == pytest.approx(expected, rel=jobs.LOSS_TOLERANCE)
     assert job.read("all_results.json") == job.read("eval_results.json")
     assert not job.has_model()
+    assert program.run(*job.arguments("preview", "--json")).stdout.startswith('{"input_ids": [')
+
+
+def test_the_base_models_loss_never_replaces_the_trained_ones(make_job):
+    job = make_job(val_size=0.1, do_eval=True, overwrite_output_dir=True)
+    job.train()
+    trained = job.read("all_results.json")
+    assert "holds a trained model" in program.only_error(job.train("do_train=false", check=False))
+    assert job.read("all_results.json") == trained
+    job.train("do_train=false", f"model_name_or_path={job.output}")
+    assert job.read("all_results.json")["eval_loss"] == pytest.approx(trained["eval_loss"], rel=jobs.LOSS_TOLERANCE)
 
 
 def test_swift_reads_a_config_file_stops_at_max_epochs_and_evaluates_alone(shardfit, assets, tmp_path):
