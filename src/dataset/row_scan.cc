@@ -14,6 +14,7 @@
 #include "rows/row_fields.h"
 #include "rows/row_reader.h"
 #include "rows/swift_registry.h"
+#include "rows/token_row.h"
 
 namespace shardfit {
 namespace {
@@ -68,6 +69,19 @@ ExpectedContent expected_in(const DataSource& source, const Path& file, const Ro
   for (const auto& [old_name, new_name] : settings.renamed_columns) expected.fields.push_back(old_name);
   for (const auto& [old_name, new_name] : source.renamed_columns) expected.fields.push_back(old_name);
   return expected;
+}
+
+// A data set may come with the tokens of whichever model its maker used.
+void check_own_tokens(const Json& row, ConvertedRow& converted, const Tokenizer& tokenizer) {
+  const auto decoded = [&] {
+    std::string text;
+    for (const EncodedRow& piece : converted.pieces) text += tokenizer.decode(piece.ids);
+    return text;
+  };
+  const bool is_whole = !converted.pieces.empty() && std::ranges::none_of(converted.pieces, &EncodedRow::cut);
+  if (!is_whole || !contradicts_text(row, decoded)) return;
+  converted = {};
+  throw BadRow(R"(its "input_ids" are not its text in this model's tokens; remove that field to train on the text)");
 }
 
 void check_ids(const ConvertedRow& row, const Encoding& encoding) {
@@ -158,6 +172,7 @@ class SourceScan {
       } catch (const UserError& error) {
         throw UserError(fmt::format("{}:{}: {}", file.string(), work.raw.line, error.what()));
       }
+      if (encode && holds_tokens(row, source_)) check_own_tokens(row, work.converted, scan_.encoding->tokenizer);
       if (work.raw.may_be_several) {
         work.converted.remarks.emplace_back(
             "a quoted cell spans lines that each look like a row; if they are rows, remove or double the opening "

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -77,7 +78,38 @@ std::vector<bool> starts_of(const Json& row, const Numbers& attention, std::size
   return starts;
 }
 
+constexpr std::size_t kProbeBytes = 12;  // More than a role's name has, and than two texts share by chance.
+
+void gather_probed_texts(const Json& value, std::vector<std::string_view>& texts) {
+  if (value.is_structured()) {
+    for (const Json& item : value) gather_probed_texts(item, texts);
+  } else if (value.is_string()) {
+    const std::string_view text = trim(value.get_ref<const std::string&>());
+    if (text.size() >= kProbeBytes) texts.push_back(text);
+  }
+}
+
+// Either may have been cut, or put into a template.
+bool has_part_of(std::string_view text, std::string_view other) {
+  if (other.size() < kProbeBytes) return false;
+  const std::size_t last = other.size() - kProbeBytes;
+  return contains(text, other.substr(0, kProbeBytes)) || contains(text, other.substr(last / 2, kProbeBytes)) ||
+         contains(text, other.substr(last));
+}
+
 }  // namespace
+
+bool contradicts_text(const Json& row, const std::function<std::string()>& decoded) {
+  std::vector<std::string_view> texts;
+  for (const char* name : {"messages", "conversations", "text", "prompt", "completion", "instruction", "output",
+                           "query", "response", "question", "answer"}) {
+    gather_probed_texts(field(row, name), texts);
+  }
+  if (texts.empty()) return false;
+  const std::string spelled = decoded();
+  return std::ranges::none_of(
+      texts, [&](std::string_view text) { return has_part_of(spelled, text) || has_part_of(text, spelled); });
+}
 
 bool holds_tokens(const Json& row, const DataSource& source) {
   if (field(row, "input_ids").is_null()) return false;

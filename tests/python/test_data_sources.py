@@ -191,6 +191,32 @@ def test_of_several_sheets_one_must_be_named(reader):
     assert reader.tokens(f"{name}:New") == reader.expected(ROWS)
 
 
+def test_a_merged_cell_belongs_to_each_of_its_rows_and_an_error_is_no_answer(reader):
+    book = openpyxl.Workbook()
+    for row in (["query", "score", "response"], ["a", "#DIV/0!", "yes"], ["b"], [], ["c", 1, "no"]):
+        book.active.append(row)
+    book.active.merge_cells("C2:C4")
+    book.save(reader.folder / "rows.xlsx")
+    rows = [{"query": query, "response": response} for query, response in (("a", "yes"), ("b", "yes"), ("c", "no"))]
+    assert reader.tokens("rows.xlsx") == reader.expected(rows)
+    book.active["C5"] = "#NAME?"
+    book.save(reader.folder / "rows.xlsx")
+    assert "C5 holds the error #NAME?" in reader.refusal("rows.xlsx")
+
+
+def test_a_folder_with_subfolders_is_read_only_where_its_rows_are_plain(reader):
+    reader.put("rows/all.jsonl", lines(ROWS))
+    for number in range(3):
+        reader.put(f"rows/pictures/{number}.png", b"")
+    assert reader.tokens("rows") == reader.expected(ROWS)
+    assert "Repo card" not in reader.run("preview", "rows").stderr
+    reader.put("rows/more.jsonl", lines(ROWS))
+    reader.put("rows/other.csv", table().encode())
+    assert "two formats: all.jsonl and other.csv" in reader.refusal("rows")
+    reader.put("rows/old/backup.jsonl", lines(OTHERS))
+    assert "such as old/backup.jsonl" in reader.refusal("rows")
+
+
 def test_saved_folders_give_their_shards_and_splits_in_order(reader):
     splits = {"train": datasets.Dataset.from_list(OTHERS), "test": datasets.Dataset.from_list(ROWS)}
     datasets.DatasetDict(splits).save_to_disk(reader.folder / "saved", num_shards={"train": 3, "test": 1})
@@ -327,6 +353,15 @@ def test_rows_of_tokens_are_taken_as_they_are(reader):
     assert "is not as long" in refusal(labels=ids[0][1:])
     assert "whole numbers" in refusal(input_ids=[1, -100, 3])
     assert "id 999999" in refusal(labels=[*ids[0][:-1], 999_999])
+
+
+def test_tokens_of_another_tokenizer_are_told_by_the_text_beside_them(reader):
+    text = "The ids of this text are kept beside it, and may be those of only a part of it."
+    ids = reader.assets.tokenizer.encode(text, add_special_tokens=False)
+    parts = [ids, ids[:-5], ids[5:-5]]
+    assert [row["input_ids"] for row in reader.expected([{"text": text, "input_ids": part} for part in parts])] == parts
+    other = reader.put("other.jsonl", lines([{"text": text, "input_ids": [each // 2 + 5 for each in ids]}]))
+    assert "not its text in this model's tokens" in reader.refusal(other)
 
 
 def test_trls_prompt_and_completion_learn_the_completion(reader):

@@ -1,5 +1,7 @@
 """Which files of a data set make up a subset and a split, by the rules of the datasets library."""
 
+import logging
+import mimetypes
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,11 @@ import datasets
 from . import InputError
 
 _ROW_FORMATS = {"arrow", "csv", "json", "parquet", "text"}
+
+
+def _is_media(file: str) -> bool:
+    kind = mimetypes.guess_type(file)[0] or ""
+    return kind.startswith(("image/", "audio/", "video/")) or file.lower().endswith(".webp")  # Python 3.13 knows it.
 
 
 def _choose_subsets(name: str, root: Path, wanted: list[str]) -> list[dict[str, Any]]:
@@ -49,6 +56,9 @@ def choose_files(name: str, files: list[str], card: str, subsets: list[str], spl
         raise InputError(f"{name}: a script makes this data set, and code is never run. Give its data files instead.")
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
+    logging.getLogger("huggingface_hub.repocard").setLevel(logging.ERROR)  # It warns of a card without settings.
+    # The library goes by the commonest kind of file, and the pictures that rows name outnumber those of the rows.
+    files = [file for file in files if not _is_media(file)]
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch).resolve() / "rows"
         root.mkdir()

@@ -9,14 +9,20 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import openpyxl
+from openpyxl.utils import get_column_letter, range_boundaries
 from openpyxl.utils.escape import unescape
 
 from . import InputError
 
 _MOST_TITLE_ROWS = 20
 _FIXED_POINT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # Formats such as 000, 0.00 and 0%.
+_MERGE = re.compile(rb"""<(?:\w+:)?mergeCell ref=["']([A-Z]+\d+:[A-Z]+\d+)["']""")
 
 Row = list[str | None]
+
+
+class _Failure(str):
+    """What a formula that failed shows, such as #NAME?."""
 
 
 def _number(value: float, number_format: str) -> str:
@@ -32,6 +38,8 @@ def _number(value: float, number_format: str) -> str:
 
 def _text(cell: Any) -> str | None:
     value = cell.value
+    if cell.data_type == "e":
+        return _Failure(value)
     if isinstance(value, str):
         return re.sub(r"\r\n?", "\n", unescape(value)) or None
     if isinstance(value, bool):
@@ -47,6 +55,33 @@ def _cells(sheet: Any) -> Iterator[Any]:
     sheet.reset_dimensions()  # Some writers state too few.
     rows: Iterator[Any] = sheet.iter_rows()
     return rows
+
+
+def _merges(sheet: Any) -> dict[int, dict[int, int]]:
+    """{first row: {first column: last row}}, from 0. The file lists them after the cells, and openpyxl gives them only
+    with the whole sheet in memory."""
+    merges: dict[int, dict[int, int]] = {}
+    with sheet._get_source() as source:
+        text = b""
+        while block := source.read(1 << 20):
+            text = text[-100:] + block
+            for cells in _MERGE.findall(text) if b"mergeCell" in text else ():
+                column, first, _, last = range_boundaries(cells.decode())
+                merges.setdefault(first - 1, {})[column - 1] = last - 1
+    return merges
+
+
+def _with_merges_filled(rows: Iterator[Row], merges: dict[int, dict[int, int]]) -> Iterator[Row]:
+    """A cell that spans several rows is stored in the first alone, and belongs to each."""
+    spans: dict[int, tuple[int, str | None]] = {}  # By column: the last row, and the text.
+    for index, row in enumerate(rows):
+        spans = {column: span for column, span in spans.items() if span[0] >= index}
+        if spans and not _is_blank(row):
+            row += [None] * (max(spans) + 1 - len(row))
+            for column, (_, text) in spans.items():
+                row[column] = text
+        spans |= {column: (last, row[column]) for column, last in merges.get(index, {}).items() if column < len(row)}
+        yield row
 
 
 def _choose_sheet(book: Any, name: str, wanted: str, known: set[str]) -> Any:
@@ -69,9 +104,8 @@ def _choose_sheet(book: Any, name: str, wanted: str, known: set[str]) -> Any:
     raise InputError(f'{name}: {problem}. Name one of {", ".join(titles)}, as in "{name}:{titles[0]}".')
 
 
-def _rows(file: IO[bytes], name: str, wanted: str, known: set[str]) -> Iterator[Row]:
+def _rows(file: IO[bytes], name: str, sheet: Any) -> Iterator[Row]:
     """From the sheet's first row on. openpyxl gives either formulas or their results, so both are read if need be."""
-    sheet = _choose_sheet(openpyxl.load_workbook(file, read_only=True), name, wanted, known)
     results = None
     for index, cells in enumerate(_cells(sheet)):
         if results is None and any(cell.data_type == "f" for cell in cells):
@@ -101,7 +135,8 @@ def lines_of_sheet(
     """The header is the row that names most of `fields`. Rows that are skipped give empty lines."""
     warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
     known = {field.casefold() for field in fields}
-    rows = enumerate(_rows(file, name, sheet, known), start=1)
+    chosen = _choose_sheet(openpyxl.load_workbook(file, read_only=True), name, sheet, known)
+    rows = enumerate(_with_merges_filled(_rows(file, name, chosen), _merges(chosen)), start=1)
     filled = ((number, row) for number, row in rows if not _is_blank(row))
     top = list(itertools.islice(filled, _MOST_TITLE_ROWS + 1))
     if not top:
@@ -123,6 +158,12 @@ def lines_of_sheet(
     for number, row in itertools.chain(top[at + 1 :], filled):
         yield from itertools.repeat("{}" if by_position else "", number - last - 1)
         last = number
+        for index, (column, cell) in enumerate(zip(header, row, strict=False), start=1):
+            if isinstance(cell, _Failure) and column.casefold() in known:
+                raise InputError(
+                    f"{name}: the cell {get_column_letter(index)}{number} holds the error {cell}. Mend its formula; "
+                    "if the cell is text, put an apostrophe before it."
+                )
         cells = {column: cell for column, cell in itertools.zip_longest(header, row) if column}
         repeats_header = not by_position and all((cell or "").strip() == column for column, cell in cells.items())
         yield "" if repeats_header else json.dumps(cells, ensure_ascii=False)

@@ -16,6 +16,7 @@ from typing import IO, Any
 from . import InputError, RunError
 
 _BLOCK = 1 << 20  # Bytes.
+_TABLES = {".arrow", ".csv", ".json", ".jsonl", ".parquet", ".tsv", ".xlsx"}
 
 Opener = Callable[[IO[bytes]], Any]
 
@@ -71,6 +72,8 @@ def _blocks(file: IO[bytes], name: str, sheet: str, fields: list[str], by_positi
                 from ._workbook import lines_of_sheet
 
                 yield from _in_blocks(lines_of_sheet(file, name, sheet, fields, by_position, _titles.append))
+            elif {"[Content_Types].xml", "mimetype", "Index/Document.iwa"} & set(archive.namelist()):
+                raise InputError(f"{name}: this kind of office document is not read. Save it as .xlsx or CSV.")
             else:
                 yield from _bytes_of(_only_member(archive, name))
         elif start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
@@ -132,6 +135,24 @@ def read() -> bytes:
     return _reading.take()
 
 
+def _check_guess(folder: str, files: list[Path], chosen: set[Path]) -> None:
+    """Where neither a card nor a name tells the training rows, the library takes the commonest format, at any depth."""
+    remedy = "Name the files to read, or move them to a folder of their own."
+    top, deep = ([file for file in sorted(chosen) if (len(file.parts) > 1) == nested] for nested in (False, True))
+    if top and deep:
+        raise InputError(f"{folder}: it has rows in {top[0]}, and in a subfolder too, such as {deep[0]}. {remedy}")
+    places, formats = {file.parent for file in chosen}, {file.suffix for file in chosen}
+    for file in files:
+        if (
+            file.parent in places
+            and file.suffix in _TABLES - formats
+            and not file.name.startswith((".", "dataset_info"))
+        ):
+            raise InputError(
+                f"{folder}: it has subfolders, and rows in two formats: {min(chosen)} and {file}. {remedy}"
+            )
+
+
 def find_in_folder(folder: str, **wanted: Any) -> list[str]:
     """The files, relative to `folder`, of a data set that is laid out as on a hub."""
     from ._splits import choose_files
@@ -140,7 +161,12 @@ def find_in_folder(folder: str, **wanted: Any) -> list[str]:
     files = [str(path.relative_to(root)) for top in root.glob("[!.]*") for path in (top, *top.rglob("*"))]
     card = root / "README.md"
     text = card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
-    return choose_files(folder, [file for file in files if (root / file).is_file()], text, **wanted)
+    files = sorted(file for file in files if (root / file).is_file())
+    chosen = choose_files(folder, files, text, **wanted)
+    is_whole = not wanted["subsets"] and wanted["splits"] in ([], ["train"])
+    if is_whole and not text.startswith("---") and not any("train" in file for file in chosen):
+        _check_guess(folder, list(map(Path, files)), set(map(Path, chosen)))
+    return chosen
 
 
 def find_on_hub(repository: dict[str, Any], records: str, **wanted: Any) -> dict[str, Any]:
