@@ -1,6 +1,7 @@
 // The families whose feed-forward is a mixture of experts.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "arch/experts.h"
@@ -52,6 +53,13 @@ ConfigFile with_default(const ConfigFile& config, const std::string& key, const 
   return config.has(key) ? config : config.with(key, value);
 }
 
+// As transformers does in some families.
+void list_experts_before_router(ModelSpec& spec) {
+  for (BlockSpec& block : spec.blocks) {
+    block.listed_first.insert(std::ranges::find(block.listed_first, "mlp."), "mlp.experts.");
+  }
+}
+
 void read_qwen3_moe(const ConfigFile& config, ModelSpec& spec) {
   const bool bias = config.flag("attention_bias", false);
   read_like_llama(
@@ -68,6 +76,7 @@ void read_qwen3_moe(const ConfigFile& config, ModelSpec& spec) {
   const std::vector<int64_t> dense = config.integers("mlp_only_layers", 0, kMaxLayers);
   give_experts(spec, experts,
                [&](int64_t layer) { return (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0; });
+  list_experts_before_router(spec);
 }
 
 void read_qwen3_5_moe(const ConfigFile& config, ModelSpec& spec) {
@@ -96,6 +105,9 @@ void read_mixtral(const ConfigFile& config, ModelSpec& spec) {
   experts.module = kOldExpertsModule;
   experts.split_names = {"w1", "w3", "w2"};
   give_experts(spec, experts);
+  for (BlockSpec& block : spec.blocks) {
+    block.listed_first.insert(std::ranges::find(block.listed_first, "mlp."), kOldExpertsModule);
+  }
 }
 
 void read_clusters(const ConfigFile& config, int64_t experts, RouterRule& rule) {
@@ -132,6 +144,7 @@ void read_glm4_moe(const ConfigFile& config, ModelSpec& spec) {
   experts.shared_width = experts.width * config.integer("n_shared_experts", 1, kMaxMlp / experts.width, 1);
   const int64_t dense = config.integer("first_k_dense_replace", 0, kMaxLayers, 1);
   give_experts(spec, experts, [dense](int64_t layer) { return layer >= dense; });
+  list_experts_before_router(spec);
 
   // The layers for speculative decoding follow the last.
   const int64_t more =

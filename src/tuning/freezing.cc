@@ -6,6 +6,7 @@
 #include <array>
 
 #include "arch/description.h"
+#include "arch/experts.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "tuning/modules.h"
@@ -81,8 +82,10 @@ void check_alike(const std::vector<TensorSpec>& tensors, const std::set<std::str
 std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettings& settings) {
   std::set<std::string> inside = {"all"};
   for (const BlockSpec& block : spec.blocks) {
-    for (const TensorSpec& tensor : describe(block).tensors)
-      inside.insert(tensor.name.substr(0, tensor.name.find('.')));
+    for (const TensorSpec& tensor : describe(block).tensors) {
+      const std::string module = tensor.name.substr(0, tensor.name.find('.'));
+      inside.insert({module, with_new_experts_module(module)});
+    }
   }
   std::set<std::string> outside;
   for (const TensorSpec& tensor : spec.all_tensors()) {
@@ -91,19 +94,21 @@ std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettin
   for (const std::string& module : settings.trained_modules) require_among(module, inside, "freeze_trainable_modules");
   for (const std::string& module : settings.trained_whole) require_among(module, outside, "freeze_extra_modules");
 
-  // Any name that contains one of these is trained, so "norm" takes in the norms of all layers.
+  // Any name that contains one of these is trained, so "norm" takes in the norms of all layers. A layer goes by its
+  // whole prefix, because experts have numbers too.
   std::vector<std::string> parts = settings.trained_whole;
   const int64_t count = settings.trained_layers;
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
     if (count > 0 ? spec.layers - layer > count : layer + count >= 0) continue;
-    if (settings.trained_modules.empty()) parts.push_back(fmt::format(".{}.", layer));
+    if (settings.trained_modules.empty()) parts.push_back(spec.prefix_of_layer(layer));
     for (const std::string& module : settings.trained_modules) {
-      parts.push_back(fmt::format(".{}.{}", layer, module == "all" ? "" : module));
+      parts.push_back(spec.prefix_of_layer(layer) + (module == "all" ? "" : with_new_experts_module(module)));
     }
   }
   std::set<std::string> frozen;
   for (const TensorSpec& tensor : spec.all_tensors()) {
-    const auto in_name = [&](const std::string& part) { return tensor.name.find(part) != std::string::npos; };
+    const std::string name = with_new_experts_module(tensor.name);
+    const auto in_name = [&name](const std::string& part) { return name.find(part) != std::string::npos; };
     if (std::ranges::none_of(parts, in_name)) frozen.insert(tensor.name);
   }
   return frozen;
@@ -117,6 +122,11 @@ std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSett
     for (const TensorSpec& tensor : in_transformers_order(spec)) {
       left -= tensor.elements();
       if (left >= 0) frozen.insert(tensor.name);
+    }
+    // To transformers a stack is one tensor, however the files have it.
+    for (const Stack& stack : stacks_of(spec)) {
+      if (frozen.contains(stack.stored.back().name)) continue;
+      for (const TensorSpec& tensor : stack.stored) frozen.erase(tensor.name);
     }
   }
   for (auto& name : names_starting(spec, settings.frozen_prefixes, "freeze_parameters")) {

@@ -207,6 +207,37 @@ def test_glms_layer_for_speculative_decoding_is_copied_through(model_of, job_on)
     assert all(torch.equal(tensors_in(job.output)[name], tensor) for name, tensor in extra.items())
 
 
+def changed_in(result, folder):
+    before, after = (dict(load(each).named_parameters()) for each in (folder, result))
+    return [name for name in before if not torch.equal(before[name], after[name])]
+
+
+@pytest.mark.parametrize(("family", "modules", "start"), [("qwen3_moe", "all", ""), ("mixtral", "mlp", "mlp.")])
+def test_freeze_tuning_does_not_take_an_experts_number_for_a_layers(model_of, job_on, family, modules, start):
+    folder = model_of(family)
+    job = job_on(folder, finetuning_type="freeze", freeze_trainable_layers=1, freeze_trainable_modules=modules)
+    job.train()
+    names = [name for name, _ in load(folder).named_parameters()]
+    assert changed_in(job.output, folder) == [name for name in names if name.startswith(f"model.layers.2.{start}")]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_a_ratio_to_freeze_that_ends_among_the_experts_leaves_their_stack_whole(model_of, tmp_path, family):
+    folder, rows = model_of(family), tmp_path / "rows.jsonl"
+    sizes = {name: weight.numel() for name, weight in load(folder).named_parameters()}
+    names = list(sizes)
+    first = names.index(f"model.layers.2.{STACKS[0]}")
+    ratio = (sum(sizes[name] for name in names[:first]) + 0.6 * sizes[names[first]]) / sum(sizes.values())
+    rows.write_text(json.dumps({"query": "ba ba", "response": "ko ko"}) + "\n")
+    flags = "--template chatml --device cpu --max_steps 1 --add_version false --report_to none --tuner_type full"
+    flags += f" --torch_dtype float32 --learning_rate 0.01 --warmup_ratio 0 --freeze_parameters_ratio {ratio}"
+    output = tmp_path / "output"
+    program.run(
+        "sft", "--model", folder, "--dataset", rows, "--output_dir", output, *flags.split(), env=jobs.ENVIRONMENT
+    )
+    assert changed_in(output / "checkpoint-1", folder) == names[first:]
+
+
 # ---- The auxiliary loss
 
 
