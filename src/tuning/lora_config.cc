@@ -87,6 +87,29 @@ std::vector<std::string> target_modules(const ModelSpec& spec, const Tuning& tun
   return names;
 }
 
+// A vision tower has a "norm" and an "mlp" too, and PEFT refuses an adapter that lacks a module which it names.
+std::vector<std::string> modules_to_save(const ModelSpec& spec, const std::vector<std::string>& modules) {
+  if (spec.decoder_module.empty()) return modules;
+  const std::vector<TensorSpec> tensors = spec.all_tensors();
+  std::vector<std::string> names;
+  for (const std::string& module : modules) {
+    if (module == spec.head_module || module == "score" || module == last_part(module_of(spec.embedding.name))) {
+      names.push_back(module);  // These are the decoder's alone, and PEFT knows them by their short names.
+      continue;
+    }
+    const std::string dotted = fmt::format(".{}.", module);
+    for (const TensorSpec& tensor : tensors) {
+      const std::string name = "." + spec.name_in_language_model(tensor.name);
+      const std::size_t at = name.find(dotted);
+      if (at == std::string::npos) continue;
+      std::string whole = spec.name_in_base_model(tensor.name);
+      whole.resize(whole.size() - std::min(whole.size(), name.size() - (at + 1 + module.size())));
+      if (std::ranges::count(names, whole) == 0) names.push_back(std::move(whole));
+    }
+  }
+  return names;
+}
+
 const char* task_type_of(const ModelSpec& spec) {
   if (spec.score && spec.score->file.empty()) return "SEQ_CLS";
   return spec.has_output || spec.score ? "CAUSAL_LM" : "FEATURE_EXTRACTION";
@@ -127,6 +150,7 @@ LoraConfig read_lora_config(const Path& adapter_folder) {
 
 void write_lora_config(const Path& adapter_folder, const LoraConfig& config, const ModelSpec& spec,
                        const Tuning& tuning) {
+  const std::vector<std::string> whole = modules_to_save(spec, config.trained_whole);
   // Only keys that old versions of PEFT know too, unless the experts need more.
   Json json = {{"peft_type", "LORA"},
                {"task_type", task_type_of(spec)},
@@ -140,7 +164,7 @@ void write_lora_config(const Path& adapter_folder, const LoraConfig& config, con
                {"rank_pattern", patterns_json(config.rank_pattern)},
                {"alpha_pattern", patterns_json(config.alpha_pattern)},
                {"target_modules", target_modules(spec, tuning)},
-               {"modules_to_save", config.trained_whole.empty() ? Json() : Json(config.trained_whole)},
+               {"modules_to_save", whole.empty() ? Json() : Json(whole)},
                {"bias", "none"},
                {"fan_in_fan_out", spec.blocks.front().transposed},
                {"init_lora_weights", true},

@@ -198,7 +198,10 @@ void adopt_vocabulary(const AdapterFile& file, ModelSpec& spec) {
 }  // namespace
 
 TensorSpec head_tensor(const ModelSpec& spec) {
-  return spec.head.value_or(TensorSpec{spec.head_module + ".weight", spec.embedding.shape});
+  if (spec.head) return *spec.head;
+  const std::string name = spec.head_module + ".weight";
+  // Beside a vision tower, files may hold the head under the decoder's prefix.
+  return {spec.decoder_module.empty() ? name : spec.name_under(spec.stored_prefix, name), spec.embedding.shape};
 }
 
 SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
@@ -211,7 +214,7 @@ SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
   adopt_vocabulary(file, spec);
 
   std::vector<TensorSpec> tensors = spec.all_tensors();
-  if (!spec.has_output) file.ignore(head_tensor(spec).name);
+  if (!spec.has_output) file.ignore(spec.head_module + ".weight");
   if (spec.has_output && !spec.head) tensors.push_back(head_tensor(spec));
   for (const TensorSpec& tensor : tensors) {
     if (file.find(spec, tensor.name) != nullptr) file.take(spec, tensor, saved.whole);

@@ -127,6 +127,28 @@ def test_peft_puts_the_adapter_on_the_decoder_alone_and_export_merges_it(wrapped
     assert not torch.allclose(merged, load(models[name])(IDS).logits, atol=0.01)
 
 
+def test_a_head_that_lora_has_untied_is_exported_where_it_is_read_again(wrapped_job, models, tmp_path):
+    job = wrapped_job("gemma3", finetuning_type="lora", additional_target="lm_head", learning_rate=0.03)
+    job.train()
+    flags = ["--model_name_or_path", models["gemma3"], "--adapter_name_or_path", job.output]
+    program.run("export", *flags, "--export_dir", tmp_path / "m", env=jobs.ENVIRONMENT)
+    assert set(stored(tmp_path / "m")) - set(stored(models["gemma3"])) == {"language_model.lm_head.weight"}
+    adapted = PeftModel.from_pretrained(load(models["gemma3"]), job.output)
+    torch.testing.assert_close(load(tmp_path / "m")(IDS).logits, adapted(IDS).logits, rtol=0, atol=2e-5)
+    wrapped_job("gemma3", model_name_or_path=str(tmp_path / "m"), max_steps=1).train()
+
+
+def test_a_module_that_is_trained_whole_is_not_taken_for_the_towers_of_that_name(wrapped_job, models, tmp_path):
+    job = wrapped_job("mistral3", finetuning_type="lora", additional_target="norm", learning_rate=0.03)
+    job.train()
+    adapted = PeftModel.from_pretrained(load(models["mistral3"]), job.output)
+    whole = [key for key, _ in adapted.named_parameters() if ".modules_to_save." in key]
+    assert whole and all(".language_model." in key for key in whole)
+    flags = ["--model_name_or_path", models["mistral3"], "--adapter_name_or_path", job.output]
+    program.run("export", *flags, "--export_dir", tmp_path / "m", env=jobs.ENVIRONMENT)
+    torch.testing.assert_close(load(tmp_path / "m")(IDS).logits, adapted(IDS).logits, rtol=0, atol=2e-5)
+
+
 def test_an_adapter_of_an_older_transformers_is_merged(models, tmp_path):
     config = LoraConfig(target_modules=r".*language_model.*q_proj", init_lora_weights=False)
     adapted = get_peft_model(load(models["gemma3"]), config)
