@@ -68,6 +68,16 @@ double offloaded_share(const Spread& spread) {
   return spread.offloaded() ? static_cast<double>(spread.host + spread.disk) / spread.total() : 0;
 }
 
+// The backward of a layer of several parts takes the first of them twice: to recompute, and at its end.
+double elements_taken_again(const ModelLayout& layout, const GroupSet& set, int Unit::*group) {
+  double elements = 0;
+  for (int64_t layer = layout.first_backward_layer; layer < std::ssize(layout.layers); ++layer) {
+    const std::vector<Unit>& units = layout.layers[layer].units;
+    if (units.size() > 1 && units[0].*group >= 0) elements += static_cast<double>(set.groups[units[0].*group].elements);
+  }
+  return elements;
+}
+
 class TimeModel {
  public:
   TimeModel(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank, int node_ranks)
@@ -107,8 +117,8 @@ class TimeModel {
     const auto uses = [&](double elements, bool has_matrix) {
       return (shape.sweeps + replays(demand, shape) / 2) * (2 * elements + (!has_matrix ? 0 : tied ? matrix : -matrix));
     };
-    const double used = uses(all_, matrix_trained);
-    const double used_frozen = uses(frozen_, !matrix_trained);
+    const double used = uses(all_, matrix_trained) + shape.sweeps * trained_again_;
+    const double used_frozen = uses(frozen_, !matrix_trained) + shape.sweeps * frozen_again_;
     const double reduced = shape.sweeps * (all_ + (tied && matrix_trained ? matrix : 0));
     const double groups = shape.sweeps * std::ssize(layout_.trained.groups);
     // CPU ranks of one node read each other's weights where they lie.
@@ -272,6 +282,8 @@ class TimeModel {
   const ModelLayout& layout_ = inputs_.layout;
   const double all_ = layout_.trained.elements;
   const double frozen_ = layout_.frozen.elements;
+  const double trained_again_ = elements_taken_again(layout_, layout_.trained, &Unit::trained);
+  const double frozen_again_ = elements_taken_again(layout_, layout_.frozen, &Unit::frozen);
   const double element_ = size_of(placement_.compute).count;
   const double gradient_ = size_of(placement_.gradient).count;
 };

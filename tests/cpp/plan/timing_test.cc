@@ -45,6 +45,20 @@ TEST(TimeModel, WindowedLayersAttendOnlyWithinTheirWindow) {
   EXPECT_NEAR(full.estimate.arithmetic_seconds - windowed.estimate.arithmetic_seconds, saved, saved / 100);
 }
 
+TEST(TimeModel, ALayerWithExpertsGathersItsAttentionAThirdTime) {
+  const ModelSpec spec = read_model_spec(test::TempDir().write("config.json", R"({"model_type": "mixtral",
+      "hidden_size": 4096, "intermediate_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 32,
+      "num_key_value_heads": 32, "vocab_size": 4096})"));
+  Job job = on_cards("8xH200", 1, 3);
+  job.zero.shard_ranks = 8;
+  job.resources.exact_placement = true;
+  const Plan plan = plan_of_rows(job, spec, 1024);
+  const double first_parts = 8.0 * (4 * 4096 + 8) * 4096;
+  // Two gathers in bf16, but one of the embedding, and a reduce-scatter in fp32.
+  const double sent = (8.0 * spec.parameters() - 2.0 * 4096 * 4096 + 2 * first_parts) * 7 / 8;
+  EXPECT_NEAR(plan.estimate.collective_bytes, sent, sent / 100);
+}
+
 TEST(BufferList, LayersWithoutABackwardSaveNoInput) {
   const ModelSpec spec = test::llama_135m();
   const Plan plan = plan_of_rows(on_cards("H200", 1, 0), spec, 1024, test::lora_on(spec, /*first_layer=*/26));
