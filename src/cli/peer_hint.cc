@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "config/methods.h"
 #include "launch/programs.h"
 
 namespace shardfit {
@@ -16,10 +17,6 @@ std::optional<std::string> take_job_key(Arguments& arguments, const std::string&
     if (word.starts_with(name + '=')) word.insert(0, "--");
   }
   return take_text(arguments, name);
-}
-
-bool names_job_file(const std::string& word) {
-  return word.ends_with(".yaml") || word.ends_with(".yml") || word.ends_with(".json");
 }
 
 // These are refused in many folders, and often as one of a job's several problems, so only the wording tells them.
@@ -41,30 +38,12 @@ std::string peer_hint(std::string_view error, Arguments arguments, Dialect diale
   for (const char* name : {"nproc", "device", "device_memory", "host_memory", "offload_dir", "silence_timeout"}) {
     if (const auto value = take_job_key(arguments, name)) line.insert(line.end(), {fmt::format("--{}", name), *value});
   }
-  const bool is_swift = dialect != Dialect::kLlamaFactory;
-  const char* module = !is_swift                        ? "llamafactory.launcher"
-                       : dialect == Dialect::kSwift     ? "swift.cli.sft"
-                       : dialect == Dialect::kSwiftRlhf ? "swift.cli.rlhf"
-                                                        : "swift.cli.pt";
-  line.insert(line.end(), {"--no_local_rank", "--module", module});
-
-  // After a file, LLaMA-Factory takes only key=value.
-  const bool after_file = !is_swift && !arguments.empty() && names_job_file(arguments.front());
-  for (auto word = arguments.begin(); word != arguments.end(); ++word) {
-    if (!after_file || !word->starts_with("--")) {
-      line.push_back(*word);
-      continue;
-    }
-    std::string key = word->substr(2);
-    if (key.find('=') == std::string::npos) {
-      key += '=';
-      key += word + 1 != arguments.end() && !word[1].starts_with("--") ? *++word : "true";
-    }
-    line.push_back(std::move(key));
-  }
+  const PeerCommand peer = peer_command(arguments, dialect);
+  line.insert(line.end(), {"--no_local_rank", "--module", peer.module});
+  line.insert(line.end(), peer.arguments.begin(), peer.arguments.end());
   std::ranges::transform(line, line.begin(), shell_word);
   return fmt::format("\nIf {} has this, it can train the job on shardfit's engine, given a `deepspeed` setting:\n  {}",
-                     is_swift ? "ms-swift" : "LLaMA-Factory", join(line, " "));
+                     peer.trainer, join(line, " "));
 }
 
 }  // namespace shardfit

@@ -44,4 +44,29 @@ std::vector<std::string> precision_flags(const Job& job, DType type) {
   return {type == DType::kBFloat16 ? "--bf16" : "--fp16", "true"};
 }
 
+PeerCommand peer_command(const std::vector<std::string>& arguments, Dialect dialect) {
+  if (dialect != Dialect::kLlamaFactory) {
+    const char* module = dialect == Dialect::kSwift       ? "swift.cli.sft"
+                         : dialect == Dialect::kSwiftRlhf ? "swift.cli.rlhf"
+                                                          : "swift.cli.pt";
+    return {"ms-swift", module, arguments};
+  }
+  PeerCommand command{"LLaMA-Factory", "llamafactory.launcher", {}};
+  // After a file, it takes only key=value.
+  const bool after_file = !arguments.empty() && config::has_job_extension(arguments.front());
+  for (auto word = arguments.begin(); word != arguments.end(); ++word) {
+    if (!after_file || !word->starts_with("--")) {
+      command.arguments.push_back(*word);
+      continue;
+    }
+    std::string key = word->substr(2);
+    if (key.find('=') == std::string::npos) {
+      key += '=';
+      key += word + 1 != arguments.end() && !word[1].starts_with("--") ? *++word : "true";
+    }
+    command.arguments.push_back(std::move(key));
+  }
+  return command;
+}
+
 }  // namespace shardfit

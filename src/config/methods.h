@@ -1,4 +1,4 @@
-// What `plan MODEL` adds to a command line that names a model and no job.
+// Command lines in a dialect's words: what `plan MODEL` adds to one that names a model and no job, and a peer's own.
 #pragma once
 
 #include <string>
@@ -21,5 +21,14 @@ std::vector<MethodFlags> methods_to_compare(const Job& job, Dialect dialect);
 
 // The flags that make `job` compute in `type`, a 16-bit one. None if it says what it wants.
 std::vector<std::string> precision_flags(const Job& job, DType type);
+
+struct PeerCommand {
+  std::string trainer;  // "ms-swift"
+  std::string module;   // That Python runs for it.
+  std::vector<std::string> arguments;
+};
+
+// The same job, for the trainer whose dialect it is in.
+PeerCommand peer_command(const std::vector<std::string>& arguments, Dialect dialect);
 
 }  // namespace shardfit
