@@ -31,7 +31,7 @@ std::vector<Section> honoured_trainer_keys() {
                       "any reason."),
            text_key(
                "agent_template", "",
-               "The format of tools and their calls, if not the template's own: hermes, llama3, glm4 or chatglm4."),
+               "The format of tools and their calls, if not the template's own, such as hermes, llama3 or qwen3_5."),
        }},
       {"A template of your own",
        {
