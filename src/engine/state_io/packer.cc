@@ -15,6 +15,11 @@ namespace {
 
 constexpr int64_t kPackedAtOnce = int64_t{1} << 16;  // Elements, which stay in the cache. At least one record.
 
+// A coding may have to read far more than it gives: any run of an MXFP4 matrix takes a little of each stored row.
+int64_t packed_at_once(const StoredTensor& stored) {
+  return stored.coding && !stored.coding->format().packed() ? 8 * kPackedAtOnce : kPackedAtOnce;
+}
+
 // ATen sums up to this many on one thread, and so in one order. For a matrix with no more blocks, the mean then has the
 // very bits that bitsandbytes gets on this processor.
 constexpr int64_t kScalesSummedAtOnce = 32768;
@@ -48,7 +53,7 @@ float Packer::mean_scale(const Segment& segment) {
   double sum = 0;
   for (const Range run : chunks_of({0, segment.elements}, kScalesSummedAtOnce * block)) {
     const Tensor scales = at::empty({ceil_div(run.size(), block)}, at::kFloat);
-    in_parallel(chunks_of(run, round_up(kPackedAtOnce, block)), [&](Range chunk) {
+    in_parallel(chunks_of(run, round_up(packed_at_once(index_.at(segment.name)), block)), [&](Range chunk) {
       ops::block_scales(floats_of(scales).subspan((chunk.begin - run.begin) / block, ceil_div(chunk.size(), block)),
                         floats_of(read_floats(segment, chunk)), block);
     });
@@ -79,7 +84,7 @@ void Packer::load_records(const Segment& segment, Range wanted, std::uint8_t* in
   const int64_t each = format.record_elements();
   const Range elements{wanted.begin / format.record_size().count * each,
                        std::min(ceil_div(wanted.end, format.record_size().count) * each, segment.elements)};
-  in_parallel(chunks_of(elements, round_up(kPackedAtOnce, each)), [&](Range chunk) {
+  in_parallel(chunks_of(elements, round_up(packed_at_once(stored), each)), [&](Range chunk) {
     const Range bytes{format.size(chunk.begin).count, format.size(chunk.end).count};
     std::vector<std::uint8_t> records(bytes.size());
     if (is_stored) {
