@@ -303,13 +303,7 @@ void add_squares(Trial& trial, const Form& form, int64_t tokens, int64_t width) 
 
 template <bool kCast>
 void adamw(Trial& trial, const Form& form, int64_t tokens, int64_t width) {
-  const ops::AdamStep step{.learning_rate = 0.1,
-                           .beta1 = 0.9,
-                           .beta2 = 0.95,
-                           .epsilon = 1e-8,
-                           .weight_decay = 0.1,
-                           .gradient_scale = 0.5,
-                           .step = 3};
+  const ops::AdamStep& step = kTrialStep;
   const int64_t elements = tokens * width;
   for (const at::ScalarType type : trial.variants().gradients) {
     const Tensor weights = trial.values({elements}, at::kFloat);

@@ -10,6 +10,14 @@
 
 namespace shardfit {
 
+constexpr ops::AdamStep kTrialStep{.learning_rate = 0.1,
+                                   .beta1 = 0.9,
+                                   .beta2 = 0.95,
+                                   .epsilon = 1e-8,
+                                   .weight_decay = 0.1,
+                                   .gradient_scale = 0.5,
+                                   .step = 3};
+
 enum class Accuracy {
   kExact,
   kFloat32,  // fp32 arithmetic, whatever the compute type.

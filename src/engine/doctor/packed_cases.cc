@@ -48,13 +48,7 @@ std::pair<Tensor, Tensor> decoded(const ops::NarrowMoments& moments) {
 // Two forms may round a moment to neighbouring codes, so each is held against the moment before its rounding.
 void adamw_8bit_case(Trial& trial, const ops::Form& /*form*/, int64_t tokens, int64_t width) {
   constexpr double kHalfAStep = 0.0072;  // Between the largest codes.
-  const ops::AdamStep step{.learning_rate = 0.1,
-                           .beta1 = 0.9,
-                           .beta2 = 0.95,
-                           .epsilon = 1e-8,
-                           .weight_decay = 0.1,
-                           .gradient_scale = 0.5,
-                           .step = 3};
+  const ops::AdamStep& step = kTrialStep;
   const int64_t elements = tokens * width;
   for (const at::ScalarType type : trial.variants().gradients) {
     const Tensor weights = trial.values({elements}, at::kFloat);
