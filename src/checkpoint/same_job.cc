@@ -50,24 +50,25 @@ Changes batch_changes(const BatchSettings& saved, const BatchSettings& now, bool
 }
 
 // Where the manifest has none, the run's folder may still tell.
-Facts saved_settings(const EarlierRun& earlier) {
-  const auto with_formats = [](Facts facts) {  // A release that does not record them has neither.
-    for (const char* key : {"optim", "quantization"}) facts.try_emplace(key, "null");
-    return facts;
-  };
+Facts saved_settings(const EarlierRun& earlier, const Job& job) {
   Facts facts = earlier.manifest.provenance.stretches.back().settings;
-  if (!facts.empty()) return with_formats(facts);
+  if (!facts.empty()) {  // A setting that its release did not have was at its default, which is null.
+    for (const auto& setting : facts_in(job_settings(job, /*ranks=*/1))) facts.try_emplace(setting.first, "null");
+    return facts;
+  }
   try {
     facts = facts_in(read_json_object(earlier.folder.parent_path() / kRunInfoFile).value("settings", Json::object()));
   } catch (const UserError&) {
     return {};
   }
-  // That file leaves out what is not set, and the schedule's words.
-  for (const char* key : {"template", "default_system", "val_size", "max_samples", "warmup_steps", "max_steps"}) {
+  // That file leaves out what is not set, what its release did not have, and the schedule's words.
+  for (const char* key :
+       {"template", "default_system", "val_size", "max_samples", "warmup_steps", "max_steps", "loraplus_lr_ratio",
+        "mrl_dims", "optim", "quantization", "merged_adapters", "loss_scale_rules"}) {
     facts.try_emplace(key, "null");
   }
   facts.erase("lr_scheduler_kwargs");
-  return with_formats(facts);
+  return facts;
 }
 
 class Comparison {
@@ -78,7 +79,7 @@ class Comparison {
         now_(now),
         earlier_(earlier),
         saved_(earlier.manifest.fingerprint),
-        settings_(saved_settings(earlier)) {}
+        settings_(saved_settings(earlier, prepared.job)) {}
 
   std::vector<std::string> run() {
     compare_model();

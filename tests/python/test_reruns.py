@@ -12,6 +12,7 @@ import sys
 
 import pytest
 import torch
+import xxhash
 
 import program
 from checkpoints import assert_identical, manifest_of, snapshot, state_of, steps_saved, wait_until, weights_in
@@ -154,6 +155,18 @@ def test_an_automatic_resume_names_the_setting_that_differs(finished, change):
     refusal = finished.train(change, status=2)
     assert change.split("=")[0] in refusal.split("has changed: ")[1].split(". To ")[0]
     assert snapshot(finished.output) == before
+
+
+def test_a_setting_that_the_checkpoints_release_did_not_have_counts_as_not_set(job):
+    job.train(*LORA)
+    shutil.rmtree(job.output / "checkpoint-8")
+    file = job.output / "checkpoint-4/shardfit/manifest.json"
+    _, _, *lines = file.read_text().splitlines(keepends=True)
+    rest = "".join(line for line in lines if '"loraplus_lr_ratio"' not in line)
+    assert rest.count("\n") == len(lines) - 1
+    file.write_text(f'{{\n  "checksum": "{xxhash.xxh3_128_hexdigest(rest.encode())}",\n{rest}')
+    assert "loraplus_lr_ratio was not set and is 4" in job.train(*LORA, "loraplus_lr_ratio=4", status=2)
+    assert "after step 4" in job.train(*LORA)
 
 
 def test_the_layout_the_logs_and_the_saves_may_change(stopped, finished_once):
