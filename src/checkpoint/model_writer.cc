@@ -180,7 +180,7 @@ void ModelWriter::start_model(const PreparedJob& prepared, Bytes shard_size) {
   for (const auto& [entry, file] : prepared.unused) {
     const Place& place = places_.at(entry.name);
     const StoredTensor& stored = entry.tensor;
-    if (stored.coding) {
+    if (stored.coding || !stored.new_row.empty()) {
       copy_converted(stored, {entry.name, entry.shape});
     } else {
       copy_bytes(*file, stored.offset, size_of(stored.dtype) * stored.elements, files_[place.file], place.offset);

@@ -128,7 +128,8 @@ PreferencePair read_pair(const Json& row, const DataSource& source) {
   pair.rejected = with_answer(pair.chosen, is_listed ? both.back() : answer_in(row, rejected_name), row, source);
   check_answered(pair.rejected);
 
-  if (const Json& margin = field(row, "margin"); !is_blank(margin)) {
+  // An entry of dataset_info.json names all the columns that count.
+  if (const Json& margin = field(row, "margin"); source.formatting == Formatting::kDetected && !is_blank(margin)) {
     pair.margin = static_cast<float>(number_of(margin).value_or(NAN));
     if (!std::isfinite(pair.margin)) throw BadRow(R"("margin" is not a number)");
   }

@@ -7,24 +7,32 @@
 #include "base/error.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/saved_weights.h"
+#include "run/inputs.h"
 #include "run/locate.h"
 #include "tuning/merged_adapters.h"
 
 namespace shardfit {
 namespace {
 
+// Only the weights tell whether the head is really tied.
+ModelSpec spec_as_stored(const Path& folder) {
+  ModelSpec spec = read_model_spec(folder / "config.json");
+  fit_to_weights(folder, spec);
+  return spec;
+}
+
 // Its weights take the place of the job's, in the job's layers.
 void check_same_architecture(const Path& reference, const Path& model) {
-  const ModelSpec theirs = read_model_spec(reference / "config.json");
-  const ModelSpec ours = read_model_spec(model / "config.json");
+  const ModelSpec theirs = spec_as_stored(reference);
+  const ModelSpec ours = spec_as_stored(model);
   if (theirs.model_type == ours.model_type && theirs.norm_epsilon == ours.norm_epsilon &&
       theirs.rotary.frequencies == ours.rotary.frequencies && theirs.rotary.multiplier == ours.rotary.multiplier &&
       std::ranges::equal(theirs.all_tensors(), ours.all_tensors(), {}, &TensorSpec::shape, &TensorSpec::shape)) {
     return;
   }
   throw UserError(
-      fmt::format("ref_model: {} must be of the same architecture, size and rotary scaling as the job's model. Remove "
-                  "the key to take that model itself.",
+      fmt::format("ref_model: {} must be of the same architecture, size and rotary scaling as the job's model, with "
+                  "the same tie_word_embeddings in effect. Remove the key to take that model itself.",
                   reference.string()));
 }
 

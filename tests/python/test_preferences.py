@@ -163,6 +163,29 @@ def test_another_model_can_be_the_reference_if_it_has_the_same_shape(make_job, a
     assert "must be of the same architecture" in only_error(job.train(check=False))
 
 
+def test_a_reference_whose_head_has_left_its_embedding_is_refused(make_job, assets, tmp_path):
+    other = shutil.copytree(assets.model("llama"), tmp_path / "other")
+    tensors = {name: tensor.clone() for name, tensor in load_file(other / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] / 2
+    save_file(tensors, other / "model.safetensors", metadata={"format": "pt"})
+    assert "the same tie_word_embeddings" in only_error(make_job(ref_model=str(other)).train(check=False))
+
+
+def test_saved_scores_serve_only_the_reference_that_gave_them(make_job, assets, tmp_path):
+    first, moved, other = (shutil.copytree(assets.model("llama"), tmp_path / run / "merged") for run in "abc")
+    tiny.overwrite_weight(other, "model.norm.weight", slice(0, 20), 0.5)
+    job = make_job(ref_model=str(first), finetuning_type="lora", save_strategy="steps", save_steps=2)
+    job.train()
+
+    def scores_again(**keys):
+        resumed = make_job(finetuning_type="lora", resume_from_checkpoint=str(job.output / "checkpoint-2"), **keys)
+        return "The reference model has scored" in resumed.train().stderr
+
+    assert not scores_again(ref_model=str(moved))
+    assert scores_again(ref_model=str(other))
+    assert scores_again(ref_model=str(first), quantization_bit=4)
+
+
 @pytest.mark.parametrize("name", ["dpo", "swift kto"])
 def test_a_run_resumes_on_other_ranks_without_scoring_again(make_job, name):
     method, keys = METHODS[name]
@@ -246,6 +269,22 @@ def test_a_new_value_head_resumes_beside_an_adapter_and_is_exported(make_job, sh
     shardfit("export", "--adapter_name_or_path", job.output, "--export_dir", tmp_path / "merged")
     torch.testing.assert_close(load_file(tmp_path / "merged/value_head.safetensors"), head, rtol=0, atol=0)
     oracle.load(tmp_path / "merged")
+
+
+def test_the_output_layer_that_a_reward_model_carries_grows_with_its_vocabulary(make_job):
+    job = make_job(Method("rm"), model="qwen2", max_steps=1, add_tokens=",".join(f"<new{i}>" for i in range(200)))
+    job.train()
+    before, after = (oracle.load(folder).lm_head.weight for folder in (job.model, job.output))
+    assert len(after) > len(before)
+    torch.testing.assert_close(after, torch.cat([before, before.mean(0).expand(len(after) - len(before), -1)]))
+
+
+def test_a_margin_that_dataset_info_does_not_name_is_left_alone(make_job):
+    job = make_job(Method("rm"))
+    plain = job.preview()
+    rows = [json.loads(line) for line in (job.folder / "rows.jsonl").read_text().splitlines()]
+    write_lines(job.folder / "rows.jsonl", [{**row, "margin": "wide" if row["liked"] else 3} for row in rows])
+    assert job.preview() == plain
 
 
 @pytest.mark.parametrize("tuner", ["full", "lora"])
