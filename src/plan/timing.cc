@@ -7,6 +7,9 @@ namespace {
 
 constexpr double kFloat = 4;
 
+// Measured on an AMD EPYC with AVX2: what one core adds to an element's update by looking up its 8-bit moments' codes.
+constexpr double kCoreSecondsPerNarrowElement = 2e-9;
+
 // NOT MEASURED: rules of thumb.
 constexpr double kExposedShare = 0.1;         // Of the work that runs beside the longest, since overlap is never whole.
 constexpr double kGpuSecondsPerLayer = 2e-4;  // To launch the kernels of one layer, for one pass.
@@ -195,9 +198,11 @@ class TimeModel {
     const double on_host = std::max({masters, gradients, moments});
     const double replica = placement_.has_replica() ? element_ : 0;
     // Master and moments are read and written. The gradient is read for its norm, and again here.
-    // Cores gain no time from 8-bit moments: they look each code up.
     const double on_cores = 6 * kFloat + 2 * gradient_ + replica;
     const double touched = inputs_.kind == DeviceKind::kCpu ? on_cores : on_cores - 4 * kFloat + moment_bytes;
+    // Cores lose time with 8-bit moments.
+    const double lookups = narrow.total() * kCoreSecondsPerNarrowElement / inputs_.hardware.threads;
+    const double device_lookups = inputs_.kind == DeviceKind::kCpu ? lookups : 0;
     const double copied = (on_host - masters) * 2 * kFloat + (on_host - moments) * moment_bytes +
                           (on_host - gradients) * gradient_ + on_host * replica;
     const double stored = (rank_.masters.disk + 2 * wide.disk) * 2 * kFloat + 2.0 * kMomentCodes.count * narrow.disk +
@@ -209,14 +214,14 @@ class TimeModel {
     if (rank_.streamed_update) {
       const double streamed = masters * (2 * kFloat + replica) + moments * offloaded_bytes + gradients * gradient_;
       const double chunks = elements * on_host / streamed_chunk(inputs_.kind, rank_);
-      return {.device = elements * touched / rates_.memory + chunks * kSecondsPerChunk,
+      return {.device = elements * touched / rates_.memory + device_lookups + chunks * kSecondsPerChunk,
               .copies = (elements * streamed + returned) / rates_.host_copy,
               .disk = stored / rates_.disk};
     }
     const double exposed = inputs_.kind == DeviceKind::kCuda ? kExposedHostUpdate : 1;
-    return {.device = elements * (1 - on_host) * touched / rates_.memory,
+    return {.device = (1 - on_host) * (elements * touched / rates_.memory + device_lookups),
             .copies = (elements * copied + returned) / rates_.host_copy,
-            .host = exposed * elements * on_host * on_cores / rates_.host_memory,
+            .host = exposed * on_host * (elements * on_cores / rates_.host_memory + lookups),
             .disk = stored / rates_.disk};
   }
 

@@ -115,6 +115,11 @@ def test_a_run_resumes_to_the_bit_and_in_any_layout_or_width(make_job, tmp_path)
     assert distance(narrowed.weights(), expected) < 1e-3
 
 
+def test_on_a_cpu_the_plan_counts_the_time_to_look_the_codes_up(make_job):
+    wide, narrow = (make_job(optim=optim).plan() for optim in ("adamw_torch", "adamw_8bit"))
+    assert narrow["step_seconds"] > 1.0001 * wide["step_seconds"]
+
+
 def described(folder, hidden, mlp, layers, heads, kv_heads, vocabulary, model_type="llama"):
     sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocabulary}
     attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
