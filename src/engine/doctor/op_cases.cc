@@ -198,12 +198,16 @@ void attention(Trial& trial, const Form& form, int64_t longest_row, int64_t widt
                               .score_cap = variant.score_cap ? 3.0 : 0.0};
     if (variant.dropout) shape.dropout = {0.25, trial.indices(tokens, kAnyKey), 5};
     rows.prefixes = variant.prefix ? std::vector<int32_t>{1, 9, 4} : std::vector<int32_t>();
-    const Tensor qkv = trial.values({tokens, (shape.heads + 2 * shape.kv_heads) * head_dim});
-    const Tensor out = trial.values({tokens, shape.heads * head_dim});
-    const Tensor log_sums = trial.values({shape.heads, tokens}, at::kFloat);
-    form.attention(out, log_sums, qkv, rows, shape);
-    if (kBackward) form.attention_backward(qkv, trial.values(out.sizes()), out, log_sums, rows, shape);
-    trial.expect(kBackward ? qkv : out);
+    // Long rows go a few heads at a time, which hands a GPU's kernels other strides.
+    for (const int64_t at_once : {0, 1}) {
+      shape.kv_heads_at_once = at_once;
+      const Tensor qkv = trial.values({tokens, (shape.heads + 2 * shape.kv_heads) * head_dim});
+      const Tensor out = trial.values({tokens, shape.heads * head_dim});
+      const Tensor log_sums = trial.values({shape.heads, tokens}, at::kFloat);
+      form.attention(out, log_sums, qkv, rows, shape);
+      if (kBackward) form.attention_backward(qkv, trial.values(out.sizes()), out, log_sums, rows, shape);
+      trial.expect(kBackward ? qkv : out);
+    }
   }
 }
 
