@@ -143,6 +143,7 @@ void tune_with_lora(const TuningSettings& settings, const TuningInputs& inputs, 
 
 // Frozen tensors are all held in the stored type, which must not round those of an adapter.
 void widen_stored_dtype(TunedModel& model) {
+  if (!model.merged.empty()) model.spec.quantization.decoded = true;  // They are summed in fp32 while loading.
   for (const auto& [name, stored] : model.from_adapter) {
     if (model.tuning.frozen.contains(name) && stored.dtype != model.spec.stored_dtype) {
       model.spec.stored_dtype = DType::kFloat32;

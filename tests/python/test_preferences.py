@@ -145,6 +145,36 @@ def test_a_continued_adapter_is_held_against_the_bare_base_or_the_named_adapter(
     job.assert_follows(with_adapter(job.model, start), reference)
 
 
+def test_adapters_below_the_trained_one_stay_in_the_reference(make_job, tmp_path):
+    job = make_job(finetuning_type="lora", model="qwen2")
+    below, start = (random_adapter(job.model, tmp_path / str(seed), seed) for seed in (1, 2))
+    job.keys["adapter_name_or_path"] = f"{below},{start}"
+    job.train()
+    merged, reference = (with_adapter(job.model, below).merge_and_unload() for _ in range(2))
+    job.assert_follows(peft.PeftModel.from_pretrained(merged, start, is_trainable=True).double().eval(), reference)
+
+
+def test_an_adapter_is_evaluated_alone_against_its_base(make_job, tmp_path):
+    job = make_job(finetuning_type="lora", do_train=False, do_eval=True, dataset=None, eval_dataset="pairs", ranks=2)
+    job.keys["adapter_name_or_path"] = str(random_adapter(job.model, tmp_path, 1))
+    job.train()
+    models = with_adapter(job.model, tmp_path), oracle.load(job.model).double()
+    loss, metrics = preference_oracle.pair_loss(job.method, *models, job.samples())
+    expected = {f"eval_{name}": value.item() for name, value in {"loss": loss, **metrics}.items()}
+    found = json.loads((job.output / "eval_results.json").read_text())
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=2e-5)
+
+
+def test_a_reward_model_on_a_quantised_base_is_evaluated_alone_as_after_its_run(make_job):
+    keys = {"finetuning_type": "lora", "quantization_bit": 4, "do_eval": True, "eval_dataset": "pairs"}
+    trained = make_job(Method("rm"), optim="adamw_8bit", **keys)
+    trained.train()
+    alone = make_job(Method("rm"), do_train=False, dataset=None, adapter_name_or_path=str(trained.output), **keys)
+    alone.train()
+    found, expected = (json.loads((job.output / "eval_results.json").read_text()) for job in (alone, trained))
+    assert found["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
+
+
 def test_qlora_is_held_against_the_quantised_base(make_job, tmp_path):
     job = make_job(finetuning_type="lora", quantization_bit=4, ranks=2, zero={"stage": 3}, max_steps=2)
     job.keys["adapter_name_or_path"] = str(random_adapter(job.model, tmp_path, 1, dropout=0))
