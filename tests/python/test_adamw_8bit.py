@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 
 import bitsandbytes
 import pytest
@@ -117,7 +118,8 @@ def test_a_run_resumes_to_the_bit_and_in_any_layout_or_width(make_job, tmp_path)
 
 def test_on_a_cpu_the_plan_counts_the_time_to_look_the_codes_up(make_job):
     wide, narrow = (make_job(optim=optim).plan() for optim in ("adamw_torch", "adamw_8bit"))
-    assert narrow["step_seconds"] > 1.0001 * wide["step_seconds"]
+    elements = sum(buffer["bytes"] for buffer in narrow["buffers"] if buffer["name"] == "moment_codes") / 2
+    assert narrow["step_seconds"] - wide["step_seconds"] > 1.5e-9 * elements / os.cpu_count() > 0
 
 
 def described(folder, hidden, mlp, layers, heads, kv_heads, vocabulary, model_type="llama"):
