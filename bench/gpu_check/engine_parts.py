@@ -92,9 +92,13 @@ def check_setups(bench: Bench, shape: Shape, loss: torch_loop.Loss, setups: dict
         rows = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
         exact = torch_loop.exact_steps(shape, rows, ENGINE_STEPS, loss)
         result["summary"] = "autograd on the CPU: losses " + ", ".join(f"{loss:.4f}" for loss in exact[0])
-    if exact is None:
-        return
+    if exact is not None:
+        compare_setups(bench, setups, exact)
 
+
+def compare_setups(bench: Bench, setups: dict[str, Setup], exact: tuple[list[float], list[float]] | None) -> None:
+    """With `exact`, the losses and norms of plain full tuning, or else with shardfit's own on the CPU. It removes the
+    inputs afterwards."""
     for name, setup in setups.items():
         with bench.session.check(name) as result:
             if bench.on_gpu and setup.ranks > torch.cuda.device_count():
@@ -102,7 +106,9 @@ def check_setups(bench: Bench, shape: Shape, loss: torch_loop.Loss, setups: dict
             if setup.precision == "bf16" and bench.precision == "fp16":
                 raise Skipped("this card has no bf16 arithmetic")
             expected = exact
-            if setup.keys:  # First weights, masks and codes are shardfit's own, and alike on any device.
+            if (
+                expected is None or setup.keys
+            ):  # First weights, masks and codes are shardfit's own, and alike on any device.
                 precision = setup.precision if "quantization_bit" in setup.keys else "fp32"  # What is quantised.
                 on_cpu = bench.train(
                     job_of(bench, Setup(precision, 0, keys=setup.keys)), Setup("fp32", 0), device="cpu"

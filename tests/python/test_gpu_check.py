@@ -131,6 +131,13 @@ def test_a_planted_wait_fails_the_check(folder, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_dense_families_are_checked(folder, tmp_path):
+    result, checks = check(folder, tmp_path, "--only", "families")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert sum("errors" in entry for entry in checks.values()) == 12
+
+
+@pytest.mark.slow
 def test_the_other_parts_pass(folder, tmp_path):
     result, checks = check(folder, tmp_path, "--only", "ops", "long-rows", "llmq", "llmq-7b", "small-steps")
     assert result.returncode == 0, result.stdout + result.stderr
