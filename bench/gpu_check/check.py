@@ -16,9 +16,9 @@ from pathlib import Path
 
 import deepspeed_parts
 import delta_parts
+import dense_parts
 import engine_parts
 import expert_parts
-import family_parts
 import long_row_parts
 import op_parts
 import preference_parts
@@ -31,7 +31,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "ops": op_parts.ops,
     "op-times": op_parts.op_times,
     "engine": engine_parts.engine,
-    "families": family_parts.families,
+    "families": dense_parts.families,
     "deepspeed": deepspeed_parts.interface,
     "preferences": preference_parts.preferences,
     "waits": engine_parts.waits,
