@@ -77,7 +77,7 @@ def write_wide_model(folder: Path) -> Path:
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = AutoConfig.for_model("qwen3", **sizes, num_hidden_layers=4, vocab_size=49152, dtype="bfloat16")
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_config(config)
     header, end = {}, 0
     for name, weight in model.named_parameters():
         begin, end = end, end + 2 * weight.numel()

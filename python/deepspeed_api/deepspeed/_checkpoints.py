@@ -95,7 +95,8 @@ class Checkpoint:
             raise RuntimeError(
                 f"rank {found.index(None)} cannot see the checkpoint in {root}. Put it where all nodes can."
             )
-        return found[dist.get_rank()]
+        rank: int = dist.get_rank()
+        return found[rank]
 
     def _open(self, strict: bool) -> None:
         rank, ranks = dist.get_rank(), dist.get_world_size()
