@@ -103,6 +103,9 @@ void read_memory_options(Arguments& options, ScriptLaunch& launch) {
     launch.resources.device = *device == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda;
     if (*device == "cpu") launch.variables["CUDA_VISIBLE_DEVICES"] = "";
   }
+  std::optional<std::string> silence = take_text(options, "silence_timeout");
+  if (!silence) silence = environment("SHARDFIT_SILENCE_TIMEOUT");
+  if (silence) options.push_back("--silence_timeout=" + *silence);
   launch.silence_seconds = take_number(options, "silence_timeout", 1, 1'000'000, kScriptSilenceSeconds);
   launch.variables["SHARDFIT_SILENCE_TIMEOUT"] = std::to_string(launch.silence_seconds);
 }

@@ -66,6 +66,12 @@ def test_modules_programs_and_memory_options(launch):
     assert launch("--no_python", "--include", "localhost:2,3", "echo").stdout.count("--local_rank=") == 2
 
 
+@pytest.mark.parametrize(("words", "seconds"), [([], "3000"), (["--silence-timeout", 7], "7")])
+def test_the_silence_timeout_is_the_options_or_else_the_variables(words, seconds, launch):
+    (rank,) = ranks_of(launch(*words, "report.py", env={"SHARDFIT_SILENCE_TIMEOUT": "3000"}))
+    assert rank["SHARDFIT_SILENCE_TIMEOUT"] == seconds
+
+
 def test_the_hosts_of_a_file_are_started_over_ssh(launch, tmp_path):
     (tmp_path / "hosts").write_bytes(
         b"\xef\xbb\xbf# Ours\r\nme@a.invalid slots=2\r\n\r\nb.invalid\tslots=3 # Old\r\nc.invalid slots=1"
