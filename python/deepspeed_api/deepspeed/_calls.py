@@ -139,7 +139,10 @@ class Calls:
             if not _is_in_backward():
                 if self._open:
                     self._abandon_backward()
-                self._planner.before_forward(sum(tensor.numel() for tensor in tensors_in((args, kwargs))))
+                inputs = dict(enumerate(args)) | kwargs
+                sizes = {key: sum(tensor.numel() for tensor in tensors_in(value)) for key, value in inputs.items()}
+                form = (id(module), frozenset(key for key, size in sizes.items() if size))
+                self._planner.before_forward(form, sum(sizes.values()))
         call = _Call(module, torch.autograd._get_sequence_nr())
         self._stack.append(call)
         self._take(call, self._needs.get(module, []))

@@ -17,7 +17,10 @@ from . import _native
 
 _TYPES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
 # Keys that a job passes over, but a script does not.
-_USED_HERE = ("gather_16bit", "gather_fp16", "auto_cast", "dataloader_drop_last", "leaf_module", "steps_per_print")
+_USED_HERE = (
+    *("gather_16bit", "gather_fp16", "auto_cast", "dataloader_drop_last", "leaf_module", "steps_per_print"),
+    "managed_gradient_accumulation",
+)
 
 
 def _plain(value: Any) -> Any:
@@ -93,8 +96,8 @@ class Config:
     def _refuse(self, path: str, expected: str) -> Any:
         raise ValueError(f"the DeepSpeed configuration: {path}: expected {expected}, but found {self.get(path)!r}.")
 
-    def flag(self, path: str) -> bool:
-        word = str(self.get(path, False)).lower()
+    def flag(self, path: str, absent: bool = False) -> bool:
+        word = str(self.get(path, absent)).lower()
         return word in ("true", "1") if word in ("true", "1", "false", "0") else self._refuse(path, "true or false")
 
     def number(self, path: str, absent: float) -> float:

@@ -21,6 +21,7 @@ from ._checkpoint_files import replace_file
 from ._config import Config
 from ._guard import Guard
 from ._optimizers import optimizer_from
+from ._parameters import ZeroParamStatus
 from ._planning import Planner
 from ._reduction import Reducer
 from ._schedules import schedule_from
@@ -34,6 +35,7 @@ _MISSED_GATHER = (
     "A weight was needed in the backward before any output of its module: a result left that module by some other way, "
     "such as a global list. Return it instead, or use stage 2."
 )
+_running_scales: list[float] = []  # Of the loss, for each engine.backward() that is running.
 
 
 class _StageThreeHooks:
@@ -44,6 +46,9 @@ class _StageThreeHooks:
         self.forward_hooks: list[Any] = []
         self.backward_hooks: list[Any] = []
         module.ds_external_parameters = list
+        for parameter in module.parameters():  # Quantised ones are not sharded, but TRL asks them too.
+            vars(parameter).setdefault("ds_status", ZeroParamStatus.AVAILABLE)
+            vars(parameter).setdefault("ds_active_sub_modules", set())
 
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         """They were never off."""
@@ -118,8 +123,9 @@ class DeepSpeedEngine(nn.Module):
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self.collate_fn = collate_fn
         self._micro_batch, self._accumulation = settings.batch(self.world_size)
-        self._boundary: bool | None = None  # Set where the caller counts the micro-batches.
-        self._is_scaled = self._is_in_backward = self._has_updated = False
+        # Set where the caller counts the micro-batches.
+        self._boundary: bool | None = None if settings.flag("managed_gradient_accumulation", absent=True) else True
+        self._is_scaled = self._has_updated = False
         self._syncs = True
         self._gradient_norm: torch.Tensor | None = None
         settings.tell_of_unused_keys()
@@ -214,8 +220,8 @@ class DeepSpeedEngine(nn.Module):
         return loss if self._guard.scale == 1 else loss.float() * self._guard.scale
 
     def _factor_on_gradients(self) -> float:
-        if self._is_in_backward:
-            return 1.0
+        if _running_scales:  # The loss is divided already, perhaps by another engine.
+            return self._guard.scale / _running_scales[-1]
         if not self._is_scaled and self._guard.scale != 1:
             raise RuntimeError(
                 "in fp16 the loss must be scaled. Call engine.backward(loss), or engine.scale(loss).backward()."
@@ -232,7 +238,7 @@ class DeepSpeedEngine(nn.Module):
             )
         if scale_wrt_gas and self._accumulation > 1:
             loss = loss / self._accumulation
-        self._is_in_backward = True
+        _running_scales.append(self._guard.scale)
         try:
             with self._calls.backward():
                 self.scale(loss).backward(retain_graph=retain_graph)
@@ -241,7 +247,8 @@ class DeepSpeedEngine(nn.Module):
                 raise RuntimeError(_MISSED_GATHER) from error
             raise
         finally:
-            self._is_in_backward = self._is_scaled = False
+            _running_scales.pop()
+            self._is_scaled = False
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:

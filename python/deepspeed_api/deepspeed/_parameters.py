@@ -97,7 +97,7 @@ def home_of(tensor: Any) -> Home | None:
 
 
 def shape_of(parameter: nn.Parameter) -> torch.Size:
-    return getattr(parameter, "ds_shape", None) or parameter.shape
+    return parameter.ds_shape if hasattr(parameter, "ds_shape") else parameter.shape
 
 
 def show(parameter: nn.Parameter, values: torch.Tensor) -> None:

@@ -3,6 +3,9 @@
 Nothing describes an arbitrary module's activations, and running it twice could change it. So they are measured in the
 first forward, while gradients and optimizer state take no memory yet, and an allowance is added for the backward. A
 larger batch is planned for in proportion before it runs, and then measured too. A rank does all this by itself.
+
+Only calls of one form are in proportion: of the same module, with the same arguments. Tokens, pixels and the cache that
+`generate` passes back take very different activations for each element.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import math
 import os
 import shutil
 import weakref
+from collections.abc import Hashable
 from pathlib import Path
 
 import torch
@@ -63,7 +67,7 @@ def _share_of_ram(local_ranks: int) -> int:
 
 @dataclasses.dataclass
 class _Measurement:
-    batch: int  # Elements of the inputs.
+    batches: dict[Hashable, int]  # Elements of the inputs, for each form of call.
     trains: bool
     baseline: int
     last: int
@@ -90,7 +94,8 @@ class Planner:
         self._activations = 0
         self._is_settled = False  # Until then `_activations` is only room for the first forward.
         self._has_spoken = False
-        self._largest: dict[bool, tuple[int, int]] = {}  # A batch and its activations, with gradients or without.
+        # A batch and its activations, with gradients or without, and by the form of the call.
+        self._largest: dict[bool, dict[Hashable, tuple[int, int]]] = {False: {}, True: {}}
         self._measurement: _Measurement | None = None
         self._taken_by_others = self._allocated()
 
@@ -251,17 +256,20 @@ class Planner:
             ]
         )
 
-    def before_forward(self, batch: int) -> None:
+    def before_forward(self, form: Hashable, batch: int) -> None:
         trains = torch.is_grad_enabled() and bool(self._state.trained)
-        known, activations = self._largest.get(trains, (-1, 0))
-        if batch <= known or self._measurement is not None:
+        largest = self._largest[trains]
+        known, activations = largest.get(form, (-1, 0))
+        if (measurement := self._measurement) is not None and measurement.trains == trains:
+            measurement.batches[form] = max(batch, measurement.batches.get(form, 0))
+        if batch <= known or measurement is not None:
             return
         baseline = self._taken_by_others = self._allocated()
         if known >= 0:
             self._plan(activations * batch / max(known, 1), trains)
-        elif self._is_settled and trains:  # So far it was only evaluated.
+        elif self._is_settled and trains and all(batch > other for other, _ in largest.values()):
             self._plan_blindly(_WEIGHTS)
-        self._measurement = _Measurement(batch, trains, baseline, last=baseline)
+        self._measurement = _Measurement({form: batch}, trains, baseline, last=baseline)
 
     def sample(self) -> None:
         if (measurement := self._measurement) is not None:
@@ -281,14 +289,24 @@ class Planner:
         self._record(measurement, measurement.peak + (1 + measurement.trains) * measurement.largest_rise + gradients)
         measurement.forwards += 1
         if not (measurement.trains and awaits_backward) or measurement.forwards == _MEASURED_FORWARDS:
-            self._measurement = None
+            self._end(measurement)
 
     def after_backward(self) -> None:
         if (measurement := self._measurement) is not None:
             self._record(measurement, measurement.peak + measurement.largest_rise)
-            self._measurement = None
+            self._end(measurement)
 
     def _record(self, measurement: _Measurement, activations: int) -> None:
-        activations = max(activations, self._largest.get(measurement.trains, (0, 0))[1])
-        self._largest[measurement.trains] = (measurement.batch, activations)
+        largest = self._largest[measurement.trains]
+        for form, batch in measurement.batches.items():
+            known_batch, known_activations = largest.get(form, (0, 0))
+            largest[form] = (max(batch, known_batch), max(activations, known_activations))
         self._plan(activations, measurement.trains)
+
+    def _end(self, measurement: _Measurement) -> None:
+        """Gives back the room that a proportion has asked for in vain."""
+        self._measurement = None
+        measured = max(activations for largest in self._largest.values() for _, activations in largest.values())
+        if self._activations > 2 * measured:
+            self._activations, self._is_settled = 0, False
+            self._plan(measured, measurement.trains)

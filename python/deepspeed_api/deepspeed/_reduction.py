@@ -33,6 +33,15 @@ def _call(method: str, reducer: Reducer, member: weakref.ref[Member], ignored: o
         getattr(reducer, method)(member())
 
 
+def _average_gradient(parameter: torch.Tensor) -> None:
+    """Of a parameter that the engine does not update. The script may have a second optimizer for it."""
+    if (ranks := dist.get_world_size()) > 1:
+        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        parameter.grad = (own / ranks).contiguous()
+        _native.ops().settle("")
+        dist.all_reduce(parameter.grad)
+
+
 class Reducer:
     def __init__(self, state: State, factor: Callable[[], float], is_boundary: Callable[[], bool]) -> None:
         """Both are about the backward that is running: the factor on its gradients, and whether an update follows."""
@@ -144,7 +153,9 @@ class Reducer:
         state = self._state
         self.take_back_mean()
         state.make_room_for_training()
-        users = _native.ops().sum("averages its gradients", [float(member in self.used) for member in state.trained])
+        others = [member.parameter for member in state.members if not member.bundle.trained]
+        own = [*(member in self.used for member in state.trained), *(other.grad is not None for other in others)]
+        users = _native.ops().sum("averages its gradients", list(map(float, own)))
         views = state.native.average_gradients()
         self.is_averaged = True
         if not views:
@@ -153,6 +164,9 @@ class Reducer:
             if count:
                 self.used.add(member)
                 member.parameter.grad = self._shown[member] = view.view(member.shape)
+        for other, count in zip(others, users[len(state.trained) :], strict=True):
+            if count:
+                _average_gradient(other)
 
     def take_back_mean(self) -> None:
         """With what the script has made of it."""

@@ -63,7 +63,7 @@ class Member(Home):
         self.bundle = bundle
         self.shape = shape_of(parameter)
         self.view: torch.Tensor = None  # Valid while the bundle is gathered.
-        self.version = 0  # Below stage 3: the parameter's, when the masters last agreed with it.
+        self.version = 0  # The parameter's, when the masters last agreed with it.
         self.pins = 0  # While there are any, the parameter is a copy of its own.
 
     def gathers_on_use(self) -> bool:
@@ -112,9 +112,17 @@ class Member(Home):
         self.pins -= 1
         if self.pins == 0 and self.bundle.holds > 0:
             self.state.gather(self.bundle)
-            show(self.parameter, self.view)
+            self.show_view()
         elif self.pins == 0:
             hide(self.parameter, self.state.empty)
+
+    def show_view(self) -> None:
+        show(self.parameter, self.view)
+        self.version = self.parameter._version
+
+    def has_changed(self) -> bool:
+        """Since it was shown. A change in place through `.data` leaves no trace."""
+        return bool(self.parameter._version != self.version or self.parameter.data_ptr() != self.view.data_ptr())
 
     def check_shape(self) -> None:
         if self.parameter.shape != self.shape:
@@ -129,6 +137,17 @@ def _compute_type(parameters: Collection[nn.Parameter], asked: torch.dtype | Non
     if asked is None and not types <= {torch.float32, torch.bfloat16, torch.float16}:
         raise _native.NotOffered(f"parameters of {types - {torch.float32}}", "Call model.float() first.")
     return asked or (types.pop() if len(types) == 1 else torch.float32)
+
+
+def _registered_tensors(root: nn.Module) -> dict[str, Any]:
+    """What DeepSpeed saves at stage 3. A module's own state_dict() may leave out what its caller then expects to find
+    in the model, where it is empty: TRL's value head does so with the adapters."""
+    return {
+        f"{prefix}.{name}" if prefix else name: tensor
+        for prefix, module in root.named_modules(remove_duplicate=False)
+        for name, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
 
 
 class State:
@@ -211,7 +230,7 @@ class State:
                 pieces = home_of(member.parameter)
                 assert isinstance(pieces, Pieces)
                 self.write(bundle.weights, {member: pieces.whole()})
-                member.parameter.ds_tensor = self.empty
+                member.parameter.ds_tensor = self.empty.clone()  # ms-swift moves it to the host.
                 hide(member.parameter, self.empty)
                 link(member.parameter, member, owns=False, sharded=True)
             self.native.publish(bundle.index)
@@ -219,7 +238,6 @@ class State:
                 self.hold(bundle)
                 for member in bundle.members:
                     link(member.parameter, member, owns=False, sharded=False)
-                    member.version = member.parameter._version
             _native.ops().settle("")
         _native.return_free_memory()
 
@@ -252,16 +270,25 @@ class State:
             self.gather(bundle)
         bundle.holds += 1
         for member in needed:
-            show(member.parameter, member.view)
+            member.show_view()
         return bool(needed)
 
     def release(self, bundle: Bundle) -> None:
+        """Each rank keeps its share of what a forward has changed, such as a momentum encoder."""
         bundle.holds -= 1
-        if bundle.holds == 0:
-            for member in bundle.members:
-                if member.pins == 0:
-                    hide(member.parameter, self.empty)
-            self.let_go(bundle)
+        if bundle.holds > 0:
+            return
+        shown = [member for member in bundle.members if member.pins == 0]
+        changes = {member: member.parameter.data for member in shown if member.has_changed()}
+        for member in changes:
+            member.check_shape()
+        if changes:
+            self.write(bundle.weights, changes, only_changes=True)
+        for member in shown:
+            hide(member.parameter, self.empty)
+        self.let_go(bundle)
+        if changes:
+            self.native.publish(bundle.index)
 
     def parts(self, bundle: Bundle, *, whole_groups: bool = False) -> dict[int, list[Part]]:
         """By group."""
@@ -308,7 +335,7 @@ class State:
 
     def adopt_changes(self) -> None:
         for member in self.members if self.stage < 3 else []:
-            if member.parameter._version != member.version or member.parameter.data_ptr() != member.view.data_ptr():
+            if member.has_changed():
                 self.adopt(member)
 
     def show_new_weights(self) -> None:
@@ -331,7 +358,7 @@ class State:
                 self.release(bundle)
         if dist.get_rank() != 0:
             return None
-        entries: dict[str, Any] = module.state_dict(keep_vars=True)
+        entries: dict[str, Any] = _registered_tensors(module) if self.stage == 3 else module.state_dict(keep_vars=True)
         for key, value in list(entries.items()):
             if without_frozen and isinstance(value, nn.Parameter) and not value.requires_grad:
                 del entries[key]

@@ -45,9 +45,20 @@ def _run(
     plain = {key: False for key in ("fused", "foreach", "capturable") if key in group}
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
-    twin.param_groups = [{**group, **plain, "params": [parameter]}]
+    settings: Group = {**group, **plain, "params": [parameter]}
+    twin.param_groups = [dict(settings)]
     twin.state = collections.defaultdict(dict, {parameter: kept})
+    attributes = dict(vars(twin))
     type(optimizer).step(twin)
+
+    lost = [key for key, value in twin.param_groups[0].items() if value is not settings.get(key)]
+    lost += [key for key, value in vars(twin).items() if value is not attributes.get(key) and type(value) is not bool]
+    lost += [str(key) for key in twin.state if key is not parameter]
+    if lost:
+        raise _native.NotOffered(
+            f"the optimizer {type(optimizer).__name__}, which keeps {lost[0]!r} apart from its parameters",
+            "Use one of torch.optim or of deepspeed.ops.",
+        )
     return dict(twin.state[parameter])
 
 
@@ -66,6 +77,8 @@ def _names_of_moments(optimizer: torch.optim.Optimizer) -> list[str]:
     start, *gradients = torch.randn(
         4, 64, 128, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32
     ).to(_native.device())
+    for gradient in gradients:  # So that a norm of the first piece is far from the whole's.
+        gradient[:8] /= 100
     names: set[str] = set()
     for group in optimizer.param_groups:
         matrix, flat = start.clone(), start.flatten().clone()
@@ -75,6 +88,8 @@ def _names_of_moments(optimizer: torch.optim.Optimizer) -> list[str]:
                 own = gradient.clone() if where is None else gradient.flatten()[where].clone()
                 try:
                     kept = _run(optimizer, {**group, "lr": 0.1}, values, own, kept)
+                except _native.NotOffered:
+                    raise
                 except Exception as error:
                     raise refusal from error
             moments = {name: value for name, value in kept.items() if _is_moment(value)}

@@ -7,6 +7,7 @@ import json
 import math
 import re
 import shutil
+import types
 import weakref
 
 import deepspeed
@@ -106,6 +107,64 @@ def optimizer_that_is_not_elementwise_is_refused():
     with raises(NotImplementedError, "does not offer the optimizer Adafactor"):
         start(model, 3, lambda model: torch.optim.Adafactor(model.parameters()))
     assert model.first.weight.shape == (16, 16)
+
+
+class Counting(torch.optim.Optimizer):
+    """Counts its steps in the group, as Apex's do, or in a dictionary of its own."""
+
+    def __init__(self, model, place):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.place = place
+
+    def step(self):
+        for group in self.param_groups:
+            counts = {"group": group, "attribute": vars(self), "state": self.state}[self.place]
+            counts["count"] = counts.get("count", 0) + 1
+            for parameter in group["params"]:
+                parameter.data -= group["lr"] / counts["count"] * parameter.grad
+
+
+@check(place=("group", "attribute", "state"))
+def optimizer_whose_count_would_be_lost_is_refused(place):
+    with raises(NotImplementedError, "Counting, which keeps 'count'"):
+        start(Plain(), 2, lambda model: Counting(model, place))
+
+
+@check()
+def second_optimizer_gets_the_mean_at_stage_0():
+    engine, twin = start(
+        models.OneRankSkipsALayer(), 0, lambda model: torch.optim.SGD(model.last.parameters(), 0.1), gradient_clipping=0
+    )
+    train(engine, [0])
+    twin.backward(0)
+    assert_close(*([value.grad for value in model.blocks.parameters()] for model in (engine, twin.model)))
+
+
+@check(stage=(1, 3), precision=("fp32", "fp16"))
+def one_loss_trains_two_engines(stage, precision):
+    dtype, tolerance = (torch.float16, 2e-3) if precision == "fp16" else (torch.float32, 1e-6)
+    parts = [nn.Linear(16, 16), Plain()]
+    twin = copy.deepcopy(nn.ModuleList(parts))
+    first, second = (
+        start(part, stage, fp16={"enabled": precision == "fp16", "loss_scale": scale})[0]
+        for part, scale in zip(parts, (16, 128), strict=True)
+    )
+    for batch in micro_batches(0, dist.get_rank()):
+        second.backward(second(first(batch.to(dtype))))
+    for batch in (batch for rank in range(2) for batch in micro_batches(0, rank)):
+        (twin[1](twin[0](batch)) / 4).backward()
+    assert_close(safe_get_full_grad(first.weight), twin[0].weight.grad, rtol=0, atol=tolerance)
+
+
+@check(stage=(0, 3))
+def script_counts_the_micro_batches(stage):
+    engine, twin = start(Plain(), stage, managed_gradient_accumulation=False)
+    for step in range(2):
+        for batch in micro_batches(step, dist.get_rank()):
+            engine.backward(engine(batch))
+        engine.step()
+    twin.train(range(2))
+    assert_alike(engine, twin)
 
 
 @check()
@@ -287,12 +346,16 @@ class Initialised(models.Attention):
     def __init__(self):
         super().__init__()
         self.scale = nn.Parameter(torch.ones(3))
+        self.temperature = nn.Parameter(torch.tensor(0.5))
         self.last = nn.Linear(16, 1)
         row = self.first.weight.data[2]
         nn.init.normal_(self.last.weight, std=self.first.weight.shape[0] ** -0.5)
         self.spare = nn.Linear(5, 5)
         row.zero_()
         self.scale.data.mul_(2)
+
+    def body(self, x, side):
+        return super().body(x, side) * self.temperature
 
 
 @check(stage=(2, 3))
@@ -408,6 +471,41 @@ def only_the_shortfall_is_offloaded(stage):
         assert "a new plan for rank 0, for a larger batch" in messages.getvalue()
 
 
+class Cached(Plain):
+    def forward(self, x, side=0, cache=None):
+        return super().forward(x, side)
+
+
+def cache_of(elements):
+    return types.SimpleNamespace(keys=torch.zeros(()).expand(elements))
+
+
+@check()
+def cache_is_not_taken_for_a_larger_batch():
+    with variables(device_memory="64MiB", host_memory="64MiB"):
+        engine, _ = follows_pytorch(Cached(), 3)
+        with told() as messages, torch.no_grad():
+            for elements in (0, 2**30, 2**30 + 1):
+                engine(micro_batches(0, 0)[0], cache=cache_of(elements))
+    assert messages.getvalue() == ""
+
+
+@check()
+def room_that_a_larger_batch_did_not_need_is_given_back():
+    model = Cached()
+    model.blocks.append(nn.Sequential(nn.Linear(16, 2**14), nn.Linear(2**14, 16)))
+    with variables(device_memory="64MiB", host_memory="64MiB"), told() as messages:
+        engine, twin = start(model, 1, lambda model: torch.optim.SGD(model.parameters(), 0.1))
+        for batch, elements in zip(micro_batches(0, dist.get_rank()), (1, 2**30), strict=True):
+            engine.backward(engine(batch, cache=cache_of(elements)))
+            engine.step()
+    twin.train([0])
+    assert_alike(engine, twin)
+    if dist.get_rank() == 0:
+        _, last_table = messages.getvalue().split("for a larger batch")[1].split("shardfit's plan")
+        assert rows_of(last_table)["optimizer state"][1:] == [0, 0], last_table
+
+
 @check()
 def state_that_cannot_fit_is_refused():
     with variables(device_memory="10KiB"), raises(MemoryError, "needs .* on the device before any activations"):
@@ -428,6 +526,33 @@ def checkpoint_for_other_ranks(stage):
     twin.train(range(2))
     assert_close(get_fp32_state_dict_from_zero_checkpoint(root), twin.model.state_dict())
     assert_close(torch.load(root / "pytorch_model.bin"), twin.model.state_dict())
+
+
+class SavesOnlyItsHead(Plain):
+    """As TRL's value head does over an adapter."""
+
+    def state_dict(self, **options):
+        return self.last.state_dict(prefix="last.", **options)
+
+
+@check()
+def gathered_model_has_all_that_deepspeed_gives():
+    model = SavesOnlyItsHead()
+    model.first.register_buffer("kept", torch.ones(2))
+    model.first.register_buffer("passing", torch.ones(2), persistent=False)
+    engine, twin = start(model, 3)
+    weights = engine._zero3_consolidated_16bit_state_dict()
+    if dist.get_rank() == 0:
+        assert_close(weights, nn.Module.state_dict(twin.model))
+
+
+@check()
+def parameter_that_is_not_sharded_answers_trl():
+    model = Plain()
+    model.first.codes = nn.Parameter(torch.ones(4, dtype=torch.uint8), requires_grad=False)
+    start(model, 3)
+    assert model.first.codes.ds_status == deepspeed.zero.ZeroParamStatus.AVAILABLE
+    assert all(value.ds_active_sub_modules == set() for value in model.parameters())
 
 
 @check()

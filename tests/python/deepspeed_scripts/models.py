@@ -253,6 +253,18 @@ class GathersInItsForward(Plain):
         return super().body(x, side)
 
 
+class ChangesWeightsInItsForward(Plain):
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].requires_grad_(False)
+
+    def body(self, x, side):
+        with torch.no_grad():
+            self.blocks[1].up.weight.data = self.blocks[1].up.weight.data.clamp(-0.1, 0.1)
+            self.blocks[1].down.weight.clamp_(-0.05, 0.05)
+        return super().body(x, side)
+
+
 class DifferentOrders(Plain):
     def body(self, x, side):
         for i in (0, 2, 1, 3) if side else range(4):
@@ -265,7 +277,7 @@ TRAPS = [
     *(UnusedParameters, OneRankSkipsALayer, OneRankSkipsAllOfABlock, CalledTwice, CalledTwiceCheckpointed),
     *(CalledTwiceReentrant, TwoBlocksInOneCheckpoint, OutputInACustomObject, AuxiliaryLossAsAttribute),
     *(OutputIsAViewOfAWeight, OutputChangedInPlace, BlockBypassed, GradientPenalty, Recurrent, Attention),
-    GathersInItsForward,
+    *(GathersInItsForward, ChangesWeightsInItsForward),
 ]
 
 
