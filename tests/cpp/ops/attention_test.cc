@@ -1,5 +1,6 @@
 // Attention in every form. ATen's two CUDA kernels get stand-ins on the CPU, which enforce what the real ones demand or
 // silently assume, so that the calls and the layouts around them are tested without a GPU.
+#include <ATen/core/Tensor.h>  // The next two need it.
 #include <ATen/ops/_flash_attention_backward_ops.h>
 #include <ATen/ops/_flash_attention_forward_ops.h>
 #include <ATen/ops/mm.h>
