@@ -29,10 +29,12 @@ void AttentionSpec::describe(const Describer& to) const {
     if (!fuses_norms()) to.scratch(kNormScratch, {"qk_normed", {2 * query_width()}});
   }
   if (!sinks.empty()) to.weight(kSinks, {sinks, {heads}, Role::kParameter});
-  to.cache(kKeysAndValues, {"key_value_cache", {2 * key_width()}});
+  if (!both_ways) to.cache(kKeysAndValues, {"key_value_cache", {2 * key_width()}});
 
   BlockDescription& whole = to.whole();
-  whole.cost.per_token_pair += 2.0 * static_cast<double>(query_width());
+  const double per_pair = (both_ways ? 4.0 : 2.0) * static_cast<double>(query_width());
+  whole.cost.per_token += per_pair * static_cast<double>(square);
+  if (square == 0) whole.cost.per_token_pair += per_pair;
   whole.cost.window = window;
   whole.cost.streamed += 4.0 * static_cast<double>(qkv_width() + (gated ? qkv_width() + 4 * gate_width() : 0));
   whole.attention = {.heads = heads,

@@ -34,6 +34,9 @@ struct AttentionSpec {
   double dropout = 0;
   std::string sinks;  // A tensor of one more logit for each head. Empty: none.
 
+  bool both_ways = false;  // In a vision tower: a patch sees all of its image,
+  int64_t square = 0;      // or if this is positive, of its square window, which has at most so many.
+
   static constexpr LinearId kQkv{0}, kOut{1};
   static constexpr WeightId kSinks{0};
   static constexpr NormId kQueryNorm{0}, kKeyNorm{1};

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -145,6 +146,16 @@ std::vector<int64_t> ConfigFile::integers(const std::string& key, int64_t least,
     expected(key, fmt::format("a list of whole numbers from {} to {}", with_commas(least), with_commas(most)));
   }
   return value->get<std::vector<int64_t>>();
+}
+
+std::vector<double> ConfigFile::numbers(const std::string& key, int64_t count) const {
+  const Json& given = require(key);
+  const Json value = given.is_number() ? Json(std::vector(count, given.get<double>())) : given;
+  const auto fits = [](const Json& each) { return each.is_number() && std::abs(each.get<double>()) <= kLargestNumber; };
+  if (!value.is_array() || std::ssize(value) != count || !std::ranges::all_of(value, fits)) {
+    expected(key, "a list of " + counted(count, "number"));
+  }
+  return value.get<std::vector<double>>();
 }
 
 std::vector<double> ConfigFile::positives(const std::string& key, int64_t count) const {

@@ -34,6 +34,7 @@ class ConfigFile {
   std::vector<std::string> texts(const std::string& key) const;
   std::vector<std::string> text_or_texts(const std::string& key) const;
   std::vector<int64_t> integers(const std::string& key, int64_t least, int64_t most) const;  // None if absent.
+  std::vector<double> numbers(const std::string& key, int64_t count) const;  // One stands for that many alike.
   std::vector<double> positives(const std::string& key, int64_t count) const;
 
   std::optional<ConfigFile> section(const std::string& key) const;  // Empty also for {}.

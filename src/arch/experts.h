@@ -35,6 +35,7 @@ struct ExpertsSpec {
   bool fused = false;  // Two tensors [E, out, in] hold all experts. Otherwise each has three:
   std::array<std::string, 3> split_names = {"gate_proj", "up_proj", "down_proj"};
   bool transposed = false;             // Fused as [E, in, out].
+  bool lies_either_way = false;        // Only the shapes in the files tell.
   bool bias = false;                   // In the router and in the experts.
   bool peft_knows_split_names = true;  // As LoRA targets, and then they mean the fused tensors.
 

@@ -9,6 +9,7 @@
 #include "arch/experts.h"
 #include "arch/family.h"
 #include "arch/missing_parts.h"
+#include "arch/tower.h"
 #include "arch/wrapper.h"
 #include "base/error.h"
 #include "base/text.h"
@@ -77,7 +78,8 @@ std::vector<TensorSpec> ModelSpec::tensors_of_layer(int64_t layer) const {
 }
 
 std::vector<TensorSpec> ModelSpec::all_tensors() const {
-  std::vector<TensorSpec> tensors = {embedding};
+  std::vector<TensorSpec> tensors = reads_images ? tower->all_tensors() : std::vector<TensorSpec>();
+  tensors.push_back(embedding);
   if (positions) tensors.push_back(*positions);
   for (int64_t layer = 0; layer < layers; ++layer) {
     for (TensorSpec& tensor : tensors_of_layer(layer)) tensors.push_back(std::move(tensor));
@@ -106,12 +108,14 @@ int64_t ModelSpec::parameters() const {
 
 std::string ModelSpec::name_in_language_model(const std::string& name) const {
   if (is_score(name)) return name;
+  if (const auto own = tower ? tower->own_name(name) : std::nullopt) return "model." + *own;
   if (const std::size_t at = name.find(head_module); at != std::string::npos) return name.substr(at);
   return with_new_experts_module(name.starts_with(stored_prefix) ? base_prefix + name.substr(stored_prefix.size())
                                                                  : name);
 }
 
 std::string ModelSpec::name_in_base_model(const std::string& name) const {
+  if (auto own = tower ? tower->own_name(name) : std::nullopt) return *std::move(own);
   const std::string full = name_in_language_model(name);
   return full.starts_with(base_prefix) ? decoder_module + full.substr(base_prefix.size()) : full;
 }
@@ -144,7 +148,9 @@ ModelSpec read_model_spec(const Path& config_json) {
   if (decoder) {
     read_common_keys(whole, spec);
     read_stored_dtype(whole, spec);
+    spec.wrapper_type = whole.text("model_type", "");
     wrap(spec);
+    read_tower(whole, config, spec);
   }
   SHARDFIT_ASSERT(std::ssize(spec.blocks) == spec.layers);
   if (spec.parameters() > kMaxParameters) {

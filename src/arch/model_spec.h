@@ -1,6 +1,7 @@
 // The shape of a decoder, from config.json alone.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,6 +11,7 @@
 #include "arch/quantization.h"
 #include "base/dtype.h"
 #include "base/files.h"
+#include "base/image_format.h"
 
 namespace shardfit {
 
@@ -20,6 +22,15 @@ struct Rotary {
   std::vector<float> frequencies;  // Radians per position, scaling applied. Twice as many dimensions are rotated.
   double multiplier = 1;           // On cos and sin.
 };
+
+// The frequencies from `begin` up to `end`, in steps, which turn by another position than the rest.
+struct RotaryAxis {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t step = 1;
+};
+
+struct TowerSpec;
 
 // What a reward model has in place of an output layer: one number for a text, from its last token.
 struct ScoreHead {
@@ -54,6 +65,10 @@ struct ModelSpec {
   std::optional<QueryGrowth> query_growth;  // A model has at most one of these three.
   int64_t position_limit = 0;               // If positive, no row may be longer.
 
+  // For an image's tokens: those of the row and of the column. The rest turn by the position where the image starts.
+  // In a tower: those of a patch's column. The rest turn by its row.
+  std::vector<RotaryAxis> rotary_axes;
+
   double logit_cap = 0;    // c tanh(z / c); 0 is none.
   double logit_scale = 1;  // Before the cap.
   double embedding_scale = 1;
@@ -82,6 +97,14 @@ struct ModelSpec {
   std::string head_module = "lm_head";  // In transformers' language model, whether tied or not.
   std::string decoder_module;  // "language_model.", the end of `base_prefix`, in a model that reads images too.
 
+  // Of a model that reads images too. The tower is among its tensors only in a job that `reads_images`.
+  std::string wrapper_type;                // The model_type of the whole. Empty for a decoder alone.
+  std::shared_ptr<const TowerSpec> tower;  // Both are empty if shardfit cannot compute it,
+  std::optional<ImageFormat> images;
+  std::string no_images;  // and this is then the whole message that says why.
+  bool reads_images = false;
+  bool is_tower = false;  // This spec is a tower's own stack of blocks.
+
   // What the names of tensors start with that the files may hold and training does not use. A saved model has them too.
   std::vector<std::string> unused_prefixes;
 
@@ -91,11 +114,12 @@ struct ModelSpec {
   // Empty if the model can be trained. Otherwise the whole message that refuses it; it can still be planned.
   std::string cannot_train;
 
+  const TowerSpec* used_tower() const { return reads_images ? tower.get() : nullptr; }
   int64_t rotary_tables() const { return window_rotary || long_rotary || query_growth ? 2 : 1; }
 
   std::string prefix_of_layer(int64_t layer) const;               // "model.layers.3."
   std::vector<TensorSpec> tensors_of_layer(int64_t layer) const;  // With their full names, sorted by role.
-  std::vector<TensorSpec> all_tensors() const;  // Embeddings, layers, final norm, head. A tied matrix comes once.
+  std::vector<TensorSpec> all_tensors() const;  // Tower, embeddings, layers, norm, head. A tied matrix comes once.
   int64_t parameters() const;
   bool is_score(const std::string& tensor) const;
   bool shares_prompts() const;  // Whether two answers can follow one copy of their prompt in a row.

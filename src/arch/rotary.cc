@@ -108,8 +108,9 @@ double original_context(const ConfigFile& config, const ConfigFile& scaling, con
 const char* kind_key(const ConfigFile& scaling) { return scaling.has("rope_type") ? "rope_type" : "type"; }
 
 std::string kind_of(const ConfigFile& scaling, const RotaryRules& rules) {
-  const auto spelled = [&](const char* key) {
+  const auto spelled = [&](const char* key) -> std::string {
     const std::string kind = scaling.text(key, "default");
+    if (kind == "mrope" && scaling.has("mrope_section")) return "default";  // See ModelSpec::rotary_axes.
     return kind == "su" || (kind == "yarn" && rules.yarn_means_longrope) ? "longrope" : kind;
   };
   if (!scaling.has(kind_key(scaling)) && scaling.has("factor")) scaling.reject("rope_type", "is missing");

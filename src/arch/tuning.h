@@ -20,8 +20,9 @@ struct Tuning {
   std::set<std::string> frozen;
   std::map<std::string, Adapter> adapters;  // By the name of the layer's matrix, which is frozen.
   double dropout = 0;
-  double b_rate = 1;       // Multiplies the learning rate of each B.
-  double router_loss = 0;  // The weight of the routers' auxiliary loss.
+  double b_rate = 1;                    // Multiplies the learning rate of each B.
+  std::map<std::string, double> rates;  // Likewise, by the name of a tensor or of an adapter_tensor().
+  double router_loss = 0;               // The weight of the routers' auxiliary loss.
 
   std::map<std::string, Format> packed;   // Frozen tensors that are held in a packed format, or wider than the rest.
   DType beside_packed = DType::kFloat32;  // If there are any, the type in which the other frozen tensors are held.

@@ -1,4 +1,4 @@
-// Models that also read images, trained on text: their config.json holds the decoder's keys in a section, and their
+// Models that also read images: their config.json holds the decoder's keys in a section, and their
 // files hold a vision tower beside the decoder.
 #pragma once
 

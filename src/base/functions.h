@@ -9,6 +9,13 @@ enum class NormKind {
   kLayer,       // Subtracts the mean, and has a bias.
 };
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation {
+  kSilu,
+  kGeluTanh,
+  kGelu,       // By the error function.
+  kQuickGelu,  // x sigmoid(1.702 x)
+};
+
+constexpr float kQuickGeluSlope = 1.702F;
 
 }  // namespace shardfit

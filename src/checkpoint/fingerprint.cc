@@ -60,6 +60,10 @@ RowsFingerprint fingerprint_of(const TokenRows& rows, const Examples& examples) 
       add_list(*checksum, rows.ids(row));
       add_list(*checksum, rows.labels(row));
       if (!rows.weights(row).empty()) add_list(*checksum, rows.weights(row));
+      if (rows.sizes()[row].patches > 0) {
+        add_list(*checksum, rows.images(row));
+        add_list(*checksum, rows.image_digests(row));
+      }
       if (const Fork fork = rows.fork(row); fork.second > 0) add_list(*checksum, std::array{fork.shared, fork.second});
     }
   }

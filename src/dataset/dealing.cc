@@ -24,10 +24,17 @@ struct Load {
   int64_t tokens = 0;
   int64_t targets = 0;
   int64_t rows = 0;
+  int64_t patches = 0;
 
-  Load operator+(Load other) const { return {tokens + other.tokens, targets + other.targets, rows + other.rows}; }
-  Load operator-(Load other) const { return {tokens - other.tokens, targets - other.targets, rows - other.rows}; }
-  bool within(Load limit) const { return tokens <= limit.tokens && targets <= limit.targets && rows <= limit.rows; }
+  Load operator+(Load other) const {
+    return {tokens + other.tokens, targets + other.targets, rows + other.rows, patches + other.patches};
+  }
+  Load operator-(Load other) const {
+    return {tokens - other.tokens, targets - other.targets, rows - other.rows, patches - other.patches};
+  }
+  bool within(Load limit) const {
+    return tokens <= limit.tokens && targets <= limit.targets && rows <= limit.rows && patches <= limit.patches;
+  }
 };
 
 // A row, or with its default values the absence of one.
@@ -67,7 +74,7 @@ Items items_of(std::span<const RowSize> sizes, const RowList& rows, const RowCos
   items.reserve(rows.size());
   for (const int64_t row : rows) {
     SHARDFIT_ASSERT(row >= 0 && row < std::ssize(sizes));
-    items.push_back({cost.of(sizes[row]), {sizes[row].tokens, sizes[row].targets, 1}, row});
+    items.push_back({cost.of(sizes[row]), {sizes[row].tokens, sizes[row].targets, 1, sizes[row].patches}, row});
   }
   std::ranges::sort(items, costlier);
   return items;
@@ -135,8 +142,8 @@ Bins pack_fewest(const Items& items, Load limit) {
   }
   if (items.empty()) return {};
   const auto bins_for = [](int64_t amount, int64_t room) { return amount == 0 ? 1 : (amount - 1) / room + 1; };
-  int64_t low = std::max(
-      {bins_for(total.tokens, limit.tokens), bins_for(total.targets, limit.targets), bins_for(total.rows, limit.rows)});
+  int64_t low = std::max({bins_for(total.tokens, limit.tokens), bins_for(total.targets, limit.targets),
+                          bins_for(total.rows, limit.rows), bins_for(total.patches, limit.patches)});
   if (std::optional<Bins> bins = spread(items, low++, limit)) return std::move(*bins);
 
   Bins best = pack_tightly(items, limit);
@@ -203,7 +210,7 @@ void even_out(Bins& bins, Load limit) {
 }
 
 SweepRows pack_passes(const Items& sweep, int64_t pass_tokens) {
-  const Load limit{pass_tokens, kUnlimited, kUnlimited};
+  const Load limit{pass_tokens, kUnlimited, kUnlimited, kUnlimited};
   Bins passes = pack_fewest(sweep, limit);
   even_out(passes, limit);
   std::erase_if(passes, [](const Bin& pass) { return pass.items.empty(); });
@@ -213,7 +220,7 @@ SweepRows pack_passes(const Items& sweep, int64_t pass_tokens) {
 }  // namespace
 
 std::vector<RowList> deal_rows(std::span<const RowSize> sizes, const RowList& rows, int ranks, const RowCost& cost) {
-  const Load limit{kUnlimited, kUnlimited, kUnlimited};
+  const Load limit{kUnlimited, kUnlimited, kUnlimited, kUnlimited};
   std::optional<Bins> shares = spread(items_of(sizes, rows, cost), ranks, limit);
   SHARDFIT_ASSERT(ranks > 0 && shares);
   even_out(*shares, limit);
@@ -222,7 +229,7 @@ std::vector<RowList> deal_rows(std::span<const RowSize> sizes, const RowList& ro
 
 std::vector<std::vector<SweepRows>> pack_sweeps(std::span<const RowSize> sizes, const std::vector<RowList>& shares,
                                                 const SweepLimits& limits, const RowCost& cost) {
-  const Load limit{limits.tokens, limits.targets, limits.rows};
+  const Load limit{limits.tokens, limits.targets, limits.rows, limits.patches > 0 ? limits.patches : kUnlimited};
   std::vector<Bins> packed;
   packed.reserve(shares.size());
   int64_t count = 1;

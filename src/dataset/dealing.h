@@ -13,7 +13,9 @@ namespace shardfit {
 
 struct RowSize {
   int32_t tokens = 0;
-  int32_t targets = 0;  // Positions that are scored.
+  int32_t targets = 0;        // Positions that are scored.
+  int32_t patches = 0;        // Of all its images.
+  int32_t largest_image = 0;  // Patches.
 };
 
 // The arithmetic that training on one row takes, in FLOP.
@@ -23,12 +25,18 @@ struct RowCost {
   double per_token_pair = 0;
   double per_windowed_pair = 0;  // The part of per_token_pair that is spent in layers which see only `window` keys.
   int64_t window = 0;
+  double per_patch = 0;  // In the vision tower.
+  double per_patch_pair = 0;
 
   double attention(RowSize row) const {
     const auto beyond = static_cast<double>(std::max<int64_t>(row.tokens - window, 0));
     return per_token_pair * row.tokens * row.tokens - per_windowed_pair * beyond * beyond;
   }
-  double of(RowSize row) const { return per_token * row.tokens + attention(row) + per_target * row.targets; }
+  double image_attention(RowSize row) const { return per_patch_pair * row.patches * row.largest_image; }  // At most.
+  double of(RowSize row) const {
+    return per_token * row.tokens + attention(row) + per_target * row.targets + per_patch * row.patches +
+           image_attention(row);
+  }
 };
 
 using RowList = std::vector<int64_t>;    // Indices into `sizes`.

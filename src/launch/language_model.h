@@ -1,6 +1,7 @@
 // A model that continues sequences of ids. The engine module implements it; see launch/module.h.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -9,13 +10,19 @@
 
 namespace shardfit {
 
+struct SequenceImage {
+  PlacedImage place;
+  std::span<const std::uint8_t> rgb;  // [height, width, 3]
+};
+
 // Has a key-value cache with a slot for each of the plan's sequences. A slot remembers its last sequence, and whatever
 // the next one has in common with that is not computed again.
 class LanguageModel {
  public:
   struct Sequence {
     int64_t slot = 0;
-    std::span<const int32_t> ids;  // From 1 to the plan's context, each within the vocabulary.
+    std::span<const int32_t> ids;                // From 1 to the plan's context, each within the vocabulary.
+    std::span<const SequenceImage> images = {};  // In order, and each within the plan's image_patches.
   };
 
   virtual ~LanguageModel() = default;

@@ -165,7 +165,8 @@ std::optional<Variant> more_of_both(const Variant& variant) {
 
 // Cutting a row never adds targets. An exact placement depends on more than the longest row, so it is left out.
 std::optional<Variant> shorter_rows(const Variant& variant) {
-  if (variant.job.resources.exact_placement) return std::nullopt;
+  // A cutoff does not make an image smaller.
+  if (variant.job.resources.exact_placement || variant.demand.most_patches > 0) return std::nullopt;
   const int64_t cutoffs = (variant.demand.longest_row - 1) / kShortestCutoff;
   return least_change(cutoffs, [&](int64_t n) {
     Variant cut = variant;

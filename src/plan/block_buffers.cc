@@ -29,6 +29,11 @@ int64_t BlockBuffer::shared(const SweepLimits& limits) const {
   return most;
 }
 
+int64_t BlockBuffer::room(int64_t kept_layers, const SweepLimits& limits) const {
+  if (use != BufferUse::kSaved) return shared(limits);
+  return kept(kept_layers, limits) + (kept_layers + 1 < std::ssize(of_last) ? shared(limits) : 0);
+}
+
 int64_t BlockBuffer::cached(int64_t layers, int64_t context_tokens) const {
   return of_last[layers].width * context_tokens + of_last[layers].fixed;
 }

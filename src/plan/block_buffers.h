@@ -20,7 +20,8 @@ struct BlockBuffer {
 
   int64_t kept(int64_t layers, const SweepLimits& limits) const;  // By the last this many.
   int64_t shared(const SweepLimits& limits) const;
-  int64_t cached(int64_t layers, int64_t context_tokens) const;  // By the last this many, for one sequence.
+  int64_t room(int64_t kept_layers, const SweepLimits& limits) const;  // All of a saved or a scratch buffer.
+  int64_t cached(int64_t layers, int64_t context_tokens) const;        // By the last this many, for one sequence.
 };
 
 // Enters the buffers of one of `layers` into `all`, and returns the index there of each. Call it for the layers in

@@ -6,6 +6,7 @@
 #include "base/scratch.h"
 #include "plan/reserve.h"
 #include "plan/timing.h"
+#include "plan/tower.h"
 
 namespace shardfit {
 namespace {
@@ -25,7 +26,8 @@ class Lister {
     state();
     communication();
     layers();
-    adapters();
+    adapters(layout_, placement_.limits);
+    if (layout_.tower) tower(*spec_.tower, *layout_.tower);
     head();
     list_reserves(inputs_, placement_, rank_, buffers_);
     return std::move(buffers_);
@@ -109,36 +111,83 @@ class Lister {
 
   void layers() {
     const SweepLimits& limits = placement_.limits;
-    const Bytes input = aligned(element_ * (limits.tokens * spec_.hidden));
-    spread("layer_inputs", Category::kActivations, Lifetime::kSweep,
-           {layer_input_slots(layout_) - rank_.offloaded_inputs(), rank_.host_inputs, rank_.disk_inputs}, input);
-    activation("input_ring", Lifetime::kLayer, input * std::min(rank_.offloaded_inputs(), kInputRingSlots));
-
-    for (const BlockBuffer& buffer : layout_.buffers) {
-      if (buffer.use != BufferUse::kSaved) continue;
-      const int64_t recomputed = rank_.kept_layers < spec_.layers ? buffer.shared(limits) : 0;
-      activation(buffer.name, Lifetime::kSweep,
-                 size_of(buffer.element, placement_.compute) * (buffer.kept(rank_.kept_layers, limits) + recomputed));
-    }
-    for (const BlockBuffer& buffer : layout_.buffers) {
-      if (buffer.use != BufferUse::kScratch) continue;
-      activation(buffer.name, Lifetime::kPass, size_of(buffer.element, placement_.compute) * buffer.shared(limits));
-    }
-    activation("rotary_table", Lifetime::kRun,
-               kFloatSize * (inputs_.longest_row * 2 * std::ssize(spec_.rotary.frequencies) * spec_.rotary_tables()));
+    stack(spec_, layout_, limits, rank_, inputs_.longest_row);
 
     // Also two for each target, and the bounds of passes and of rows, which may fork. The host fills one copy while the
     // other is uploaded.
-    const Bytes indices = aligned(kIndex * (kIndicesPerToken * limits.tokens + 2 * limits.targets + 3 * limits.rows));
+    const int64_t image_tokens = layout_.tower ? limits.patches / spec_.tower->patches_per_token() : 0;
+    const Bytes indices = aligned(kIndex * (kIndicesPerToken * limits.tokens + 2 * limits.targets + 3 * limits.rows +
+                                            kIndicesPerImageToken * image_tokens));
     activation("indices", Lifetime::kSweep, indices);
     add("indices", Category::kActivations, Tier::kHost, Lifetime::kSweep, indices * kRingSlots);
   }
 
-  void adapters() {
-    const int64_t tile = placement_.limits.tile();
-    activation("adapter_narrow", Lifetime::kPass, element_ * (tile * layout_.largest_rank));
-    if (layout_.adapter_dropout > 0)
-      activation("adapter_dropped", Lifetime::kPass, element_ * (tile * layout_.widest_input));
+  // A tower runs before the decoder's forward and after its backward, so the two work in the same memory. Only what
+  // the tower keeps in between takes more, at the end of the buffer.
+  void share(std::string_view name, Lifetime lifetime, Bytes size, bool is_kept = false) {
+    const auto found = layout_.tower ? std::ranges::find(buffers_, name, &Buffer::name) : buffers_.end();
+    if (found == buffers_.end()) return activation(name, lifetime, size);
+    found->size = is_kept ? found->size + aligned(size) : std::max(found->size, aligned(size));
+  }
+
+  // The decoder's layers, or the tower's.
+  void stack(const ModelSpec& spec, const ModelLayout& layout, const SweepLimits& limits, const RankPlacement& rank,
+             int64_t longest_row) {
+    const Bytes input = aligned(element_ * (limits.tokens * spec.hidden));
+    spread(spec.is_tower ? "tower_inputs" : "layer_inputs", Category::kActivations, Lifetime::kSweep,
+           {layer_input_slots(layout) - rank.offloaded_inputs(), rank.host_inputs, rank.disk_inputs}, input);
+    activation(spec.is_tower ? "tower_input_ring" : "input_ring", Lifetime::kLayer,
+               input * std::min(rank.offloaded_inputs(), kInputRingSlots));
+
+    for (const BufferUse use : {BufferUse::kSaved, BufferUse::kScratch}) {
+      const bool is_saved = use == BufferUse::kSaved;
+      for (const BlockBuffer& buffer : layout.buffers) {
+        if (buffer.use != use) continue;
+        share(buffer.name, is_saved ? Lifetime::kSweep : Lifetime::kPass,
+              size_of(buffer.element, placement_.compute) * buffer.room(rank.kept_layers, limits),
+              is_saved && rank.kept_layers > 0);
+      }
+    }
+    const int64_t rotary_rows = longest_row * spec.rotary_tables() + composed_rotary_rows(spec, limits);
+    activation(spec.is_tower ? "tower_rotary_table" : "rotary_table", Lifetime::kRun,
+               kFloatSize * (rotary_rows * 2 * std::ssize(spec.rotary.frequencies)));
+  }
+
+  void adapters(const ModelLayout& layout, const SweepLimits& limits) {
+    share("adapter_narrow", Lifetime::kPass, element_ * (limits.tile() * layout.largest_rank));
+    if (layout.adapter_dropout > 0 && layout.largest_rank > 0) {
+      share("adapter_dropped", Lifetime::kPass, element_ * (limits.tile() * layout.widest_input));
+    }
+  }
+
+  void tower(const TowerSpec& spec, const TowerLayout& layout) {
+    const SweepLimits limits = tower_limits(spec, placement_.limits);
+    const int64_t patches = limits.tokens;
+    const int64_t hidden = spec.stack.hidden;
+    stack(spec.stack, layout.stack, limits, tower_placement(layout_, rank_), limits.largest_image);
+    adapters(layout.stack, limits);
+
+    int64_t with_backward = 0;
+    for (std::size_t merger = 0; merger < spec.mergers.size(); ++merger) {
+      with_backward += layout.has_backward(spec, merger) ? 1 : 0;
+    }
+    activation("merger_inputs", Lifetime::kSweep, element_ * (with_backward * patches * hidden));
+    activation("image_features", Lifetime::kSweep,
+               element_ * (std::ssize(spec.mergers) * (patches / spec.patches_per_token()) * spec.output));
+    activation("tower_scratch", Lifetime::kPass,
+               element_ * (kTowerScratchSlots * tower_scratch_slot(spec, layout, limits)));
+    const int64_t chunk = tower_chunk_tokens(spec, limits) * spec.patches_per_token();
+    activation("patch_values", Lifetime::kPass,
+               kFloatSize * (chunk * std::max(spec.format.patch_bytes(), spec.position_side > 0 ? 2 * hidden : 0)));
+
+    const auto uploaded = [this](std::string_view name, Bytes size) {
+      activation(name, Lifetime::kSweep, size);
+      add(name, Category::kActivations, Tier::kHost, Lifetime::kSweep, aligned(size) * kRingSlots);
+    };
+    uploaded("patch_indices", kIndex * (kIndicesPerPatch * patches));
+    uploaded("pixels", Bytes{spec.format.patch_bytes()} * patches);
+    add("row_pixels", Category::kActivations, Tier::kHost, Lifetime::kPass,
+        Bytes{spec.format.patch_bytes()} * inputs_.most_patches);
   }
 
   void head() {

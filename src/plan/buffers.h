@@ -61,6 +61,8 @@ struct BufferInputs {
   Bytes data;           // The tokenised rows, which every process holds.
   VectorCounts vectors;
   bool shares_prompts = false;  // Rows may fork after a prompt that they hold once.
+  Bytes decoding = {};          // Of images, ahead of their use.
+  int64_t most_patches = 0;     // Of one row.
 };
 
 // Takes microseconds, so a search may call it freely.

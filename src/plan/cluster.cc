@@ -84,7 +84,9 @@ BufferInputs Cluster::inputs_of(int rank) const {
           problem_.demand.longest_row,
           problem_.demand.data,
           problem_.demand.vectors,
-          problem_.demand.has_pairs && !problem_.layout.recurrent};
+          problem_.demand.has_pairs && !problem_.layout.recurrent,
+          problem_.demand.decoding,
+          problem_.demand.most_patches};
 }
 
 RankPlan Cluster::plan_for(const RankSet& set, const Placement& placement, const RankPlacement& rank) const {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "dataset/steps.h"
+#include "plan/tower.h"
 
 namespace shardfit {
 namespace {
@@ -50,13 +51,15 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
     double flops = 0;
     double attention = 0;
     for (const int64_t row : share) {
-      sum = {sum.tokens + sizes[row].tokens, sum.targets + sizes[row].targets, sum.rows + 1};
+      sum = {sum.tokens + sizes[row].tokens, sum.targets + sizes[row].targets, sum.rows + 1,
+             sum.patches + sizes[row].patches};
       flops += cost.of(sizes[row]) * scale;
-      attention += cost.attention(sizes[row]);
+      attention += cost.attention(sizes[row]) + cost.image_attention(sizes[row]);
     }
-    sum = {scaled(sum.tokens, scale), scaled(sum.targets, scale), scaled(sum.rows, scale)};
+    sum = {scaled(sum.tokens, scale), scaled(sum.targets, scale), scaled(sum.rows, scale), scaled(sum.patches, scale)};
     RowTotals& most = demand.largest_share;
-    most = {std::max(most.tokens, sum.tokens), std::max(most.targets, sum.targets), std::max(most.rows, sum.rows)};
+    most = {std::max(most.tokens, sum.tokens), std::max(most.targets, sum.targets), std::max(most.rows, sum.rows),
+            std::max(most.patches, sum.patches)};
     if (sum.tokens > fullest_totals.tokens) {
       fullest = &share;
       fullest_totals = sum;
@@ -68,6 +71,7 @@ int64_t add_step(std::span<const RowSize> sizes, RowList rows, int ranks, const 
     }
   }
   demand.tokens += fullest_totals.tokens;
+  demand.patches += fullest_totals.patches;
   demand.layer_flops += most_flops - head_flops;
   demand.attention_flops += attention_flops;
   demand.head_flops += head_flops;
@@ -98,16 +102,18 @@ SweepLimits limits_for(const Demand& demand, int64_t wanted) {
   const int64_t tokens = std::max(round_up(std::min(wanted, kLongestSweep), demand.length_unit), demand.longest_row);
   const double part = static_cast<double>(tokens) / share.tokens;
   const int64_t targets = std::min({scaled(share.targets, part * kTargetMargin), share.targets, tokens});
-  return {.tokens = tokens,
-          .targets = std::max(targets, demand.most_targets),
-          .rows = std::min({scaled(share.rows, part * kRowMargin), share.rows, tokens / demand.length_unit}),
-          .pass_tokens = tokens};
+  return with_patches(
+      demand, {.tokens = tokens,
+               .targets = std::max(targets, demand.most_targets),
+               .rows = std::min({scaled(share.rows, part * kRowMargin), share.rows, tokens / demand.length_unit}),
+               .pass_tokens = tokens});
 }
 
 int64_t count_bins(const Share& share, const SweepLimits& limits, int64_t longest_row) {
   const RowTotals& sum = share.totals;
-  const int64_t least = std::max(
-      {ceil_div(sum.tokens, limits.tokens), ceil_div(sum.targets, limits.targets), ceil_div(sum.rows, limits.rows)});
+  const int64_t least =
+      std::max({ceil_div(sum.tokens, limits.tokens), ceil_div(sum.targets, limits.targets),
+                ceil_div(sum.rows, limits.rows), limits.patches > 0 ? ceil_div(sum.patches, limits.patches) : 0});
   if (least == 1 || limits.tokens >= kRowsOfRoomySweep * longest_row) return least;
   RowList rows(share.rows.size());
   std::iota(rows.begin(), rows.end(), 0);
@@ -130,6 +136,7 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
   StepSchedule schedule(job.batch, workload.train, workload.train_examples, ranks);
   Demand demand;
   demand.data = workload.data;
+  demand.decoding = workload.decoding;
   if (job.preference.has_reference) {  // Its score of up to two answers in each row.
     demand.data += Bytes{2 * sizeof(double)} * (std::ssize(workload.train) + std::ssize(workload.evaluation));
   }
@@ -147,7 +154,12 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
     for (const RowSize row : *rows) {
       demand.longest_row = std::max<int64_t>(demand.longest_row, row.tokens);
       demand.most_targets = std::max<int64_t>(demand.most_targets, row.targets);
+      demand.most_patches = std::max<int64_t>(demand.most_patches, row.patches);
+      demand.largest_image = std::max<int64_t>(demand.largest_image, row.largest_image);
     }
+  }
+  if (layout.tower && demand.most_patches == 0) {  // An adapter has brought the tower, whose buffers cannot be empty.
+    demand.most_patches = demand.largest_image = layout.tower->patches_per_token;
   }
   demand.length_unit = workload.train[0].tokens;
   for (const RowSize row : workload.train) demand.length_unit = std::gcd(demand.length_unit, row.tokens);
@@ -161,15 +173,28 @@ Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload&
     if (sample) sampled += std::ssize(demand.sample.back().rows);
   }
   demand.step_tokens /= static_cast<double>(steps);
-  for (double* sum : {&demand.tokens, &demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *sum /= steps;
+  for (double* sum :
+       {&demand.tokens, &demand.patches, &demand.layer_flops, &demand.attention_flops, &demand.head_flops})
+    *sum /= steps;
   const double with_forwards = 1 + job.data.traits().extra_forwards / 3.0;  // A forward is a third of the arithmetic.
   for (double* flops : {&demand.layer_flops, &demand.attention_flops, &demand.head_flops}) *flops *= with_forwards;
   demand.forward_flops = demand.tokens * layout.layers.back().forward_flops;
   return demand;
 }
 
+SweepLimits with_patches(const Demand& demand, SweepLimits limits) {
+  const RowTotals& share = demand.largest_share;
+  const double part = static_cast<double>(limits.tokens) / share.tokens;
+  const int64_t patches = limits.rows > 1 ? std::min(scaled(share.patches, part * kTargetMargin), share.patches) : 0;
+  limits.patches = std::max(patches, demand.most_patches);
+  limits.largest_image = demand.largest_image;
+  return limits;
+}
+
 SweepLimits smallest_limits(const Demand& demand) {
-  return {.tokens = demand.longest_row, .targets = demand.most_targets, .rows = 1, .pass_tokens = demand.longest_row};
+  return with_patches(
+      demand,
+      {.tokens = demand.longest_row, .targets = demand.most_targets, .rows = 1, .pass_tokens = demand.longest_row});
 }
 
 SweepLimits micro_batch_limits(const Demand& demand, const BatchSettings& batch) {
@@ -178,7 +203,7 @@ SweepLimits micro_batch_limits(const Demand& demand, const BatchSettings& batch)
   SweepLimits limits = limits_for(demand, ceil_div(share.tokens, micro_batches));
   // To the nearest: dealing by cost gives some ranks a few rows more than the settings name.
   limits.rows = std::min(limits.rows, (share.rows + micro_batches / 2) / micro_batches);
-  return limits;
+  return with_patches(demand, limits);
 }
 
 StepShape shape_of(const Demand& demand, const SweepLimits& limits) {

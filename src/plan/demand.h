@@ -11,6 +11,7 @@ struct RowTotals {
   int64_t tokens = 0;
   int64_t targets = 0;
   int64_t rows = 0;
+  int64_t patches = 0;
 };
 
 // The rows that one rank gets in one step.
@@ -23,7 +24,10 @@ struct Demand {
   // Of any one row, evaluation rows included. Whether a job fits depends on these alone, never on its batch size.
   int64_t longest_row = 0;
   int64_t most_targets = 0;
+  int64_t most_patches = 0;  // These two are positive only with a vision tower.
+  int64_t largest_image = 0;
   Bytes data;
+  Bytes decoding;
   VectorCounts vectors;  // The exception: the vectors of samples that meet in one loss wait on the host.
 
   bool has_pairs = false;  // Each row is two answers to one prompt.
@@ -40,7 +44,8 @@ struct Demand {
   double step_tokens = 0;     // The mean over those steps, of all ranks together.
   // Means over those steps, of the rank that has the most to do.
   double tokens = 0;
-  double layer_flops = 0;
+  double patches = 0;
+  double layer_flops = 0;      // The tower's included.
   double attention_flops = 0;  // A part of layer_flops.
   double head_flops = 0;
   double forward_flops = 0;  // Of one layer's forward, attention left out: what it takes to recompute one.
@@ -48,6 +53,9 @@ struct Demand {
 
 // Takes a bounded time, apart from one shuffle of the rows. Throws UserError if the settings leave no step.
 Demand measure_demand(const Job& job, const ModelLayout& layout, const Workload& workload, int ranks);
+
+// With the room for images that goes with their tokens.
+SweepLimits with_patches(const Demand& demand, SweepLimits limits);
 
 // One row at a time.
 SweepLimits smallest_limits(const Demand& demand);

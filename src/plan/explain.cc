@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "hardware/cards.h"
 #include "plan/group_formats.h"
+#include "plan/tower.h"
 
 namespace shardfit {
 namespace {
@@ -88,6 +89,17 @@ std::string recompute_reason(const Problem& problem, const Plan& plan) {
   return fmt::format("Activation checkpointing recomputes {} of {}{}, {}.", again, counted(layers, "layer"),
                      logits == "0" ? "" : fmt::format(" and {} of {}", logits, counted(tiles, "logit tile")),
                      exact ? "as the job says" : "for lack of memory");
+}
+
+std::string tower_reason(const Problem& problem, const Plan& plan) {
+  const int64_t layers = backward_layers(problem.layout.tower->stack);
+  const std::string again = across_ranks(
+      plan, [&](const RankPlan& rank) { return layers - tower_placement(problem.layout, rank.placement).kept_layers; });
+  const SweepLimits& limits = plan.placement.limits;
+  return fmt::format(
+      "The vision tower takes {} patches at a time, and the largest image has {}. {}.", with_commas(limits.patches),
+      with_commas(limits.largest_image),
+      layers == 0 ? "Its blocks are frozen" : fmt::format("It recomputes {} of {}", again, counted(layers, "block")));
 }
 
 // "weights 1.00 GiB, optimizer 2.00 GiB"
@@ -187,6 +199,7 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
       reasons.emplace_back("Gradient caching: a batch takes several micro-batches, whose forwards run twice.");
     }
     reasons.push_back(recompute_reason(problem, plan));
+    if (problem.layout.tower) reasons.push_back(tower_reason(problem, plan));
     const std::string inputs =
         across_ranks(plan, [](const RankPlan& rank) { return rank.placement.offloaded_inputs(); });
     if (inputs != "0") reasons.push_back(fmt::format("The activation checkpoints of {} layers are offloaded.", inputs));

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "arch/tower.h"
 #include "base/text.h"
 
 namespace shardfit {
@@ -28,6 +29,8 @@ void narrow_moments_of(GroupSet& trained, const ModelSpec& spec) {
   }
   sizes[spec.embedding.name] = 0;
   if (spec.positions) sizes[spec.positions->name] = 0;
+  const std::string table = spec.tower ? spec.tower->stored_name(spec.tower->position_table) : "";
+  sizes[table] = 0;
   trained.moments.reserve(trained.groups.size());
   for (Group& group : trained.groups) {
     for (Segment& segment : group.segments) segment.narrow_moments = sizes[segment.name] >= kFewestNarrowElements;

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "plan/reserve.h"
+#include "plan/tower.h"
 
 namespace shardfit {
 namespace {
@@ -20,9 +21,17 @@ constexpr Bytes kSamplerPerId{48};
 Placement place(const ModelSpec& spec, const InferenceShape& shape) {
   // A prompt that attends both ways cannot be cut into pieces.
   const int64_t piece = spec.prefix_end_id ? shape.context : std::min(kPassTokens, shape.context);
-  const int64_t pass = std::max(piece, shape.sequences);
+  int64_t pass = std::max(piece, shape.sequences);
+  const TowerSpec* tower = spec.used_tower();
+  const int64_t patches = tower == nullptr ? 0 : std::max(shape.image_patches, tower->patches_per_token());
+  if (tower != nullptr && tower->tokens_attend_both_ways) pass = std::max(pass, patches / tower->patches_per_token());
   return {.compute = shape.compute,
-          .limits = {.tokens = pass, .targets = shape.sequences, .rows = shape.sequences, .pass_tokens = pass},
+          .limits = {.tokens = pass,
+                     .targets = shape.sequences,
+                     .rows = shape.sequences,
+                     .pass_tokens = pass,
+                     .patches = patches,
+                     .largest_image = patches},
           .frozen = shape.compute};
 }
 
@@ -31,14 +40,15 @@ std::vector<Buffer> buffers_of_a_pass(const BufferInputs& inputs, const Placemen
   std::vector<Buffer> buffers = list_buffers(inputs, placement, {});
   std::erase_if(buffers, [](const Buffer& buffer) {
     if (buffer.category == Category::kReserve) return buffer.name == "attention_temporaries";
-    return buffer.category != Category::kActivations || buffer.name == "layer_inputs";
+    return buffer.category != Category::kActivations || buffer.name == "layer_inputs" ||
+           buffer.name == "tower_inputs" || buffer.name == "merger_inputs";
   });
   return buffers;
 }
 
 std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const InferencePlan& plan) {
   const ModelSpec& spec = inputs.spec;
-  const auto [compute, context, sequences] = plan.shape;
+  const auto [compute, context, sequences, image_patches] = plan.shape;
   const Bytes element = size_of(compute);
   const int64_t pass = plan.placement.limits.pass_tokens;
   int64_t heads = 1;  // Each is the largest of any layer.
@@ -70,6 +80,11 @@ std::vector<Buffer> list_inference_buffers(const BufferInputs& inputs, const Inf
     if (buffer.use != BufferUse::kCached) continue;
     add(buffer.name, Category::kActivations, Tier::kDevice, Lifetime::kRun,
         size_of(buffer.element, compute) * (buffer.cached(spec.layers, context) * sequences));
+  }
+  if (const TowerSpec* tower = spec.used_tower()) {
+    scratch("tower_residuals", element * (2 * plan.placement.limits.patches * tower->stack.hidden));
+    add("attention_temporaries", Category::kReserve, Tier::kDevice, Lifetime::kPass,
+        tower_temporaries(inputs, plan.placement, /*trains=*/false));
   }
   scratch("residuals", element * (2 * pass * spec.hidden));
   scratch("attention_queries", kFloatSize * queries);

@@ -11,6 +11,7 @@ struct InferenceShape {
   DType compute = DType::kFloat32;  // Also of the cache, and of the weights that are not packed.
   int64_t context = 0;              // The most tokens of one sequence, prompt and answer together.
   int64_t sequences = 1;            // That are continued side by side.
+  int64_t image_patches = 0;        // Of the largest image. The tower takes one at a time.
 };
 
 struct InferencePlan {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "plan/group_formats.h"
+#include "plan/tower.h"
 
 namespace shardfit {
 namespace {
@@ -28,6 +30,7 @@ class Builder {
   Builder(const ModelSpec& spec, int ranks, const Tuning& tuning) : spec_(spec), ranks_(ranks), tuning_(tuning) {}
 
   ModelLayout build() && {
+    if (const TowerSpec* tower = spec_.used_tower()) add_tower(*tower);
     for (const BlockSpec& block : spec_.blocks) layout_.layers.push_back({describe(block)});
     cut_vocabulary();
     for (VocabularyTile& tile : layout_.tiles) tile.embedding = tile.head = add_tile(spec_.embedding, tile);
@@ -41,17 +44,10 @@ class Builder {
     if (spec_.score) layout_.score = add_alike(spec_.score->tensors, spec_.score->initial_bound);
 
     layout_.output_tiles = spec_.has_output ? std::ssize(layout_.tiles) : 0;
-    while (!trained_from_start && layout_.first_backward_layer < spec_.layers &&
-           !layout_.layers[layout_.first_backward_layer].is_trained()) {
-      ++layout_.first_backward_layer;
-    }
+    sum_up_layers(trained_from_start);
     layout_.router_loss = tuning_.router_loss;
-    layout_.adapter_dropout = tuning_.adapters.empty() ? 0 : tuning_.dropout;
-    layout_.has_dropout =
+    layout_.has_dropout |=
         layout_.adapter_dropout + spec_.embedding_dropout + (spec_.score ? spec_.score->dropout : 0) > 0;
-    layout_.cost.per_token = 0;
-    for (int64_t layer = 0; layer < spec_.layers; ++layer) sum_up(layout_.layers[layer], layer);
-    layout_.streamed /= static_cast<double>(spec_.layers);
     if (spec_.has_output) {
       layout_.cost.per_target =
           (layout_.tiles[0].head.is_trained() ? 6 : 4) * static_cast<double>(spec_.vocabulary * spec_.hidden);
@@ -61,6 +57,48 @@ class Builder {
   }
 
  private:
+  // Its groups come first, as it does in the forward.
+  void add_tower(const TowerSpec& spec) {
+    Builder builder(spec.stack, ranks_, tuning_);
+    TowerLayout tower{.stem = {spec.describe_stem()}, .patches_per_token = spec.patches_per_token()};
+    builder.add_groups(tower.stem, "");
+    for (int64_t layer = 0; layer < spec.stack.layers; ++layer) {
+      builder.add_layer(builder.layout_.layers.emplace_back(LayerLayout{describe(spec.stack.blocks[layer])}), layer);
+    }
+    tower.mergers.reserve(spec.mergers.size());
+    for (const MergerSpec& merger : spec.mergers) {
+      builder.add_groups(tower.mergers.emplace_back(LayerLayout{spec.describe_merger(merger)}), "");
+    }
+    builder.sum_up_layers(tower.stem.is_trained());
+    layout_.trained = std::exchange(builder.layout_.trained, {});
+    layout_.frozen = std::exchange(builder.layout_.frozen, {});
+    tower.stack = std::move(builder.layout_);
+
+    RowCost& cost = layout_.cost;
+    cost.per_patch_pair = tower.stack.cost.per_token_pair;
+    cost.per_patch = tower.stack.cost.per_token +
+                     (tower.stem.is_trained() ? 4 : 2) * static_cast<double>(spec.patch_inputs() * spec.stack.hidden);
+    for (std::size_t merger = 0; merger < spec.mergers.size(); ++merger) {
+      for (const TensorSpec& tensor : tower.mergers[merger].block.tensors) {
+        const double flops = trained(tensor) ? 6 : tower.has_backward(spec, merger) ? 4 : 2;
+        cost.per_patch +=
+            flops * static_cast<double>(tensor.elements()) / static_cast<double>(spec.patches_per_token());
+      }
+    }
+    layout_.tower = std::make_shared<const TowerLayout>(std::move(tower));
+  }
+
+  void sum_up_layers(bool trained_from_start) {
+    while (!trained_from_start && layout_.first_backward_layer < spec_.layers &&
+           !layout_.layers[layout_.first_backward_layer].is_trained()) {
+      ++layout_.first_backward_layer;
+    }
+    layout_.adapter_dropout = tuning_.adapters.empty() ? 0 : tuning_.dropout;
+    layout_.cost.per_token = 0;
+    for (int64_t layer = 0; layer < spec_.layers; ++layer) sum_up(layout_.layers[layer], layer);
+    layout_.streamed /= static_cast<double>(spec_.layers);
+  }
+
   bool trained(const TensorSpec& tensor) const {
     return tensor.role != Role::kConstant && !tuning_.frozen.contains(tensor.name);
   }
@@ -83,6 +121,7 @@ class Builder {
 
   // Returns the segment's offset.
   int64_t append(Group& group, Segment segment, bool aligned) const {
+    if (const auto rate = tuning_.rates.find(segment.name); rate != tuning_.rates.end()) segment.rate *= rate->second;
     segment.offset = round_up(group.elements, !aligned ? 1 : tuning_.narrow_moments ? kBlockElements : kAlignElements);
     group.elements = segment.offset + segment.elements;
     return group.segments.emplace_back(std::move(segment)).offset;
@@ -120,9 +159,11 @@ class Builder {
     return add_unit({{rows}, rows.elements}, trained(matrix));
   }
 
-  void add_layer(LayerLayout& layer, int64_t index) {
+  void add_layer(LayerLayout& layer, int64_t index) { add_groups(layer, spec_.prefix_of_layer(index)); }
+
+  void add_groups(LayerLayout& layer, const std::string& prefix) {
     BlockDescription& block = layer.block;
-    for (TensorSpec& tensor : block.tensors) tensor.name.insert(0, spec_.prefix_of_layer(index));
+    for (TensorSpec& tensor : block.tensors) tensor.name.insert(0, prefix);
     std::vector<Group> trained_parts(block.parts);
     std::vector<Group> frozen_parts(block.parts);
     for (const TensorSlot& slot : block.slots) {
@@ -138,7 +179,7 @@ class Builder {
       }
     }
     add_adapters(layer, trained_parts[0]);
-    add_stack_adapters(layer, spec_.prefix_of_layer(index), trained_parts);
+    add_stack_adapters(layer, prefix, trained_parts);
     for (int part = 0; part < block.parts; ++part) {
       layer.units.push_back(
           {add(layout_.trained, std::move(trained_parts[part])), add(layout_.frozen, std::move(frozen_parts[part]))});

@@ -1,6 +1,7 @@
 // Cuts a model into groups.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -70,11 +71,14 @@ struct GroupSet {
   std::vector<MomentCounts> moments;  // Of each trained group, if the job has 8-bit moments.
 };
 
+struct TowerLayout;
+
 struct ModelLayout {
   GroupSet trained;
   GroupSet frozen;
-  std::vector<VocabularyTile> tiles;  // The first is the widest.
-  int64_t output_tiles = 0;           // All of them, or none in a model without an output layer.
+  std::shared_ptr<const TowerLayout> tower;  // Null unless the job reads images. See plan/tower.h.
+  std::vector<VocabularyTile> tiles;         // The first is the widest.
+  int64_t output_tiles = 0;                  // All of them, or none in a model without an output layer.
   std::optional<Unit> positions;
   std::vector<LayerLayout> layers;
   Unit final_norm;

@@ -55,7 +55,27 @@ Workload workload_of(const Dataset& data) {
           .data = data.train.memory() + data.evaluation.memory() + data.train_examples.memory() +
                   data.evaluation_examples.memory(),
           .train_examples = data.train_examples,
-          .evaluation_examples = data.evaluation_examples};
+          .evaluation_examples = data.evaluation_examples,
+          .decoding = data.decoding};
+}
+
+bool Workload::has_images() const {
+  const auto has_any = [](RowSize row) { return row.patches > 0; };
+  return std::ranges::any_of(train, has_any) || std::ranges::any_of(evaluation, has_any);
+}
+
+Workload assume_images(Workload workload, const ImageFormat& format, int64_t image_tokens) {
+  const int64_t each = int64_t{format.merge} * format.merge;
+  const int64_t most = std::numeric_limits<int32_t>::max() / each;
+  for (std::vector<RowSize>* rows : {&workload.train, &workload.evaluation}) {
+    for (RowSize& row : *rows) {
+      const int64_t tokens = std::min<int64_t>(row.tokens, most);
+      const int64_t image = std::clamp<int64_t>(image_tokens, 1, tokens);
+      row.patches = static_cast<int32_t>((format.fixed_side > 0 ? round_down(tokens, image) : tokens) * each);
+      row.largest_image = static_cast<int32_t>(image * each);
+    }
+  }
+  return workload;
 }
 
 Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t cutoff_len) {

@@ -22,10 +22,16 @@ struct Workload {
   bool assumed = false;  // Nothing was tokenised: every row is taken to be as long as cutoff_len allows.
   Examples train_examples;
   Examples evaluation_examples;
+  Bytes decoding = {};  // What each rank takes to decode images.
+
+  bool has_images() const;
 };
 
 Workload workload_of(const Dataset& data);
 Workload assumed_workload(int64_t train_rows, int64_t evaluation_rows, int64_t cutoff_len);
+
+// Fills each row with images of that many tokens.
+Workload assume_images(Workload workload, const ImageFormat& format, int64_t image_tokens);
 
 struct RankPlan {
   RankPlacement placement;

@@ -4,6 +4,7 @@
 
 #include "base/embedding_scratch.h"
 #include "base/scratch.h"
+#include "plan/tower.h"
 
 namespace shardfit {
 namespace {
@@ -28,6 +29,7 @@ Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placeme
     load.tokens = placement.limits.pass_tokens;
     load.rows = std::min(placement.limits.rows, load.tokens);
     load.longest_row = inputs.longest_row;
+    load.unusual |= inputs.spec.reads_images && inputs.spec.tower->tokens_attend_both_ways;
     Bytes unfolded;  // Copies of q, k, v, the output, its gradient and the log sums. See ops/forked_attention.h.
     if (inputs.shares_prompts) {
       load.tokens *= 2;
@@ -49,7 +51,8 @@ Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placeme
         most, unfolded + (inputs.kind == DeviceKind::kCpu ? cpu_attention_temporaries(load, inputs.hardware.threads)
                                                           : cuda_attention_temporaries(kernel, load) + copies));
   }
-  return std::max(most, delta_rule_temporaries(inputs, placement.limits, inputs.longest_row));
+  return std::max({most, delta_rule_temporaries(inputs, placement.limits, inputs.longest_row),
+                   tower_temporaries(inputs, placement, /*trains=*/true)});
 }
 
 }  // namespace
@@ -67,12 +70,25 @@ Bytes delta_rule_temporaries(const BufferInputs& inputs, const SweepLimits& limi
   return most;
 }
 
+Bytes tower_temporaries(const BufferInputs& inputs, Placement placement, bool trains) {
+  if (!inputs.layout.tower) return {};
+  const TowerSpec& tower = *inputs.spec.tower;
+  const ModelLayout& layout = inputs.layout.tower->stack;
+  placement.limits = tower_limits(tower, placement.limits);
+  // A CPU's forward holds no row. FlashAttention's pads none.
+  const bool has_backward = trains && backward_layers(layout) > 0;
+  if (!has_backward) placement.limits.rows = 0;
+  const int64_t longest = has_backward || inputs.kind == DeviceKind::kCuda ? placement.limits.largest_image : 0;
+  return attention_temporaries({tower.stack, layout, inputs.kind, inputs.hardware, longest}, placement);
+}
+
 void list_reserves(const BufferInputs& inputs, const Placement& placement, const RankPlacement& rank,
                    std::vector<Buffer>& buffers) {
   const auto add = [&](std::string_view name, Tier tier, Lifetime lifetime, Bytes size) {
     if (size.count > 0) buffers.push_back({name, Category::kReserve, tier, lifetime, size});
   };
   add("rows", Tier::kHost, Lifetime::kRun, inputs.data);
+  add("image_decoding", Tier::kHost, Lifetime::kRun, inputs.decoding);
   if (inputs.vectors.with_gradient > 0) {
     add("loss_temporaries", Tier::kHost, Lifetime::kStep,
         embedding_loss_temporaries(inputs.vectors.all, inputs.spec.hidden));

@@ -18,4 +18,7 @@ Bytes delta_rule_temporaries(const BufferInputs& inputs, const SweepLimits& limi
 // plan must be made again.
 Bytes start_allowance(const Placement& placement);
 
+// What the attention of a vision tower allocates; nothing without one.
+Bytes tower_temporaries(const BufferInputs& inputs, Placement placement, bool trains);
+
 }  // namespace shardfit

@@ -61,7 +61,7 @@ Choice search(const Cluster& cluster) {
 std::optional<Choice> choose_again(const Cluster& cluster, const Placement& earlier, const Choice& fresh) {
   const Job& job = cluster.problem().job;
   const Demand& demand = cluster.problem().demand;
-  const SweepLimits& limits = earlier.limits;
+  const SweepLimits limits = with_patches(demand, earlier.limits);
   if (earlier.stage < 0 || earlier.stage > 3 || earlier.stage != job.zero.stage.value_or(earlier.stage)) return {};
   // These come from a file.
   if (std::max({limits.tokens, limits.targets, limits.rows}) > std::numeric_limits<int32_t>::max()) return {};

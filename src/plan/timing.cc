@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/tower.h"
+
 namespace shardfit {
 namespace {
 
@@ -111,7 +113,7 @@ class TimeModel {
 
   Busy sweeps(const Demand& demand, const StepShape& shape) {
     Busy busy;
-    busy.device = arithmetic(demand, shape);
+    busy.device = arithmetic(demand, shape) + more_for_tower(demand, shape);
 
     // In each sweep a layer or a head tile is used twice and an embedding tile once. Tied tiles serve as both.
     const double matrix = static_cast<double>(spec_.vocabulary * spec_.hidden);
@@ -161,6 +163,10 @@ class TimeModel {
     // The first gradient is only written. Later ones are added to it.
     fetch(rank_.gradients.host, rank_.gradients.disk, (2 * reduced / all_ - 1) * gradient_);
     fetch(rank_.host_inputs, rank_.disk_inputs, 2 * demand.tokens * spec_.hidden * element_);
+    if (layout_.tower) {
+      const RankPlacement tower = tower_placement(layout_, rank_);
+      fetch(tower.host_inputs, tower.disk_inputs, 2 * demand.patches * spec_.tower->stack.hidden * element_);
+    }
     return busy;
   }
 
@@ -255,6 +261,19 @@ class TimeModel {
     return products / (fp32 ? rates_.fp32_flops : rates_.half_flops) +
            demand.attention_flops * repeats / (fp32 ? rates_.fp32_attention_flops : rates_.half_attention_flops) +
            streamed * element_ / rates_.memory + shape.passes * each_pass;
+  }
+
+  // Its products and its attention are in the demand. This is its recomputation, and its other ops.
+  double more_for_tower(const Demand& demand, const StepShape& shape) const {
+    if (!layout_.tower) return 0;
+    const ModelLayout& tower = layout_.tower->stack;
+    const int64_t backward = backward_layers(tower);
+    const double again = backward - tower_placement(layout_, rank_).kept_layers;
+    const double thirds = std::ssize(tower.layers) + 2.0 * backward + again;
+    const double rate = placement_.compute == DType::kFloat32 ? rates_.fp32_flops : rates_.half_flops;
+    return demand.patches * (again * tower.layers.back().forward_flops / rate +
+                             thirds / 3 * tower.streamed * element_ / rates_.memory) +
+           (inputs_.kind == DeviceKind::kCuda ? shape.passes * thirds / 3 * kGpuSecondsPerLayer : 0);
   }
 
   // What a layer's other ops read and write for one token, forward and backward: norms and residuals, the activation,

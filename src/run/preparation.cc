@@ -27,6 +27,7 @@
 #include "tuning/merged_adapters.h"
 #include "tuning/modules.h"
 #include "tuning/score_head.h"
+#include "tuning/tower_tuning.h"
 #include "tuning/untrained_tokens.h"
 
 namespace shardfit {
@@ -139,6 +140,9 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   stack_adapters(prepared_.job);
   read_tokenizer();
   if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
+  // Until the rows are read, the job's names may mean the tower's modules.
+  stored_.reads_images = stored_.tower && !tuning_inputs_.frozen && !data.datasets.empty();
+  described_ = stored_;
   if (purpose != Purpose::kPreview) fit_to_weights_if_there(folder, prepared_.job, stored_);
   tuning_inputs_.resumes_frozen_embedding =
       tuning_inputs_.tokens > 0 && resumes_with_frozen(prepared_.job, last_part(module_of(stored_.embedding.name)));
@@ -236,6 +240,7 @@ TunedModel Preparation::tuned_for(const Job& job) const {
   TuningSettings settings = job.tuning;
   if (!head_for_stopping_.empty()) settings.trained_whole.push_back(head_for_stopping_);
   TunedModel model = tune_model(stored_, settings, tuning_inputs_);
+  choose_tower_rates(job, model);
   if (purpose_ != Purpose::kPreview) choose_formats(job, /*trains=*/!tuning_inputs_.frozen, model);
   return model;
 }
@@ -251,6 +256,14 @@ void Preparation::tune() {
   prepared_.saved_frozen = tuned_.saved_frozen;
 }
 
+void Preparation::use_tower(bool used) {
+  if (!stored_.tower || used == stored_.reads_images) return;
+  stored_ = described_;
+  stored_.reads_images = used;
+  if (purpose_ != Purpose::kPreview) fit_to_weights_if_there(prepared_.model_folder, prepared_.job, stored_);
+  tune();
+}
+
 void Preparation::read_data(int threads) {
   keep_mismatches(prepared_.job);
   Job& job = prepared_.job;
@@ -264,6 +277,7 @@ void Preparation::read_data(int threads) {
     dataset = load_dataset(job.data, job.embedding, tokenizer(), facts(), threads);
     keep_saved_tokens(job, dataset, /*may_write=*/purpose_ == Purpose::kTrain && show_progress_);
   }
+  if (stored_.tower) use_tower(workload().has_images());
   check_positions(prepared_.dataset);
   try {
     see_to_stopping();

@@ -26,6 +26,9 @@ class Preparation {
   Preparation(Job job, Purpose purpose) : Preparation(std::move(job), purpose, Options{}) {}
   Preparation(Job job, Purpose purpose, const Options& options);
 
+  // Whether the vision tower, if there is one, is part of the model. read_data() sets it by the rows.
+  void use_tower(bool used);
+
   void read_data(int threads);
   void read_texts(const Path& file, int threads);
 
@@ -64,7 +67,8 @@ class Preparation {
   PreparedJob prepared_;
   Purpose purpose_;
   bool show_progress_;
-  ModelSpec stored_;  // Before any tuning.
+  ModelSpec described_;  // By config.json alone.
+  ModelSpec stored_;     // Before any tuning.
   TuningInputs tuning_inputs_;
   TunedModel tuned_;
   bool stopping_is_checked_ = false;

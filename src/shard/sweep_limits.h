@@ -13,6 +13,8 @@ struct SweepLimits {
   int64_t pass_tokens = 0;  // At most `tokens`.
   // If positive, all that treats each token alone takes this many of a pass at a time. Less than `pass_tokens`.
   int64_t tile_tokens = 0;
+  int64_t patches = 0;        // Of all images. 0 without a vision tower.
+  int64_t largest_image = 0;  // Patches.
 
   int64_t tile() const { return tile_tokens > 0 ? tile_tokens : pass_tokens; }
   // Attention needs whole rows, so it is cut by heads instead: into pieces of at least a tile's size.

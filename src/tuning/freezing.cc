@@ -7,9 +7,11 @@
 
 #include "arch/description.h"
 #include "arch/experts.h"
+#include "arch/tower.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "tuning/modules.h"
+#include "tuning/tower_tuning.h"
 
 namespace shardfit {
 namespace {
@@ -24,7 +26,8 @@ void require_among(const std::string& module, const std::set<std::string>& known
 // As model.parameters() lists them.
 std::vector<TensorSpec> in_transformers_order(const ModelSpec& spec) {
   std::vector<TensorSpec> listed = spec.all_tensors();
-  auto next = std::ranges::find_if(listed, [](const TensorSpec& tensor) { return tensor.role != Role::kOutside; });
+  auto next = std::find_if(std::ranges::find(listed, spec.embedding.name, &TensorSpec::name), listed.end(),
+                           [](const TensorSpec& tensor) { return tensor.role != Role::kOutside; });
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
     const std::vector<std::string>& first = spec.blocks[layer].listed_first;
     std::vector<TensorSpec> tensors = describe(spec.blocks[layer]).tensors;
@@ -109,7 +112,8 @@ std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettin
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const std::string name = with_new_experts_module(tensor.name);
     const auto in_name = [&name](const std::string& part) { return name.find(part) != std::string::npos; };
-    if (std::ranges::none_of(parts, in_name)) frozen.insert(tensor.name);
+    const bool is_named = std::ranges::any_of(parts, in_name) || is_in_merger(spec, settings, tensor.name);
+    if (!is_named || is_in_frozen_part(spec, settings, tensor.name)) frozen.insert(tensor.name);
   }
   return frozen;
 }
@@ -128,6 +132,9 @@ std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSett
       if (frozen.contains(stack.stored.back().name)) continue;
       for (const TensorSpec& tensor : stack.stored) frozen.erase(tensor.name);
     }
+  }
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    if (is_in_frozen_part(spec, settings, tensor.name)) frozen.insert(tensor.name);
   }
   for (auto& name : names_starting(spec, settings.frozen_prefixes, "freeze_parameters")) {
     frozen.insert(std::move(name));
@@ -156,6 +163,7 @@ void check_frozen_together(const ModelSpec& spec, const std::set<std::string>& f
     }
   }
   check_alike(spec.final_norm, frozen);
+  if (const TowerSpec* tower = spec.used_tower()) check_frozen_together(tower->stack, frozen);
 }
 
 }  // namespace shardfit

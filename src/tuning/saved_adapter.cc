@@ -2,10 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>
 
+#include "arch/tower.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "tuning/expert_adapters.h"
@@ -34,6 +36,7 @@ class AdapterFile {
       if (key.find(".original_module.") != std::string::npos) continue;
       std::string name = key.starts_with(kKeyPrefix) ? key.substr(kKeyPrefix.size()) : key;
       erase_part(name, ".modules_to_save.");
+      erase_part(name, ".vision_model.");  // Before transformers 5.
       entries_.emplace(with_new_experts_module(std::move(name)), std::move(entry));
     }
   }
@@ -53,6 +56,13 @@ class AdapterFile {
     }
     into[tensor.name] = entry.tensor;
     entries_.erase(found);
+  }
+
+  bool has_tensors_of(const TowerSpec& tower) const {
+    return std::ranges::any_of(entries_, [&tower](const auto& entry) {
+      return entry.first.find(tower.module) != std::string::npos ||
+             entry.first.find(tower.merger_module) != std::string::npos;
+    });
   }
 
   void ignore(const std::string& name) { entries_.erase(name); }
@@ -212,6 +222,7 @@ SavedAdapter read_adapter(const Path& folder, ModelSpec& spec) {
   const PatternValues alphas(std::exchange(config.alpha_pattern, {}), config.alpha, folder);
   AdapterFile file(folder);
   adopt_vocabulary(file, spec);
+  spec.reads_images |= spec.tower && file.has_tensors_of(*spec.tower);
 
   std::vector<TensorSpec> tensors = spec.all_tensors();
   if (!spec.has_output) file.ignore(spec.head_module + ".weight");

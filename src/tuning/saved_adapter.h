@@ -20,8 +20,8 @@ struct SavedAdapter {
 // The head, whether or not the model has one of its own.
 TensorSpec head_tensor(const ModelSpec& spec);
 
-// Reads headers only. Gives `spec` the adapter's vocabulary, if that is larger. Throws UserError for an adapter that is
-// damaged, unsupported, or made for another model.
+// Reads headers only. Gives `spec` the adapter's vocabulary, if that is larger, and its tower, if that is adapted.
+// Throws UserError for an adapter that is damaged, unsupported, or made for another model.
 SavedAdapter read_adapter(const Path& folder, ModelSpec& spec);
 
 }  // namespace shardfit

@@ -13,6 +13,7 @@
 #include "tuning/router_loss.h"
 #include "tuning/saved_adapter.h"
 #include "tuning/targets.h"
+#include "tuning/tower_tuning.h"
 
 namespace shardfit {
 namespace {
@@ -99,7 +100,19 @@ void start_afresh(const TuningSettings& settings, const TuningInputs& inputs, Tu
   model.untied = untie_if_trained(spec, lora.trained_whole);
 
   const std::set<std::string> whole = tensors_within(spec, lora.trained_whole);
-  for (const auto& [matrix, times] : find_targets(spec, settings)) {
+  std::map<std::string, int64_t> targets = find_targets(spec, settings);
+  // A regular expression says for itself which parts it means.
+  std::erase_if(targets, [&](const auto& target) {
+    return settings.lora_target_regex.empty() && is_in_frozen_part(spec, settings, target.first);
+  });
+  if (targets.empty()) {
+    throw UserError(
+        spec.reads_images
+            ? "every LoRA target lies in a part that the job freezes: the vision tower, its merger or the language "
+              "model. Unfreeze it, or name other targets."
+            : "the job freezes the language model, and has no images to train the vision tower on. Unfreeze it.");
+  }
+  for (const auto& [matrix, times] : targets) {
     if (whole.contains(matrix)) continue;
     const double alpha = lora.alpha * static_cast<double>(times);
     model.tuning.adapters[matrix] = lora.adapter(lora.rank * times, alpha);

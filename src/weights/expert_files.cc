@@ -104,6 +104,21 @@ void fit_experts(const Path& folder, const FolderEntries& stored, ModelSpec& spe
     if (!experts->transposed && has(experts->module, "experts.0." + experts->split_names[0] + ".weight")) {
       experts->fused = false;
     }
+    if (experts->lies_either_way && experts->fused) {  // If one of the two is square, the other is not.
+      const auto is_turned = [&](const char* name, int64_t inputs, int64_t outputs) {
+        const auto found = stored.find(fmt::format("{}{}.experts.{}", layer, experts->module, name));
+        return found != stored.end() && inputs != outputs &&
+               found->second.entry.shape == std::vector{experts->count, inputs, outputs};
+      };
+      experts->transposed = is_turned("gate_up_proj", spec.hidden, 2 * experts->width) ||
+                            is_turned("down_proj", experts->width, spec.hidden);
+      if (experts->transposed && (spec.hidden == experts->width || spec.hidden == 2 * experts->width)) {
+        throw UserError(fmt::format(
+            "{}: its experts are stored transposed, and some are square, which transformers would load the wrong way "
+            "round. Save gate_up_proj and down_proj as [experts, outputs, inputs].",
+            folder.string()));
+      }
+    }
     if (experts->preference.empty()) continue;
     std::string name = fmt::format("{}{}.{}.{}", layer, experts->module, experts->router, experts->preference);
     experts->preferences = read_preferences(folder, stored, name, experts->count);

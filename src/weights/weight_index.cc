@@ -8,6 +8,7 @@
 #include <set>
 
 #include "arch/family.h"
+#include "arch/tower.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "weights/elements.h"
@@ -34,7 +35,22 @@ std::string stored_head_name(const ModelSpec& spec) {
   return spec.name_under(spec.stored_prefix, spec.head_module + ".weight");
 }
 
+// transformers has moved the tower under "model.", and taken a level out of SigLIP's names.
+void rename_tower_as_stored(const FolderEntries& stored, ModelSpec& spec) {
+  if (!spec.tower) return;
+  TowerSpec tower = *spec.tower;
+  for (const char* root : {"model.", ""}) {
+    for (const char* inner : {"", "vision_model."}) {
+      tower.store_under(root, inner);
+      if (!stored.contains(tower.stored_name(tower.patch_layer + ".weight"))) continue;
+      spec.tower = std::make_shared<const TowerSpec>(std::move(tower));
+      return;
+    }
+  }
+}
+
 void rename_as_stored(const FolderEntries& stored, ModelSpec& spec) {
+  rename_tower_as_stored(stored, spec);
   const std::string landmark = spec.final_norm.front().name.substr(spec.stored_prefix.size());
   if (stored.contains(spec.stored_prefix + landmark)) return;
   const auto* prefix =
@@ -210,9 +226,13 @@ WeightIndex index_score_file(const Path& folder, const ModelSpec& spec) {
 
 std::vector<StoredEntry> index_unused(const Path& model_folder, const ModelSpec& spec) {
   std::vector<StoredEntry> unused;
+  std::set<std::string> in_tower;
+  if (const TowerSpec* tower = spec.used_tower()) {
+    for (TensorSpec& tensor : tower->all_tensors()) in_tower.insert(std::move(tensor.name));
+  }
   for (const auto& [name, found] : read_folder_entries(model_folder)) {
     // Old vision towers store a table of integers, which no loader reads.
-    if (!is_unused(spec, name) || name.ends_with(".position_ids")) continue;
+    if (!is_unused(spec, name) || in_tower.contains(name) || name.ends_with(".position_ids")) continue;
     unused.push_back({name, found.entry.shape, readable(name, found)});
   }
   return unused;

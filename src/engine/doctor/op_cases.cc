@@ -188,16 +188,20 @@ void attention(Trial& trial, const Form& form, int64_t longest_row, int64_t widt
   rows.device_bounds = trial.indices(rows.bounds);
   const int64_t tokens = rows.bounds.back();
   const Variants& variants = trial.variants();
-  const int64_t head_dim = variants.head_dim.value_or(width % 2 == 1 ? 20 : width <= 320 ? 64 : 128);
+  const int64_t usual_head_dim = variants.head_dim.value_or(width % 2 == 1 ? 20 : width <= 320 ? 64 : 128);
   for (const AttentionVariant& variant : variants.attentions) {
+    const int64_t head_dim = variant.tower_head_dim > 0 ? variant.tower_head_dim : usual_head_dim;
     ops::AttentionShape shape{.heads = 4,
                               .kv_heads = variants.grouped_queries ? 2 : 4,
                               .head_dim = head_dim,
                               .compute_capability = trial.setup().compute_capability,
                               .window = variant.window ? 16 : 0,
-                              .score_cap = variant.score_cap ? 3.0 : 0.0};
+                              .score_cap = variant.score_cap ? 3.0 : 0.0,
+                              .both_ways = variant.tower_head_dim > 0};
     if (variant.dropout) shape.dropout = {0.25, trial.indices(tokens, kAnyKey), 5};
     rows.prefixes = variant.prefix ? std::vector<int32_t>{1, 9, 4} : std::vector<int32_t>();
+    rows.spans.clear();
+    if (variant.spans) rows.spans.push_back({rows.bounds[2] + 1, rows.bounds[3] - 1});
     // Long rows go a few heads at a time, which hands a GPU's kernels other strides.
     for (const int64_t at_once : {0, 1}) {
       shape.kv_heads_at_once = at_once;

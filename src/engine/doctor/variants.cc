@@ -5,6 +5,7 @@
 #include "arch/attention.h"
 #include "arch/experts.h"
 #include "arch/mlp.h"
+#include "arch/tower.h"
 
 namespace shardfit {
 namespace {
@@ -18,7 +19,9 @@ void add_once(std::vector<Value>& values, Value value) {
 
 // A row that is shorter than its window is run without one, and evaluation has no dropout.
 void add_variants(const AttentionSpec& attention, Variants& used) {
-  AttentionVariant variant{.score_cap = attention.score_cap > 0, .prefix = attention.prefix};
+  AttentionVariant variant{.score_cap = attention.score_cap > 0,
+                           .prefix = attention.prefix,
+                           .tower_head_dim = attention.both_ways ? attention.head_dim : 0};
   add_once(used.attentions, variant);
   variant.window = attention.window > 0;
   add_once(used.attentions, variant);
@@ -52,13 +55,17 @@ void add_variants(const BlockSpec& block, Variants& used) {
 
 Variants all_variants(DType compute) {
   Variants all{.norms = {NormKind::kRms, NormKind::kRmsPlusOne, NormKind::kLayer},
-               .activations = {Activation::kSilu, Activation::kGeluTanh},
+               .activations = {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu, Activation::kQuickGelu},
                .gates = {false, true},
                .rotary_pairs = {false, true},
                .logit_caps = {0, kSomeCap},
                .gradients = {at::kFloat},
                // The last has all that only the portable kernel does on a GPU.
-               .attentions = {{}, {.window = true}, {.score_cap = true, .dropout = true, .prefix = true}}};
+               .attentions = {{},
+                              {.window = true},
+                              {.tower_head_dim = 72},
+                              {.window = true, .spans = true},
+                              {.score_cap = true, .dropout = true, .prefix = true}}};
   if (compute == DType::kBFloat16) all.gradients.push_back(at::kBFloat16);
   return all;
 }
@@ -78,6 +85,14 @@ Variants variants_of(const OpUse& job) {
                 .logit_caps = {spec.logit_cap > 0 ? kSomeCap : 0},
                 .gradients = {at::kFloat},
                 .grouped_queries = false};
+  if (const TowerSpec* tower = spec.used_tower()) {
+    for (const BlockSpec& block : tower->stack.blocks) add_variants(block, used);
+    if (tower->mergers.front().matrix.empty()) {
+      add_once(used.activations, Activation::kGelu);
+      add_once(used.gates, false);
+    }
+    if (tower->tokens_attend_both_ways) add_once(used.attentions, {.window = true, .spans = true});
+  }
   for (const BlockSpec& block : spec.blocks) add_variants(block, used);
   used.bias_backward = trains && used.bias;
   used.head_norms_backward = trains && used.head_norms;

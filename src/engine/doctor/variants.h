@@ -15,6 +15,8 @@ struct AttentionVariant {
   bool score_cap = false;
   bool dropout = false;
   bool prefix = false;
+  bool spans = false;
+  int64_t tower_head_dim = 0;  // If positive: both ways, with heads of this size.
 
   friend bool operator==(const AttentionVariant&, const AttentionVariant&) = default;
 };

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <string_view>
 
 #include "base/error.h"
 #include "device/pinned.h"
@@ -11,6 +12,7 @@
 #include "model/embedding.h"
 #include "model/head.h"
 #include "model/planned_memory.h"
+#include "model/tower.h"
 #include "state_io/load.h"
 #include "state_io/packer.h"
 #include "zero/unpacking.h"
@@ -36,10 +38,12 @@ class CachedModel : public LanguageModel {
                  plan.hardware.ranks.front().compute_capability},
         decoder_(context_),
         head_(context_),
+        tower_(layout_.tower ? std::make_unique<Tower>(context_, /*kept_layers=*/0) : nullptr),
         trained_(load(layout_.trained, 0, prepared.weights)),
         frozen_(load(layout_.frozen, layout_.trained.elements, prepared.weights)),
         slots_(plan.shape.sequences) {
     decoder_.prepare();
+    if (tower_) tower_->blocks().prepare();
   }
 
   std::span<float> next_logits(std::span<const Sequence> sequences) override {
@@ -53,17 +57,28 @@ class CachedModel : public LanguageModel {
       finished += run(logits.narrow(0, finished, logits.size(0) - finished));
       tokens = 0;
     };
-    for (const auto& [slot, ids] : sequences) {
-      SHARDFIT_ASSERT(!ids.empty() && std::ssize(ids) <= context_.longest_row);
-      // The last token is computed in any case: the cache does not hold its logits.
-      int64_t known = std::min(tokens_computed_alike(context_, slots_.at(slot), ids), std::ssize(ids) - 1);
-      if (layout_.recurrent && known < std::ssize(slots_[slot])) known = 0;
-      slots_[slot].assign(ids.begin(), ids.end());
-      for (const Range fresh : chunks_of({known, std::ssize(ids)}, room)) {
-        if (tokens + fresh.size() > room) run_pass();
-        tokens += fresh.size();
-        pass_rows_.push_back({ids, fresh, slot});
+    for (const Sequence& sequence : sequences) {
+      const auto& [slot, ids, images] = sequence;
+      SHARDFIT_ASSERT(!ids.empty() && std::ssize(ids) <= context_.longest_row && (images.empty() || tower_));
+      std::vector<PlacedImage> places(images.size());
+      std::ranges::transform(images, places.begin(), &SequenceImage::place);
+      int64_t next = take_slot(sequence);
+      const auto add_tokens_up_to = [&](int64_t end) {
+        for (const Range fresh : chunks_of({next, std::max(next, end)}, room)) {
+          if (tokens + fresh.size() > room) run_pass();
+          tokens += fresh.size();
+          pass_rows_.push_back({sequence.ids, fresh, sequence.slot, places});
+          next = fresh.end;
+        }
+      };
+      for (const SequenceImage& image : images) {  // The tower's outputs hold one at a time.
+        if (end_of(image.place) <= next) continue;
+        add_tokens_up_to(image.place.first_token);
+        if (tokens > 0) run_pass();
+        run_tower(image);
+        add_tokens_up_to(end_of(image.place));
       }
+      add_tokens_up_to(std::ssize(ids));
     }
     run_pass();
     const Tensor on_host = slice(memory_.buffer("next_logits", at::kFloat, Tier::kHost), {0, logits.numel()});
@@ -74,6 +89,72 @@ class CachedModel : public LanguageModel {
   int64_t computed_tokens() const override { return computed_tokens_; }
 
  private:
+  struct SeenImage {
+    PlacedImage place;
+    std::size_t digest = 0;  // Of its pixels.
+
+    friend bool operator==(const SeenImage&, const SeenImage&) = default;
+  };
+
+  struct Slot {
+    std::vector<int32_t> ids;  // Whose keys and values it holds.
+    std::vector<SeenImage> images;
+  };
+
+  int64_t end_of(const PlacedImage& image) const { return image.first_token + spec_.tower->format.tokens(image.grid); }
+
+  // Returns how many of the sequence's tokens its slot has already.
+  int64_t take_slot(const Sequence& sequence) {
+    Slot& slot = slots_.at(sequence.slot);
+    // The last token is computed in any case: the cache does not hold its logits.
+    int64_t known = std::min(tokens_computed_alike(context_, slot.ids, sequence.ids), std::ssize(sequence.ids) - 1);
+    std::vector<SeenImage> images;
+    images.reserve(sequence.images.size());
+    for (const auto& [place, rgb] : sequence.images) {
+      images.push_back({place, std::hash<std::string_view>()({reinterpret_cast<const char*>(rgb.data()), rgb.size()})});
+    }
+    const auto stop_at = [&](const std::vector<SeenImage>& some, const std::vector<SeenImage>& others) {
+      for (const SeenImage& image : some) {
+        if (std::ranges::count(others, image) > 0 && end_of(image.place) <= known) continue;
+        known = std::min<int64_t>(known, image.place.first_token);
+      }
+    };
+    stop_at(images, slot.images);
+    stop_at(slot.images, images);
+    if (layout_.recurrent && known < std::ssize(slot.ids)) known = 0;
+    slot = {{sequence.ids.begin(), sequence.ids.end()}, std::move(images)};
+    return known;
+  }
+
+  void run_tower(const SequenceImage& image) const {
+    const TowerSpec& spec = tower_->spec();
+    const TowerLayout& layout = tower_->layout();
+    const Tensor host = memory_.buffer("patch_indices", at::kInt, Tier::kHost);
+    const Tensor device = memory_.buffer("patch_indices", at::kInt);
+    const Batch::Image only{image.place.grid};
+    const PatchBatch patches = tower_->pack({&only, 1}, host, device);
+    copy_and_wait(slice(device, {0, patches.indices}), slice(host, {0, patches.indices}));
+    const Tensor pixels = tower_->pixels(patches.stack.tokens);
+    SHARDFIT_ASSERT(pixels.numel() == std::ssize(image.rgb));
+    const Tensor staged = slice(memory_.buffer("pixels", at::kByte, Tier::kHost), {0, pixels.numel()});
+    cut_into_patches(spec, only.grid, image.rgb.data(), staged.data_ptr<std::uint8_t>());
+    copy_and_wait(pixels, staged);
+
+    const Tensor residuals = context_.activations("tower_residuals");
+    Tensor x = matrix_at(residuals, 0, patches.stack.tokens, spec.stack.hidden);
+    Tensor y = matrix_at(residuals, x.numel(), patches.stack.tokens, spec.stack.hidden);
+    tower_->start(patches);
+    tower_->embed(patches, tensors_of(layout.stem.units[0]), x);
+    for (int64_t layer = 0; layer < spec.stack.layers; ++layer) {
+      const LayerStep step = forward_steps(layout.stack, layer).front();
+      tower_->blocks().run(step, patches.stack, tensors_of(step.unit), x, y);
+      std::swap(x, y);
+      for (const std::size_t merger : spec.mergers_after(layer)) {
+        tower_->merge(merger, patches, tensors_of(layout.mergers[merger].units[0]), x, /*for_backward=*/false);
+      }
+    }
+  }
+
   void copy_and_wait(const Tensor& to, const Tensor& from) const {
     copy_pinned(to, from);
     if (const auto copied = backend_->mark(/*timed=*/false)) copied->block_host();
@@ -134,9 +215,12 @@ class CachedModel : public LanguageModel {
       look_up(batch_.lookups[tile], layout_.tiles[tile], tensors_of(layout_.tiles[tile].embedding).only(), x);
     }
     finish_embedding(context_, batch_, tensors_of(layout_.positions.value_or(Unit{})), x);
+    if (tower_) tower_->place_features(batch_, x);
+    decoder_.compose_positions(batch_.axes);
     for (int64_t layer = 0; layer < spec_.layers; ++layer) {
       for (const LayerStep& step : forward_steps(layout_, layer))
         decoder_.run(step, batch_, tensors_of(step.unit), x, y);
+      if (tower_ && tower_->adds_after(layer)) tower_->add_features(layer, batch_, y);
       std::swap(x, y);
     }
     head_.start(batch_, tensors_of(layout_.final_norm), x);
@@ -155,11 +239,12 @@ class CachedModel : public LanguageModel {
   const ModelContext context_;
   const Decoder decoder_;
   const Head head_;
-  const std::vector<Tensor> trained_;  // By group. Adapters count as trained, although nothing is.
+  const std::unique_ptr<const Tower> tower_;  // Null unless the model reads images.
+  const std::vector<Tensor> trained_;         // By group. Adapters count as trained, although nothing is.
   const std::vector<Tensor> frozen_;
 
-  std::vector<std::vector<int32_t>> slots_;  // The ids whose keys and values each holds.
-  std::vector<Continuation> pass_rows_;      // Of the pass that is being gathered or run.
+  std::vector<Slot> slots_;
+  std::vector<Continuation> pass_rows_;  // Of the pass that is being gathered or run.
   Batch batch_;
   int64_t computed_tokens_ = 0;
 };

@@ -29,7 +29,7 @@ class AttentionRunner : public BranchRunner {
   }
 
   void mix(const BranchWork& work) const override {
-    ops::attention(work[Spec::kAttended], log_sums(work), work[Spec::kHeads], work.pass.rows, shape(work));
+    ops::attention(work[Spec::kAttended], log_sums(work), work[Spec::kHeads], packed_rows(work), shape(work));
     if (!spec_.sinks.empty()) ops::add_sinks(work[Spec::kAttended], log_sums(work), sinks(work));
     work.show(Spec::kAttended);
   }
@@ -57,7 +57,7 @@ class AttentionRunner : public BranchRunner {
                           log_sums(work), sinks(work));
     }
     ops::attention_backward(work[Spec::kHeads], work[Spec::kAttendedGradient], work[Spec::kAttended], log_sums(work),
-                            work.pass.rows, shape(work));
+                            packed_rows(work), shape(work));
   }
 
   void project_backward(const BranchWork& work, const Tensor& normed, const Tensor& d_normed) const override {
@@ -79,6 +79,9 @@ class AttentionRunner : public BranchRunner {
  private:
   Tensor projected(const BranchWork& work) const {
     return work[spec_.qkv_by_head || spec_.gated ? Spec::kByHead : Spec::kHeads];
+  }
+  const ops::PackedRows& packed_rows(const BranchWork& work) const {
+    return spec_.square > 0 ? work.pass.squares : work.pass.rows;
   }
   Tensor sinks(const BranchWork& work) const {
     return spec_.sinks.empty() ? Tensor() : work.weight(Spec::kSinks).value;
@@ -114,7 +117,8 @@ class AttentionRunner : public BranchRunner {
             .window = spec_.window,
             .score_cap = spec_.score_cap,
             .dropout = work.dropout(spec_.dropout, Site::kMixer),
-            .kv_heads_at_once = context.limits.kv_heads_at_once(spec_.kv_heads)};
+            .kv_heads_at_once = context.limits.kv_heads_at_once(spec_.kv_heads),
+            .both_ways = spec_.both_ways};
   }
 
   ops::HeadNorms head_norms(const BranchWork& work) const {

@@ -21,9 +21,10 @@ struct RowsInPlay {
 
 // In generation: some consecutive tokens of one sequence.
 struct CachedRow {
-  int64_t slot = 0;    // The sequence's place in the caches.
-  Range tokens;        // Those before them are in the slot already.
-  int64_t prefix = 0;  // How many leading keys all queries see. At most tokens.end.
+  int64_t slot = 0;        // The sequence's place in the caches.
+  Range tokens;            // Those before them are in the slot already.
+  int64_t prefix = 0;      // How many leading keys all queries see. At most tokens.end.
+  bool both_ways = false;  // The tokens are an image's, which see each other.
 };
 
 // Tensors are int32 views of device memory.
@@ -35,6 +36,7 @@ struct Batch {
     Tensor second_positions;  // Undefined unless the family has two.
     Tensor dropout_keys;      // Undefined unless there is dropout.
     ops::PackedRows rows;
+    ops::PackedRows squares;        // In a tower: the same patches, cut into their windows.
     std::vector<CachedRow> cached;  // For each row, in generation only.
 
     Tensor rows_of(const Tensor& sweep) const { return sweep.narrow(0, first_token, tokens); }
@@ -47,16 +49,25 @@ struct Batch {
     int64_t with_gradient{};  // The first this many. The rest have the padding id.
   };
 
+  struct Image {
+    ImageGrid grid;
+    std::optional<std::uint64_t> dropout_key;
+  };
+
   const TokenRows* from = nullptr;
   RowList rows;  // Of `from`, in the order of their tokens.
   int64_t tokens = 0;
   int64_t targets = 0;
   std::vector<Pass> passes;
   std::vector<Lookup> lookups;  // For each tile.
-  Tensor target_tokens;  // [targets]: the tokens that are scored, or without an output layer each sequence's last.
-  Tensor labels;         // What they are scored against.
-  Tensor target_keys;    // In their place without an output layer: the targets' dropout keys, if there is dropout.
-  int64_t indices = 0;   // How much of the buffers is in use.
+  Tensor target_tokens;       // [targets]: the tokens that are scored, or without an output layer each sequence's last.
+  Tensor labels;              // What they are scored against.
+  Tensor target_keys;         // In their place without an output layer: the targets' dropout keys, if there is dropout.
+  std::vector<Image> images;  // In the order of their tokens. Not in generation.
+  Tensor image_tokens;        // Undefined if there are none. They are in no lookup.
+  int64_t first_feature = 0;  // The first one's place among the tower's outputs. The others follow.
+  std::vector<Tensor> axes;   // Their positions, for RotaryTables::compose().
+  int64_t indices = 0;        // How much of the buffers is in use.
 };
 
 // Writes the indices into `host`. The batch views `device`, and is valid once they have been copied there.
@@ -69,9 +80,10 @@ struct Continuation {
   std::span<const int32_t> ids;  // The whole row.
   Range fresh;                   // The tokens to compute. If the row's last is among them, that is a target.
   int64_t slot = 0;
+  std::vector<PlacedImage> images = {};  // Of the whole row. The fresh tokens are all text, or all of one image.
 };
 
-// As pack_batch(), in one pass and without labels.
+// As pack_batch(), in one pass and without labels. No more than one of the rows has an image's tokens.
 Batch pack_continuations(const ModelContext& context, std::span<const Continuation> rows, const Tensor& host,
                          const Tensor& device);
 

@@ -7,6 +7,7 @@
 #include "model/delta_net.h"
 #include "model/experts.h"
 #include "model/mlp.h"
+#include "plan/buffers.h"
 
 namespace shardfit {
 namespace {
@@ -211,8 +212,14 @@ std::vector<LayerStep> backward_steps(const ModelLayout& layout, int64_t layer) 
 Decoder::Decoder(const ModelContext& context) : context_(context), projector_(context), rotary_(context) {
   for (const BlockBuffer& buffer : context.layout.buffers) {
     const at::ScalarType other = buffer.element == ElementKind::kFloat ? at::kFloat : at::kInt;
-    buffers_.push_back(context.memory.buffer(
-        buffer.name, buffer.element == ElementKind::kCompute ? scalar_type(context.compute) : other));
+    Tensor all = context.memory.buffer(buffer.name,
+                                       buffer.element == ElementKind::kCompute ? scalar_type(context.compute) : other);
+    if (context.spec.is_tower) {  // It has the end of a buffer that it shares with the decoder.
+      const int64_t own =
+          round_up(buffer.room(context.kept_layers, context.limits), kBufferAlignment / all.element_size());
+      all = all.narrow(0, all.numel() - own, own);
+    }
+    buffers_.push_back(std::move(all));
   }
   for (const BlockSpec& block : context.spec.blocks) {
     runners_.push_back({make_runner(block.mixer.kind, rotary_), make_runner(block.feed_forward.kind, rotary_)});
@@ -229,14 +236,16 @@ void Decoder::prepare() const {
 void Decoder::run(const LayerStep& step, const Batch& batch, const UnitTensors& unit, const Tensor& x, const Tensor& y,
                   const LayerWatch* watch) const {
   using enum LayerStep::Action;
-  const LayerCall call{context_,
-                       buffers_,
-                       projector_,
-                       step.layer,
-                       step.part,
-                       step.action == kBackward,
-                       view_weights(context_, step.layer, step.part, unit, !batch.passes.empty()),
-                       step.action == kRecompute ? nullptr : watch};
+  const LayerCall call{
+      context_,
+      buffers_,
+      projector_,
+      step.layer,
+      step.part,
+      step.action == kBackward,
+      view_weights(context_.layout.layers[step.layer], step.layer, context_.spec.blocks[step.layer].norm_epsilon,
+                   step.part, unit, !batch.passes.empty()),
+      step.action == kRecompute ? nullptr : watch};
   const auto& [mixer, feed_forward] = runners_[step.layer];
   for (int64_t index = 0; index < std::ssize(batch.passes); ++index) {
     const Batch::Pass& pass = batch.passes[index];

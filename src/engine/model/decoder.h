@@ -30,6 +30,9 @@ class Decoder {
 
   void prepare() const;  // Once, on the compute stream.
 
+  // Before a sweep's first layer. See RotaryTables::compose().
+  void compose_positions(const std::vector<Tensor>& axes) const { rotary_.compose(axes); }
+
   // x and y are [tokens, hidden]. The forward steps write y. The backward steps turn it from the gradient of the
   // layer's output into that of x.
   void run(const LayerStep& step, const Batch& batch, const UnitTensors& unit, const Tensor& x, const Tensor& y,

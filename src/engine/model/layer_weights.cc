@@ -38,9 +38,8 @@ StackAdapter view_stack_adapter(const LayerLayout& layout, int slot, const UnitT
 
 }  // namespace
 
-std::array<BranchWeights, 2> view_weights(const ModelContext& context, int64_t layer, int part, const UnitTensors& unit,
-                                          bool has_tokens) {
-  const LayerLayout& layout = context.layout.layers[layer];
+std::array<BranchWeights, 2> view_weights(const LayerLayout& layout, int64_t layer, double norm_epsilon, int part,
+                                          const UnitTensors& unit, bool has_tokens) {
   std::array<BranchWeights, 2> branches;
   std::vector<Tensor> written;  // By the first tile.
   for (int index = 0; index < std::ssize(layout.places); ++index) {
@@ -70,7 +69,7 @@ std::array<BranchWeights, 2> view_weights(const ModelContext& context, int64_t l
       norm.d_bias = gradient;
     } else if (slot.norm) {
       NormLayer& norm = branch.norms[NormId{slot.id}];
-      norm.weights = {*slot.norm, context.spec.blocks[layer].norm_epsilon, value, norm.weights.bias};
+      norm.weights = {*slot.norm, norm_epsilon, value, norm.weights.bias};
       norm.d_weight = gradient;
     } else {
       const StackAdapter adapter = view_stack_adapter(layout, index, unit);

@@ -30,7 +30,7 @@ struct BranchWeights {
 };
 
 // By Side. If the unit's gradient is blank, zeroes it; with `has_tokens`, but for those of matrices and stacks.
-std::array<BranchWeights, 2> view_weights(const ModelContext& context, int64_t layer, int part, const UnitTensors& unit,
-                                          bool has_tokens);
+std::array<BranchWeights, 2> view_weights(const LayerLayout& layout, int64_t layer, double norm_epsilon, int part,
+                                          const UnitTensors& unit, bool has_tokens);
 
 }  // namespace shardfit

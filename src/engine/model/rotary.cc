@@ -4,12 +4,15 @@
 
 #include <cmath>
 
+#include "plan/tower.h"
+
 namespace shardfit {
 
 RotaryTables::RotaryTables(const ModelContext& context)
     : spec_(context.spec),
       longest_row_(context.longest_row),
-      tables_(matrix_at(context.memory.buffer("rotary_table", at::kFloat), 0, longest_row_ * spec_.rotary_tables(),
+      tables_(matrix_at(context.memory.buffer(spec_.is_tower ? "tower_rotary_table" : "rotary_table", at::kFloat), 0,
+                        longest_row_ * spec_.rotary_tables() + composed_rotary_rows(spec_, context.limits),
                         2 * std::ssize(spec_.rotary.frequencies))) {}
 
 void RotaryTables::fill() const {
@@ -49,6 +52,25 @@ void RotaryTables::fill(const Rotary& rotary, const Tensor& table) const {
       }
     }
     slice(table, positions).copy_(part);
+  }
+}
+
+void RotaryTables::compose(const std::vector<Tensor>& axes) const {
+  constexpr int64_t kRowsAtOnce = 2048;  // Bounds the temporary.
+  if (axes.empty()) return;
+  const Tensor plain = tables_.narrow(0, 0, longest_row_);
+  for (const Range chunk : chunks_of({0, axes[0].numel()}, kRowsAtOnce)) {
+    const Tensor composed = slice(tables_, chunk.shifted(longest_row_));
+    const Tensor other = composed.new_empty(composed.sizes());
+    ops::copy_rows(composed, {}, plain, slice(axes[0], chunk));
+    for (std::size_t axis = 1; axis < axes.size(); ++axis) {
+      const RotaryAxis& own = spec_.rotary_axes[axis - 1];
+      const auto part = [&](const Tensor& rows) {
+        return rows.view({chunk.size(), 2, -1}).slice(2, own.begin, own.end, own.step);
+      };
+      ops::copy_rows(other, {}, plain, slice(axes[axis], chunk));
+      part(composed).copy_(part(other));
+    }
   }
 }
 

@@ -20,6 +20,17 @@ Swept Objective::forward(const Deal& deal, int64_t sweep, bool for_backward) {
   return swept;
 }
 
+void Objective::foresee(const RowList& examples, int64_t step) const {
+  if (!parts_.model.layout.tower) return;
+  const Dataset& dataset = parts_.prepared.dataset;
+  const Deal dealt = deal({dataset.train, dataset.train_examples.flatten(examples)}, step);
+  for (const SweepRows& sweep : dealt.own) {
+    for (const RowList& pass : sweep) {
+      for (const int64_t place : pass) parts_.sweeper.images().expect(dataset.train, dealt.rows.list[place]);
+    }
+  }
+}
+
 std::optional<std::uint64_t> Objective::dropout_key(int64_t step) const {
   if (!parts_.model.layout.has_dropout) return std::nullopt;
   return random_bits(random_key(parts_.prepared.job.seed, "dropout"), step);

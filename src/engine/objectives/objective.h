@@ -59,6 +59,9 @@ class Objective {
   // `step` counts from 1. The gradient is to be scaled by at least `loss_scale`.
   virtual DealtStep deal_step(const RowList& examples, int64_t step, double loss_scale) = 0;
 
+  // Has the images of this rank's share of that step decoded ahead. Steps are announced in order.
+  void foresee(const RowList& examples, int64_t step) const;
+
   // Queues a sweep's way through the layers and the head.
   Swept forward(const Deal& deal, int64_t sweep, bool for_backward);
 

@@ -39,7 +39,9 @@ struct Group {
   int64_t kv_head;
   int64_t queries;
   kernels::ScoreRule rule;
+  const PackedRows* rows;
 
+  int64_t last_key(int64_t position) const { return last_key_of(*rows, first_token + position) - first_token; }
   int64_t blocks() const { return ceil_div(queries, kQueryBlock); }
   Range block(int64_t index) const { return {index * kQueryBlock, std::min((index + 1) * kQueryBlock, queries)}; }
   int64_t cost() const { return queries * std::min<int64_t>(tokens, 2 * int64_t{rule.window}); }
@@ -52,13 +54,13 @@ std::vector<Group> groups_of(const PackedRows& rows, const AttentionShape& shape
     const int32_t tokens = rows.bounds[row + 1] - rows.bounds[row];
     const kernels::ScoreRule rule{
         .window = shape.window > 0 && shape.window < tokens ? static_cast<int32_t>(shape.window) : tokens,
-        .prefix = rows.prefixes.empty() ? 0 : std::min(rows.prefixes[row], tokens),
+        .prefix = prefix_of(rows, row, shape),
         .cap = static_cast<float>(shape.score_cap),
         .drops = shape.dropout.active(),
         .drop = drop_rule(shape.dropout.probability),
     };
     for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-      groups.push_back({rows.bounds[row], tokens, kv_head, tokens * shape.heads / shape.kv_heads, rule});
+      groups.push_back({rows.bounds[row], tokens, kv_head, tokens * shape.heads / shape.kv_heads, rule, &rows});
     }
   }
   std::ranges::sort(groups, [](const Group& a, const Group& b) { return a.tokens > b.tokens; });
@@ -181,7 +183,7 @@ class Worker {
   Range keys_seen(const Group& group, Range queries) const {
     const int64_t oldest = queries.first / group_heads_ - group.rule.window + 1;
     return {group.rule.prefix > 0 ? 0 : std::max<int64_t>(oldest, 0),
-            std::max<int64_t>((queries.end - 1) / group_heads_ + 1, group.rule.prefix)};
+            std::max<int64_t>(group.last_key((queries.end - 1) / group_heads_) + 1, group.rule.prefix)};
   }
 
   // Loads each block of keys, and for each strip that sees some of them calls
@@ -232,6 +234,7 @@ class Worker {
       prefetch(group, x_.qkv, token, head);
       loops_.widen({queries_ + i * width_, 0}, {x_.qkv.row(token, head * d_), 0}, 1, d_, scale_);
       strip.positions[i % kStrip] = token - group.first_token;
+      strip.last_keys[i % kStrip] = group.last_key(token - group.first_token);
       if (dropout_keys_ != nullptr) strip.seeds[i % kStrip] = draw(draw(dropout_keys_[token], site), head);
     });
     to_lanes(query_lanes_, queries_, block.size());

@@ -2,6 +2,7 @@
 // Each member does what ops/ops.h says of the function of its name.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "ops/fused_arguments.h"
@@ -48,6 +49,18 @@ inline DType dtype_of(const Tensor& x) {
 
 inline double score_scale(const AttentionShape& shape) {
   return shape.scale != 0 ? shape.scale : 1 / std::sqrt(static_cast<double>(shape.head_dim));
+}
+
+// How many of a row's leading keys all its queries see.
+inline int32_t prefix_of(const PackedRows& rows, std::size_t row, const AttentionShape& shape) {
+  const int32_t tokens = rows.bounds[row + 1] - rows.bounds[row];
+  return shape.both_ways ? tokens : rows.prefixes.empty() ? 0 : std::min(rows.prefixes[row], tokens);
+}
+
+// The last key that a query sees beyond any prefix: its own, or its span's last. Both are tokens of the pack.
+inline int64_t last_key_of(const PackedRows& rows, int64_t query) {
+  const auto span = std::ranges::upper_bound(rows.spans, query, {}, &TokenSpan::end);
+  return span != rows.spans.end() && span->begin <= query ? span->end - 1 : query;
 }
 
 inline RotaryShape rotation_of(const HeadNorms& norms) {

@@ -145,7 +145,7 @@ void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight,
 }
 
 ActivationShape shape_of(const Tensor& y, const Tensor& x, Activation f) {
-  return {.rows = y.size(0), .width = y.size(1), .gated = x.size(1) > y.size(1), .gelu = f == Activation::kGeluTanh};
+  return {.rows = y.size(0), .width = y.size(1), .gated = x.size(1) > y.size(1), .curve = static_cast<Curve>(f)};
 }
 
 void activate(const Tensor& y, const Tensor& x, Activation f) {

@@ -90,11 +90,13 @@ struct Rotate {
   bool adjacent;
 };
 
+enum class Curve { kSilu, kGeluTanh, kGelu, kQuickGelu };  // As Activation, which NVRTC is not shown.
+
 struct ActivationShape {
   Index rows;
   Index width;  // Of y.
   bool gated;
-  bool gelu;
+  Curve curve;
 };
 
 struct Activate {

@@ -98,7 +98,7 @@ void run(const ConvolveSlopes& a) {
       T* d_y = static_cast<T*>(a.d_y) + token * in.channels + column;
       Floats<N> d_sums = load<N>(d_y, left);
       SHARDFIT_EACH_LANE(i, N) {
-        d_sums[i] *= activation_at(sums[i], /*gelu=*/false).slope;
+        d_sums[i] *= activation_at(sums[i], Curve::kSilu).slope;
         SHARDFIT_EACH_LANE(tap, kWindowTokens) d_taps[tap][i] += d_sums[i] * window.met[tap][i];
       }
       store(d_y, left, d_sums);
@@ -216,7 +216,7 @@ void run(const GatedNormBackward& a) {
       Floats<N> gate = load<N>(head.gate + column, left);
       Floats<N> y = load<N>(head.y + column, left);
       SHARDFIT_EACH_LANE(i, N) {
-        const Tangent open = activation_at(gate[i], /*gelu=*/false);
+        const Tangent open = activation_at(gate[i], Curve::kSilu);
         const float normed = x[i] * scale;
         const float upstream = y[i] * weight[i];
         x[i] = (upstream * open.value - normed * along_x) * scale;

@@ -461,9 +461,14 @@ struct Tangent {
   float slope;
 };
 
-// Both functions are x * sigmoid(z): z is x for SiLU, and twice the argument of GELU's tanh.
-inline Tangent activation_at(float x, bool gelu) {
-  const float linear = gelu ? 1.5957691216F : 1;  // 2 sqrt(2 / pi)
+// All but the exact GELU are x * sigmoid(z): z is x for SiLU, and twice the argument of GELU's tanh.
+inline Tangent activation_at(float x, Curve curve) {
+  if (curve == Curve::kGelu) {
+    const float below = 0.5F * erfcf(-0.70710678F * x);
+    return {x * below, below + 0.39894228F * x * expf(-0.5F * x * x)};
+  }
+  const bool gelu = curve == Curve::kGeluTanh;
+  const float linear = gelu ? 1.5957691216F : curve == Curve::kQuickGelu ? 1.702F : 1;  // The first is 2 sqrt(2 / pi).
   const float cubic = gelu ? 1.5957691216F * 0.044715F * x * x : 0;
   const float sigmoid = 1 / (1 + expf(-x * (linear + cubic)));
   const float value = x * sigmoid;
@@ -478,7 +483,7 @@ void run(const Activate& a) {
     const T* gate = static_cast<const T*>(a.x) + row * shape.width * (shape.gated ? 2 : 1) + column;
     Floats<N> y = load<N>(gate, left);
     const Floats<N> up = load<N>(gate + shape.width, shape.gated ? left : 0, 1);
-    SHARDFIT_EACH_LANE(i, N) y[i] = activation_at(y[i], shape.gelu).value * up[i];
+    SHARDFIT_EACH_LANE(i, N) y[i] = activation_at(y[i], shape.curve).value * up[i];
     store(static_cast<T*>(a.y) + row * shape.width + column, left, y);
   });
 }
@@ -495,7 +500,7 @@ void run(const ActivateBackward& a) {
     Floats<N> up = load<N>(gate_at + shape.width, ups_left, 1);
     Floats<N> d_y = load<N>(d_y_at, left);
     SHARDFIT_EACH_LANE(i, N) {
-      const Tangent f = activation_at(gate[i], shape.gelu);
+      const Tangent f = activation_at(gate[i], shape.curve);
       const float y = f.value * up[i];
       gate[i] = d_y[i] * up[i] * f.slope;
       up[i] = d_y[i] * f.value;

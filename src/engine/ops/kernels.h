@@ -95,6 +95,7 @@ constexpr int64_t kStrip = 32;
 
 struct QueryStrip {
   std::array<int32_t, kStrip> positions;  // In the row.
+  std::array<int32_t, kStrip> last_keys;  // That each sees.
   std::array<int32_t, kStrip> seeds;      // For dropout.
   // The forward's state: the largest score so far, the sum of exp(score - largest), and by what the last keys scaled
   // down all before them.

@@ -67,7 +67,7 @@ void check_attention(const Tensor& out, const Tensor& log_sums, const Tensor& qk
   SHARDFIT_ASSERT(std::ranges::adjacent_find(rows.bounds, std::greater_equal()) == rows.bounds.end());
   SHARDFIT_ASSERT(is(rows.device_bounds, at::kInt, {std::ssize(rows.bounds)}));
   SHARDFIT_ASSERT(rows.prefixes.empty() || rows.prefixes.size() + 1 == rows.bounds.size());
-  SHARDFIT_ASSERT(shape.window >= 0 && shape.score_cap >= 0);
+  SHARDFIT_ASSERT(shape.window >= 0 && shape.score_cap >= 0 && (!shape.both_ways || shape.window == 0));
   check_dropout(shape.dropout, tokens);
 }
 

@@ -97,7 +97,7 @@ struct Dropout {
 // to[T,N] = from[T,N] * mask / (1 - probability), or +=. The two may be the same tensor. It is its own backward.
 void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into into);
 
-// ---- Causal attention within each row of a pack
+// ---- Attention within each row of a pack
 
 struct AttentionShape {
   int64_t heads = 0;
@@ -109,6 +109,13 @@ struct AttentionShape {
   double score_cap = 0;          // c tanh(z / c); 0 is none.
   Dropout dropout;               // On the probabilities, by the query's key, the head and the key's position.
   int64_t kv_heads_at_once = 0;  // Bounds what a GPU's kernels allocate, and leaves the result alone. 0: all.
+  bool both_ways = false;        // Each query sees its whole row. Otherwise attention is causal.
+};
+
+// Tokens from `begin` up to `end`, within one row.
+struct TokenSpan {
+  int32_t begin = 0;
+  int32_t end = 0;
 };
 
 struct PackedRows {
@@ -118,6 +125,8 @@ struct PackedRows {
   // For each row, how many of its leading tokens are those of the row before it, which itself shares none. The tensors
   // hold them once, so `bounds` end that much past T. Empty: none. Attention then takes temporaries to unfold the rows.
   std::vector<int32_t> shared;
+  // In order, and counted as `bounds` are. A query in one also sees its later keys; a window still hides earlier ones.
+  std::vector<TokenSpan> spans;
 };
 
 // out[T,hd] from qkv[T,(h+2g)d]. log_sums[h,T] is fp32, for the backward.

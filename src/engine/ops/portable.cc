@@ -156,13 +156,20 @@ void norm_and_rotate_backward(const Tensor& d_qkv, const Tensor& d_query_weight,
   }
 }
 
+const char* gelu_form(Activation f) { return f == Activation::kGelu ? "none" : "tanh"; }
+
 Tensor activate_into(Tensor y, const Tensor& x, Activation f) {
-  return f == Activation::kSilu ? at::silu_out(y, x) : at::gelu_out(y, x, "tanh");
+  if (f == Activation::kQuickGelu) return y.copy_(x.to(at::kFloat).mul(kQuickGeluSlope).sigmoid_().mul_(x));
+  return f == Activation::kSilu ? at::silu_out(y, x) : at::gelu_out(y, x, gelu_form(f));
 }
 
 void activate(const Tensor& y, const Tensor& x, Activation f) {
   const int64_t width = y.size(1);
-  activate_into(y, x.narrow(1, 0, width), f);
+  if (f == Activation::kQuickGelu) {  // It alone takes temporaries.
+    for (const Slice slice : slices(y)) activate_into(slice(y), slice(x).narrow(1, 0, width), f);
+  } else {
+    activate_into(y, x.narrow(1, 0, width), f);
+  }
   if (x.size(1) > width) y.mul_(x.narrow(1, width, width));
 }
 
@@ -177,8 +184,11 @@ void activate_backward(const Tensor& x, const Tensor& d_y, Activation f) {
     const Tensor d_value = gated ? upstream.mul(up) : upstream;
     if (f == Activation::kSilu) {
       at::silu_backward_out(gate, d_value, gate);
+    } else if (f == Activation::kQuickGelu) {  // Its slope is SiLU's, further out.
+      Tensor wide = gate.to(at::kFloat).mul(kQuickGeluSlope);
+      gate.copy_(at::silu_backward_out(wide, d_value.to(at::kFloat), wide));
     } else {
-      at::gelu_backward_out(gate, d_value, gate, "tanh");
+      at::gelu_backward_out(gate, d_value, gate, gelu_form(f));
     }
     const Tensor y = gated ? value.mul(up) : value;
     if (gated) at::mul_out(up, upstream, value);
@@ -208,7 +218,7 @@ void dropout(const Tensor& to, const Tensor& from, const Dropout& mask, Into int
 
 AttentionKernel kernel_for(const Tensor& qkv, const PackedRows& rows, const AttentionShape& shape) {
   if (!qkv.is_cuda()) return AttentionKernel::kPortable;
-  const bool unusual = shape.score_cap > 0 || shape.dropout.active() || !rows.prefixes.empty();
+  const bool unusual = shape.score_cap > 0 || shape.dropout.active() || !rows.prefixes.empty() || !rows.spans.empty();
   return cuda_attention_kernel(dtype_of(qkv), shape.head_dim, shape.compute_capability, unusual);
 }
 

@@ -88,8 +88,9 @@ class TiledRow {
  public:
   TiledRow(const Tensor& qkv, const PackedRows& rows, std::size_t row, const AttentionShape& shape)
       : shape_(shape),
+        rows_(rows),
         row_(span_of(rows, row)),
-        prefix_(rows.prefixes.empty() ? 0 : std::min<int64_t>(rows.prefixes[row], row_.count)),
+        prefix_(prefix_of(rows, row, shape)),
         window_(shape.window > 0 ? std::min(shape.window, row_.count) : row_.count),
         scale_(score_scale(shape)),
         in_(split(row_(qkv), shape)),
@@ -137,7 +138,8 @@ class TiledRow {
  private:
   std::vector<Span> tiles() const {
     const int64_t tokens = row_.count;
-    const int64_t keys = prefix_ > 0 ? tokens : std::min(tokens, window_ + kPortableAttentionTile);
+    const int64_t keys =
+        prefix_ > 0 || !rows_.spans.empty() ? tokens : std::min(tokens, window_ + kPortableAttentionTile);
     const int64_t per_query = shape_.heads * std::max(keys, shape_.head_dim);
     const int64_t step = std::clamp<int64_t>(kPortableSliceElements / per_query, 1, kPortableAttentionTile);
     std::vector<Span> all;
@@ -157,7 +159,8 @@ class TiledRow {
   // From the first to the last key that any of the tile's queries sees.
   Span seen_by(Span tile) const {
     const int64_t first = prefix_ > 0 ? 0 : std::max<int64_t>(tile.first - window_ + 1, 0);
-    return {first, std::max(tile.end(), prefix_) - first};
+    const int64_t end = last_key_of(rows_, row_.first + tile.end() - 1) + 1 - row_.first;
+    return {first, std::max(end, prefix_) - first};
   }
 
   Tensor positions(Span span) const { return portable::count_up(span.first, span.count, keys_.device()); }
@@ -178,7 +181,15 @@ class TiledRow {
     if (doubtful.count == 0) return scores;
     const int64_t diagonal = tile.first - first;  // Where each query meets its own key.
     const Tensor hidden = scores.new_ones({tile.count, doubtful.count}, at::kBool);
-    hidden.tril_(diagonal).triu_(diagonal - window_ + 1).logical_not_();
+    hidden.tril_(diagonal);
+    for (const TokenSpan span : rows_.spans) {
+      const int64_t begin = span.begin - row_.first, end = span.end - row_.first;
+      if (end <= std::max(tile.first, first) || begin >= tile.end()) continue;
+      hidden.slice(0, std::max<int64_t>(begin - tile.first, 0), end - tile.first)
+          .slice(1, std::max<int64_t>(begin - first, 0), end - first)
+          .fill_(true);
+    }
+    hidden.triu_(diagonal - window_ + 1).logical_not_();
     doubtful(scores.view({-1, tile.count, seen.count}), 2)
         .masked_fill_(hidden, -std::numeric_limits<float>::infinity());
     return scores;
@@ -194,6 +205,7 @@ class TiledRow {
   }
 
   const AttentionShape& shape_;
+  const PackedRows& rows_;
   Span row_;
   int64_t prefix_;
   int64_t window_;

@@ -17,8 +17,9 @@ namespace shardfit::ops::private_aten {
 namespace {
 
 constexpr double kNoDropout = 0;
-constexpr bool kCausal = true;
-constexpr int64_t kCausalFromTopLeft = 1;
+
+// Efficient attention's names for no mask, and for a causal one from the top left.
+int64_t mask_of(const AttentionShape& shape) { return shape.both_ways ? 0 : 1; }
 
 // An upper bound serves. Never 1, for which FlashAttention takes a path meant for decoding, with another layout.
 int64_t longest_row(const PackedRows& rows) {
@@ -47,9 +48,9 @@ Sides sides_within(int64_t tokens, const AttentionShape& shape) {
 Attended flash_attention(const Heads& in, const PackedRows& rows, const AttentionShape& shape) {
   const int64_t longest = longest_row(rows);
   const Sides sides = sides_within(longest, shape);
-  const auto results = at::_flash_attention_forward(in.q, in.k, in.v, rows.device_bounds, rows.device_bounds, longest,
-                                                    longest, kNoDropout, kCausal, /*return_debug_mask=*/false,
-                                                    score_scale(shape), sides.left, sides.right);
+  const auto results = at::_flash_attention_forward(
+      in.q, in.k, in.v, rows.device_bounds, rows.device_bounds, longest, longest, kNoDropout,
+      /*is_causal=*/!shape.both_ways, /*return_debug_mask=*/false, score_scale(shape), sides.left, sides.right);
   return {std::get<0>(results), std::get<1>(results)};
 }
 
@@ -61,15 +62,15 @@ Heads flash_attention_backward(const Heads& in, const Attended& forward, const T
   // The kernel assumes that log_sums is contiguous, and does not check. The operator would copy the other two anyway.
   const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
       d_out.contiguous(), in.q, in.k, in.v, forward.out.contiguous(), forward.log_sums.contiguous(), rows.device_bounds,
-      rows.device_bounds, longest, longest, kNoDropout, kCausal, unread_rng_state, /*unused=*/unread_rng_state,
-      score_scale(shape), sides.left, sides.right);
+      rows.device_bounds, longest, longest, kNoDropout, /*is_causal=*/!shape.both_ways, unread_rng_state,
+      /*unused=*/unread_rng_state, score_scale(shape), sides.left, sides.right);
   return {d_q, d_k, d_v};
 }
 
 Attended efficient_attention(const Heads& in, const AttentionShape& shape) {
   const auto results = at::_efficient_attention_forward(
       in.q.unsqueeze(0), in.k.unsqueeze(0), in.v.unsqueeze(0), /*bias=*/{}, /*cu_seqlens_q=*/{}, /*cu_seqlens_k=*/{},
-      /*max_seqlen_q=*/{}, /*max_seqlen_k=*/{}, kNoDropout, kCausalFromTopLeft, /*compute_log_sumexp=*/true,
+      /*max_seqlen_q=*/{}, /*max_seqlen_k=*/{}, kNoDropout, mask_of(shape), /*compute_log_sumexp=*/true,
       score_scale(shape), /*seqlen_k=*/{}, window_within(in.q.size(0), shape));
   return {std::get<0>(results).squeeze(0), std::get<1>(results).squeeze(0).narrow(1, 0, in.q.size(0))};
 }
@@ -86,7 +87,7 @@ Heads efficient_attention_backward(const Heads& in, const Attended& forward, con
   const auto results = at::_efficient_attention_backward(
       d_out.contiguous().unsqueeze(0), in.q.unsqueeze(0), in.k.unsqueeze(0), in.v.unsqueeze(0), /*bias=*/{},
       forward.out.contiguous().unsqueeze(0), /*cu_seqlens_q=*/{}, /*cu_seqlens_k=*/{}, tokens, tokens, padded,
-      kNoDropout, unread_seed, /*philox_offset=*/unread_seed, kCausalFromTopLeft, /*bias_requires_grad=*/false,
+      kNoDropout, unread_seed, /*philox_offset=*/unread_seed, mask_of(shape), /*bias_requires_grad=*/false,
       score_scale(shape), /*num_splits_key=*/{}, window_within(tokens, shape));
   return {std::get<0>(results).squeeze(0), std::get<1>(results).squeeze(0), std::get<2>(results).squeeze(0)};
 }

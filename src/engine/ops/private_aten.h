@@ -1,5 +1,5 @@
 // The only calls of ATen's private operators, whose conventions may change with any release of torch.
-// All attention here is causal, takes only the shape's scale and window, and allocates its results.
+// All attention here takes only the shape's scale, window and both_ways, and allocates its results.
 #pragma once
 
 #include "ops/ops.h"

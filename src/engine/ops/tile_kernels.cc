@@ -132,10 +132,10 @@ float dot(const float* a, const float* b, int64_t n) {
 }
 
 // The score, or -inf for the queries that do not see the key.
-HWY_INLINE Floats masked(Floats score, Ints positions, int64_t key, const ScoreRule& rule) {
+HWY_INLINE Floats masked(Floats score, Ints positions, Ints last_keys, int64_t key, const ScoreRule& rule) {
   if (key < rule.prefix) return score;
   const Ints distance = hn::Sub(positions, splat_int(key));
-  const auto seen = hn::And(hn::Gt(distance, splat_int(-1)), hn::Lt(distance, splat_int(rule.window)));
+  const auto seen = hn::And(hn::Gt(last_keys, splat_int(key - 1)), hn::Lt(distance, splat_int(rule.window)));
   return hn::IfThenElse(hn::RebindMask(FloatTag(), seen), score, splat(-std::numeric_limits<float>::infinity()));
 }
 
@@ -144,13 +144,15 @@ void fold_scores(float* scores, QueryStrip& strip, int64_t first_key, int64_t ke
   const ScoreRule rule = score_rule;  // A copy, which the stores cannot alias.
   for (int64_t lane = 0; lane < kStrip; lane += kLanes) {
     const Ints positions = hn::LoadU(IntTag(), &strip.positions[lane]);
+    const Ints last_keys = hn::LoadU(IntTag(), &strip.last_keys[lane]);
     const Ints seeds = hn::LoadU(IntTag(), &strip.seeds[lane]);
     const Floats before = load_whole(&strip.largest[lane]);
     Floats largest = before;
     for (int64_t i = 0; i < keys; ++i) {
       float* at = scores + i * kStrip + lane;
       const Floats raw = load_whole(at);
-      const Floats score = masked(rule.cap > 0 ? capped(raw, rule.cap) : raw, positions, first_key + i, rule);
+      const Floats score =
+          masked(rule.cap > 0 ? capped(raw, rule.cap) : raw, positions, last_keys, first_key + i, rule);
       largest = hn::Max(largest, score);
       store_whole(score, at);
     }
@@ -174,6 +176,7 @@ void scores_backward(float* scores, float* gradients, const QueryStrip& strip, i
   const ScoreRule rule = score_rule;
   for (int64_t lane = 0; lane < kStrip; lane += kLanes) {
     const Ints positions = hn::LoadU(IntTag(), &strip.positions[lane]);
+    const Ints last_keys = hn::LoadU(IntTag(), &strip.last_keys[lane]);
     const Ints seeds = hn::LoadU(IntTag(), &strip.seeds[lane]);
     const Floats log_sums = load_whole(&strip.log_sums[lane]);
     const Floats mean_d_weights = load_whole(&strip.mean_d_weights[lane]);
@@ -181,7 +184,8 @@ void scores_backward(float* scores, float* gradients, const QueryStrip& strip, i
       const int64_t at = i * kStrip + lane;
       const Floats raw = load_whole(scores + at);
       const Floats score = rule.cap > 0 ? capped(raw, rule.cap) : raw;
-      const Floats probability = exp_or_zero(hn::Sub(masked(score, positions, first_key + i, rule), log_sums));
+      const Floats probability =
+          exp_or_zero(hn::Sub(masked(score, positions, last_keys, first_key + i, rule), log_sums));
       const Floats kept = rule.drops ? dropout_factors(seeds, splat_int(first_key + i), rule.drop) : splat(1);
       const Floats d_score = hn::Mul(probability, hn::MulSub(load_whole(gradients + at), kept, mean_d_weights));
       store_whole(hn::Mul(probability, kept), scores + at);

@@ -10,10 +10,10 @@ LayerInputs::LayerInputs(const ModelContext& context, const RankPlacement& place
       layers_(context.spec.layers),
       first_saved_(context.layout.first_backward_layer),
       hidden_(context.spec.hidden),
-      stored_(context.memory.array("layer_inputs", context.compute)),
+      stored_(context.memory.array(context.spec.is_tower ? "tower_inputs" : "layer_inputs", context.compute)),
       stride_(stored_.size() / layer_input_slots(context.layout)),
       saved_(placement.offloaded_inputs()) {
-  const Tensor ring = context.activations("input_ring");
+  const Tensor ring = context.activations(context.spec.is_tower ? "tower_input_ring" : "input_ring");
   for (const Range slot : chunks_of({0, ring.numel()}, stride_)) ring_.push_back({{slice(ring, slot)}});
 }
 

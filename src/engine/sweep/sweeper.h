@@ -1,10 +1,11 @@
-// Takes one sweep of rows through the embedding and the layers, and back. It only queues work.
+// Takes one sweep of rows through any vision tower, the embedding and the layers, and back. It only queues work.
 // All ranks run the same number of sweeps, also those that have no rows.
 #pragma once
 
 #include <memory>
 
 #include "sweep/layer_inputs.h"
+#include "sweep/tower_sweeper.h"
 #include "sweep/unit_runner.h"
 
 namespace shardfit {
@@ -18,9 +19,11 @@ struct Swept {
 
 class Sweeper {
  public:
-  Sweeper(const RankContext& rank, const ModelContext& model, const RankPlacement& placement, UnitRunner units);
+  Sweeper(const RankContext& rank, const ModelContext& model, const RankPlacement& placement, UnitRunner units,
+          ImageLoader& images);
 
   UnitRunner& units() { return units_; }
+  ImageLoader& images() { return images_; }
 
   // `head` are the units that the caller will run next, in order, so that they are gathered ahead too. With
   // `for_backward`, this sweep's backward must follow them.
@@ -40,6 +43,8 @@ class Sweeper {
   const ModelContext& model_;
   const ModelLayout& layout_;
   UnitRunner units_;
+  ImageLoader& images_;
+  std::unique_ptr<TowerSweeper> tower_;  // Null unless the job reads images.
   Decoder decoder_;
   LayerInputs inputs_;
   Ring host_indices_;

@@ -71,8 +71,9 @@ Rank::Rank(const PreparedJob& prepared, const Plan& plan, Backend& backend, Coll
       gradients_(context_, sums_.device_squares(), sums_.host_squares(), prepared.job.seed),
       optimizer_(context_, trained_, gradients_, adam_settings(prepared.job.optimizer)),
       observer_(observer_from_environment(layout_, rank_)),
+      images_(prepared.dataset, prepared.job.data),
       sweeper_(context_, model_, plan.ranks[rank_].placement,
-               {streams_.compute, trained_, frozen_, gradients_, *observer_}) {
+               {streams_.compute, trained_, frozen_, gradients_, *observer_}, images_) {
   streams_.synchronize(streams_.compute.run(
       {}, [&backend, size = compute_temporaries(plan.ranks[rank_])] { backend.reserve_temporaries(size); }));
   if (const Path& trace = prepared.job.output.trace_file; !trace.empty()) streams_.timeline.trace_to(trace, rank_);

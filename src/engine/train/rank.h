@@ -56,6 +56,7 @@ class Rank {
   Gradients gradients_;
   Optimizer optimizer_;
   const std::unique_ptr<Observer> observer_;
+  ImageLoader images_;
   Sweeper sweeper_;
   const WeightIndex* loaded_trained_ = nullptr;
   const WeightIndex* loaded_frozen_ = nullptr;

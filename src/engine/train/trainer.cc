@@ -192,6 +192,7 @@ void Trainer::restore(const Manifest& manifest, const Path& folder) {
 bool Trainer::train() {
   const Clock::time_point start = Clock::now();
   const double before = totals_.seconds;
+  foresee_step();
   while (!finished()) {
     train_step();
     const bool last = state_.step == steps_.total_steps() || out_of_epochs();
@@ -213,9 +214,15 @@ bool Trainer::train() {
   return true;
 }
 
+void Trainer::foresee_step() {
+  if (prepared_.spec.reads_images && !finished())
+    objective_->foresee(steps_.rows_of(state_.data_step), state_.step + 1);
+}
+
 void Trainer::train_step() {
   const int64_t step = ++state_.step;
   const RowList rows = steps_.rows_of(state_.data_step++);
+  foresee_step();
   evaluation_.reset();
   score_.reset();
   checkpoint_.clear();

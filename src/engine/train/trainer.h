@@ -31,6 +31,7 @@ class Trainer {
   bool take_course(const ResumePoint& point);
   void restore(const Manifest& manifest, const Path& folder);
   bool train();
+  void foresee_step();  // The next.
   void train_step();
   void watch_loss(double loss);
   void observe(const EvaluationRecord& evaluation);
