@@ -85,7 +85,7 @@ void write_config(const SideFileSources& sources, const Path& into) {
     if (spec.head) keys["tie_word_embeddings"] = false;
   };
   update(config);
-  Json& decoder = spec.decoder_module.empty() ? config : config[kTextSection];
+  Json& decoder = spec.wrapper_type.empty() || !config.contains(kTextSection) ? config : config[kTextSection];
   update(decoder);
   if (grown) decoder[spec.vocabulary_key] = spec.vocabulary;
   if (spec.score && spec.score->file.empty()) describe_classifier(sources, config);
@@ -97,6 +97,10 @@ void copy_processor(const SideFileSources& sources, const Path& into) {
   for (const char* name : {"preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"}) {
     copy_if_there(sources.model_folder / name, into);
   }
+  // A template in the processor's own file would hide the one that was trained.
+  if (sources.chat == nullptr || sources.chat->jinja.empty()) return;
+  Json processor = object_or_empty(into / "processor_config.json");
+  if (processor.erase("chat_template") > 0) write_json(into / "processor_config.json", processor);
 }
 
 // Generation stops where the training rows did, and still wherever the base model stopped.
@@ -223,15 +227,22 @@ void write_all(const SideFileSources& sources, const Path& into) {
   copy_if_there(sources.model_folder / kSystemPromptFile, into);
   // It would hide a template that was trained in its place.
   if (!fs::exists(into / "chat_template.jinja")) copy_if_there(sources.tokenizer_folder / "chat_template.json", into);
-  if (!model.spec.decoder_module.empty()) copy_processor(sources, into);
+  if (!model.spec.wrapper_type.empty()) copy_processor(sources, into);
   if (!model.spec.has_output && !score) write_embedding_files(sources, *sources.tokenizer, into);
 }
 
 }  // namespace
 
 ModelFacts facts_of(const Job& job, const ModelSpec& spec, const Path& model_folder) {
-  return {spec.vocabulary, spec.model_type, job.model.name_or_path, spec.max_positions, spec.position_limit, {},
-          model_folder};
+  return {.vocabulary = spec.vocabulary,
+          .model_type = spec.model_type,
+          .name = job.model.name_or_path,
+          .max_positions = spec.max_positions,
+          .position_limit = spec.position_limit,
+          .folder = model_folder,
+          .images = spec.images,
+          .no_images = spec.no_images,
+          .wrapper_type = spec.wrapper_type};
 }
 
 std::vector<SideFile> make_side_files(const SideFileSources& sources) {

@@ -16,6 +16,7 @@
 #include "launch/language_model.h"
 #include "run/inputs.h"
 #include "run/preparation.h"
+#include "templates/image_tokens.h"
 #include "templates/own_template.h"
 
 namespace shardfit {
@@ -59,6 +60,30 @@ InferencePlan plan_chat(const ChatJob& chat, const PreparedJob& prepared, const 
   throw DoesNotFit(
       fmt::format("the model does not fit, so it was not loaded: {}. Chat holds it whole on one device; {}.",
                   describe_shortfall(plan), join(remedies, ", or ")));
+}
+
+// `plan` with room for the largest image that the limits allow, or else for a smaller one. Images take nothing from the
+// type and the context that text alone would get.
+InferencePlan with_room_for_images(const InferencePlan& plan, const ImageTokens& images, Preparation& inputs,
+                                   Bytes beside) {
+  constexpr int64_t kLeastTokens = 64;
+  constexpr Bytes kPhotoInDecoder = mib(128);  // Of some 12 million pixels.
+  inputs.use_tower(true);
+  const PreparedJob& prepared = inputs.prepared();
+  const ImageFormat& format = images.format();
+  const int64_t token_patches = int64_t{format.merge} * format.merge;
+  InferenceShape shape = plan.shape;
+  beside += kImageProcessMemory + kPhotoInDecoder + Bytes{format.patch_bytes()} * token_patches * shape.context;
+  int64_t tokens = images.sizer().most_tokens();
+  if (format.fixed_side == 0) tokens = std::min(tokens, shape.context);
+  do {
+    shape.image_patches = tokens * token_patches;
+    InferencePlan wider = plan_inference(prepared.spec, prepared.tuning, shape, plan.hardware, beside);
+    if (wider.fits) return wider;
+  } while (format.fixed_side == 0 && (tokens /= 2) >= kLeastTokens);
+  inputs.use_tower(false);
+  log_note("memory has no room for images beside this context. Lower --max_length to make some.");
+  return plan;
 }
 
 void remark_on_context(const ChatJob& chat, const ModelSpec& spec, int64_t context) {
@@ -124,7 +149,11 @@ int chat_command(Arguments arguments) {
   const Bytes beside = runs_own ? kTemplateProcessMemory : Bytes{};
   plan_chat(chat, prepared, hardware, beside);  // A model that does not fit is not downloaded.
   inputs.find_weights();
-  const InferencePlan plan = plan_chat(chat, prepared, hardware, beside);
+  InferencePlan plan = plan_chat(chat, prepared, hardware, beside);
+  if (const ImageTokens* images = dialogue.encoder().images()) {
+    plan = with_room_for_images(plan, *images, inputs, beside);
+    inputs.find_weights();
+  }
   remark_on_context(chat, prepared.spec, plan.shape.context);
 
   show_status("Loading the weights");
@@ -135,7 +164,7 @@ int chat_command(Arguments arguments) {
                        runs_own ? "its own template" : "template " + format.template_name,
                        counted(plan.shape.context, "token"), describe(decoding.sampling)));
   const std::uint64_t seed = chat.seed ? *chat.seed : std::random_device()();
-  converse({inputs.tokenizer(), dialogue, decoding, *model, plan.shape.context, seed, json});
+  converse({inputs.tokenizer(), dialogue, decoding, *model, plan.shape.context, seed, json, plan.shape.image_patches});
   return kExitDone;
 }
 

@@ -13,9 +13,12 @@
 #include "generate/answer_text.h"
 #include "generate/console.h"
 #include "run/inputs.h"
+#include "templates/image_tokens.h"
 
 namespace shardfit {
 namespace {
+
+constexpr std::string_view kImageCommand = "/image ";
 
 const char* finish_reason(const Answer& answer) {
   if (answer.stopped()) return "stop";
@@ -34,6 +37,8 @@ class Session {
       if (trim(*message) == "clear") {
         parts_.dialogue.clear();
         if (console_.interactive()) log_line("The conversation is forgotten.");
+      } else if (message->starts_with(kImageCommand) && parts_.dialogue.encoder().images() != nullptr) {
+        attach(message->substr(kImageCommand.size()));
       } else if (std::optional<std::vector<int32_t>> prompt = ask(*message)) {
         reply(*message,
               Answer(*std::move(prompt), parts_.decoding, parts_.context, random_bits(parts_.seed, answers_++)));
@@ -43,6 +48,35 @@ class Session {
 
  private:
   // A person can try again. A script must not take the next answer for this one's.
+  void report(const UserError& error) const {
+    if (!console_.interactive()) {
+      throw UserError(fmt::format("standard input, line {}: {}", console_.line(), error.what()));
+    }
+    log_error(error.what());
+  }
+
+  void attach(const std::string& written) {
+    try {
+      const ImageRecord& image = parts_.dialogue.attach(written, parts_.image_patches);
+      if (!console_.interactive()) return;
+      log_line(fmt::format("{}x{}, {}. It goes with the next message.", image.facts.width, image.facts.height,
+                           counted(image.tokens, "token")));
+    } catch (const UserError& error) {
+      report(error);
+    }
+  }
+
+  void decode(const std::vector<RowImage>& images) {
+    images_.clear();
+    pixels_.assign(images.size(), "");
+    images_.reserve(images.size());
+    for (const auto& [record, source] : images) {
+      std::string& rgb = pixels_[images_.size()];
+      rgb = parts_.dialogue.encoder().images()->reader().pixels(source, record.facts, record.steps());
+      images_.push_back({record.place, {reinterpret_cast<const std::uint8_t*>(rgb.data()), rgb.size()}});
+    }
+  }
+
   std::optional<std::vector<int32_t>> ask(const std::string& message) {
     try {
       Dialogue::Prompt prompt = parts_.dialogue.ask(message, parts_.context, parts_.decoding.max_new_tokens);
@@ -50,11 +84,10 @@ class Session {
         log_note(fmt::format("the context of {} is full, so the model forgets the oldest {}.",
                              counted(parts_.context, "token"), counted(prompt.forgotten, "turn")));
       }
+      decode(prompt.images);
       return std::move(prompt.ids);
     } catch (const UserError& error) {
-      if (!console_.interactive())
-        throw UserError(fmt::format("standard input, line {}: {}", console_.line(), error.what()));
-      log_error(error.what());
+      report(error);
       return std::nullopt;
     }
   }
@@ -69,7 +102,7 @@ class Session {
       if (!parts_.json && !piece.empty()) print_result(console_.shows_on_terminal() ? without_controls(piece) : piece);
     };
     while (!answer.ended() && !Console::Interruptible::interrupted()) {
-      const LanguageModel::Sequence sequence{0, answer.ids()};
+      const LanguageModel::Sequence sequence{0, answer.ids(), images_};
       answer.extend(parts_.model.next_logits({&sequence, 1}));
       if (!answer.stopped()) show(pieces.add(answer.ids().back()));
     }
@@ -108,6 +141,8 @@ class Session {
   const ChatParts& parts_;
   Console console_;
   int64_t answers_ = 0;
+  std::vector<std::string> pixels_;  // Of the prompt that is being answered.
+  std::vector<SequenceImage> images_;
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ struct ChatParts {
   int64_t context;  // The model's, in tokens.
   std::uint64_t seed;
   bool json;
+  int64_t image_patches;  // Of the largest image that the model has room for.
 };
 
 // Until `exit` or the end of the input. Throws UserError for a message from a pipe that cannot be asked.

@@ -10,24 +10,18 @@
 #include "base/events.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "checkpoint/side_files.h"
 #include "cli/commands.h"
 #include "hardware/cards.h"
 #include "report/plan_report.h"
 #include "run/absent_data.h"
+#include "run/assumed_images.h"
 #include "run/inputs.h"
 #include "run/job_checks.h"
 #include "run/savings.h"
 
 namespace shardfit {
 namespace {
-
-// Enough examples for full steps.
-int64_t examples_of_some_steps(const BatchSettings& batch, int ranks) {
-  constexpr int64_t kSteps = 4;
-  constexpr int64_t kMostRows = 1 << 22;
-  const double rows = static_cast<double>(batch.rows_per_rank) * batch.accumulation * ranks * kSteps;
-  return static_cast<int64_t>(std::min<double>(rows, kMostRows));
-}
 
 int64_t rows_per_example(const Job& job) {
   if (job.data.traits().rows != RowForm::kRelatedTexts) {
@@ -44,9 +38,9 @@ Examples examples_of(int64_t count, int64_t rows_each) {
 }
 
 // A plan for a model without its tokenizer, or for another machine, is often made where the data is not.
-void forget_absent_data(Job& job, bool has_tokenizer) {
+void forget_absent_data(Job& job, const ModelFacts& model, bool has_tokenizer) {
   if (has_tokenizer && job.resources.gpus.empty()) return;
-  const std::vector<std::string> absent = find_absent_datasets(job.data);
+  const std::vector<std::string> absent = find_absent_datasets(job.data, model);
   if (absent.empty()) return;
   job.warnings.push_back(
       fmt::format("the data set {} is not on this machine, so the number and length of the rows are assumed.",
@@ -85,10 +79,15 @@ Hardware hardware_to_plan_for(const Job& job) {
                                     : describe_hardware(job.resources);
 }
 
-Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& warnings) {
+RowCounts assume_counts(const BatchSettings& batch, int ranks) {
+  constexpr int64_t kSteps = 4;
+  constexpr int64_t kMostRows = 1 << 22;
+  const double rows = static_cast<double>(batch.rows_per_rank) * batch.accumulation * ranks * kSteps;
+  return {static_cast<int64_t>(std::min<double>(rows, kMostRows))};
+}
+
+Workload assume_workload(const Job& job, RowCounts counts, std::vector<std::string>& warnings) {
   constexpr double kMostRows = 1 << 28;
-  const RowCounts counts =
-      job.data.datasets.empty() ? RowCounts{examples_of_some_steps(job.batch, ranks)} : count_rows(job.data);
   const int64_t each = rows_per_example(job);
   if (job.data.traits().rows == RowForm::kPair) {  // Two answers that fill the cutoff, and share nothing.
     Workload pairs = assumed_workload(counts.train, counts.evaluation, 2 * job.data.cutoff_len);
@@ -121,7 +120,8 @@ Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& wa
 Plan plan_job(Preparation& inputs) {
   PreparedJob& prepared = inputs.prepared();
   Job& job = prepared.job;
-  forget_absent_data(job, inputs.has_tokenizer());
+  const ModelFacts model = facts_of(job, prepared.spec, prepared.model_folder);
+  forget_absent_data(job, model, inputs.has_tokenizer());
   const Hardware hardware = hardware_to_plan_for(job);
   const bool real_rows = inputs.has_tokenizer() && !job.data.datasets.empty();
   if (real_rows) {
@@ -130,8 +130,16 @@ Plan plan_job(Preparation& inputs) {
     job.data.cutoff_len = std::min(job.data.cutoff_len, prepared.spec.position_limit);
   }
   const int ranks = static_cast<int>(hardware.ranks.size());
+  RowCounts counts = assume_counts(job.batch, ranks);
+  if (job.data.datasets.empty()) {
+    counts.has_images = is_likely_to_have_images(job, prepared.spec);
+  } else if (!real_rows) {
+    counts = count_rows(job.data, model);
+  }
+  if (!real_rows) inputs.use_tower(counts.has_images);
   std::vector<std::string> warnings = inputs.warnings();
-  const Workload workload = real_rows ? inputs.workload() : assume_workload(job, ranks, warnings);
+  Workload workload = real_rows ? inputs.workload() : assume_workload(job, counts, warnings);
+  if (counts.has_images) workload = with_assumed_images(std::move(workload), job.data, prepared, warnings);
   warn_of_the_run(job, workload, ranks, warnings);
 
   Plan plan = make_plan(job, prepared.spec, workload, hardware, prepared.tuning);

@@ -10,8 +10,11 @@ namespace shardfit {
 int ranks_to_plan_for(const ResourceSettings& resources);
 Hardware hardware_to_plan_for(const Job& job);
 
-// Rows as long as the job allows.
-Workload assume_workload(const Job& job, int ranks, std::vector<std::string>& warnings);
+// Enough samples for some full steps.
+RowCounts assume_counts(const BatchSettings& batch, int ranks);
+
+// Rows of text, as long as the job allows.
+Workload assume_workload(const Job& job, RowCounts counts, std::vector<std::string>& warnings);
 
 // Reads the data, if it and the tokenizer are here. The plan's warnings include those of the inputs.
 Plan plan_job(Preparation& inputs);

@@ -8,6 +8,7 @@
 #include "cli/plan.h"
 #include "plan/alternatives.h"
 #include "report/method_report.h"
+#include "run/assumed_images.h"
 #include "run/inputs.h"
 
 namespace shardfit {
@@ -25,7 +26,10 @@ std::optional<Plan> plan_longest_rows(const PreparedJob& prepared, const Hardwar
   const auto workload_at = [&](int64_t steps) {
     std::vector<std::string> known_warnings;
     job.data.cutoff_len = std::min(steps * kLengthStep, most);
-    return assume_workload(job, static_cast<int>(hardware.ranks.size()), known_warnings);
+    Workload text =
+        assume_workload(job, assume_counts(job.batch, static_cast<int>(hardware.ranks.size())), known_warnings);
+    if (!is_likely_to_have_images(prepared.job, prepared.spec) || !prepared.job.data.datasets.empty()) return text;
+    return with_assumed_images(std::move(text), job.data, prepared, known_warnings);
   };
   int64_t fitting = 0;
   for (int64_t too_long = ceil_div(most, kLengthStep) + 1; too_long - fitting > 1;) {

@@ -4,11 +4,14 @@
 
 #include <algorithm>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "dataset/stored_images.h"
 #include "generate/answer_text.h"
+#include "rows/image_source.h"
 #include "run/inputs.h"
 #include "run/preparation.h"
 
@@ -24,6 +27,7 @@ struct Shown {
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;
   std::vector<float> weights;
+  std::vector<RowImage> images;
 };
 
 std::vector<Shown> sequences_of(const TokenRows& rows, int64_t row) {
@@ -40,7 +44,36 @@ std::vector<Shown> sequences_of(const TokenRows& rows, int64_t row) {
       {fork.second > 0 ? "chosen" : "", first(rows.ids(row)), first(rows.labels(row)), first(rows.weights(row))}};
   if (fork.second > 0)
     shown.push_back({"rejected", second(rows.ids(row)), second(rows.labels(row)), second(rows.weights(row))});
+  for (const StoredImage& stored : rows.stored_images(row)) {
+    RowImage image{stored.record, stored.source()};
+    int32_t& at = image.record.place.first_token;
+    const bool is_in_second = fork.second > 0 && at >= fork.second;
+    if (!is_in_second) shown.front().images.push_back(image);
+    if (is_in_second) at -= fork.second - fork.shared;
+    if (is_in_second || at < fork.shared) shown.back().images.push_back(std::move(image));
+  }
   return shown;
+}
+
+std::string image_line(const RowImage& image) {
+  const ImageRecord& record = image.record;
+  const ImageResize& seen = record.steps().back();
+  return fmt::format("    The image {}: {}x{}, seen as {}x{}, {}\n", image_name(image.source), record.facts.width,
+                     record.facts.height, seen.width, seen.height, counted(record.tokens, "token"));
+}
+
+std::string images_as_json(const std::vector<RowImage>& images) {
+  Json all = Json::array();
+  for (const auto& [record, source] : images) {
+    all.push_back({{"path", is_inline_image(source) ? Json() : Json(source)},
+                   {"width", record.facts.width},
+                   {"height", record.facts.height},
+                   {"resized_width", record.steps().back().width},
+                   {"resized_height", record.steps().back().height},
+                   {"first_token", record.place.first_token},
+                   {"tokens", record.tokens}});
+  }
+  return all.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
 std::string as_text(const Dataset& dataset, int64_t row, RowForm form, const Tokenizer& tokenizer) {
@@ -52,12 +85,20 @@ std::string as_text(const Dataset& dataset, int64_t row, RowForm form, const Tok
     text += fmt::format("--- {}: {}{}{}, {} learned ({})\n", dataset.train.origin(row), shown.name,
                         shown.name.empty() ? "" : ", ", counted(std::ssize(ids), "token"), count_targets(shown.labels),
                         colored ? "green" : "in ⟦ ⟧");
+    for (const RowImage& image : shown.images) text += image_line(image);
+    auto image = shown.images.begin();
     const auto weight_at = [&shown](std::size_t at) {
       return shown.labels[at] == kNoLabel ? 0.0F : shown.weights.empty() ? 1.0F : shown.weights[at];
     };
     for (std::size_t begin = 0, end = 0; begin < ids.size(); begin = end) {
+      const std::size_t next_image = image == shown.images.end() ? ids.size() : image->record.place.first_token;
+      if (begin == next_image) {
+        text += fmt::format("{}×{}", tokenizer.decode(ids.subspan(begin, 1)), image->record.tokens);
+        end += (image++)->record.tokens;
+        continue;
+      }
       const float weight = weight_at(begin);
-      while (end < ids.size() && weight_at(end) == weight) ++end;
+      while (end < next_image && weight_at(end) == weight) ++end;
       const std::string piece = without_controls(tokenizer.decode(ids.subspan(begin, end - begin)));
       text += weight == 0 ? piece : fmt::format("{}{}{}", colored ? "\x1b[32m" : "⟦", piece, colored ? "\x1b[0m" : "⟧");
       if (weight != 0 && weight != 1) text += fmt::format("×{}", weight);
@@ -73,6 +114,7 @@ std::string as_json_line(const Dataset& dataset, int64_t row, RowForm form) {
     const std::string prefix = shown.name.empty() ? "" : shown.name + "_";
     fields.push_back(fmt::format(R"("{0}input_ids": [{1}], "{0}labels": [{2}])", prefix, fmt::join(shown.ids, ", "),
                                  fmt::join(shown.labels, ", ")));
+    if (!shown.images.empty()) fields.push_back(fmt::format(R"("{}images": {})", prefix, images_as_json(shown.images)));
     if (!shown.weights.empty())
       fields.push_back(fmt::format(R"("{}loss_scale": [{}])", prefix, fmt::join(shown.weights, ", ")));
   }

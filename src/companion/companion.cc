@@ -144,6 +144,7 @@ std::string Companion::receive() {
 
 // Only one reply is ever under way, so nothing follows them.
 std::string Companion::receive_bytes(std::size_t size) {
+  received_.reserve(size);
   while (received_.size() < size) receive_more();
   return std::exchange(received_, {});
 }

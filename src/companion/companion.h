@@ -22,7 +22,8 @@ class OutOfTime : public UserError {
 };
 
 // One process, which ends with this object, or with the program, however that ends. Keep the object no longer than the
-// work takes: ranks are forked, and must not inherit it, and the plan leaves memory only for trackers and plots.
+// work takes: ranks are forked, and must not inherit it, and the plan leaves memory only for trackers, plots and
+// the decoders of images.
 //
 // One thread at a time may use it. What the service prints goes to the program's stderr.
 class Companion {

@@ -10,6 +10,7 @@
 #include "config/course.h"
 #include "config/dialects.h"
 #include "config/hub_access.h"
+#include "config/image_keys.h"
 #include "config/quantization.h"
 
 namespace shardfit {
@@ -64,6 +65,8 @@ KeyTable make_chat_keys() {
                "template_assistant template_system template_prefix template_stop device device_memory host_memory "
                "quantization_bit quantization_method quantization_type double_quantization"),
       borrowed("Downloads", Dialect::kSwift, kHubKeys),
+      borrowed("Images, as in a LLaMA-Factory job", Dialect::kLlamaFactory, kLlamaFactoryImageKeys),
+      borrowed("Images, as in an ms-swift job", Dialect::kSwift, kSwiftImageKeys),
       borrowed("As in an ms-swift job", Dialect::kSwift,
                "model_type use_chat_template new_special_tokens quant_bits quant_method bnb_4bit_quant_type "
                "bnb_4bit_use_double_quant"),
@@ -212,6 +215,8 @@ ChatJob load_chat_job(std::vector<std::string> arguments) {
   Job& job = chat.job;
   read_subject(settings, subject, job, problems);
   job.data = read_template(settings);
+  job.data.images = read_llamafactory_images(settings);
+  read_swift_images(settings, {}, job.data.images, problems);
   job.tuning.base_format = read_base_format(settings, /*is_swift=*/false);
   if (!job.tuning.base_format.packed()) job.tuning.base_format = read_base_format(settings, /*is_swift=*/true);
   job.resources = read_limits(settings);
@@ -228,7 +233,8 @@ std::string describe_chat_keys() {
   return describe(config::chat_keys()) +
          "Write a key in a YAML file, as key=value or as --key value. Given the file of a training job, chat takes "
          "its\nresult. Each line of input is a message; `clear` forgets the conversation and `exit` ends it.\n"
-         "With tools, a line that starts with `/tool ` is the result of a call.\n";
+         "With tools, a line that starts with `/tool ` is the result of a call.\n"
+         "With a model that reads images, a line `/image PATH` adds one to the next message.\n";
 }
 
 }  // namespace shardfit

@@ -30,6 +30,7 @@ struct DataRules {
   bool may_end_with_user = false;
   bool drops_equal_pairs = false;  // Whose two answers are the same.
   bool texts_are_answers = false;  // A plain text, or a line of a .txt file, is a conversation of one answer.
+  bool adds_image_tags = false;    // Before the first message, also where only some of the images lack one.
 
   // Encoding it.
   TemplateNames templates = TemplateNames::kLlamaFactory;
@@ -38,6 +39,7 @@ struct DataRules {
   bool keeps_space_after_stops = false;  // A named template's stop tokens do not swallow the white space after them.
   bool scores_before_padding = false;    // A reward model scores the last token that is not the pad token.
   bool mismatches_within_steps = false;  // Rated samples are shuffled, and mismatch_block is the size of a step.
+  bool limits_image_tokens = false;      // An image's size follows the job's limits, and not the processor's.
 
   // Packing.
   bool packs_into_emptiest = false;  // Otherwise one pack is filled after another.
@@ -75,9 +77,11 @@ inline constexpr DataRules DataRules::kSwift{
     .may_end_with_user = true,
     .drops_equal_pairs = true,
     .texts_are_answers = true,
+    .adds_image_tags = true,
     .templates = TemplateNames::kSwift,
     .scores_before_padding = true,
     .mismatches_within_steps = true,
+    .limits_image_tokens = true,
     .packs_into_emptiest = true};
 
 inline constexpr std::array kAllDataRules = {DataRules::kLlamaFactory, DataRules::kSwift};

@@ -16,8 +16,9 @@ bool allows_extra_arguments();
 void read_llamafactory_template(Settings& settings, DataSettings& data);
 void read_swift_template(Settings& settings, DataSettings& data);
 
-// The loss of an ms-swift job, from its keys and the environment.
-EmbeddingSettings read_embedding(Settings& settings, Task task);
+// The loss of an ms-swift job, from its keys, its model_kwargs and the environment. Sets `reads_keyword` if it takes
+// any of `keywords`.
+EmbeddingSettings read_embedding(Settings& settings, Task task, const Value& keywords, bool& reads_keyword);
 
 // Every honoured key with the value that applies, as the text of ms-swift's args.json.
 std::string arguments_json(const Settings& settings, const Job& job);

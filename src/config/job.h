@@ -11,6 +11,7 @@
 #include "base/format.h"
 #include "base/secret.h"
 #include "config/data_rules.h"
+#include "config/images.h"
 #include "config/preference.h"
 #include "config/task.h"
 
@@ -76,6 +77,7 @@ struct DataSettings {
   bool strict = false;                 // A bad row is an error, not a warning.
   // The share of the rows that may be lost. Empty: a tenth as unreadable, and half for any reason.
   std::optional<double> max_dropped_rows;
+  ImageSettings images;
 
   std::string template_name;  // Empty: the custom one, or else the model's own.
   std::optional<CustomTemplate> custom_template;
@@ -140,6 +142,14 @@ struct TuningSettings {
   std::string trained_regex;
 
   std::optional<double> router_loss;  // The weight of the routers' auxiliary loss. Empty: as config.json says.
+
+  // The parts of a model that reads images.
+  bool freeze_tower = true;
+  bool freeze_merger = true;
+  bool freeze_language = false;
+  bool deepstack_is_merger = false;  // Otherwise DeepStack's mergers count as the tower.
+  std::optional<double> tower_lr;    // Peak rates. Empty: the job's.
+  std::optional<double> merger_lr;
 };
 
 enum class EmbeddingLoss { kInfoNce, kCosineSimilarity, kContrastive, kOnlineContrastive };

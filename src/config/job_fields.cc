@@ -47,6 +47,12 @@ void list_tuning(const TuningSettings& tuning, FieldList& all) {
              tuning.base_format);
   const double router_loss = tuning.router_loss.value_or(0);
   all.add_as(kOnUpdate, "moe_aux_loss_coef", only_if(router_loss > 0, router_loss), tuning.router_loss);
+  all.add(kOnTuning, "freeze_vision_tower", tuning.freeze_tower, !tuning.freeze_tower);
+  all.add(kOnTuning, "freeze_multi_modal_projector", tuning.freeze_merger, !tuning.freeze_merger);
+  all.add_flag(kOnTuning, "freeze_language_model", tuning.freeze_language);
+  all.add(kOnUpdate, "vit_lr", tuning.tower_lr);
+  all.add(kOnUpdate, "aligner_lr", tuning.merger_lr);
+  all.pass_over(tuning.deepstack_is_merger);  // It follows from the rules.
   all.close(tuning);
 }
 
@@ -68,6 +74,18 @@ void list_selection(const DataSettings& data, FieldList& all) {
   all.add(kOnSelection, "model_author", data.model_authors);
   all.add(kOnCache, "only evaluated", data.only_evaluated);
   all.pass_over(data.registries, data.hub, data.saved_tokens, data.dir, data.max_dropped_rows, data.overwrite_cache);
+}
+
+void list_images(const ImageSettings& images, FieldList& all) {
+  all.add(kOnEncoding, "image_max_pixels", images.max_pixels);
+  all.add(kOnEncoding, "image_min_pixels", images.min_pixels);
+  all.add(kOnEncoding, "IMAGE_MAX_TOKEN_NUM", images.max_tokens);
+  all.add(kOnEncoding, "IMAGE_MIN_TOKEN_NUM", images.min_tokens);
+  all.add(kOnEncoding, "MAX_PIXELS", images.max_token_pixels);
+  all.add(kOnEncoding, "MIN_PIXELS", images.min_token_pixels);
+  all.add_flag(kOnCache, "allow_image_urls", images.fetches);
+  all.pass_over(images.dir);
+  all.close(images);
 }
 
 void list_encoding(const DataSettings& data, FieldList& all) {
@@ -239,6 +257,7 @@ Json job_fields(const Job& job, unsigned bearings) {
   list_tuning(job.tuning, all);
   list_selection(job.data, all);
   list_encoding(job.data, all);
+  list_images(job.data.images, all);
   all.close(job.data);
   list_batch(job.batch, all);
   list_update(job.optimizer, job.schedule, all);
@@ -267,24 +286,29 @@ Json job_settings(const Job& job, int ranks) {
 }
 
 std::string key_of(const Job& job, std::string_view name) {
-  static const std::map<std::string_view, std::string_view> kSwiftKeys = {{"adapter_name_or_path", "adapters"},
-                                                                          {"add_special_tokens", "new_special_tokens"},
-                                                                          {"additional_target", "modules_to_save"},
-                                                                          {"cutoff_len", "max_length"},
-                                                                          {"default_system", "system"},
-                                                                          {"finetuning_type", "tuner_type"},
-                                                                          {"dpo_label_smoothing", "label_smoothing"},
-                                                                          {"kto_chosen_weight", "desirable_weight"},
-                                                                          {"kto_rejected_weight", "undesirable_weight"},
-                                                                          {"pref_beta", "beta"},
-                                                                          {"pref_loss", "loss_type"},
-                                                                          {"ref_model_adapters", "ref_adapters"},
-                                                                          {"lora_target", "target_modules"},
-                                                                          {"loraplus_lr_ratio", "lorap_lr_ratio"},
-                                                                          {"model_name_or_path", "model"},
-                                                                          {"quantization_bit", "quant_bits"},
-                                                                          {"quantization_method", "quant_method"},
-                                                                          {"val_size", "split_dataset_ratio"}};
+  static const std::map<std::string_view, std::string_view> kSwiftKeys = {
+      {"adapter_name_or_path", "adapters"},
+      {"add_special_tokens", "new_special_tokens"},
+      {"additional_target", "modules_to_save"},
+      {"cutoff_len", "max_length"},
+      {"default_system", "system"},
+      {"finetuning_type", "tuner_type"},
+      {"freeze_language_model", "freeze_llm"},
+      {"freeze_multi_modal_projector", "freeze_aligner"},
+      {"freeze_vision_tower", "freeze_vit"},
+      {"image_max_pixels", "max_pixels"},
+      {"dpo_label_smoothing", "label_smoothing"},
+      {"kto_chosen_weight", "desirable_weight"},
+      {"kto_rejected_weight", "undesirable_weight"},
+      {"pref_beta", "beta"},
+      {"pref_loss", "loss_type"},
+      {"ref_model_adapters", "ref_adapters"},
+      {"lora_target", "target_modules"},
+      {"loraplus_lr_ratio", "lorap_lr_ratio"},
+      {"model_name_or_path", "model"},
+      {"quantization_bit", "quant_bits"},
+      {"quantization_method", "quant_method"},
+      {"val_size", "split_dataset_ratio"}};
   const auto found = kSwiftKeys.find(name);
   return std::string(job.data.rules == DataRules::kSwift && found != kSwiftKeys.end() ? found->second : name);
 }

@@ -1,4 +1,5 @@
 // The keys of LLaMA-Factory, of its older versions, and of forks that people's files come from.
+#include "config/image_keys.h"
 #include "config/keys.h"
 #include "config/preference_keys.h"
 #include "config/publishing.h"
@@ -55,6 +56,7 @@ std::vector<Section> honoured_llamafactory_keys() {
            {"freeze_extra_modules", Type::kList, "", "Modules outside the layers that are trained too."},
        }},
       quantization_keys(/*is_swift=*/false),
+      image_keys(/*is_swift=*/false),
       {"Data",
        {
            {"dataset", Type::kList, "",
@@ -95,8 +97,8 @@ std::vector<Section> honoured_llamafactory_keys() {
 }
 
 constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
-    {Role::kUnsupported, "Remove it to use plain LoRA, freezing or full tuning.",
-     "pissa_init use_llama_pro freeze_language_model train_mm_proj_only"},
+    {Role::kUnsupported, "Remove it to use plain LoRA, freezing or full tuning.", "pissa_init use_llama_pro"},
+    {Role::kUnsupported, "Remove it to show the model each image once, whole.", "image_do_pan_and_scan"},
     {Role::kUnsupported, "Remove it to use AdamW; state that does not fit is offloaded.",
      "use_apollo use_badam use_adam_mini use_muon"},
     {Role::kUnsupported, "Use `bf16: true`.", "fp8"},
@@ -106,7 +108,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
     {Role::kUnsupported, "Use cutoff_len.", "", "max_source_length max_target_length reserved_label_len=1"},
     {Role::kUnsupported, "Remove it to use the template as it is.", "preserve_thinking"},
     {Role::kUnsupported, "Make the change in the model's folder first, or remove the key.",
-     "split_special_tokens train_from_scratch shift_attn visual_inputs", "new_special_tokens_config mixture_of_depths"},
+     "split_special_tokens train_from_scratch shift_attn", "new_special_tokens_config mixture_of_depths"},
 
     {Role::kNotDone, "Evaluation gives one loss, over all its rows.", "eval_on_each_dataset"},
     {Role::kNotDone, "shardfit shards the model itself, on CUDA or the CPU.",
@@ -117,8 +119,8 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "upcast_layernorm upcast_lmhead_output",
      "offload_folder sequence_parallel_mode megatron_bridge_args hyper_parallel_cp_size kt_cpu_activation "
      "kt_non_expert_weight_path"},
-    {Role::kNoEffect, "Models and data are read by shardfit's own code", "use_fast_tokenizer data_shared_file_system",
-     "preprocessing_num_workers preprocessing_batch_size"},
+    {Role::kNoEffect, "Models and data are read by shardfit's own code",
+     "use_fast_tokenizer data_shared_file_system visual_inputs", "preprocessing_num_workers preprocessing_batch_size"},
     {Role::kNoEffect, "The format of rows comes from dataset_info.json, or is detected", "",
      "formatting messages role_tag content_tag user_tag assistant_tag system_tag"},
     {Role::kNoEffect, "Logs and evaluation have one form",
@@ -134,7 +136,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "export_quantization_maxlen export_hub_model_id"},
     {Role::kNoEffect, "They are options of a feature that is off",
      "pissa_convert galore_layerwise apollo_layerwise apollo_scale_front ppo_score_norm "
-     "ppo_whiten_rewards freeze_vision_tower freeze_multi_modal_projector image_do_pan_and_scan crop_to_patches "
+     "ppo_whiten_rewards crop_to_patches "
      "use_audio_in_video kt_use_lora_experts fp8_enable_fsdp_float8_all_gather",
      "loraplus_lr_embedding pissa_iter oft_rank oft_block_size oft_target module_dropout "
      "quantization_device_map galore_target galore_update_interval apollo_target apollo_rank "
@@ -143,7 +145,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "pref_bco_weight "
      "ld_alpha ppo_buffer_size ppo_epochs ppo_target ppo_logger "
      "ref_model_quantization_bit reward_model reward_model_adapters reward_model_quantization_bit "
-     "reward_model_type asft_alpha eaft_alpha media_dir image_dir image_resolution image_max_pixels image_min_pixels "
+     "reward_model_type asft_alpha eaft_alpha "
      "video_resolution video_max_pixels video_min_pixels video_fps video_maxlen audio_sampling_rate "
      "init_special_tokens buffer_size kt_weight_path kt_expert_checkpoint_path kt_lora_expert_num "
      "kt_lora_expert_intermediate_size hyper_parallel_args fp8_backend ray_run_name ray_storage_path ray_num_workers "

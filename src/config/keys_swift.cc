@@ -1,6 +1,7 @@
 // The keys of ms-swift 4, with the spellings of versions 2 and 3.
 #include <algorithm>
 
+#include "config/image_keys.h"
 #include "config/keys.h"
 #include "config/publishing.h"
 #include "config/quantization.h"
@@ -36,7 +37,7 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
            flag_key("add_version", "Write into a new folder v<k>-<time> inside output_dir.", "true")
                .formerly("add_output_dir_suffix"),
            {"model_kwargs", Type::kAnything, "",
-            "A map that stands for environment variables. Those of InfoNCE are read."},
+            "A map that stands for environment variables. Those of InfoNCE and of images are read."},
            flag_key("resume_only_model",
                     "Resume a checkpoint's weights and its place in the data, but not its optimizer."),
            number_key("early_stop_interval", "0", whole_numbers(0, 1e6),
@@ -73,6 +74,7 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
                .formerly("additional_trainable_parameters"),
        }},
       quantization_keys(/*is_swift=*/true),
+      image_keys(/*is_swift=*/true),
       {"Data",
        {
            words_key("dataset", "",
@@ -198,7 +200,7 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
 
     {Role::kNoEffect, "Memory, kernels and communication are planned",
      "padding_free use_flash_attn use_liger use_logits_to_keep use_swift_lora enable_npu_model_patch "
-     "is_binary_loss_scale",
+     "is_binary_loss_scale vit_gradient_checkpointing",
      "attn_impl experts_impl tuner_backend lora_dtype device_map max_memory padding_side "
      "eval_batch_size max_shard_size"},
     {Role::kNoEffect, "Models and data are read by shardfit's own code",
@@ -214,9 +216,8 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kNoEffect, "Quantised weights are decoded to the type that the job computes in", "",
      "bnb_4bit_compute_dtype bnb_4bit_comp_dtype bnb_4bit_quant_storage"},
     {Role::kNoEffect, "They are options of a feature that is off",
-     "freeze_llm freeze_vit freeze_aligner vit_gradient_checkpointing "
      "galore_optim_per_parameter galore_with_embedding galore_quantization galore_proj_quant",
-     "num_labels problem_type max_pixels norm_bbox vit_lr aligner_lr shuffle_buffer_size "
+     "num_labels problem_type norm_bbox shuffle_buffer_size "
      "hqq_axis "
      "lora_ga_batch_size lora_ga_iters lora_ga_max_length lora_ga_direction lora_ga_scale lora_ga_stable_gamma "
      "fourier_n_frequency fourier_scaling boft_block_size boft_block_num boft_n_butterfly_factor boft_dropout "

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "config/dialects.h"
+#include "config/image_keys.h"
 #include "config/preference_keys.h"
 #include "config/quantization.h"
 #include "config/trainer.h"
@@ -162,6 +163,8 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
   read_labels(settings, job.data);
   read_llamafactory_template(settings, job.data);
   job.tuning = read_tuning(settings, job.data, problems);
+  job.data.images = read_llamafactory_images(settings);
+  read_tower_tuning(settings, job.tuning);
   job.tuning.base_format = read_base_format(settings, /*is_swift=*/false, job.tuning.method, "finetuning_type");
   if (settings.given("moe_aux_loss_coef") != nullptr) job.tuning.router_loss = settings.number("moe_aux_loss_coef");
   job.resources.recompute = !settings.flag("disable_gradient_checkpointing") || settings.flag("gradient_checkpointing");

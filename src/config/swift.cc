@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "config/dialects.h"
 #include "config/document.h"
+#include "config/image_keys.h"
 #include "config/preference_keys.h"
 #include "config/quantization.h"
 #include "config/trainer.h"
@@ -18,6 +19,11 @@ namespace {
 // The model types that have a single template. Others, such as qwen2, qwen3 and llama, stand for several in ms-swift 4.
 constexpr std::pair<std::string_view, std::string_view> kTemplateOfType[] = {
     {"qwen2_5", "qwen2_5"},
+    {"qwen2_vl", "qwen2_vl"},
+    {"qwen2_5_vl", "qwen2_5_vl"},
+    {"qwen3_vl", "qwen3_vl"},
+    {"qwen3_moe_vl", "qwen3_vl"},
+    {"gemma3_vision", "gemma3_vision"},
     {"qwen3_emb", "qwen3_emb"},
     {"qwen3_nothinking", "qwen3_nothinking"},
     {"llama3", "llama3"},
@@ -290,8 +296,12 @@ void read_swift_job(Settings& settings, Purpose purpose, Dialect dialect, Job& j
     read_loss_scale(settings, data);
   }
   read_lengths(settings, data);
-  if (!data.traits().compares_answers()) job.embedding = read_embedding(settings, data.task);
+  const Value keywords = settings.map("model_kwargs", R"(a map, such as {"max_pixels": 1003520})");
+  bool reads_keyword = read_swift_images(settings, keywords, data.images, problems);
+  if (!data.traits().compares_answers()) job.embedding = read_embedding(settings, data.task, keywords, reads_keyword);
+  if (!reads_keyword) settings.set_aside("model_kwargs");
   job.tuning = read_swift_tuning(settings);
+  read_tower_tuning(settings, job.tuning);
   job.tuning.base_format = read_base_format(settings, /*is_swift=*/true, job.tuning.method, "tuner_type");
   job.tuning.router_loss = settings.number("router_aux_loss_coef");
   read_dtype(settings, job, problems);

@@ -21,8 +21,7 @@ std::string in_capitals(std::string text) {
 }
 
 // A key wins over model_kwargs, and that over the environment. Returns whether model_kwargs has any of them.
-bool adopt_variables(Settings& settings) {
-  const Value keywords = settings.map("model_kwargs", R"(a map, such as {"infonce_temperature": 0.05})");
+bool adopt_variables(Settings& settings, const Value& keywords) {
   bool has_keyword = false;
   for (const std::string& key : split_list(kInfoNceKeys, ' ')) {
     if (settings.given(key) != nullptr || settings.broken(key)) continue;
@@ -39,7 +38,6 @@ bool adopt_variables(Settings& settings) {
 }
 
 void read_infonce(Settings& settings, EmbeddingSettings& embedding) {
-  if (!adopt_variables(settings)) settings.set_aside("model_kwargs");
   embedding.temperature = settings.number("infonce_temperature");
   embedding.use_batch = settings.flag("infonce_use_batch");
   if (settings.given("infonce_hard_negatives") != nullptr) {
@@ -84,7 +82,7 @@ std::map<int64_t, double> read_prefixes(Settings& settings) {
 
 }  // namespace
 
-EmbeddingSettings read_embedding(Settings& settings, Task task) {
+EmbeddingSettings read_embedding(Settings& settings, Task task, const Value& keywords, bool& reads_keyword) {
   const bool is_embedding = task == Task::kEmbedding;
   if (is_embedding) settings.set_default("loss_type", "infonce");
   const std::string loss = settings.text("loss_type");
@@ -100,11 +98,11 @@ EmbeddingSettings read_embedding(Settings& settings, Task task) {
     settings.set_aside("mrl_dims prompt_name");
   }
   if (is_embedding && loss == "infonce") {
+    reads_keyword |= adopt_variables(settings, keywords);
     read_infonce(settings, embedding);
     return embedding;
   }
   settings.set_aside(kInfoNceKeys);
-  settings.set_aside("model_kwargs");
   if (loss == "cosine_similarity") embedding.loss = EmbeddingLoss::kCosineSimilarity;
   if (loss == "contrastive") embedding.loss = EmbeddingLoss::kContrastive;
   if (loss == "online_contrastive") embedding.loss = EmbeddingLoss::kOnlineContrastive;

@@ -26,7 +26,7 @@ void add_source(std::string& text, const DataSource& source, bool streams) {
   const DataFiles& data = source.data;
   const auto& [prompt, query, response, history, messages, system, tools] = source.columns;
   add_fields(text, source.label, static_cast<int>(source.formatting), source.samples.value_or(0), data.files.size());
-  add_fields(text, data.sheet, data.first_row, data.most_rows, source.introduces_model);
+  add_fields(text, data.sheet, data.first_row, data.most_rows, source.introduces_model, source.image_column);
   for (const auto& [old_name, new_name] : source.renamed_columns) add_fields(text, old_name, new_name);
   add_fields(text, prompt, query, response, history, messages, system, tools);
   add_fields(text, source.verdicts.chosen, source.verdicts.rejected, source.verdicts.rating);
@@ -53,6 +53,10 @@ Digest cache_key(const DataJob& job, const Encoding& encoding) {
   const Json settings = job_fields({.data = job.converter.settings, .embedding = job.converter.embedding},
                                    kOnSelection | kOnEncoding | kOnCache);
   add_fields(text, settings.dump(-1, ' ', false, Json::error_handler_t::replace), job.train.size());
+  if (job.converter.reads_images) {  // Where relative paths start.
+    const DataSettings& data = job.converter.settings;
+    add_fields(text, std::filesystem::current_path().string(), data.images.dir.string(), data.dir.string());
+  }
   for (const DataSource& source : job.train) add_source(text, source, job.converter.settings.streamed_samples > 0);
   for (const DataSource& source : job.evaluation) add_source(text, source, /*streams=*/false);
   return digest_of(std::as_bytes(std::span(text)));

@@ -9,7 +9,9 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "dataset/cache_key.h"
+#include "dataset/image_loader.h"
 #include "dataset/preparation.h"
+#include "dataset/stored_images.h"
 #include "dataset/token_cache.h"
 
 namespace shardfit {
@@ -32,7 +34,19 @@ int64_t find_cutoff(const DataSettings& settings, const ModelFacts& model, std::
   return std::min<int64_t>(cutoff, std::numeric_limits<int32_t>::max());
 }
 
-DataJob describe(const DataSettings& settings, const EmbeddingSettings& embedding, Remarks& remarks) {
+void refuse_image_columns(const std::vector<DataSource>& sources, const ModelFacts& model) {
+  for (const DataSource& source : sources) {
+    if (source.image_column.empty()) continue;
+    throw UserError(fmt::format(R"({}: "columns" has "images", but {} Remove the column, or use other data.)",
+                                source.label,
+                                model.images              ? "only conversations and preferences are trained with them."
+                                : model.no_images.empty() ? "the model reads none."
+                                                          : "the model is trained on text alone. " + model.no_images));
+  }
+}
+
+DataJob describe(const DataSettings& settings, const EmbeddingSettings& embedding, const ModelFacts& model,
+                 Remarks& remarks) {
   if (settings.datasets.empty()) {
     throw UserError(fmt::format("The job names no data. Set `dataset` to the path of a file, or to names from {}.",
                                 (settings.dir / "dataset_info.json").string()));
@@ -41,9 +55,16 @@ DataJob describe(const DataSettings& settings, const EmbeddingSettings& embeddin
     throw UserError(
         fmt::format("INFONCE_HARD_NEGATIVES is {}. It must be from 0 to {}.", count, with_commas(kMostHardNegatives)));
   }
-  return {.converter = {row_use(settings), settings, embedding},
-          .train = find_sources(settings.datasets, settings, remarks.warnings),
-          .evaluation = find_sources(settings.evaluation_datasets, settings, remarks.warnings)};
+  const RowUse use = row_use(settings);
+  const bool reads_images = model.images && (settings.traits().has_answers || use == RowUse::kConversation);
+  DataJob job{.converter = {use, settings, embedding, reads_images},
+              .train = find_sources(settings.datasets, settings, remarks.warnings),
+              .evaluation = find_sources(settings.evaluation_datasets, settings, remarks.warnings)};
+  if (!reads_images) {
+    refuse_image_columns(job.train, model);
+    refuse_image_columns(job.evaluation, model);
+  }
+  return job;
 }
 
 void prepend(std::vector<std::string>& list, const std::vector<std::string>& items) {
@@ -64,6 +85,11 @@ Dataset tokenise(const DataJob& job, const Tokenizer& tokenizer, const ModelFact
   };
   Dataset dataset =
       job.first_rows ? map_temporary_tokens(write) : map_cached_tokens(key, settings.overwrite_cache, write);
+  if (!job.first_rows && has_stale_images(dataset)) {
+    dataset = {};
+    dataset = map_cached_tokens(key, /*rewrite=*/true, write);
+  }
+  plan_decoding(dataset);
   if (!job.first_rows) check_losses(dataset.tally, settings, dataset.warnings);
   dataset.chat = encoder.format();
   prepend(dataset.notes, remarks.notes);
@@ -79,7 +105,7 @@ Dataset tokenise(const DataJob& job, const Tokenizer& tokenizer, const ModelFact
 Dataset load_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
                      const ModelFacts& model, int threads) {
   Remarks remarks;
-  DataJob job = describe(settings, embedding, remarks);
+  DataJob job = describe(settings, embedding, model, remarks);
   job.threads = threads;
   return tokenise(job, tokenizer, model, std::move(remarks));
 }
@@ -112,7 +138,7 @@ Dataset load_evaluation(DataSettings settings, const EmbeddingSettings& embeddin
 Dataset preview_dataset(const DataSettings& settings, const EmbeddingSettings& embedding, const Tokenizer& tokenizer,
                         const ModelFacts& model, int64_t count) {
   Remarks remarks;
-  DataJob job = describe(settings, embedding, remarks);
+  DataJob job = describe(settings, embedding, model, remarks);
   job.first_rows = count;
   return tokenise(job, tokenizer, model, std::move(remarks));
 }
@@ -134,10 +160,10 @@ Dataset load_texts(const Path& file, const DataSettings& settings, const Tokeniz
   return tokenise(job, tokenizer, model, {});
 }
 
-RowCounts count_rows(const DataSettings& settings) {
+RowCounts count_rows(const DataSettings& settings, const ModelFacts& model) {
   Remarks ignored;
   const EmbeddingSettings defaults;
-  return count_without_tokens(describe(settings, defaults, ignored));
+  return count_without_tokens(describe(settings, defaults, model, ignored));
 }
 
 }  // namespace shardfit

@@ -16,6 +16,7 @@
 namespace shardfit {
 
 struct RowPlace;
+struct StoredImage;
 struct TokenFile;
 
 // A view of rows in a memory-mapped file, which it keeps alive.
@@ -31,6 +32,10 @@ class TokenRows {
   std::span<const float> weights(int64_t row) const;     // Of the labels. Empty: all are 1.
   std::vector<float> target_weights(int64_t row) const;  // One for each target.
   Fork fork(int64_t row) const;
+  std::span<const StoredImage> stored_images(int64_t row) const;  // In the order of their tokens.
+  std::vector<PlacedImage> images(int64_t row) const;
+  std::vector<std::uint64_t> image_digests(int64_t row) const;  // Of their bytes.
+  int64_t largest_image() const;                                // Of all rows, in patches.
   const std::vector<RowSize>& sizes() const { return sizes_; }
   std::string origin(int64_t row) const;  // "data/file.json:12"
   Bytes memory() const;                   // What this object holds on the heap: a RowSize for each row.
@@ -52,6 +57,11 @@ struct Dataset {
   RowTally tally;
   std::vector<std::string> notes;  // Rows kept and cut.
   std::vector<std::string> warnings;
+
+  // Of one rank's ImageLoader. All are 0 without images.
+  int decoders = 0;
+  Bytes decoded_ahead;
+  Bytes decoding;  // All that it holds at most, its processes included.
 };
 
 // Maps the job's rows from the token cache, after reading, splitting and tokenising them on `threads` threads, all
@@ -79,7 +89,8 @@ Dataset load_texts(const Path& file, const DataSettings& settings, const Tokeniz
 struct RowCounts {
   int64_t train = 0;
   int64_t evaluation = 0;
+  bool has_images = false;
 };
-RowCounts count_rows(const DataSettings& settings);
+RowCounts count_rows(const DataSettings& settings, const ModelFacts& model = {});
 
 }  // namespace shardfit

@@ -25,6 +25,7 @@ struct Reading {
   Remarks remarks;
   RowTally tally;
   bool has_tools = false;
+  bool has_images = false;
 };
 
 // Counts the samples that the rows so far make: those of a preview, or at least those of streaming's steps.
@@ -149,6 +150,7 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
         if (!row.fault.empty()) ++(row.identity ? reading.tally.unusable : reading.tally.unreadable);
         reading.tally.cut += std::ranges::any_of(row.pieces, &EncodedRow::cut) ? 1 : 0;
         reading.has_tools |= row.has_tools;
+        reading.has_images |= row.has_images;
         if (store != nullptr) store->add(row, std::ssize(reading.files) - 1, line);
         progress.add(row);
         return wants_more();
@@ -220,11 +222,13 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
                       std::span<const RowPlace> places, int64_t cutoff) {
   int64_t tokens = 0;
   int64_t targets = 0;
+  int64_t with_images = 0;
   const RowUse use = job.converter.use;
   const int64_t rows = use == RowUse::kRated ? example_count(tables.train) : std::ssize(tables.train.rows);
   for (const int64_t row : std::span(tables.train.rows).first(rows)) {
     tokens += places[row].size.tokens;
     targets += places[row].size.targets;
+    with_images += places[row].size.patches > 0 ? 1 : 0;
   }
   const char* purpose = job.converter.settings.only_evaluated ? "evaluate on" : "train on";
   std::string text;
@@ -241,6 +245,7 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
                        counted(rows, use == RowUse::kTextStream ? "block" : "row"), packs, purpose,
                        counted(tokens, "token"), with_commas(targets));
   }
+  if (with_images > 0) text += fmt::format("; {} with images", with_commas(with_images));
   if (const int64_t held_out = example_count(tables.evaluation); held_out > 0) {
     text += fmt::format("; {} {}", with_commas(held_out),
                         reading.order.evaluates_training_rows ? "to evaluate on" : "held out");
@@ -318,7 +323,7 @@ RowCounts count_without_tokens(const DataJob& job) {
   const Reading reading = read_all(job, nullptr, nullptr, {});
   const auto is_kept = [&](int64_t row) { return reading.kept[row]; };
   const RowCounts counts{std::ranges::count_if(reading.order.train, is_kept),
-                         std::ranges::count_if(reading.order.evaluation, is_kept)};
+                         std::ranges::count_if(reading.order.evaluation, is_kept), reading.has_images};
   check_counts(job, reading, counts, /*block_size=*/0);
   check_losses(reading.tally, job.converter.settings, reading.remarks.warnings);
   return counts;

@@ -15,7 +15,9 @@
 #include "rows/detected_rows.h"
 #include "rows/preference_rows.h"
 #include "rows/row_fields.h"
+#include "rows/row_images.h"
 #include "rows/token_row.h"
+#include "templates/image_tokens.h"
 #include "templates/transcript.h"
 #include "templates/turns.h"
 
@@ -43,6 +45,7 @@ class Identity {
       add(message.role).add(text_with_thought(message));
       for (const ToolCall& call : message.calls) add(call.name).add(call.arguments);
     }
+    for (const std::string& image : conversation.images) add(image);
     return add(conversation.tools);
   }
 
@@ -106,11 +109,13 @@ void admit(Conversation& conversation, const DataSettings& settings, ConvertedRo
   result.well_formed = true;
   result.remarks = std::move(conversation.remarks);
   result.has_tools = !conversation.tools.empty();
+  result.has_images |= !conversation.images.empty();
 }
 
-void convert_conversation(const Json& row, const DataSource& source, const DataSettings& settings,
-                          const RowEncoder* encoder, ConvertedRow& result) {
+void convert_conversation(const Json& row, const RowImages& images, const DataSource& source,
+                          const DataSettings& settings, const RowEncoder* encoder, ConvertedRow& result) {
   Conversation conversation = read_conversation(row, source);
+  images.place(conversation);
   admit(conversation, settings, result);
   const std::vector<Message>& messages = conversation.messages;
   const bool is_chat = settings.traits().has_answers;
@@ -133,9 +138,11 @@ void convert_conversation(const Json& row, const DataSource& source, const DataS
   if (encoder != nullptr) result.pieces = encoder->encode(std::move(conversation));
 }
 
-void convert_pair(const Json& row, const DataSource& source, const DataSettings& settings, const RowEncoder* encoder,
-                  ConvertedRow& result) {
+void convert_pair(const Json& row, const RowImages& images, const DataSource& source, const DataSettings& settings,
+                  const RowEncoder* encoder, ConvertedRow& result) {
   PreferencePair pair = read_pair(row, source);
+  images.place(pair.chosen);
+  images.place(pair.rejected, /*is_rejected=*/true);
   const bool are_equal = Identity().add(pair.chosen).value() == Identity().add(pair.rejected).value();
   admit(pair.rejected, settings, result);
   admit(pair.chosen, settings, result);
@@ -152,9 +159,10 @@ void convert_pair(const Json& row, const DataSource& source, const DataSettings&
   result.pieces.push_back(encoder->join_pair(std::move(rows[0]), std::move(rows[1])));
 }
 
-void convert_rated(const Json& row, const DataSource& source, const DataSettings& settings, const RowEncoder* encoder,
-                   ConvertedRow& result) {
+void convert_rated(const Json& row, const RowImages& images, const DataSource& source, const DataSettings& settings,
+                   const RowEncoder* encoder, ConvertedRow& result) {
   RatedAnswer rated = read_rated(row, source);
+  images.place(rated.conversation);
   admit(rated.conversation, settings, result);
   result.identity = Identity().add(rated.conversation).value();
   result.score = rated.is_desirable ? 1 : 0;
@@ -165,12 +173,14 @@ void convert_rated(const Json& row, const DataSource& source, const DataSettings
   if (result.pieces.front().cut) result.pieces.push_back(std::move(whole));
 }
 
-void convert_tokens(const Json& row, RowUse use, const DataSettings& settings, const RowEncoder* encoder,
-                    ConvertedRow& result) {
+void convert_tokens(const Json& row, const RowImages& images, RowUse use, const DataSettings& settings,
+                    const RowEncoder* encoder, ConvertedRow& result) {
   std::vector<TokenSequence> sequences = read_token_row(row);
   result.well_formed = true;
   Identity identity;
   for (const TokenSequence& each : sequences) identity.add(digest_of(std::as_bytes(std::span(each.ids))).hex());
+  for (const std::string& image : images.listed()) identity.add(image);
+  result.has_images = !images.listed().empty();
   result.identity = identity.value();
   if (use != RowUse::kTextStream) {
     std::erase_if(sequences, [](const TokenSequence& each) { return count_targets(each.labels) == 0; });
@@ -180,15 +190,22 @@ void convert_tokens(const Json& row, RowUse use, const DataSettings& settings, c
     result.remarks.emplace_back("several sequences are packed, and without `packing` a batch counts each of them");
   }
   if (encoder == nullptr) return;
+  const ImageTokens* image_tokens = encoder->images();
+  const std::vector<RowImage> measured =
+      image_tokens ? image_tokens->measure(images.listed()) : std::vector<RowImage>();
+  std::span<const RowImage> unplaced = measured;
   for (TokenSequence& each : sequences) {
     if (use != RowUse::kTextStream) {
-      std::ranges::move(encoder->fit({std::move(each.ids), std::move(each.labels)}), std::back_inserter(result.pieces));
+      EncodedRow whole{std::move(each.ids), std::move(each.labels)};
+      if (image_tokens != nullptr) image_tokens->find(whole, unplaced);
+      std::ranges::move(encoder->fit(std::move(whole)), std::back_inserter(result.pieces));
     } else if (count_targets(each.labels) + 1 == std::ssize(each.ids)) {
       result.pieces.push_back({.ids = std::move(each.ids)});
     } else {
       throw BadRow("some of its tokens are not to be learned, which needs `packing: false`");
     }
   }
+  if (!unplaced.empty() || measured.size() < images.listed().size()) throw BadRow("it has an image without tokens");
 }
 
 // The repeats depend on the seed and the anchor alone, not on the row's place or the thread.
@@ -271,20 +288,25 @@ RowUse row_use(const DataSettings& settings) {
   return settings.packing ? RowUse::kTextStream : RowUse::kText;
 }
 
-ConvertedRow RowConverter::convert(const Json& row, const DataSource& source, const RowEncoder* encoder) const {
+ConvertedRow RowConverter::convert(const Json& given, const DataSource& source, const RowEncoder* encoder,
+                                   const Path& file) const {
   ConvertedRow result;
   try {
+    const bool takes_images = reads_images && mentions_images(given, source);
+    Json as_text = takes_images ? given : Json();
+    const RowImages images = takes_images ? RowImages(as_text, source, settings, file) : RowImages();
+    const Json& row = takes_images ? as_text : given;
     const bool learns_tokens = use == RowUse::kConversation || use == RowUse::kText || use == RowUse::kTextStream;
     if (learns_tokens && holds_tokens(row, source)) {
-      convert_tokens(row, use, settings, encoder, result);
+      convert_tokens(row, images, use, settings, encoder, result);
     } else if (use == RowUse::kConversation) {
-      convert_conversation(row, source, settings, encoder, result);
+      convert_conversation(row, images, source, settings, encoder, result);
     } else if (use == RowUse::kExample) {
       convert_example(row, embedding, settings.split_seed, encoder, result);
     } else if (use == RowUse::kPair || use == RowUse::kScoredPair) {
-      convert_pair(row, source, settings, encoder, result);
+      convert_pair(row, images, source, settings, encoder, result);
     } else if (use == RowUse::kRated) {
-      convert_rated(row, source, settings, encoder, result);
+      convert_rated(row, images, source, settings, encoder, result);
     } else if (use == RowUse::kLoneText) {
       convert_lone_text(row, encoder, result);
     } else {

@@ -30,6 +30,7 @@ struct ConvertedRow {
   // Equal for rows that teach the same, whatever their format and other fields. Unset for a row that cannot be read.
   std::optional<std::uint64_t> identity;
   bool has_tools = false;
+  bool has_images = false;
 };
 
 // Any number of threads may use it at once. What it refers to must outlive it.
@@ -37,9 +38,11 @@ struct RowConverter {
   RowUse use;
   const DataSettings& settings;
   const EmbeddingSettings& embedding;
+  bool reads_images = false;  // Otherwise a row that has any is left out.
 
-  // Without an encoder the row is only checked, and has no pieces. Throws the tokenizer's UserError.
-  ConvertedRow convert(const Json& row, const DataSource& source, const RowEncoder* encoder) const;
+  // Without an encoder the row is only checked, and has no pieces. Throws the tokenizer's UserError, and one for an
+  // image that cannot be read. `file` holds the row.
+  ConvertedRow convert(const Json& given, const DataSource& source, const RowEncoder* encoder, const Path& file) const;
 };
 
 }  // namespace shardfit

@@ -167,7 +167,7 @@ class SourceScan {
       const bool encode = scan_.encoding != nullptr && (!scan_.is_needed || scan_.is_needed(index));
       try {
         if (source_.introduces_model) introduce_model(row, settings_);
-        work.converted = scan_.converter.convert(row, source_, encode ? &scan_.encoding->encoder : nullptr);
+        work.converted = scan_.converter.convert(row, source_, encode ? &scan_.encoding->encoder : nullptr, file);
         if (encode) check_ids(work.converted, *scan_.encoding);
       } catch (const UserError& error) {
         throw UserError(fmt::format("{}:{}: {}", file.string(), work.raw.line, error.what()));

@@ -1,5 +1,10 @@
 #include "dataset/row_store.h"
 
+#include <limits>
+
+#include "base/error.h"
+#include "dataset/stored_images.h"
+
 namespace shardfit {
 namespace {
 
@@ -28,6 +33,14 @@ int64_t RowStore::add_piece(const EncodedRow& piece, int32_t file, int64_t line)
                  .has_labels = has_weights || (!embedded && !piece.labels.empty() && piece.labels != piece.ids),
                  .has_weights = has_weights,
                  .fork = piece.fork};
+  int64_t patches = 0;
+  for (const RowImage& image : piece.images) {
+    const int64_t own = image.record.place.grid.patches();
+    patches += own;
+    SHARDFIT_ASSERT(patches <= std::numeric_limits<int32_t>::max());
+    place.size.patches = static_cast<int32_t>(patches);
+    place.size.largest_image = std::max(place.size.largest_image, static_cast<int32_t>(own));
+  }
   bool is_new = true;
   if (use_ == RowUse::kExample) {
     const auto [entry, added] = first_tokens_.try_emplace(digest_of(std::as_bytes(ids)), place.first_token);
@@ -37,6 +50,7 @@ int64_t RowStore::add_piece(const EncodedRow& piece, int32_t file, int64_t line)
   if (is_new) tokens_.append(ids);
   if (place.has_labels != 0) tokens_.append(std::span(piece.labels));
   if (has_weights) tokens_.append(std::span(piece.weights));
+  write_images(tokens_, piece.images);
   places_.append_one(place);
   return static_cast<int64_t>(places_.size().count / sizeof(RowPlace)) - 1;
 }
@@ -50,6 +64,7 @@ EncodedRow RowStore::read(const RowPlace& place) {
   const Bytes start = kTokenSize * place.first_token;
   if (place.has_labels != 0) tokens_.flushed().read_at(start + list, row.labels.data(), list);
   if (place.has_weights != 0) tokens_.flushed().read_at(start + list * 2, row.weights.data(), list);
+  if (place.size.patches > 0) row.images = read_images(tokens_.flushed(), place);
   return row;
 }
 

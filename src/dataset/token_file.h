@@ -1,5 +1,5 @@
-// The file that holds a job's tokenised rows: the tokens, then the tables that order them, then a checksum.
-// Numbers are in this machine's byte order.
+// The file that holds a job's tokenised rows: the tokens and images of each, then the tables that order them, then a
+// checksum. Numbers are in this machine's byte order.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,7 @@
 
 namespace shardfit {
 
-constexpr int kTokenFileVersion = 4;
+constexpr int kTokenFileVersion = 5;
 
 struct RowPlace {
   int64_t first_token = 0;

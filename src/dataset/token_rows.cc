@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "dataset/stored_images.h"
 #include "dataset/token_file.h"
 
 namespace shardfit {
@@ -44,6 +45,29 @@ std::vector<float> TokenRows::target_weights(int64_t row) const {
 }
 
 Fork TokenRows::fork(int64_t row) const { return place(row).fork; }
+
+std::span<const StoredImage> TokenRows::stored_images(int64_t row) const {
+  if (sizes_.at(row).patches == 0) return {};
+  return view_images(file_->content, place(row));
+}
+
+std::vector<PlacedImage> TokenRows::images(int64_t row) const {
+  const std::span<const StoredImage> stored = stored_images(row);
+  std::vector<PlacedImage> places(stored.size());
+  std::ranges::transform(stored, places.begin(), [](const StoredImage& image) { return image.record.place; });
+  return places;
+}
+
+std::vector<std::uint64_t> TokenRows::image_digests(int64_t row) const {
+  const std::span<const StoredImage> stored = stored_images(row);
+  std::vector<std::uint64_t> digests(stored.size());
+  std::ranges::transform(stored, digests.begin(), [](const StoredImage& image) { return image.record.facts.digest; });
+  return digests;
+}
+
+int64_t TokenRows::largest_image() const {
+  return sizes_.empty() ? 0 : std::ranges::max(sizes_, {}, &RowSize::largest_image).largest_image;
+}
 
 std::string TokenRows::origin(int64_t row) const {
   const RowPlace& where = place(row);

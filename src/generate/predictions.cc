@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "dataset/stored_images.h"
 #include "generate/answer.h"
 #include "generate/answer_text.h"
 #include "generate/prompts.h"
@@ -84,7 +85,24 @@ class Predictor {
   struct Work {
     int64_t row;
     Answer answer;
+    std::vector<std::uint8_t> pixels;
+    std::vector<SequenceImage> images;  // Views of those.
   };
+
+  void load_images(Work& work) const {
+    const std::span<const StoredImage> stored = task_.questions.stored_images(work.row);
+    Bytes size;
+    for (const StoredImage& image : stored) size += image.record.rgb_size();
+    work.pixels.resize(size.count);
+    task_.images.take(task_.questions, work.row, work.pixels);
+    std::span<const std::uint8_t> rest = work.pixels;
+    for (const StoredImage& image : stored) {
+      const ImageRecord& record = image.record;
+      if (record.place.first_token >= std::ssize(work.answer.prompt())) break;
+      work.images.push_back({record.place, rest.first(record.rgb_size().count)});
+      rest = rest.subspan(record.rgb_size().count);
+    }
+  }
 
   std::vector<LanguageModel::Sequence> fill_slots() {
     std::vector<LanguageModel::Sequence> sequences;
@@ -96,8 +114,10 @@ class Predictor {
         const std::uint64_t key = random_bits(random_key(task_.seed, "predictions"), row);
         work = std::make_unique<Work>(
             Work{row, {{prompt.begin(), prompt.end()}, task_.decoding, task_.shape.context, key}});
+        load_images(*work);
+        if (started_ < task_.questions.count()) task_.images.expect(task_.questions, started_);
       }
-      if (work) sequences.push_back({slot, work->answer.ids()});
+      if (work) sequences.push_back({slot, work->answer.ids(), work->images});
     }
     return sequences;
   }

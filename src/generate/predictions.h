@@ -1,6 +1,7 @@
 // Answers to a job's evaluation rows, in LLaMA-Factory's generated_predictions.jsonl.
 #pragma once
 
+#include "dataset/image_loader.h"
 #include "generate/decoding.h"
 #include "launch/language_model.h"
 
@@ -20,6 +21,7 @@ struct PredictionTask {
   const Decoding& decoding;
   InferenceShape shape;  // The model's.
   int64_t seed;
+  ImageLoader& images;  // Of `questions`.
 };
 
 // Writes that file, which appears only once it is whole, and predict_results.json. Throws RunError.

@@ -22,6 +22,8 @@ constexpr const char* kUserRole = "user";
 constexpr const char* kAssistantRole = "assistant";
 constexpr const char* kToolRole = "tool";  // The result of a call.
 
+constexpr std::string_view kImageMark = "\uFDD0";  // The place of an image. Unicode keeps it from ever being text.
+
 struct ToolCall {
   std::string name;
   std::string arguments = "{}";  // JSON, spaced as Python writes it, with numbers as the row spells them.
@@ -66,6 +68,8 @@ struct Conversation {
   bool lists_no_tools = false;   // The column for tools holds "[]", which opens a system turn even without text.
 
   std::vector<std::string> remarks;  // On what the row has and this leaves out, worded to follow "in 3 rows".
+
+  std::vector<std::string> images;  // Their sources (image_source.h): one for each kImageMark in the messages' texts.
 
   bool ends_with_user() const { return !messages.empty() && !messages.back().is_answer(); }
 };

@@ -140,8 +140,9 @@ void read_layout(DataSource& source, const Json& entry, const TaskTraits& task, 
               {"tools", &columns.tools},
               {"chosen", &verdicts.chosen},
               {"rejected", &verdicts.rejected},
-              {"kto_tag", &verdicts.rating}},
-             {{{"images", "videos", "audios"}, "Only text is trained on: remove the column, or use other data."}},
+              {"kto_tag", &verdicts.rating},
+              {"images", &source.image_column}},
+             {{{"videos", "audios"}, "Video and audio are not trained on: remove the column, or use other data."}},
              warnings);
   if (task.rows == RowForm::kPair) {
     if (columns.response.empty()) columns.response = Columns().response;

@@ -56,6 +56,7 @@ struct DataSource {
   std::optional<int64_t> samples;                      // `num_samples`, or the N of path#N.
   std::map<std::string, std::string> renamed_columns;  // Old name to new, after the job's.
   bool introduces_model = false;                       // It is ms-swift's self-cognition data.
+  std::string image_column;                            // That "columns" names for images, or empty.
 };
 
 // The data sets of those names or paths, in order. Entries that are not named are not checked. Throws UserError.

@@ -26,6 +26,12 @@ Json parsed_if_text(const Json& value) {
   }
 }
 
+// Where images are read, they have been taken out of the row by now.
+const char* why_not_read(std::string_view medium) {
+  return contains(medium, "image") ? "and with this model and task only text is trained on"
+                                   : "and video and audio are not trained on";
+}
+
 }  // namespace
 
 const Json* find_field(const Json& row, std::string_view name) {
@@ -83,7 +89,7 @@ bool is_media_part(const Json& part) {
 void refuse_media(const Json& row) {
   for (const char* name : {"images", "image", "videos", "video", "audios", "audio"}) {
     if (!is_blank(field(row, name))) {
-      throw BadRow(fmt::format("it has {}, and only text is trained on", in_quotes(name)));
+      throw BadRow(fmt::format("it has {}, {}", in_quotes(name), why_not_read(name)));
     }
   }
 }
@@ -111,8 +117,8 @@ std::string as_text(const Json& value, std::string_view name) {
 
 std::string part_text(const Json& part, std::string_view name) {
   if (is_media_part(part)) {
-    throw BadRow(fmt::format("it has a part of type {}, and only text is trained on",
-                             in_quotes(member(part, "type").get<std::string>(), 30)));
+    const std::string type = member(part, "type").get<std::string>();
+    throw BadRow(fmt::format("it has a part of type {}, {}", in_quotes(type, 30), why_not_read(type)));
   }
   if (!is_text_part(part)) throw BadRow(fmt::format("{} is not text", in_quotes(name)));
   return as_text(text_in(part), "text");

@@ -5,7 +5,7 @@
 
 namespace shardfit {
 
-std::vector<std::string> find_absent_datasets(const DataSettings& settings) {
+std::vector<std::string> find_absent_datasets(const DataSettings& settings, const ModelFacts& model) {
   std::vector<std::string> absent;
   DataSettings present = settings;
   present.datasets = present.evaluation_datasets = {};
@@ -15,7 +15,7 @@ std::vector<std::string> find_absent_datasets(const DataSettings& settings) {
   for (const std::vector<std::string>* names : {&settings.datasets, &settings.evaluation_datasets}) {
     for (const std::string& name : *names) (is_elsewhere(name, settings) ? absent : present.datasets).push_back(name);
   }
-  if (!absent.empty() && !present.datasets.empty()) count_rows(present);
+  if (!absent.empty() && !present.datasets.empty()) count_rows(present, model);
   return absent;
 }
 

@@ -48,8 +48,12 @@ InferencePlan Prediction::plan_for(const PreparedJob& model) const {
   std::vector<std::string> unused;
   const int64_t new_tokens = choose_decoding(model.job, model.model_folder, {}, unused).max_new_tokens;
   InferenceShape shape{job_.compute, context_for(rows, model.spec, new_tokens), std::min(rows.count(), kMostSequences)};
+  shape.image_patches = rows.largest_image();
+  const int64_t most_patches = std::ranges::max(rows.sizes(), {}, &RowSize::patches).patches;
+  const Bytes pixels{model.spec.images ? most_patches * model.spec.images->patch_bytes() : 0};  // Of a row.
   for (;; --shape.sequences) {
-    InferencePlan plan = plan_inference(model.spec, model.tuning, shape, as_one_rank(node_), rows.memory());
+    const Bytes data = rows.memory() + questions_.decoding + pixels * shape.sequences;
+    InferencePlan plan = plan_inference(model.spec, model.tuning, shape, as_one_rank(node_), data);
     if (plan.fits) return plan;
     if (shape.sequences > 1) continue;
     throw DoesNotFit(fmt::format(
@@ -64,6 +68,7 @@ void Prediction::run(Preparation& model, const Path& folder) const {
   std::vector<std::string> warnings;
   const Decoding decoding = choose_decoding(prepared.job, prepared.model_folder, questions_.chat.stop_ids, warnings);
   log_remarks({}, warnings);
+  model.use_tower(questions_.evaluation.largest_image() > 0);
   model.find_weights();
   const InferencePlan plan = plan_for(prepared);
   make_folder(folder);
@@ -75,7 +80,8 @@ void Prediction::run(Preparation& model, const Path& folder) const {
   log_line(fmt::format("Answering on the {} in {}, {} at a time: {}.", node_.ranks.front().name,
                        name_of(plan.shape.compute), counted(plan.shape.sequences, "row"), describe(decoding.sampling)));
   show_status("Loading the weights");
-  write_predictions({questions_.evaluation, model.tokenizer(), prepared.spec, decoding, plan.shape, job_.seed},
+  ImageLoader images(questions_, job_.data);
+  write_predictions({questions_.evaluation, model.tokenizer(), prepared.spec, decoding, plan.shape, job_.seed, images},
                     *load_language_model(prepared, plan), folder);
   OwnFiles(folder).record(files, part);
 }

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "companion/companion.h"
 #include "dataset/checksum.h"
+#include "dataset/stored_images.h"
 #include "rows/dataset_info.h"
 
 namespace shardfit {
@@ -29,6 +30,7 @@ std::string checksum_of_rows(const Dataset& dataset) {
     for (int64_t row = 0; row < rows->count(); ++row) {
       checksum.add(std::as_bytes(rows->ids(row)));
       checksum.add(std::as_bytes(rows->labels(row)));
+      for (const std::uint64_t digest : rows->image_digests(row)) checksum.add(std::as_bytes(std::span(&digest, 1)));
     }
   }
   return checksum.hex();
@@ -36,11 +38,16 @@ std::string checksum_of_rows(const Dataset& dataset) {
 
 void write_split(Companion& python, const TokenRows& rows, const Path& folder) {
   constexpr int64_t kBatchTokens = 1 << 18;
+  const bool has_images = rows.largest_image() > 0;
   for (int64_t row = 0; row < rows.count();) {
     Json batch = {{"folder", folder.string()}};
-    for (int64_t tokens = 0; row < rows.count() && tokens < kBatchTokens; tokens += rows.sizes()[row++].tokens) {
+    for (int64_t tokens = 0; row < rows.count() && tokens < (has_images ? 1 : kBatchTokens);
+         tokens += rows.sizes()[row++].tokens) {
       batch["ids"].push_back(std::vector(rows.ids(row).begin(), rows.ids(row).end()));
       batch["labels"].push_back(std::vector(rows.labels(row).begin(), rows.labels(row).end()));
+      if (!has_images) continue;
+      Json& sources = batch["images"].emplace_back(Json::array());
+      for (const StoredImage& image : rows.stored_images(row)) sources.push_back(image.source());
     }
     python.call("add", batch);
   }

@@ -17,6 +17,9 @@ struct TurnSizes {
 // otherwise both are cut in proportion.
 TurnSizes share_room(TurnSizes whole, int64_t room);
 
+// As many of those tokens as `from` has, with the images that start among them.
+void append_tokens(EncodedRow& to, const EncodedRow& from, int64_t begin, int64_t end);
+
 // Cuts the ends of prompts and answers alike, by the longest of each. An answer keeps at least one token.
 void cut_alike(std::span<EncodedRow> rows, int64_t room);
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/image_format.h"
 #include "config/job.h"
 #include "tokenizer/tokenizer.h"
 
@@ -18,7 +19,10 @@ struct ModelFacts {
   int64_t position_limit = 0;     // If positive, no row may be longer: the cutoff is lowered to it.
   std::vector<int32_t> stop_ids;  // The eos_token_id of its generation_config.json, or else of its config.json.
   Path folder;
-  bool shares_prompts = false;  // Two answers can follow one copy of their prompt.
+  bool shares_prompts = false;        // Two answers can follow one copy of their prompt.
+  std::optional<ImageFormat> images;  // Empty if it reads none.
+  std::string no_images;              // Why not, if it was made to.
+  std::string wrapper_type;           // The model_type of a whole model that holds this decoder, or empty.
 };
 
 // What the saved model needs so that it is prompted, and stops, as it was trained.

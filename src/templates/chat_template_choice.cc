@@ -34,6 +34,9 @@ constexpr FamilyRule kFamilies[] = {
     {nullptr, "glm4", "<sop>", "glm4"},
     {nullptr, "chatglm4", "<sop>", "glm"},
     {nullptr, "qwen3_5", kImStart, "qwen3_5"},
+    {"qwen3_vl_nothink", "qwen3_vl", kImStart, "qwen3_vl"},
+    {"qwen2_vl", "qwen2_5_vl", kImStart, "qwen2_5_vl"},
+    {"qwen2_vl", "qwen2_vl", kImStart, "qwen2_vl"},
     {nullptr, "qwen3", kImStart, "qwen3"},
     {nullptr, "qwen2_5", kImStart, "qwen2", "qwen2.5"},
     {nullptr, "qwen", kImStart, "qwen2"},
@@ -62,9 +65,10 @@ std::optional<ChatTemplate> template_of_family(const DataRules& rules, const Tok
     return chat;
   }
   const std::string name = lower(model.name);
+  const std::string& type = contains(model.wrapper_type, "_vl") ? model.wrapper_type : model.model_type;
   for (const FamilyRule& rule : kFamilies) {
     const char* choice = rules.templates == TemplateNames::kSwift ? rule.swift : rule.llama_factory;
-    if (choice != nullptr && model.model_type.starts_with(rule.type) && contains(name, rule.name) &&
+    if (choice != nullptr && type.starts_with(rule.type) && contains(name, rule.name) &&
         (rule.token == nullptr || usable_token(tokenizer, model, rule.token))) {
       return *find_template(rules, choice);
     }
@@ -209,7 +213,9 @@ std::optional<JinjaOrigin> trained_template(const Tokenizer& tokenizer, const Mo
                                 .custom_template = origin->custom,
                                 .enable_thinking = origin->enable_thinking,
                                 .mask_history = origin->mask_history};
-    if (make_jinja(chat, settings, eos) == tokenizer.chat_template()) return origin;
+    for (const std::optional<ImageWords>& images : {std::optional<ImageWords>(), image_words(tokenizer, model)}) {
+      if (make_jinja(chat, settings, eos, images) == tokenizer.chat_template()) return origin;
+    }
   }
   return std::nullopt;
 }

@@ -12,6 +12,8 @@
 #include "templates/chat_template_choice.h"
 #include "templates/encoding_own.h"
 #include "templates/encoding_rules.h"
+#include "templates/image_cuts.h"
+#include "templates/image_tokens.h"
 #include "templates/jinja.h"
 
 namespace shardfit {
@@ -66,6 +68,7 @@ struct RowEncoder::Parts {
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
   std::string fingerprint;
+  std::unique_ptr<ImageTokens> images;
 
   // LLaMA-Factory's pretraining.
   int32_t text_end = 0;
@@ -79,6 +82,33 @@ struct RowEncoder::Parts {
     if (chat.assembly == Assembly::kJoined) return encode_joined(rules, std::move(conversation));
     if (chat.assembly == Assembly::kTurns) return encode_turns(rules, std::move(conversation), room);
     return encode_one_prefix(rules, std::move(conversation), room);
+  }
+
+  // Uncut. There are several where the model's own template rewrites earlier turns.
+  std::vector<EncodedRow> rows_with_images(Conversation conversation) const {
+    if (!images) throw UserError("this row has an image, but the tokenizer lacks the model's tokens for one.");
+    const std::vector<RowImage> measured = images->measure(conversation.images);
+    images->spell(conversation);
+    std::vector<EncodedRow> rows;
+    if (own) {
+      rows = encode_own({*own, tokenizer, settings, kNoCutoff, &images->words()}, std::move(conversation));
+    } else {
+      rows.push_back(assemble(std::move(conversation), /*may_cut=*/false));
+    }
+    int64_t count = 0;
+    for (EncodedRow& row : rows) count = images->expand(row, measured);
+    if (count != std::ssize(measured)) throw BadRow("the template leaves out one of its images");
+    return rows;
+  }
+
+  void cut_around_images(EncodedRow& row) const {
+    if (settings.overlong != Overlong::kCutEachTurn) {
+      cut_text(row, cutoff, /*keeps_end=*/settings.overlong == Overlong::kKeepEnd);
+    } else if (settings.mask_history || settings.train_on_prompt) {  // The labels do not show the turns.
+      cut_text(row, cutoff, /*keeps_end=*/settings.mask_history);
+    } else {
+      cut_text_of_turns(row, cutoff);
+    }
   }
 
   std::vector<int32_t> ids_to_embed(Conversation conversation) const {
@@ -99,6 +129,8 @@ struct RowEncoder::Parts {
       rows.push_back(std::move(row));
     } else if (settings.overlong == Overlong::kDrop) {
       throw BadRow(fmt::format("it is longer than {} {}", cutoff_key(), cutoff));
+    } else if (!row.images.empty()) {
+      cut_around_images(rows.emplace_back(std::move(row)));
     } else if (settings.overlong == Overlong::kSplit && may_split) {
       for (int64_t begin = 0; begin < size; begin += cutoff) rows.push_back(slice(row, begin, cutoff));
     } else {
@@ -118,8 +150,7 @@ struct RowEncoder::Parts {
     return rows;
   }
 
-  std::vector<EncodedRow> own_rows(Conversation conversation) const {
-    std::vector<EncodedRow> whole = encode_own({*own, tokenizer, settings, cutoff}, std::move(conversation));
+  std::vector<EncodedRow> limit_all(std::vector<EncodedRow> whole) const {
     std::vector<std::string> remarks = std::move(whole.front().remarks);
     std::vector<EncodedRow> rows;
     for (EncodedRow& row : whole) {
@@ -163,8 +194,18 @@ struct RowEncoder::Parts {
     }
     // A model that sees no conversations keeps its own chat template.
     if (settings.traits().has_answers || (settings.traits().gives_vector && settings.use_chat_template)) {
-      format.jinja = make_jinja(chat, settings, format.special_tokens.eos);
+      format.jinja = make_jinja(chat, settings, format.special_tokens.eos, image_words(tokenizer, model));
     }
+  }
+
+  void set_up_images(const ModelFacts& model) {
+    using Gaps = ImageTokens::Gaps;
+    std::optional<ImageWords> words = image_words(tokenizer, model);
+    if (!words || !model.images) return;
+    const Gaps gaps = own                                  ? Gaps::kAfterTemplate
+                      : chat.assembly == Assembly::kJoined ? Gaps::kAfterTokenizer
+                                                           : Gaps::kInMessages;
+    images = std::make_unique<ImageTokens>(settings, tokenizer, *model.images, *std::move(words), model.folder, gaps);
   }
 
   void set_up_pretraining(const ModelFacts& model) {
@@ -181,6 +222,7 @@ struct RowEncoder::Parts {
         format.stop_ids.front(), format.pad_id, text_end, text_start.value_or(-1), settings.template_name.empty());
     text += fmt::format("{} {} {} {}\n", settings.as_questions, shares_prompts, jinja_literal(settings.text_prompt),
                         jinja_literal(settings.agent_template));
+    if (images) text += images->fingerprint();
     if (own) return text + own->fingerprint();
     bool prints_date = false;
     for (const Slots* slots : {&chat.prefix, &chat.system, &chat.user, &chat.observation, &chat.assistant, &chat.call,
@@ -205,6 +247,7 @@ RowEncoder::RowEncoder(const DataSettings& settings, const Tokenizer& tokenizer,
     parts->set_up_own(model);
   }
   parts->set_up_pretraining(model);
+  parts->set_up_images(model);
   parts->fingerprint = parts->describe();
   parts_ = std::move(parts);
 }
@@ -215,21 +258,29 @@ RowEncoder::~RowEncoder() = default;
 const ChatFormat& RowEncoder::format() const { return parts_->format; }
 const std::vector<std::string>& RowEncoder::notes() const { return parts_->notes; }
 const std::vector<std::string>& RowEncoder::warnings() const { return parts_->warnings; }
+const ImageTokens* RowEncoder::images() const { return parts_->images.get(); }
 const std::string& RowEncoder::fingerprint() const { return parts_->fingerprint; }
 bool RowEncoder::prints_date_for_tools() const { return parts_->chat.tool_style == ToolStyle::kLlama3; }
 
 std::vector<EncodedRow> RowEncoder::encode(Conversation conversation) const {
-  if (parts_->own) return parts_->own_rows(std::move(conversation));
+  const Parts& parts = *parts_;
+  if (!conversation.images.empty()) return parts.limit_all(parts.rows_with_images(std::move(conversation)));
+  if (parts.own) {
+    return parts.limit_all(
+        encode_own({*parts.own, parts.tokenizer, parts.settings, parts.cutoff}, std::move(conversation)));
+  }
   EncodedRow row = parts_->assemble(std::move(conversation), /*may_cut=*/true);
   return parts_->with_targets(parts_->limit(std::move(row), /*may_split=*/true));
 }
 
 EncodedRow RowEncoder::encode_whole(Conversation conversation) const {
   const Parts& parts = *parts_;
-  if (!parts.own)
+  const bool has_images = !conversation.images.empty();
+  if (!parts.own && !has_images)
     return std::move(parts.with_targets({parts.assemble(std::move(conversation), /*may_cut=*/false)}).back());
   std::vector<EncodedRow> rows =
-      encode_own({*parts.own, parts.tokenizer, parts.settings, kNoCutoff}, std::move(conversation));
+      has_images ? parts.rows_with_images(std::move(conversation))
+                 : encode_own({*parts.own, parts.tokenizer, parts.settings, kNoCutoff}, std::move(conversation));
   if (rows.size() > 1)
     rows.back().remarks.emplace_back("only the last answer counts, as the template rewrites the others");
   return std::move(parts.with_targets(std::move(rows)).back());
@@ -256,7 +307,9 @@ EncodedRow RowEncoder::join_pair(EncodedRow chosen, EncodedRow rejected) const {
 }
 
 std::vector<EncodedRow> RowEncoder::fit(EncodedRow row) const {
-  while (std::ssize(row.ids) > parts_->cutoff && row.labels.back() == kNoLabel) {  // Padding, which nothing marks.
+  const ImageRecord* image = row.images.empty() ? nullptr : &row.images.back().record;
+  const int64_t kept = std::max<int64_t>(parts_->cutoff, image ? image->place.first_token + image->tokens + 1 : 0);
+  while (std::ssize(row.ids) > kept && row.labels.back() == kNoLabel) {  // Padding, which nothing marks.
     row.ids.pop_back();
     row.labels.pop_back();
   }

@@ -10,8 +10,11 @@
 #include "rows/conversation.h"
 #include "templates/chat_format.h"
 #include "templates/labels.h"
+#include "templates/row_image.h"
 
 namespace shardfit {
+
+class ImageTokens;
 
 struct EncodedRow {
   std::vector<int32_t> ids;
@@ -20,10 +23,11 @@ struct EncodedRow {
   std::vector<std::string> remarks;  // On the conversation, worded to follow "in 3 rows". Only its first row has any.
   std::vector<float> weights;        // Of each label in the loss. Empty: all are 1.
   Fork fork;
+  std::vector<RowImage> images;  // In the order of their tokens.
 };
 
-// Any number of threads may use it at once. The tokenizer must outlive it. Where the model's own template is run, it
-// has Python processes, so it must be gone before ranks are forked.
+// Any number of threads may use it at once. The tokenizer must outlive it. Where the model's own template is run, or
+// images are measured, it has Python processes, so it must be gone before ranks are forked.
 //
 // The functions that encode throw BadRow, or the tokenizer's UserError. Whether the model has an embedding for each
 // id is for the caller to check.
@@ -37,6 +41,7 @@ class RowEncoder {
   const ChatFormat& format() const;
   const std::vector<std::string>& notes() const;
   const std::vector<std::string>& warnings() const;
+  const ImageTokens* images() const;  // Null unless the model and its tokenizer take images.
 
   // Differs whenever the same text could get other ids or labels from the same tokenizer files. A few KiB of text.
   // It holds today's date if the template prints that in every row; see also prints_date_for_tools().

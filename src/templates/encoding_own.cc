@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "templates/image_tokens.h"
 #include "templates/token_weights.h"
 
 namespace shardfit {
@@ -121,6 +122,14 @@ void settle_losses(std::vector<Message>& messages, const DataSettings& settings)
   if (std::ranges::none_of(messages, is_learned_answer)) throw BadRow("it has no token to learn");
 }
 
+void add_gaps(const ImageWords& words, std::string& text) {
+  for (std::size_t at = 0; (at = text.find(words.start, at)) != std::string::npos;) {
+    text.insert(at, words.gap);
+    at = text.find(words.end, at);
+    if (at != std::string::npos) text.insert(at + words.end.size(), words.gap);
+  }
+}
+
 std::vector<EncodedRow> render_rows(const OwnRules& rules, const Conversation& conversation) {
   const DataSettings& settings = rules.settings;
   std::optional<int64_t> longest_prompt;
@@ -130,7 +139,10 @@ std::vector<EncodedRow> render_rows(const OwnRules& rules, const Conversation& c
   OwnTemplate::Rendering rendering =
       settings.as_questions ? rules.own.question(conversation) : rules.own.rows(conversation, longest_prompt);
   std::vector<EncodedRow> rows;
-  for (const OwnTemplate::Pieces& pieces : rendering.rows) {
+  for (OwnTemplate::Pieces& pieces : rendering.rows) {
+    for (std::string& piece : pieces) {
+      if (rules.images != nullptr) add_gaps(*rules.images, piece);
+    }
     EncodedRow& row = rows.emplace_back(settings.as_questions ? encode_question(rules.tokenizer, pieces)
                                                               : encode_pieces(rules, pieces));
     while (std::ssize(row.ids) > rules.cutoff && row.labels.back() == kNoLabel) {

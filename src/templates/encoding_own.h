@@ -8,12 +8,15 @@
 
 namespace shardfit {
 
+struct ImageWords;
+
 // A view.
 struct OwnRules {
   const OwnTemplate& own;
   const Tokenizer& tokenizer;
   const DataSettings& settings;
   int64_t cutoff;
+  const ImageWords* images = nullptr;  // If the row has any. Their gaps are added once the template has run.
 };
 
 // At least one row. Those that are still longer than the cutoff are to lose their ends, be split, or be left out: where

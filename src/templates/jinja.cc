@@ -36,6 +36,17 @@ constexpr const char* kTrimmedAnswer =
     R"({% set parts = content.split($START, 1)[1].split($END, 1) %})"
     R"({% set content = $OPEN ~ (parts[0] | trim) ~ $CLOSE ~ parts[1].lstrip('\n') %}{% endif %})";
 
+// Leaves `messages` with texts alone.
+std::string parts_as_text(const ImageWords& images) {
+  return "{% set plain = namespace(messages=[]) %}{% for message in messages %}"
+         "{% if message.content and message.content is not string %}{% set text %}{% for part in message.content %}"
+         "{% if part.type in ['image', 'image_url'] or 'image' in part %}" +
+         jinja_print(images.for_processor()) +
+         "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endset %}{% set message = dict(message, content=text) %}"
+         "{% endif %}{% set plain.messages = plain.messages + [message] %}{% endfor %}"
+         "{% set messages = plain.messages %}";
+}
+
 std::string when(const std::string& condition, const std::string& body) {
   return body.empty() ? "" : "{% if " + condition + " %}" + body + "{% endif %}";
 }
@@ -51,8 +62,8 @@ class JinjaWriter {
   JinjaWriter(const ChatTemplate& chat, const DataSettings& settings, const std::string& eos)
       : chat_(chat), settings_(settings), eos_(eos), joined_(chat.assembly == Assembly::kJoined) {}
 
-  std::string write() const {
-    std::string jinja = origin();
+  std::string write(const std::optional<ImageWords>& images) const {
+    std::string jinja = origin() + (images ? parts_as_text(*images) : "");
     if (chat_.thinking != Thinking::kNone && !joined_) jinja += worded(kWithoutThoughts);
     jinja += opening();
     if (chat_.assembly == Assembly::kOnePrefix) return jinja + one_prefix();
@@ -282,8 +293,9 @@ bool take_literal(std::string_view& jinja, std::string& value) {
 
 }  // namespace
 
-std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, const std::string& eos) {
-  return JinjaWriter(chat, settings, eos).write();
+std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, const std::string& eos,
+                       const std::optional<ImageWords>& images) {
+  return JinjaWriter(chat, settings, eos).write(images);
 }
 
 std::optional<JinjaOrigin> read_jinja_origin(std::string_view jinja) {

@@ -6,11 +6,14 @@
 #include <string_view>
 
 #include "templates/chat_template.h"
+#include "templates/image_tokens.h"
 
 namespace shardfit {
 
 // Renders a conversation as its training row reads. `chat` is fitted.
-std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, const std::string& eos);
+// With `images`, a message's content may also be a list of parts, as a processor gives it.
+std::string make_jinja(const ChatTemplate& chat, const DataSettings& settings, const std::string& eos,
+                       const std::optional<ImageWords>& images = {});
 
 // What a template from make_jinja() was made from.
 struct JinjaOrigin {

@@ -16,12 +16,14 @@ _SCHEMA = pa.schema(
 _writers: dict[str, Any] = {}  # By the folder of a split.
 
 
-def add(folder: str, ids: list[list[int]], labels: list[list[int]]) -> None:
+def add(folder: str, ids: list[list[int]], labels: list[list[int]], images: list[list[str]] | None = None) -> None:
+    schema = _SCHEMA.append(pa.field("images", pa.list_(pa.string()))) if images else _SCHEMA
+    columns = [ids, [[1] * len(row) for row in ids], labels, *([images] if images else [])]
     try:
         if folder not in _writers:
             Path(folder).mkdir(parents=True)
-            _writers[folder] = pa.ipc.new_stream(f"{folder}/{_FILE}", _SCHEMA)
-        _writers[folder].write_batch(pa.record_batch([ids, [[1] * len(row) for row in ids], labels], schema=_SCHEMA))
+            _writers[folder] = pa.ipc.new_stream(f"{folder}/{_FILE}", schema)
+        _writers[folder].write_batch(pa.record_batch(columns, schema=schema))
     except OSError as error:
         raise RunError(f"{folder}: cannot write the tokens: {error}.") from None
 
