@@ -113,7 +113,8 @@ RowImages::RowImages(Json& row, const DataSource& source, const DataSettings& se
   listed_ = sources_in(take_field(row, source.image_column));
   for (const std::string_view name : kImageFields) {
     const Json cell = take_field(row, name);
-    if (listed_.empty() && !needs_list_) listed_ = sources_in(cell);
+    if (listed_.empty() && source.image_column.empty()) listed_ = sources_in(cell);
+    needs_list_ |= !cell.is_null();
   }
   rejected_ = sources_in(take_field(row, "rejected_images"));
   for (Json& value : row) {
@@ -134,6 +135,7 @@ std::vector<std::string> RowImages::sources_in(const Json& cell) const {
   };
   if (given.is_array()) {
     for (const Json& item : given) add(item);
+    if (sources.size() < given.size()) throw BadRow("one of its images is null or empty");
   } else {
     add(given);
   }
@@ -161,6 +163,7 @@ void RowImages::take_parts(Json& value) {
   for (Json& each : value) {
     if (value.is_array() && is_image_part(each)) {  // Elsewhere it may be the type of a tool's argument.
       std::vector<std::string> sources = sources_in(each);
+      needs_list_ |= sources.empty();
       each = {{"type", "text"}, {"text", sources.empty() ? std::string(kImageTag) : mark_for(std::move(sources[0]))}};
     } else {
       take_parts(each);

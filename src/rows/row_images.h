@@ -33,7 +33,7 @@ class RowImages {
   void take_own_list(Json& message);
 
   bool is_active_ = false;
-  bool needs_list_ = false;    // The data set names a column for images, so a tag is never text.
+  bool needs_list_ = false;    // The row has a field or a part for images, so a tag is never text.
   bool is_optional_ = false;   // Its columns leave the images out, so they count only where a tag points to them.
   bool adds_tags_ = false;     // For images that have none.
   bool stays_inside_ = false;  // See locate_image().

@@ -7,6 +7,7 @@ import io
 import json
 import math
 import random
+import runpy
 import struct
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from peft import PeftModel
 from PIL import Image, ImageOps
 from pyarrow import parquet
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
@@ -68,6 +70,13 @@ def train(folder, base, check=True, **keys):
     usual = {"do_train": True, "finetuning_type": "full", "max_steps": 1, "logging_steps": 1, "output_dir": "out"}
     usual |= {"overwrite_output_dir": True, "save_strategy": "no", "disable_shuffling": True}
     return program.run("train", *job(base, **usual | keys), "--device", "cpu", cwd=folder, check=check)
+
+
+def chat(folder, subject, lines, *flags):
+    command = [program.PROGRAM, "chat", subject, "--device", "cpu", "--temperature", "0", "--json", *flags]
+    said = subprocess.run(command, input=lines, cwd=folder, capture_output=True, text=True, check=False)
+    assert said.returncode == 0, said.stderr
+    return [json.loads(line) for line in said.stdout.splitlines()]
 
 
 def first_loss(folder):
@@ -221,6 +230,21 @@ def test_every_mode_looks_as_in_a_viewer(tmp_path):
     assert (decoded(saved(Image.new("P", (4, 4)), tmp_path / "clear.png", transparency=0)) == 255).all()
 
 
+def processed(family, folder, messages, pictures):
+    """AutoProcessor needs torchvision for Qwen's videos, so there its two other parts are used."""
+    if family == "gemma3":
+        processor = AutoProcessor.from_pretrained(folder)
+        text = processor.apply_chat_template(messages)
+        return processor(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = dict(AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt"))
+    text, *rest = tokenizer.apply_chat_template(messages, tokenize=False).split(tokenizer.image_token)
+    for grid, after in zip(inputs["image_grid_thw"], rest, strict=True):
+        text += tokenizer.image_token * (int(grid.prod()) // 4) + after
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == tokenizer.image_token_id).int()}
+
+
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_resized_pixels_and_the_saved_processor_give_the_runs_loss(model, tmp_path, family):
     exif = Image.Exif()
@@ -236,15 +260,37 @@ def test_resized_pixels_and_the_saved_processor_give_the_runs_loss(model, tmp_pa
         pictures = [ImageOps.exif_transpose(photo).resize((82, 121)), noise(45, 70, seed=1)]
     text = [{"type": "text", "text": word} for word in ("One", "and", "two")]
     messages = chat_row([text[0], {"type": "image"}, text[1], {"type": "image"}, text[2]])["messages"]
-    processor = tiny_vision.processor(tmp_path / "out") if hasattr(tiny_vision, "processor") else None
-    processor = processor or AutoProcessor.from_pretrained(tmp_path / "out")
-    prompt = processor.apply_chat_template(messages)
-    inputs = processor(text=[prompt], images=[pictures], add_special_tokens=False, return_tensors="pt")
+    inputs = processed(family, tmp_path / "out", messages, pictures)
     assert inputs["input_ids"][0].tolist() == row["input_ids"]
     tuned = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", dtype=torch.float32)
     assert first_loss(tmp_path) == pytest.approx(
         tuned(**inputs, labels=torch.tensor([row["labels"]])).loss.item(), 1e-5
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_models_own_template_gives_its_processors_tokens(model, tmp_path, family):
+    noise(300, 200).save(tmp_path / "a.png")
+    row = chat_row([{"type": "image"}, {"type": "text", "text": "What?"}], images=["a.png"])
+    write_rows(tmp_path, [row])
+    [shown], _ = preview(tmp_path, *job(model(family), template=None))
+    inputs = processed(family, model(family), row["messages"], [noise(300, 200)])
+    assert shown["input_ids"] == inputs["input_ids"][0].tolist()
+
+
+def test_chat_with_an_adapter_on_the_tower_answers_as_peft_does(model, tmp_path):
+    noise(60, 90).save(tmp_path / "a.png")
+    write_rows(tmp_path, [chat_row(images=["a.png"])])
+    train(tmp_path, model(), finetuning_type="lora", freeze_vision_tower=False, learning_rate=0.05)
+    [reply] = chat(tmp_path, "out", "/image a.png\nWhat is <image>?\n", "--max_new_tokens", "6")
+
+    parts = [{"type": "text", "text": "What is "}, {"type": "image"}, {"type": "text", "text": "?"}]
+    inputs = processed("qwen2_5_vl", tmp_path / "out", chat_row(parts)["messages"], [noise(60, 90)])
+    size = len(reply["input_ids"])
+    assert reply["input_ids"] == inputs["input_ids"][0, :size].tolist()
+    inputs |= {name: inputs[name][:, :size] for name in ("input_ids", "mm_token_type_ids")}
+    tuned = PeftModel.from_pretrained(tiny_vision.load(model()), tmp_path / "out")
+    assert tuned.generate(**inputs, do_sample=False, max_new_tokens=6)[0, size:].tolist() == reply["output_ids"]
 
 
 def header_only(width, height):
@@ -310,6 +356,8 @@ def test_what_cannot_be_trained_on_is_named(model, tmp_path):
         (chat_row("<video>What?", videos=["a.mp4"]), '"videos", and video and audio are not trained on'),
         (chat_row([{"type": "input_audio"}]), '"input_audio", and video and audio'),
         (chat_row("<image><image>", images=["a.png"]), "more <image> tags than images"),
+        (chat_row([{"type": "image"}]), "more <image> tags than images"),
+        (chat_row(images=[None]), "one of its images is null"),
         (chat_row(images=["a.png", "a.png"]), "fewer <image> tags than images"),
         (chat_row("<image><|image_pad|>", images=["a.png"]), "only an image may bring"),
         (chat_row(images=["a.png"], objects={"bbox": [[1, 2, 3, 4]]}), '"objects"'),
@@ -379,9 +427,10 @@ def test_a_plan_without_the_data_assumes_the_largest_images(model, tmp_path):
     assert "assumed to be full of images of" in result.stderr
 
 
-def test_the_example_learns_to_name_colours(tmp_path):
+def test_the_example_learns_to_name_colours(tmp_path, monkeypatch):
     example = program.ROOT / "examples/vision"
-    subprocess.run([sys.executable, example / "make.py"], cwd=tmp_path, check=True)
+    monkeypatch.setattr(sys, "argv", ["make.py", str(tmp_path / "saves/colours")])
+    runpy.run_path(example / "make.py", run_name="__main__")
     flags = ["do_predict=true", "predict_with_generate=true", "do_sample=false", "max_new_tokens=4"]
     program.run("train", example / "job.yaml", "--device", "cpu", *flags, cwd=tmp_path)
     tuned = tmp_path / "saves/colours/tuned"
@@ -389,14 +438,5 @@ def test_the_example_learns_to_name_colours(tmp_path):
     assert len(answers) == 16 and all(answer["predict"] == answer["label"].strip() for answer in answers)
 
     colours = ["red", "green", "blue", "yellow"]
-    said = subprocess.run(
-        [program.PROGRAM, "chat", example / "job.yaml", "--device", "cpu", "--temperature", "0", "--json"],
-        input="".join(f"/image saves/colours/{colour}.png\nWhat colour is this?\nclear\n" for colour in colours),
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    replies = [json.loads(line) for line in said.stdout.splitlines()]
-    assert [reply["response"] for reply in replies] == colours, said.stderr
-    assert "<|image_pad|>" in AutoTokenizer.from_pretrained(tuned).decode(replies[0]["input_ids"])
+    lines = "".join(f"/image saves/colours/{colour}.png\nWhat colour is this?\nclear\n" for colour in colours)
+    assert [reply["response"] for reply in chat(tmp_path, example / "job.yaml", lines)] == colours
