@@ -24,6 +24,7 @@ import op_parts
 import preference_parts
 import speed_parts
 import torch
+import vision_parts
 from checking import Session
 from training import HERE, TORCH, Bench
 
@@ -39,6 +40,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "deltanet": delta_parts.deltanet,
     "experts": expert_parts.experts,
     "experts-30b": expert_parts.experts_30b,
+    "vision": vision_parts.vision,
     "llmq": speed_parts.llmq,
     "llmq-7b": speed_parts.llmq_7b,
     "lora": speed_parts.lora,

@@ -78,6 +78,14 @@ def test_the_moved_folder_checks_and_times_a_deltanet(folder, tmp_path):
     assert checks["deltanet", "Qwen3.5-2B, 32 x 4,096 tokens (tiny)"]["tokens_per_second"] > 0
 
 
+def test_the_moved_folder_checks_and_times_a_vision_tower(folder, tmp_path):
+    result, checks = check(folder, tmp_path, "--only", "vision")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {entry["verdict"] for entry in checks.values()} == {"ok"}
+    assert sum("errors" in entry for entry in checks.values()) == 5
+    assert checks["vision", "LoRA of tiny on 2 photos a step"]["tokens_per_second"] > 0
+
+
 def test_the_moved_folder_checks_and_times_experts(folder, tmp_path):
     result, checks = check(folder, tmp_path, "--only", "experts", "experts-30b")
     assert result.returncode == 0, result.stdout + result.stderr

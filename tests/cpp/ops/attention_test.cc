@@ -23,6 +23,7 @@ struct Pack {
   AttentionShape shape;
   Bounds bounds;
   std::vector<int32_t> prefixes;
+  std::vector<TokenSpan> spans;
 
   int64_t tokens() const { return bounds.back(); }
   int64_t qkv_width() const { return (shape.heads + 2 * shape.kv_heads) * shape.head_dim; }
@@ -40,7 +41,9 @@ std::pair<Tensor, Tensor> reference(const Tensor& q, const Tensor& k, const Tens
     const int64_t first = pack.bounds[row], end = pack.bounds[row + 1];
     for (int64_t query = first; query < end; ++query) {
       for (int64_t key = first; key < end; ++key) {
-        const bool recent = key <= query && (shape.window == 0 || query - key < shape.window);
+        const auto has_both = [&](TokenSpan span) { return span.begin <= query && query < key && key < span.end; };
+        const bool is_seen = key <= query || shape.both_ways || std::ranges::any_of(pack.spans, has_both);
+        const bool recent = is_seen && (shape.window == 0 || query - key < shape.window);
         hides[query * tokens + key] = !recent && (pack.prefixes.empty() || key - first >= pack.prefixes[row]);
       }
     }
@@ -107,8 +110,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(const Tensor& q
                                                                  MaybeSize left, MaybeSize right, Maybe used,
                                                                  Maybe alibi, Later... later) {
   SHARDFIT_ASSERT((!later.has_value() && ...));
-  SHARDFIT_ASSERT(dropout == 0 && causal && !debug && absent(used) && absent(alibi));
-  const Pack pack = flash_pack(q, of_q.value_or(Tensor()), of_k.value_or(Tensor()), max_q, max_k, scale, left, right);
+  SHARDFIT_ASSERT(dropout == 0 && !debug && absent(used) && absent(alibi));
+  Pack pack = flash_pack(q, of_q.value_or(Tensor()), of_k.value_or(Tensor()), max_q, max_k, scale, left, right);
+  pack.shape.both_ways = !causal;
   const auto [out, log_sums] = stand_in_forward(q, k, v, pack);
   return {out, log_sums, {}, {}, {}};
 }
@@ -121,18 +125,21 @@ std::tuple<Tensor, Tensor, Tensor> flash_backward(const Tensor& d_out, const Ten
                                                   const Tensor& unused, std::optional<double> scale, MaybeSize left,
                                                   MaybeSize right, Later... later) {
   SHARDFIT_ASSERT((!later.has_value() && ...));
-  SHARDFIT_ASSERT(dropout == 0 && causal && log_sums.is_contiguous());
+  SHARDFIT_ASSERT(dropout == 0 && log_sums.is_contiguous());
   SHARDFIT_ASSERT(rng.scalar_type() == at::kUInt64 && rng.numel() == 2 && unused.scalar_type() == at::kUInt64);
-  const Tensors d =
-      stand_in_backward(d_out, q, k, v, out, log_sums, flash_pack(q, of_q, of_k, max_q, max_k, scale, left, right));
+  Pack pack = flash_pack(q, of_q, of_k, max_q, max_k, scale, left, right);
+  pack.shape.both_ways = !causal;
+  const Tensors d = stand_in_backward(d_out, q, k, v, out, log_sums, pack);
   return {d[0], d[1], d[2]};
 }
 
 Pack efficient_pack(const Tensor& q, const Tensor& k, const Tensor& v, std::optional<double> scale,
-                    std::optional<int64_t> window) {
+                    std::optional<int64_t> window, int64_t mask) {
+  SHARDFIT_ASSERT(mask == 0 || mask == 1);
   SHARDFIT_ASSERT(q.dim() == 4 && q.size(0) == 1 && k.sizes() == q.sizes() && v.sizes() == q.sizes());
   SHARDFIT_ASSERT(window.value_or(1) > 0);
-  return {{.scale = scale.value_or(0), .window = window.value_or(0)}, {0, static_cast<int32_t>(q.size(1))}};
+  return {{.scale = scale.value_or(0), .window = window.value_or(0), .both_ways = mask == 0},
+          {0, static_cast<int32_t>(q.size(1))}};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt> efficient_forward(
@@ -140,8 +147,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt> efficient_f
     double dropout, int64_t mask, bool want_log_sums, std::optional<double> scale, Maybe used,
     std::optional<int64_t> window) {
   SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && absent(used));
-  SHARDFIT_ASSERT(dropout == 0 && mask == 1 && want_log_sums);
-  const auto [out, log_sums] = stand_in_forward(q[0], k[0], v[0], efficient_pack(q, k, v, scale, window));
+  SHARDFIT_ASSERT(dropout == 0 && want_log_sums);
+  const auto [out, log_sums] = stand_in_forward(q[0], k[0], v[0], efficient_pack(q, k, v, scale, window, mask));
   const Tensor padded = at::cat({log_sums, at::full({q.size(2), -q.size(1) & 31}, kInfinity)}, 1);
   return {out.unsqueeze(0), padded.unsqueeze(0), {}, {}, q.size(1), q.size(1)};
 }
@@ -153,11 +160,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> efficient_backward(
     std::optional<int64_t> window, bool shared) {
   const int64_t tokens = q.size(1);
   SHARDFIT_ASSERT(absent(bias) && absent(of_q) && absent(of_k) && !want_d_bias && !shared);
-  SHARDFIT_ASSERT(dropout == 0 && mask == 1 && max_q == tokens && max_k == tokens && seed.dim() + offset.dim() == 0);
+  SHARDFIT_ASSERT(dropout == 0 && max_q == tokens && max_k == tokens && seed.dim() + offset.dim() == 0);
   SHARDFIT_ASSERT(log_sums.is_contiguous() && log_sums.size(2) == round_up(tokens, 32));
   SHARDFIT_ASSERT(log_sums.slice(2, tokens).eq(kInfinity).all().item<bool>());
   const Tensors d = stand_in_backward(d_out[0], q[0], k[0], v[0], out[0], log_sums[0].slice(1, 0, tokens),
-                                      efficient_pack(q, k, v, scale, window));
+                                      efficient_pack(q, k, v, scale, window, mask));
   return {d[0].unsqueeze(0), d[1].unsqueeze(0), d[2].unsqueeze(0), {}};
 }
 // NOLINTEND(performance-unnecessary-value-param)
@@ -189,7 +196,7 @@ class Attention : public OpTest {
     AttentionShape shape = pack.shape;
     shape.compute_capability = compute_capability();
     if (shape.dropout.keys.defined()) shape.dropout.keys = place(shape.dropout.keys);
-    const PackedRows rows{pack.bounds, place(at::tensor(pack.bounds)), pack.prefixes};
+    const PackedRows rows{pack.bounds, place(at::tensor(pack.bounds)), pack.prefixes, {}, pack.spans};
     const Tensor out = garbage(d_out.sizes()), log_sums = garbage({shape.heads, pack.tokens()}, at::kFloat);
     const Tensor gradient = place(qkv);
     if (kernel) {
@@ -227,7 +234,7 @@ const std::vector<Pack>& packs() {
       {{6, 2, 24}, {0, 70, 71, 108}},
       {{.heads = 2, .kv_heads = 1, .head_dim = 8, .scale = 0.6, .window = 1}, {0, 9}},
       {{.heads = 4, .kv_heads = 2, .head_dim = 8, .scale = 0.2, .window = 7}, {0, 7, 15, 18, 60}},
-
+      {{.heads = 2, .kv_heads = 2, .head_dim = 8, .both_ways = true}, {0, 4, 5, 140}},
   };
   return all;
 }
@@ -254,6 +261,16 @@ TEST_P(Attention, AWindowAPrefixACapAndDropoutAgreeWithAutogradAloneAndTogether)
   }
   expect_autograd(
       {{.heads = 4, .kv_heads = 2, .head_dim = 8, .dropout = {0.5, random_keys(50)}}, {0, 30, 50}, {30, 7}});
+}
+
+// One span crosses the portable form's tiles, and is longer than the window.
+TEST_P(Attention, AQueryInASpanSeesAllOfItThatItsWindowAllows) {
+  for (const int64_t window : {0, 17}) {
+    expect_autograd({{.heads = 3, .kv_heads = 1, .head_dim = 12, .window = window},
+                     {0, 20, 320},
+                     {},
+                     {{0, 5}, {5, 9}, {15, 20}, {21, 23}, {150, 290}}});
+  }
 }
 
 TEST_P(Attention, RowsThatShareTheirStartAgreeWithAutogradOnWholeRows) {

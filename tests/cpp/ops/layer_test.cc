@@ -146,7 +146,9 @@ TEST_P(LayerOps, EveryActivationAgreesWithAutogradAlsoWhereExpOverflows) {
     const int64_t width = d_y.size(1);
     const Tensor x = leaf(input), gate = x.narrow(1, 0, width);
     const Tensor gelu = 0.5 * gate * (1 + (std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate.pow(3))).tanh());
-    const Tensor value = f == Activation::kSilu ? gate * gate.sigmoid() : gelu;
+    const Tensor value = f == Activation::kGeluTanh ? gelu
+                         : f == Activation::kGelu   ? 0.5 * gate * (-gate / std::numbers::sqrt2).erfc()
+                                                    : gate * (gate * (f == Activation::kSilu ? 1 : 1.702)).sigmoid();
     const Tensor y = x.size(1) > width ? value * x.narrow(1, width, width) : value;
     y.backward(d_y.to(at::kDouble));
     const auto run = [&] {
@@ -157,7 +159,7 @@ TEST_P(LayerOps, EveryActivationAgreesWithAutogradAlsoWhereExpOverflows) {
     };
     expect_results(run, {y, x.grad(), y}, {.of_each = 2});  // The portable form rounds an intermediate.
   };
-  for (const Activation f : {Activation::kSilu, Activation::kGeluTanh}) {
+  for (const Activation f : {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu, Activation::kQuickGelu}) {
     for (const auto& [rows, width] : kShapes) {
       for (const double deviation : {2, 100}) {
         SCOPED_TRACE(testing::Message() << "function " << static_cast<int>(f) << ", " << rows << 'x' << width);
