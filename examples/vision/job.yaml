@@ -14,10 +14,10 @@ val_size: 16
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 1
 learning_rate: 2.0e-3
-num_train_epochs: 4
+num_train_epochs: 10
 
 output_dir: saves/colours/tuned
 overwrite_output_dir: true
 eval_strategy: epoch
 save_strategy: "no"
-logging_steps: 6
+logging_steps: 9

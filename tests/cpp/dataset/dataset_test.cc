@@ -127,7 +127,7 @@ TEST_F(Data, WhatIsNotSupportedIsRefusedByName) {
   dir.write("rows.bin", "\xD0\xCF\x11\xE0");
   const std::vector<std::pair<std::string, std::string>> cases = {
       {R"("script_url": "a")", "script_url"},       {R"("ranking": true)", "ranking"},
-      {R"("num_samples": 0)", "num_samples"},       {R"("columns": {"images": "i"})", "images"},
+      {R"("num_samples": 0)", "num_samples"},       {R"("columns": {"videos": "i"})", "videos"},
       {R"("formatting": "chat")", "chat"},          {R"("file_name": "rows.bin")", ".xlsx"},
       {R"("file_name": "gone.json")", "gone.json"}, {R"("columns": [])", "must be an object"}};
   for (const auto& [entry, named] : cases) EXPECT_THAT(refusal(numbered_rows(0, 1), entry), HasSubstr(named));
@@ -223,7 +223,7 @@ TEST_F(Data, ThreadsKeepTheFilesOrderAndLeaveNoSpareMemory) {
   const std::vector<int> found = numbers(data.train);
   ASSERT_EQ(found.size(), 9000);
   for (int row = 0; row < 9000; ++row) ASSERT_EQ(found[row], 10000 + row);
-  EXPECT_EQ(data.train.memory().count, 9000 * 8);
+  EXPECT_EQ(data.train.memory().count, 9000 * int64_t{sizeof(RowSize)});
 }
 
 TEST_F(Data, HeldOutRowsAreDrawnAsTheDatasetsLibraryDrawsThem) {

@@ -54,6 +54,13 @@ TEST_F(ImageRows, ARowKnowsItsPatches) {
   EXPECT_THAT(data.train.images(2), ElementsAre(PlacedImage{first, {4, 8}}, PlacedImage{first + 8 + 2, {4, 4}}));
 }
 
+TEST_F(ImageRows, AColumnOfThemIsRefusedForAModelThatReadsNone) {
+  model.images.reset();
+  EXPECT_THAT(
+      refusal(numbered_rows(0, 1), R"("columns": {"prompt": "instruction", "response": "output", "images": "i"})"),
+      HasSubstr("the model reads none"));
+}
+
 TEST_F(ImageRows, TheSameTextWithAnotherImageIsNoCopy) {
   settings.val_size = 3;
   EXPECT_GE(load_rows().train.count(), 6);
