@@ -84,9 +84,10 @@ std::string side_by_side(const std::vector<MethodPlan>& methods, const Plan& any
 
 std::string methods_text(const std::vector<MethodPlan>& methods, const ModelSpec& spec) {
   const Plan& any = any_plan(methods);
-  std::string text =
-      wrapped("Plan: ", fmt::format("{}, {} parameters, {}, on {}", spec.model_type, count_text(spec.parameters()),
-                                    name_of(any.placement.compute), hardware_text(any.hardware)));
+  std::string text = wrapped(
+      "Plan: ",
+      fmt::format("{}, {} parameters, {}, on {}", spec.wrapper_type.empty() ? spec.model_type : spec.wrapper_type,
+                  count_text(spec.parameters()), name_of(any.placement.compute), hardware_text(any.hardware)));
   text += "\n" + side_by_side(methods, any) + "\n";
   text += wrapped("  - ", fmt::format("Speeds are estimates, for steps of {}.", counted(any.step_samples, "sample")));
   const auto reaches_limit = [&spec](const MethodPlan& method) {

@@ -246,7 +246,8 @@ std::string plan_text(const Plan& plan, const ModelSpec& spec) {
                                   : fmt::format(" ({} trained)", count_text(plan.trainable_parameters));
   std::string text = wrapped(
       plan.fits ? "Plan: " : "Does not fit: ",
-      fmt::format("{}, {} parameters{}, {}, ZeRO stage {} on {}", spec.model_type, count_text(plan.parameters), trained,
+      fmt::format("{}, {} parameters{}, {}, ZeRO stage {} on {}",
+                  spec.wrapper_type.empty() ? spec.model_type : spec.wrapper_type, count_text(plan.parameters), trained,
                   name_of(plan.placement.compute), plan.placement.stage, hardware_text(plan.hardware)));
   text += "\n" + memory_text(plan) + "\n";
   for (const std::string& reason : plan.reasons) text += wrapped("  - ", reason);
