@@ -427,6 +427,12 @@ def test_a_plan_without_the_data_assumes_the_largest_images(model, tmp_path):
     assert "assumed to be full of images of" in result.stderr
 
 
+def test_a_cpu_has_room_to_decode_photos_without_being_told(model, tmp_path):
+    Image.new("RGB", (4000, 3000)).save(tmp_path / "a.jpg")
+    write_rows(tmp_path, [chat_row(images=["a.jpg"])] * 40)
+    assert program.plan(*job(model(), per_device_train_batch_size=40), "--device", "cpu", cwd=tmp_path)["fits"]
+
+
 def test_the_example_learns_to_name_colours(tmp_path, monkeypatch):
     example = program.ROOT / "examples/vision"
     monkeypatch.setattr(sys, "argv", ["make.py", str(tmp_path / "saves/colours")])

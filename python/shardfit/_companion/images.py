@@ -15,7 +15,7 @@ from typing import IO, Any
 from . import InputError
 
 try:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 except ModuleNotFoundError:
     raise ModuleNotFoundError(name="pillow") from None
 
@@ -63,7 +63,7 @@ def _opened(source: str) -> Iterator[tuple[Image.Image, int]]:
             yield Image.open(file, formats=_FORMATS), digest
     except Image.DecompressionBombError:
         raise InputError(f"has over {_MOST_PIXELS:,} pixels, which is the limit. Save it smaller.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError("is no JPEG, PNG, WebP, GIF, BMP, TIFF, PPM or AVIF image. Save it as one.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
