@@ -4,8 +4,20 @@
 
 #include "plan/options.h"
 #include "plan/tiles.h"
+#include "plan/tower.h"
 
 namespace shardfit {
+namespace {
+
+// What a rank's host needs to decode images, and to send up the largest row's.
+Bytes host_room_for_images(const Problem& problem) {
+  if (!problem.layout.tower) return {};
+  const Bytes pixels{problem.spec.tower->format.patch_bytes()};
+  const Bytes each = pixels * (kRingSlots + 1) + Bytes{sizeof(int32_t)} * (kIndicesPerPatch * kRingSlots);
+  return problem.demand.decoding + each * problem.demand.most_patches;
+}
+
+}  // namespace
 
 Hardware divide_pool(const Problem& problem, Hardware hardware, bool literal) {
   if (std::ranges::none_of(hardware.nodes, &NodeHardware::pooled)) return hardware;
@@ -18,7 +30,8 @@ Hardware divide_pool(const Problem& problem, Hardware hardware, bool literal) {
     if (!node.pooled || !node.host) continue;
     const int64_t ranks = std::ssize(nodes[index]);
     const Bytes wanted =
-        literal ? cluster.use_of(outcome, index).host - *node.host : problem.demand.data * (ranks > 1 ? ranks + 1 : 1);
+        literal ? cluster.use_of(outcome, index).host - *node.host
+                : problem.demand.data * (ranks > 1 ? ranks + 1 : 1) + host_room_for_images(problem) * ranks;
     const Bytes from_each{ceil_div(std::max<int64_t>(wanted.count, 0), ranks)};
     for (const int rank : nodes[index]) {
       const Bytes taken = std::min(from_each, hardware.ranks[rank].budget);
