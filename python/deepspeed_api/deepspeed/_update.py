@@ -42,7 +42,7 @@ def _run(
     parameter.grad = gradient
     if not kept and isinstance(optimizer, torch.optim.Adagrad):  # Its constructor makes the state.
         kept = {"step": torch.tensor(0.0), "sum": torch.full_like(values, group["initial_accumulator_value"])}
-    plain = {key: False for key in ("fused", "foreach", "capturable") if key in group}
+    plain: Group = {key: False for key in ("fused", "foreach", "capturable") if key in group}
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
     settings: Group = {**group, **plain, "params": [parameter]}
