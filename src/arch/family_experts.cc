@@ -99,7 +99,7 @@ void read_mixtral(const ConfigFile& config, ModelSpec& spec) {
     attention->window = config.has("sliding_window") ? window_size(config, kDefaultWindow) : 0;
   }
   if (config.non_negative("router_jitter_noise", 0) > 0) {
-    forbid_training(config, spec, "shardfit lacks the router's jitter. Set router_jitter_noise to 0");
+    forbid_training(config, spec, "shardfit lacks the router's jitter. Set router_jitter_noise to 0 in config.json");
   }
   ExpertsSpec experts = read_expert_sizes(config, {"num_local_experts", 8, 2, "intermediate_size", 14336}, spec);
   experts.module = kOldExpertsModule;

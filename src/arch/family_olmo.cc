@@ -33,7 +33,7 @@ void read_olmo3(const ConfigFile& config, ModelSpec& spec) {
   if (!config.has("rope_parameters") && config.positive("rope_theta", kTheta) != kTheta) {
     forbid_training(config, spec,
                     "transformers 4 gives rope_theta to the layers with a window, and 5 does not. Give rope_parameters "
-                    "for full_attention and for sliding_attention");
+                    "in config.json for full_attention and for sliding_attention");
   }
 }
 

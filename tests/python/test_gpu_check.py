@@ -121,7 +121,7 @@ def test_over_the_stand_in_a_step_waits_once_and_the_ops_are_timed(folder, tmp_p
     assert result.returncode == 0, result.stdout + result.stderr
     assert [(entry["aten_waits"], entry["own_waits"]) for entry in checks.values() if "own_waits" in entry] == [
         (0, 1)
-    ] * 2
+    ] * 3
     assert any(
         card.total.calls["ActivateBackward"] and card.total.calls["AdamW"]
         for card in stand_in.cards(tmp_path / "ledgers")

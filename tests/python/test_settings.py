@@ -13,7 +13,9 @@ import program
 LITERAL = r'"(?:[^"\\\n]|\\.)*"'
 ADVICE = r"(?<![\w-])--([a-z][\w-]+)|\b(?i:set|add|give|raise|lower|use|write) `?([a-z]+_\w+)(?![\w.]\w)"
 # A sentence that names one of these is about that program's options, or that file's keys.
-ELSEWHERE = r"torchrun|srun|mpirun|pip |python |hf |huggingface|modelscope|\.json|DeepSpeed|block|top level|\{%"
+ELSEWHERE = (
+    r"swift |script|torchrun|srun|mpirun|pip |python |hf |huggingface|modelscope|\.json|DeepSpeed|block|top level|\{%"
+)
 
 
 @pytest.mark.parametrize(("dialect", "model_key"), [("train", "model_name_or_path"), ("sft", "model")])
