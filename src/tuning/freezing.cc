@@ -98,21 +98,28 @@ std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettin
   for (const std::string& module : settings.trained_whole) require_among(module, outside, "freeze_extra_modules");
 
   // Any name that contains one of these is trained, so "norm" takes in the norms of all layers. A layer goes by its
-  // whole prefix, because experts have numbers too.
+  // whole prefix, because experts have numbers too. As in LLaMA-Factory, a tower's blocks go by the layers' numbers.
   std::vector<std::string> parts = settings.trained_whole;
+  std::vector<std::string> tower_parts = parts;
+  const std::vector<std::string> modules =
+      settings.trained_modules.empty() ? std::vector<std::string>{"all"} : settings.trained_modules;
   const int64_t count = settings.trained_layers;
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
     if (count > 0 ? spec.layers - layer > count : layer + count >= 0) continue;
-    if (settings.trained_modules.empty()) parts.push_back(spec.prefix_of_layer(layer));
-    for (const std::string& module : settings.trained_modules) {
-      parts.push_back(spec.prefix_of_layer(layer) + (module == "all" ? "" : with_new_experts_module(module)));
+    for (const std::string& module : modules) {
+      const std::string rest = module == "all" ? "" : with_new_experts_module(module);
+      parts.push_back(spec.prefix_of_layer(layer) + rest);
+      tower_parts.push_back(fmt::format(".{}.{}", layer, rest));
     }
   }
+  const TowerSpec* tower = spec.used_tower();
   std::set<std::string> frozen;
   for (const TensorSpec& tensor : spec.all_tensors()) {
     const std::string name = with_new_experts_module(tensor.name);
     const auto in_name = [&name](const std::string& part) { return name.find(part) != std::string::npos; };
-    const bool is_named = std::ranges::any_of(parts, in_name) || is_in_merger(spec, settings, tensor.name);
+    const bool in_tower = tower != nullptr && tower->own_name(tensor.name).has_value();
+    const bool is_named =
+        std::ranges::any_of(in_tower ? tower_parts : parts, in_name) || is_in_merger(spec, settings, tensor.name);
     if (!is_named || is_in_frozen_part(spec, settings, tensor.name)) frozen.insert(tensor.name);
   }
   return frozen;

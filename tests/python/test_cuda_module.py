@@ -261,6 +261,7 @@ def test_aten_accepts_every_call_that_doctor_makes(on_cards, ranks, capability, 
     """Its results are all wrong here. But no op, in any variant or type, may be refused."""
     env = {"SHARDFIT_FUSED_KERNELS": fused}
     result = on_cards(ranks, "doctor", "--json", capability=capability, env=env, check=False)
+    assert result.stdout, result.stderr
     checks = json.loads(result.stdout)["ranks"][0]["checks"]
     failures = [check["detail"] for check in checks if check["verdict"] == "failed" and check["area"].endswith(" ops")]
     assert result.returncode == 1

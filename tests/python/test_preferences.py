@@ -224,7 +224,7 @@ def test_a_run_resumes_on_other_ranks_without_scoring_again(make_job, name):
     whole = job.entries()
     shutil.rmtree(job.output / "checkpoint-3")
     job.ranks = 2
-    assert "reference model" not in job.train("--resume_from_checkpoint", job.output / "checkpoint-2").stderr
+    assert "has scored" not in job.train("--resume_from_checkpoint", job.output / "checkpoint-2").stderr
     for found, wanted in zip(job.entries(), whole, strict=True):
         assert found == pytest.approx(wanted, rel=1e-4, abs=2e-5)
 
@@ -306,7 +306,8 @@ def test_the_output_layer_that_a_reward_model_carries_grows_with_its_vocabulary(
     job.train()
     before, after = (oracle.load(folder).lm_head.weight for folder in (job.model, job.output))
     assert len(after) > len(before)
-    torch.testing.assert_close(after, torch.cat([before, before.mean(0).expand(len(after) - len(before), -1)]))
+    mean = before.mean(0).bfloat16().float()  # The layer keeps its stored type.
+    torch.testing.assert_close(after, torch.cat([before, mean.expand(len(after) - len(before), -1)]))
 
 
 def test_a_margin_that_dataset_info_does_not_name_is_left_alone(make_job):

@@ -15,11 +15,12 @@ CHAT_FORMAT = ROOT / "build/tests/cpp/chat_format"
 
 LLAMA_FACTORY = """alpaca chatglm2 chatglm3 chatglm6b chatml cpm4 deepseek3 deepseekr1 default empty ernie_nothink
 gemma gemma2 gemma3 glm4 glm4_7 glm4_moe glmz1 gpt_oss granite3 granite4 llama2 llama3 ministral ministral3 mistral
-mistral_small olmo phi phi4 phi4_mini qwen qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_nothink smollm smollm2"""
+mistral_small olmo phi phi4 phi4_mini qwen qwen2_vl qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_nothink qwen3_vl
+qwen3_vl_nothink smollm smollm2"""
 SWIFT = """chatglm2 chatglm4 chatglm6b chatml deepseek_r1 deepseek_v2_5 default dummy ernie gemma gemma3_text
 gemma3_vision glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 mistral_2501 mistral_2503 mistral_2506 mistral_2512
-mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_5 qwen3_emb qwen3_nothinking
-qwen3_thinking"""
+mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_emb
+qwen3_nothinking qwen3_thinking qwen3_vl"""
 SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "glm4_5", "glm4_7", "llama3", "mistral_2512", "qwen2_5", "qwen3", "qwen3_5")
 
 SPECIAL_TOKENS = """<s> </s> <|endoftext|> <|im_start|> <|im_end|> <|im_sep|> <|start_header_id|> <|end_header_id|>
@@ -182,6 +183,7 @@ def test_a_template_that_only_the_processor_has_is_the_models_own(shardfit, tmp_
 
 
 def test_every_template_is_tested_here(shardfit, model):
+    (model.folder / "rows.jsonl").write_text(json.dumps(PLAIN[0]))
     for dialect, names in (("train", LLAMA_FACTORY), ("sft", SWIFT)):
         result = shardfit("preview", *model.job(dialect, {"template": "absent"}), check=False)
         assert f"one of: {', '.join(names.split())}." in result.stderr

@@ -93,6 +93,8 @@ int attribute(int which) {
       return 227 * 1024;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
       return 228 * 1024;
+    case cudaDevAttrMaxGridDimX:
+      return INT32_MAX;
     default:
       return 0;
   }
