@@ -180,7 +180,7 @@ class ImageLoader::Queue {
     std::string pixels = reader_.pixels(image.source(), image.record.facts, image.record.steps());
     SHARDFIT_ASSERT(std::ssize(pixels) == image.record.rgb_size().count);
     if (into == nullptr) return pixels;
-    std::memcpy(into, pixels.data(), pixels.size());
+    std::copy_n(reinterpret_cast<const std::uint8_t*>(pixels.data()), pixels.size(), into);
     return "";
   }
 

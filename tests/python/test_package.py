@@ -145,7 +145,7 @@ def test_bad_input_is_raised_and_not_printed(make_job, capfd):
     job = make_job()
     capfd.readouterr()
     with pytest.raises(package.InputError, match='Did you mean "learning_rate"'):
-        package.train(job.file, learning_rat=1e-5)
+        package.train(job.file, learnig_rate=1e-5)
     with pytest.raises(ValueError, match="'swift'"):
         package.plan(job.file, command="swift")
     with pytest.raises(package.InputError, match="comma"):

@@ -89,7 +89,7 @@ class Chunk {
     gate(0).copy_(row_dots(d_v, w).mul_(beta_.neg().add_(1)));
     gate(1).copy_(d_a);
 
-    const Tensor a = d_scores.mul_(decay_);
+    const Tensor& a = d_scores.mul_(decay_);
     const Tensor b = d_overlaps.mul_(decay_).tril_(-1);
     const Tensor d_q = q_entering.baddbmm_(a, k_);
     const Tensor d_k = k_entering.add_(k_leaving).baddbmm_(a.mT(), q_).baddbmm_(b.add(b.mT()), k_);

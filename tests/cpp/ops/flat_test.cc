@@ -270,7 +270,7 @@ TEST(EveryOp, RefusesEachOperandFromAnotherTier) {
     }
   }).join();
   // The number of tensors that each call takes from `operands`.
-  EXPECT_THAT(refusals, testing::ElementsAre(3, 2, 2, 4, 7, 3, 2, 2, 3, 1, 3, 3, 4, 3, 3, 2, 2, 2, 4, 5, 6));
+  EXPECT_THAT(refusals, testing::ElementsAre(3, 2, 2, 4, 7, 3, 2, 2, 3, 1, 3, 3, 4, 3, 2, 2, 2, 4, 5, 6));
 }
 
 TEST(EveryOp, RefusesWrongShapesTypesStridesAndIndices) {

@@ -10,7 +10,7 @@
 #include "device/backend.h"
 #include "ops/packed.h"
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   using namespace shardfit;
   using Clock = std::chrono::steady_clock;
   if (argc != 3 && argc != 4) return 2;
@@ -33,4 +33,7 @@ int main(int argc, char** argv) {
     best = std::min(best, std::chrono::duration<double>(Clock::now() - start).count());
   }
   std::cout << best << '\n';
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

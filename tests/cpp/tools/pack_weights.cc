@@ -3,12 +3,13 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <iostream>
 #include <string_view>
 
 #include "shard/formats.h"
 #include "state_io/packer.h"
 
-int main(int count, char** words) {
+int main(int count, char** words) try {
   using namespace shardfit;
   if (count != 5) return 2;
   const std::string_view code = words[2];
@@ -27,4 +28,7 @@ int main(int count, char** words) {
       packer.load(group, chunk, slice(packed, chunk));
     File::create(Path(words[4]) / name).write_at({}, packed.const_data_ptr(), format.size(entry.tensor.elements));
   }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }
