@@ -93,6 +93,12 @@ int attribute(int which) {
       return 227 * 1024;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
       return 228 * 1024;
+    case cudaDevAttrWarpSize:
+      return 32;
+    case cudaDevAttrMaxThreadsPerBlock:
+      return 1024;
+    case cudaDevAttrMaxThreadsPerMultiProcessor:
+      return 2048;
     case cudaDevAttrMaxGridDimX:
       return INT32_MAX;
     default:

@@ -88,12 +88,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int) {
   card->sharedMemPerMultiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
   card->regsPerBlock = card->regsPerMultiprocessor = 1 << 16;
   card->l2CacheSize = 50 << 20;
-  card->warpSize = 32;
-  card->maxThreadsPerBlock = card->maxThreadsDim[0] = card->maxThreadsDim[1] = 1024;
+  card->warpSize = attribute(cudaDevAttrWarpSize);
+  card->maxThreadsPerBlock = card->maxThreadsDim[0] = card->maxThreadsDim[1] = attribute(cudaDevAttrMaxThreadsPerBlock);
   card->maxThreadsDim[2] = 64;
-  card->maxThreadsPerMultiProcessor = 2048;
+  card->maxThreadsPerMultiProcessor = attribute(cudaDevAttrMaxThreadsPerMultiProcessor);
   card->maxBlocksPerMultiProcessor = 32;
-  card->maxGridSize[0] = INT32_MAX;
+  card->maxGridSize[0] = attribute(cudaDevAttrMaxGridDimX);
   card->maxGridSize[1] = card->maxGridSize[2] = 65535;
   return cudaSuccess;
 }
