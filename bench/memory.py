@@ -54,7 +54,7 @@ CASES = {
     "z2-2-bf16-part-host": Case(2, 2, "--bf16 --device-memory 800MiB"),
     "z3-1-disk": Case(3, 1, "--device-memory 600MiB --host-memory 600MiB", disk=True),
     "qlora": Case(3, 1, QLORA, wide=True),
-    "qlora-part-host": Case(3, 1, QLORA + " --device-memory 1700MiB", wide=True),
+    "qlora-part-host": Case(3, 1, QLORA + " --device-memory 1300MiB", wide=True),
     "z3-1-adamw-8bit": Case(3, 1, "--bf16 --optim adamw_8bit"),
 }
 
