@@ -229,7 +229,7 @@ std::optional<std::string> changed_rows(const RowsFingerprint& saved, const Rows
     changes.insert(changes.begin(),
                    fmt::format("it had {} and has {}", counted(saved.examples, "row"), with_commas(now.examples)));
   }
-  return changes.empty() ? "its rows are ordered, packed or scored in another way" : first_few(changes, kMostNamed);
+  return changes.empty() ? "its rows are ordered, packed or labelled in another way" : first_few(changes, kMostNamed);
 }
 
 std::optional<std::string> changed_config(const Facts& saved, const Facts& now) {

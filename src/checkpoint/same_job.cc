@@ -39,7 +39,7 @@ Facts batch_facts(BatchSettings batch, Bearing bearing) {
 Facts order_of(const BatchSettings& batch) { return batch_facts(batch, kOnOrder); }
 
 std::string size_text(const BatchSettings& batch, int ranks) {
-  return fmt::format("{} a step ({} x {} x {})", counted(batch.rows_per_rank * batch.accumulation * ranks, "row"),
+  return fmt::format("{} a step ({} x {} x {})", counted(batch.rows_per_rank * batch.accumulation * ranks, "sample"),
                      batch.rows_per_rank, batch.accumulation, counted(ranks, "rank"));
 }
 

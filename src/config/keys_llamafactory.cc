@@ -75,15 +75,15 @@ std::vector<Section> honoured_llamafactory_keys() {
            {"interleave_probs", Type::kList, "", "The chance of drawing from each data set."},
            flag_key("disable_shuffling", "Take the rows in file order."),
            number_key("global_batch_size", "", whole_numbers(1, 1e6),
-                      "The rows of a step. Sets gradient_accumulation_steps, if that is not given."),
+                      "The samples of a step. Sets gradient_accumulation_steps, if that is not given."),
            text_key("template", "", "The chat template, if not the model's own.").formerly("prompt_template"),
            {"default_system", Type::kProse, "", "The system text of rows that have none, in place of the template's."},
            flag_key("enable_thinking", "If false, a reasoning template drops the thoughts from answers.", "true"),
            flag_key("train_on_prompt", "Learn the prompts too."),
            flag_key("mask_history", "Learn only the last answer."),
-           number_key("cutoff_len", "2048", whole_numbers(1, 1e7), "Longer rows are cut to this many tokens."),
+           number_key("cutoff_len", "2048", whole_numbers(1, 1e7), "Longer samples are cut to this many tokens."),
            flag_key("packing",
-                    "Join rows into sequences of cutoff_len, which a batch then counts. On by default for pt.")
+                    "Join samples into sequences of cutoff_len, which a batch then counts. On by default for pt.")
                .formerly("sft_packing"),
            flag_key("neat_packing", "The same as packing: packed conversations never see each other."),
            {"add_tokens", Type::kList, "", "Tokens to add to the vocabulary."},

@@ -109,11 +109,11 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
                     "Learn the answers (default), the last one (last_round) or all. Add rules with +: "
                     "ignore_empty_think, ignore_think_prefix, react, hermes, qwen, agentflan or alpha_umi."),
            number_key("max_length", "", whole_numbers(-1, 1e7),
-                      "The tokens of the longest row, if not the model's limit."),
+                      "The tokens of the longest sample, if not the model's limit."),
            choice_key("truncation_strategy", "delete",
-                      "Whether a longer row is dropped, cut on that side, or cut into pieces",
+                      "Whether a longer sample is dropped, cut on that side, or cut into pieces",
                       "delete left truncation_left right split"),
-           flag_key("packing", "Join rows into sequences, which a batch then counts. They never see each other."),
+           flag_key("packing", "Join samples into sequences, which a batch then counts. They never see each other."),
            number_key("packing_length", "", whole_numbers(1, 1e7), "The tokens of such a sequence, if not max_length."),
            words_key("new_special_tokens", "", "Special tokens to add, or .txt files of them."),
        }},
@@ -149,7 +149,7 @@ struct Departure {
 
 constexpr Departure kDepartures[] = {
     {"per_device_train_batch_size", "1", "", "batch_size"},
-    {"gradient_accumulation_steps", "", "If not given, the least that gives a step 16 rows."},
+    {"gradient_accumulation_steps", "", "If not given, the least that gives a step 16 samples."},
     {"data_seed", "42", "Seeds sampling, the held-out split and the order of rows.", "dataset_seed"},
     {"learning_rate", "", "The peak rate. If not given, 1e-5 for full and 1e-4 for lora."},
     {"adam_beta2", "0.95"},

@@ -39,28 +39,30 @@ std::vector<Section> honoured_trainer_keys() {
             "A user's turn, up to where the answer starts. {x} stands for the message."},
            {"template_assistant", Type::kProse, "", "An answer, with the token that ends it. All of it is learned."},
            {"template_system", Type::kProse, "{x}", "What is put before the first turn if there is a system text."},
-           {"template_prefix", Type::kProse, "", "What every row starts with."},
+           {"template_prefix", Type::kProse, "", "What every sample starts with."},
            text_key("template_stop", "", "The token that ends an answer, if it is not the tokenizer's eos."),
        }},
       {"Steps",
        {
-           number_key("per_device_train_batch_size", "8", kBatchFactor,
-                      "A step has this x gradient_accumulation_steps x ranks rows. It sets the maths, not the memory.")
+           number_key(
+               "per_device_train_batch_size", "8", kBatchFactor,
+               "A step has this x gradient_accumulation_steps x ranks samples. It sets the maths, not the memory.")
                .formerly("per_gpu_train_batch_size"),
            number_key("gradient_accumulation_steps", "1", kBatchFactor, "See per_device_train_batch_size."),
            number_key("num_train_epochs", "3", {.high = 1e6}, "Passes over the data; may be fractional."),
            number_key("max_steps", "-1", whole_numbers(-1), "If positive, the number of steps, in place of epochs."),
-           flag_key("dataloader_drop_last", "Leave out the rows that do not fill an epoch's last batch."),
-           choice_key("train_sampling_strategy", "random", "The order of the rows in an epoch",
+           flag_key("dataloader_drop_last", "Leave out the samples that do not fill an epoch's last batch."),
+           choice_key("train_sampling_strategy", "random", "The order of the samples in an epoch",
                       "random sequential group_by_length", "*"),
-           flag_key("group_by_length", "A step takes rows of similar length. It saves no time here: nothing is padded.")
+           flag_key("group_by_length",
+                    "A step takes samples of similar length. It saves no time here: nothing is padded.")
                .formerly("sortish_sampler"),
-           flag_key("split_batches", "per_device_train_batch_size counts the rows of all ranks together."),
+           flag_key("split_batches", "per_device_train_batch_size counts the samples of all ranks together."),
            number_key("seed", "42", kSeed, "Seeds all that is random."),
-           number_key("data_seed", "", kSeed, "Seeds the order of rows, in place of seed."),
+           number_key("data_seed", "", kSeed, "Seeds the order of samples, in place of seed."),
            number_key(
                "sequence_parallel_size", "1", kRankGroup,
-               "Ranks that share their rows, and so count as one in a step's size. Each works on rows of its own."),
+               "Ranks that share their batch, and so count as one in a step's size. Each works on samples of its own."),
            number_key("deepspeed_autotp_size", "1", kRankGroup, "The same, for tensor parallelism.")
                .formerly("tp_size"),
            {"accelerator_config", Type::kAnything, "",
@@ -68,7 +70,7 @@ std::vector<Section> honoured_trainer_keys() {
        }},
       {"Optimizer",
        {
-           choice_key("optim", "adamw_torch", "AdamW, under any of its names. With 8bit its moments have 8 bits",
+           choice_key("optim", "adamw_torch", "AdamW, under any of its names. With 8bit its state has 8 bits",
                       "adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit adamw_8bit adamw_bnb_8bit "
                       "paged_adamw_8bit",
                       "*"),
@@ -115,7 +117,7 @@ std::vector<Section> honoured_trainer_keys() {
            {"resume_from_checkpoint", Type::kFlagOrWord, "",
             "A checkpoint's folder, or true for the newest in output_dir. If not given, a run resumes that one "
             "if it is the same job's, unless overwrite_output_dir is on."},
-           flag_key("ignore_data_skip", "A resumed run starts its epoch's rows again."),
+           flag_key("ignore_data_skip", "A resumed run starts its epoch again."),
            number_key("max_restarts", "0", whole_numbers(0, 1e6),
                       "How often the ranks are started again after a failure, from the newest checkpoint."),
            flag_key("load_best_model_at_end", "The result is the checkpoint with the best evaluation."),
@@ -173,7 +175,7 @@ constexpr KeyGroup kOtherTrainerKeys[] = {
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.",
      "average_tokens_across_devices=true", "label_smoothing_factor=0 neftune_noise_alpha past_index=-1"},
     {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
-    {Role::kUnsupported, "Use per_device_train_batch_size, which counts the rows of each rank.", "",
+    {Role::kUnsupported, "Use per_device_train_batch_size, which counts the samples of each rank.", "",
      "parallelism_config mp_parameters"},
 
     {Role::kNotDone, "Evaluation is in the precision of training.", "bf16_full_eval fp16_full_eval"},

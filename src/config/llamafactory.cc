@@ -172,7 +172,7 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
   if (settings.flag("pure_bf16")) {
     if (!settings.flag("bf16")) settings.replace("bf16", settings.cite("pure_bf16"));
     problems.warn(settings.cite("pure_bf16"),
-                  "the job computes in bf16, but its master weights and moments stay fp32.");
+                  "the job computes in bf16, but its master weights and optimizer state stay fp32.");
   }
   job.compute = read_precision(settings);
 }

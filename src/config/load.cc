@@ -46,13 +46,13 @@ void share_rows(const RankGroup& group, Purpose purpose, Job& job, Settings& set
   if (batch.accumulation % of_accumulation == 0 && (of_accumulation == 1 || !pools_negatives)) {
     batch.rows_per_rank /= of_rows;
     batch.accumulation /= of_accumulation;
-    problems.notes.push_back(
-        fmt::format("{}. No layer or row is split: each rank takes 1/{} of the rows instead, so a step keeps its size.",
-                    stated(settings.cite(group.key)), group.size));
+    problems.notes.push_back(fmt::format(
+        "{}. No layer or sample is split: each rank takes 1/{} of the batch instead, so a step keeps its size.",
+        stated(settings.cite(group.key)), group.size));
     return;
   }
   const std::string message = fmt::format(
-      "{} ranks cannot divide a batch of {} x {} rows between them. Make {} a multiple of {}, or remove this key.",
+      "{} ranks cannot divide a batch of {} x {} samples between them. Make {} a multiple of {}, or remove this key.",
       group.size, batch.rows_per_rank, batch.accumulation, kRowsKey, group.size);
   if (purpose == Purpose::kTrain) {
     settings.refuse(group.key, message);
@@ -70,7 +70,7 @@ void read_global_batch(Settings& settings, int64_t ranks, Purpose purpose, Probl
   if (rows == wanted) return;
   const std::string message =
       fmt::format("this is {}, but a step has {}: {} {} x {} {} x {}. Make them agree, or remove this key.", wanted,
-                  counted(rows, "row"), kRowsKey, settings.integer(kRowsKey), kAccumulationKey,
+                  counted(rows, "sample"), kRowsKey, settings.integer(kRowsKey), kAccumulationKey,
                   settings.integer(kAccumulationKey), counted(ranks, "rank"));
   // Beside both factors, the key only records the step that the file was written for.
   if (purpose == Purpose::kTrain && settings.given(kAccumulationKey) == nullptr) {

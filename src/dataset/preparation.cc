@@ -241,7 +241,7 @@ std::string summarise(const DataJob& job, const Reading& reading, const TokenTab
     const std::string packs = tables.train.examples.starts.empty() || use == RowUse::kRated
                                   ? ""
                                   : " in " + counted(example_count(tables.train), "pack");
-    text = fmt::format("Data: {}{} to {}, with {} ({} scored)",
+    text = fmt::format("Data: {}{} to {}, with {} ({} in the loss)",
                        counted(rows, use == RowUse::kTextStream ? "block" : "row"), packs, purpose,
                        counted(tokens, "token"), with_commas(targets));
   }

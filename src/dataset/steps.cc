@@ -34,7 +34,7 @@ StepSchedule::StepSchedule(const BatchSettings& settings, int64_t rows, int rank
   }
   if (static_cast<double>(settings.rows_per_rank) * settings.accumulation * ranks > kLargestCount) {
     throw UserError(
-        "A step would have more than 10^15 rows. Lower `per_device_train_batch_size` or "
+        "A step would have more than 10^15 samples. Lower `per_device_train_batch_size` or "
         "`gradient_accumulation_steps`.");
   }
   rows_per_step_ = settings.rows_per_rank * settings.accumulation * ranks;

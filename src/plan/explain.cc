@@ -69,9 +69,10 @@ std::string sweep_reason(const Demand& demand, const Plan& plan) {
   const SweepLimits& limits = plan.placement.limits;
   const std::string batches =
       plan.sweeps > 1 ? fmt::format("up to {} micro-batches", with_commas(plan.sweeps)) : "1 micro-batch";
-  return fmt::format("A step of {} runs as {} of at most {} a rank{}.", counted(demand.rows_per_step, "sample"),
-                     batches, counted(limits.tokens, "token"),
-                     limits.pass_tokens < limits.tokens ? ", in passes of " + with_commas(limits.pass_tokens) : "");
+  return fmt::format(
+      "A step of {} runs as {} of at most {} a rank{}.", counted(demand.rows_per_step, "sample"), batches,
+      counted(limits.tokens, "token"),
+      limits.pass_tokens < limits.tokens ? fmt::format(", {} at a time", with_commas(limits.pass_tokens)) : "");
 }
 
 std::string recompute_reason(const Problem& problem, const Plan& plan) {
@@ -87,7 +88,7 @@ std::string recompute_reason(const Problem& problem, const Plan& plan) {
                  : "No activation checkpointing: all activations fit.";
   }
   return fmt::format("Activation checkpointing recomputes {} of {}{}, {}.", again, counted(layers, "layer"),
-                     logits == "0" ? "" : fmt::format(" and {} of {}", logits, counted(tiles, "logit tile")),
+                     logits == "0" ? "" : fmt::format(" and {} of {} of the logits", logits, counted(tiles, "chunk")),
                      exact ? "as the job says" : "for lack of memory");
 }
 
@@ -193,7 +194,7 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
     reasons.push_back(sweep_reason(problem.demand, plan));
     if (const int64_t tile = plan.placement.limits.tile_tokens; tile > 0) {
       reasons.push_back(
-          fmt::format("Long samples go through all but attention in tiles of {}.", counted(tile, "token")));
+          fmt::format("Long samples go through all but attention in chunks of {}.", counted(tile, "token")));
     }
     if (problem.demand.vectors.with_gradient > 0 && plan.sweeps > problem.demand.batches) {
       reasons.emplace_back("Gradient caching: a batch takes several micro-batches, whose forwards run twice.");
@@ -213,7 +214,8 @@ std::vector<std::string> list_reasons(const Problem& problem, const Plan& plan, 
                                   format_bytes(size_of(kPackedWord) * problem.layout.frozen.stored)));
   }
   if (problem.tuning.narrow_moments) {
-    reasons.emplace_back("Adam's moments have 8 bits, as optim asks. Those of embeddings and small tensors stay fp32.");
+    reasons.emplace_back(
+        "The optimizer state has 8 bits, as optim asks. That of embeddings and small tensors stays fp32.");
   }
   if (rows_assumed) {
     reasons.push_back(fmt::format("Nothing was tokenised, so every sample is taken to have {}, the most allowed.",

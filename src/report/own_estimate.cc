@@ -42,8 +42,8 @@ std::vector<OwnNeed> own_needs(const ModelSpec& spec, int stage, int gpus_per_no
   const BufferInputs inputs{spec, layout, DeviceKind::kCuda, card, kRowTokens, {}};
 
   std::vector<OwnNeed> needs;
-  for (const auto& [offload, name] : {std::pair{Offload::kEverything, "weights, gradients and moments"},
-                                      {Offload::kMoments, "moments"},
+  for (const auto& [offload, name] : {std::pair{Offload::kEverything, "weights, gradients and optimizer state"},
+                                      {Offload::kMoments, "optimizer state"},
                                       {Offload::kNothing, "nothing"}}) {
     const auto buffers = list_buffers(inputs, placement, place(placement, layout.trained.elements, offload));
     needs.push_back({name, total(buffers, Tier::kHost) * gpus_per_node, total(buffers, Tier::kDevice)});
@@ -53,7 +53,7 @@ std::vector<OwnNeed> own_needs(const ModelSpec& spec, int stage, int gpus_per_no
 
 std::string own_estimate(const std::vector<OwnNeed>& needs, int stage) {
   std::string text = fmt::format(
-      "What shardfit needs at stage {} in bf16, for rows of up to {} and any batch size.\n"
+      "What shardfit needs at stage {} in bf16, for samples of up to {} and any batch size.\n"
       "These figures leave nothing out: state, activations, communication buffers and reserve.\n"
       "{:>12} | {:>12} | Offloaded\n",
       stage, counted(kRowTokens, "token"), "per host", "per GPU");

@@ -209,7 +209,7 @@ def test_saved_scores_serve_only_the_reference_that_gave_them(make_job, assets, 
 
     def scores_again(**keys):
         resumed = make_job(finetuning_type="lora", resume_from_checkpoint=str(job.output / "checkpoint-2"), **keys)
-        return "The reference model has scored" in resumed.train().stderr
+        return "reference log-probabilities of" in resumed.train().stderr
 
     assert not scores_again(ref_model=str(moved))
     assert scores_again(ref_model=str(other))
@@ -220,20 +220,23 @@ def test_saved_scores_serve_only_the_reference_that_gave_them(make_job, assets, 
 def test_a_run_resumes_on_other_ranks_without_scoring_again(make_job, name):
     method, keys = METHODS[name]
     job = make_job(method, save_strategy="steps", save_steps=2, **keys)
-    assert "The reference model has scored" in job.train().stderr
+    assert "reference log-probabilities of" in job.train().stderr
     whole = job.entries()
     shutil.rmtree(job.output / "checkpoint-3")
     job.ranks = 2
-    assert "has scored" not in job.train("--resume_from_checkpoint", job.output / "checkpoint-2").stderr
+    assert (
+        "reference log-probabilities of"
+        not in job.train("--resume_from_checkpoint", job.output / "checkpoint-2").stderr
+    )
     for found, wanted in zip(job.entries(), whole, strict=True):
         assert found == pytest.approx(wanted, rel=1e-4, abs=2e-5)
 
 
 def test_a_run_that_is_made_longer_scores_its_new_samples_with_the_reference(make_job):
     job = make_job(max_steps=1, save_strategy="steps")
-    assert "has scored 6 rows" in job.train().stderr
+    assert "reference log-probabilities of 6 rows" in job.train().stderr
     job.keys |= {"max_steps": 3, "resume_from_checkpoint": True}
-    assert "has scored 4 rows" in job.train().stderr
+    assert "reference log-probabilities of 4 rows" in job.train().stderr
     job.assert_matches_oracle()
 
 

@@ -100,7 +100,7 @@ def test_four_ranks_resume_on_any_layout_to_rounding(assets, whole_run, tmp_path
     whole = whole_run(4, 3, **keys)
     job = job_on(assets, tmp_path, ranks, stage, **keys)
     printed = job.train(f"resume_from_checkpoint={whole.output}/checkpoint-{STOP}/", env=JITTER).stderr
-    assert "keeps its checkpoint's 4 rows a step" in printed
+    assert "keeps its checkpoint's 4 samples a step" in printed
     assert job.logged("loss") == pytest.approx(whole.logged("loss"), rel=jobs.LOSS_TOLERANCE)
     jobs.assert_same_weights(weights_in(job.output), weights_in(whole.output))
     if not keys:
@@ -236,7 +236,7 @@ def test_without_the_optimizer_the_step_and_the_schedule_still_go_on(make_job):
     whole.train()
     assert [file.name for file in (whole.output / "checkpoint-2/shardfit").iterdir()] == ["manifest.json"]
     copy_until(2, whole.output, job.output)
-    assert "moments start again from zero" in job.train().stderr
+    assert "optimizer state starts again from zero" in job.train().stderr
     assert job.logged("learning_rate") == whole.logged("learning_rate")
     assert job.logged("loss")[:3] == whole.logged("loss")[:3]
     assert job.logged("loss")[3] != whole.logged("loss")[3]

@@ -152,7 +152,9 @@ void PreferenceObjective::start(const Outlook& outlook) {
   }
   score_in_chunks(data.train, lacking());
   score_in_chunks(data.evaluation, held_out);
-  if (is_leader()) log_line(fmt::format("The reference model has scored {}, and is not kept.", counted(all, "row")));
+  if (is_leader())
+    log_line(fmt::format("Precomputed the reference log-probabilities of {}. No reference model is kept.",
+                         counted(all, "row")));
 }
 
 std::vector<std::string> PreferenceObjective::save(const Path& checkpoint) const {

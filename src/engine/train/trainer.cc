@@ -166,10 +166,11 @@ bool Trainer::take_course(const ResumePoint& point) {
   say(log_line, fmt::format("Resuming from {}, after step {} of {}.{}", folder, with_commas(state_.step),
                             with_commas(steps_.total_steps()), finished() ? " No step is left to train." : ""));
   if (!manifest.holds_optimizer()) {
-    say(log_warning, fmt::format("{}, so Adam's moments start again from zero. The step, the schedule and the place in "
-                                 "the data go on.",
-                                 prepared_.job.resume.only_model ? "resume_only_model is set"
-                                                                 : "it was saved without the optimizer's state"));
+    say(log_warning,
+        fmt::format("{}, so the optimizer state starts again from zero. The step, the schedule and the place in "
+                    "the data go on.",
+                    prepared_.job.resume.only_model ? "resume_only_model is set"
+                                                    : "it was saved without the optimizer's state"));
   }
   return true;
 }

@@ -227,7 +227,7 @@ function lengthsCard(run) {
   const title = "Row lengths";
   const measures = {
     Rows: (split) => whole(split.rows),
-    "Tokens (scored)": (split) => `${brief(split.tokens)} (${percent(split.targets / split.tokens)})`,
+    "Tokens (in the loss)": (split) => `${brief(split.tokens)} (${percent(split.targets / split.tokens)})`,
     "Median row": (split) => whole(split.median),
     "95th percentile": (split) => whole(split.p95),
     "Longest row": (split) => whole(split.longest),

@@ -307,8 +307,8 @@ TEST_F(JobTest, AGlobalBatchSizeSetsTheAccumulationOrIsCheckedAgainstIt) {
   EXPECT_EQ(job.batch.accumulation, 6);
   EXPECT_THAT(job.warnings, IsEmpty());
   EXPECT_THAT(load("global_batch_size: 96\ngradient_accumulation_steps: 3").warnings,
-              ElementsAre(HasSubstr("a step has 48 rows")));
-  EXPECT_THAT(refused("global_batch_size: 40"), HasSubstr("a step has 32 rows"));
+              ElementsAre(HasSubstr("a step has 48 samples")));
+  EXPECT_THAT(refused("global_batch_size: 40"), HasSubstr("a step has 32 samples"));
 }
 
 TEST_F(JobTest, ExtraKeysMayBeAllowedButAreStillNamed) {
@@ -409,7 +409,7 @@ std::string key_tables(const std::string& heading, const config::KeyTable& table
 std::string key_tables() {
   config::KeyTable shared = config::trainer_keys();
   shared.index();
-  return key_tables("Keys of both dialects, with the defaults of `train`", shared, {}) +
+  return key_tables("Keys that both share, with the defaults of `train`", shared, {}) +
          key_tables("Keys of `train`", config::keys_of(Dialect::kLlamaFactory), shared) +
          key_tables("Keys and defaults of `sft`", config::keys_of(Dialect::kSwift), shared) +
          key_tables("Where `pt` differs from `sft`", config::keys_of(Dialect::kSwiftPretrain),

@@ -125,7 +125,7 @@ TEST_F(Cases, EightBillionTrainsInFullOnARowOf600000TokensOnOneH100) {
       plan(std::string(kLongRows) + "--finetuning_type full --cutoff_len 600000 --gpus 1xH100 --host-memory 320GiB");
   EXPECT_TRUE(result.fits);
   EXPECT_GT(result.placement.limits.tile_tokens, 0);
-  EXPECT_THAT(result.reasons, Contains(HasSubstr("in tiles of")));
+  EXPECT_THAT(result.reasons, Contains(HasSubstr("in chunks of")));
 }
 
 TEST_F(Cases, ALongerRowNeverTakesLessMemoryAndShortOnesHaveNoTiles) {
