@@ -8,15 +8,16 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "rows/text_stream.h"
 
 namespace shardfit {
 namespace {
 
-// Parquet, Arrow's file and stream, gzip, Zstandard, xz, ZIP (which a workbook is) and bzip2.
+// Parquet, Arrow's file and stream, gzip, Zstandard (also pzstd's), xz, ZIP (which a workbook is) and bzip2.
 bool is_encoded(std::string_view start) {
   using namespace std::string_view_literals;
   constexpr std::array kStarts = {"PAR1\x15"sv,         "ARROW1\0"sv,    "\xFF\xFF\xFF\xFF"sv, "\x1F\x8B"sv,
-                                  "\x28\xB5\x2F\xFD"sv, "\xFD\x37zXZ"sv, "PK\x03\x04"sv};
+                                  "\x28\xB5\x2F\xFD"sv, "\xFD\x37zXZ"sv, "PK\x03\x04"sv,       "P*M\x18"sv};
   return std::ranges::any_of(kStarts, [&](std::string_view each) { return start.starts_with(each); }) ||
          (start.starts_with("BZh") && start.find("1AY&SY") == 4);
 }
@@ -44,6 +45,10 @@ OpenFile FileOpener::open(std::size_t index, const ExpectedContent& expected) {
   const std::string start = block_at({0});
   if (!files_.sheet.empty() && !start.starts_with("PK")) {
     throw UserError(fmt::format("{}: this is no workbook, so it has no sheet or subset to choose.", name.string()));
+  }
+  if (start.empty() && is_binary_format(name)) {  // Among other shards it would pass for one without rows.
+    throw UserError(fmt::format("{}: this file is damaged or cut short: it has no bytes. Download or save it again.",
+                                name.string()));
   }
   if (is_encoded(start)) return decode(name, path, nullptr, expected);
   return {name, [block_at, offset = Bytes{}]() mutable {

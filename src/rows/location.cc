@@ -3,12 +3,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "companion/companion.h"
+#include "config/value.h"
 #include "rows/json_value.h"
+#include "rows/text_stream.h"
 #include "rows/texts.h"
 
 namespace shardfit {
@@ -45,8 +48,9 @@ Splits read_split(const std::string& split, const std::string& label, DataFiles&
 
 bool holds_rows(const Path& file) {
   const std::string name = lower(file.filename().string());
-  const std::initializer_list<const char*> others = {".",  "readme",   "license",   "dataset_info",
-                                                     "~$", "_success", "_metadata", "_common_metadata"};
+  const std::initializer_list<const char*> others = {".",           "readme",   "license",   "dataset_info",
+                                                     "~$",          "_success", "_metadata", "_common_metadata",
+                                                     "_committed_", "_started_"};
   return std::ranges::none_of(others, [&](const char* start) { return name.starts_with(start); });
 }
 
@@ -97,6 +101,45 @@ void leave_out_other_splits(std::vector<Path>& files, const std::string& label, 
   std::erase_if(files, is_held_out);
 }
 
+// Without the extensions that only say how the rows are stored.
+std::string bare_name(Path file) {
+  while (is_binary_format(file) || config::is_one_of(lower(file.extension().string()), ".json .jsonl .csv .tsv .txt")) {
+    file.replace_extension();
+  }
+  return file.filename().string();
+}
+
+// A file often lies beside the one that it was unpacked or converted from.
+void refuse_second_forms(const std::vector<Path>& files, const std::string& label) {
+  std::map<std::string, Path> seen;
+  for (const Path& file : files) {
+    const auto [other, is_new] = seen.try_emplace(bare_name(file), file);
+    if (is_new || !(is_binary_format(file) || is_binary_format(other->second))) continue;
+    refuse_location(label, fmt::format("{} and {} may hold the same rows, which would be read twice. Name the files to "
+                                       "read, or move one out of the folder.",
+                                       other->second.filename().string(), file.filename().string()));
+  }
+}
+
+// Of names such as train-00000-of-00003.parquet. Some people fetch only a few shards on purpose.
+void warn_of_missing_shards(const std::vector<Path>& files, const std::string& label,
+                            std::vector<std::string>& warnings) {
+  std::map<std::pair<std::string, int64_t>, int64_t> present;  // By the start of their names and their stated count.
+  for (const Path& file : files) {
+    const std::string name = bare_name(file);
+    const std::size_t of = name.rfind("-of-");
+    if (of == std::string::npos) continue;
+    const std::string rest = name.substr(of + 4);
+    const int64_t stated = parse_integer(rest.substr(0, rest.find('-'))).value_or(0);
+    ++present[{name.substr(0, name.find_last_not_of("0123456789", of - 1) + 1), stated}];
+  }
+  for (const auto& [set, count] : present) {
+    if (count >= set.second) continue;
+    warnings.push_back(fmt::format("{}: it has only {} of the {} shards {}*. If all are meant, fetch the rest.", label,
+                                   count, set.second, set.first));
+  }
+}
+
 // What save_to_disk wrote for one split. Empty if the folder is something else.
 std::vector<Path> saved_shards(const Path& folder, const std::string& label) {
   if (!is_file(folder / "state.json") || !is_file(folder / "dataset_info.json")) return {};
@@ -144,6 +187,7 @@ std::vector<Path> files_in_folder(const Location& location, const Splits& splits
   const Path card = folder / "README.md";
   if (is_whole && std::ranges::all_of(files, is_file) && !(is_file(card) && contains(read_file(card), "\nconfigs:"))) {
     leave_out_other_splits(files, label, warnings);
+    refuse_second_forms(files, label);
     return files;
   }
   Json arguments = wanted_of(location, splits);
@@ -182,6 +226,7 @@ DataFiles find_files(const Location& location, const std::string& label, const D
     find_on_hub(location, splits, settings.hub, found);
   } else if (std::error_code absent; std::filesystem::is_directory(location.name, absent)) {
     found.files = files_in_folder(location, splits, label, warnings);
+    warn_of_missing_shards(found.files, label, warnings);
   } else if ((!splits.empty() && splits != Splits{"train"}) || location.subsets.size() > 1) {
     refuse_location(label, R"(a file has no split but "train", and no subset but a workbook's sheet. Remove it.)");
   } else {

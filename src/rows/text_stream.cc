@@ -31,6 +31,11 @@ std::string text_extension(const Path& path) {
   return config::is_one_of(last, ".gz .zst .zstd .bz2 .xz .zip") ? lower(path.stem().extension().string()) : last;
 }
 
+bool is_binary_format(const Path& path) {
+  return config::is_one_of(lower(path.extension().string()),
+                           ".gz .zst .zstd .bz2 .xz .zip .parquet .arrow .feather .xlsx");
+}
+
 bool TextStream::extend() {
   if (complete()) return false;
   text_.erase(0, at_);

@@ -13,41 +13,36 @@ from openpyxl.utils import get_column_letter, range_boundaries
 from openpyxl.utils.escape import unescape
 
 from . import InputError
+from ._cell_text import is_part_of_date, number_text, time_text
 
 _MOST_TITLE_ROWS = 20
-_FIXED_POINT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # Formats such as 000, 0.00 and 0%.
 _MERGE = re.compile(rb"""<(?:\w+:)?mergeCell ref=["']([A-Z]+\d+:[A-Z]+\d+)["']""")
 
 Row = list[str | None]
+Merges = dict[int, dict[int, tuple[int, int]]]  # {first row: {first column: (last row, last column)}}, from 0.
 
 
-class _Failure(str):
-    """What a formula that failed shows, such as #NAME?."""
-
-
-def _number(value: float, number_format: str) -> str:
-    """With the zeros and the percent sign that were typed, unless the format hides digits."""
-    fixed = _FIXED_POINT.fullmatch(number_format)
-    if not fixed:
-        return f"{value:.15g}" if isinstance(value, float) else str(value)
-    whole, places, sign = len(fixed[1]), len(fixed[2] or ""), fixed[3]
-    exact = f"{value * 100 if sign else value:.15g}"
-    shown = f"{float(exact):0{whole + places + bool(places)}.{places}f}"
-    return (shown if float(shown) == float(exact) else exact) + sign
+class _Fault(str):
+    """Why a cell has no text, and the remedy. Only a column that is read is refused for it."""
 
 
 def _text(cell: Any) -> str | None:
     value = cell.value
     if cell.data_type == "e":
-        return _Failure(value)
+        return _Fault(f"holds the error {value}. Mend its formula; if the cell is text, put an apostrophe before it.")
     if isinstance(value, str):
         return re.sub(r"\r\n?", "\n", unescape(value)) or None
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, int | float):
-        return _number(value, cell.number_format)
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
+        return number_text(value, cell.number_format)
+    if isinstance(value, datetime.datetime) and is_part_of_date(cell.number_format):
+        return _Fault(
+            f"holds the date {value.date()} but shows only a part of it, as when Excel takes 1/2 or 3-4 for a date. "
+            "Type it again after an apostrophe, or give it the format of a whole date."
+        )
+    if isinstance(value, datetime.datetime | datetime.time | datetime.timedelta):
+        return time_text(value, cell.number_format)
     return None if value is None else str(value)
 
 
@@ -57,21 +52,20 @@ def _cells(sheet: Any) -> Iterator[Any]:
     return rows
 
 
-def _merges(sheet: Any) -> dict[int, dict[int, int]]:
-    """{first row: {first column: last row}}, from 0. The file lists them after the cells, and openpyxl gives them only
-    with the whole sheet in memory."""
-    merges: dict[int, dict[int, int]] = {}
+def _merges(sheet: Any) -> Merges:
+    """The file lists them after the cells, and openpyxl gives them only with the whole sheet in memory."""
+    merges: Merges = {}
     with sheet._get_source() as source:
         text = b""
         while block := source.read(1 << 20):
             text = text[-100:] + block
             for cells in _MERGE.findall(text) if b"mergeCell" in text else ():
-                column, first, _, last = range_boundaries(cells.decode())
-                merges.setdefault(first - 1, {})[column - 1] = last - 1
+                column, first, last_column, last = range_boundaries(cells.decode())
+                merges.setdefault(first - 1, {})[column - 1] = last - 1, last_column - 1
     return merges
 
 
-def _with_merges_filled(rows: Iterator[Row], merges: dict[int, dict[int, int]]) -> Iterator[Row]:
+def _with_merges_filled(rows: Iterator[Row], merges: Merges) -> Iterator[Row]:
     """A cell that spans several rows is stored in the first alone, and belongs to each."""
     spans: dict[int, tuple[int, str | None]] = {}  # By column: the last row, and the text.
     for index, row in enumerate(rows):
@@ -80,7 +74,8 @@ def _with_merges_filled(rows: Iterator[Row], merges: dict[int, dict[int, int]]) 
             row += [None] * (max(spans) + 1 - len(row))
             for column, (_, text) in spans.items():
                 row[column] = text
-        spans |= {column: (last, row[column]) for column, last in merges.get(index, {}).items() if column < len(row)}
+        starting = merges.get(index, {}).items()
+        spans |= {column: (last, row[column]) for column, (last, _) in starting if column < len(row)}
         yield row
 
 
@@ -136,7 +131,8 @@ def lines_of_sheet(
     warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
     known = {field.casefold() for field in fields}
     chosen = _choose_sheet(openpyxl.load_workbook(file, read_only=True), name, sheet, known)
-    rows = enumerate(_with_merges_filled(_rows(file, name, chosen), _merges(chosen)), start=1)
+    merges = _merges(chosen)
+    rows = enumerate(_with_merges_filled(_rows(file, name, chosen), merges), start=1)
     filled = ((number, row) for number, row in rows if not _is_blank(row))
     top = list(itertools.islice(filled, _MOST_TITLE_ROWS + 1))
     if not top:
@@ -154,16 +150,22 @@ def lines_of_sheet(
             raise InputError(f'{name}: two columns are named "{column}". Rename one.')
     if at > 0:
         note_title(" ".join(filter(None, _names(top[0][1]))))
+    read = [index for index, column in enumerate(header) if column.casefold() in known]
+    widths = {index: end - index for index, (_, end) in merges.get(last - 1, {}).items()}
     yield from [""] * last
     for number, row in itertools.chain(top[at + 1 :], filled):
         yield from itertools.repeat("{}" if by_position else "", number - last - 1)
         last = number
-        for index, (column, cell) in enumerate(zip(header, row, strict=False), start=1):
-            if isinstance(cell, _Failure) and column.casefold() in known:
+        row += [None] * (len(header) - len(row))
+        for index in read:
+            if isinstance(row[index], _Fault):
+                raise InputError(f"{name}: the cell {get_column_letter(index + 1)}{number} {row[index]}")
+            if not _is_blank(row[index + 1 : index + 1 + widths.get(index, 0)]):
                 raise InputError(
-                    f"{name}: the cell {get_column_letter(index)}{number} holds the error {cell}. Mend its formula; "
-                    "if the cell is text, put an apostrophe before it."
+                    f'{name}: the header "{header[index]}" is merged over several columns, and row {number} has text '
+                    "beyond the first. Give each column a header of its own."
                 )
-        cells = {column: cell for column, cell in itertools.zip_longest(header, row) if column}
-        repeats_header = not by_position and all((cell or "").strip() == column for column, cell in cells.items())
+        # As on a new page, or in a header of two rows, whose names are merged down into the second.
+        repeats_header = not by_position and all((row[index] or "").strip() == header[index] for index in read)
+        cells = {column: cell for column, cell in zip(header, row, strict=False) if column}
         yield "" if repeats_header else json.dumps(cells, ensure_ascii=False)

@@ -32,11 +32,23 @@ _COMPRESSIONS: dict[bytes, Opener] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
     b"\x28\xb5\x2f\xfd": _zstd,
+    b"\x50\x2a\x4d\x18": _zstd,  # pzstd starts with a frame to skip.
 }
+_ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_TAR_MARK = slice(257, 262)
 
 
 def _bytes_of(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_BLOCK), b"")
+
+
+def _unpacked(file: IO[bytes], name: str) -> Iterator[bytes]:
+    first = file.read(_BLOCK)
+    is_packed = first.startswith((*_ARROW, *_COMPRESSIONS, b"PK\x03\x04")) or first[_TAR_MARK] == b"ustar"
+    if is_packed and b"\0" in first:
+        raise InputError(f"{name}: it holds a table or an archive, not text. Unpack it, and give what it holds.")
+    yield first
+    yield from _bytes_of(file)
 
 
 def _in_blocks(lines: Iterator[str]) -> Iterator[bytes]:
@@ -75,14 +87,14 @@ def _blocks(file: IO[bytes], name: str, sheet: str, fields: list[str], by_positi
             elif {"[Content_Types].xml", "mimetype", "Index/Document.iwa"} & set(archive.namelist()):
                 raise InputError(f"{name}: this kind of office document is not read. Save it as .xlsx or CSV.")
             else:
-                yield from _bytes_of(_only_member(archive, name))
-        elif start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+                yield from _unpacked(_only_member(archive, name), name)
+        elif start.startswith(_ARROW):
             from ._arrow import lines_of_table
 
-            yield from _in_blocks(lines_of_table(file, start))
+            yield from _in_blocks(lines_of_table(file, name, start, fields))
         else:
             unpack = next((opener for magic, opener in _COMPRESSIONS.items() if start.startswith(magic)), None)
-            yield from _bytes_of(unpack(file) if unpack else file)
+            yield from _unpacked(unpack(file), name) if unpack else _bytes_of(file)
 
 
 class _Reading:
@@ -101,6 +113,10 @@ class _Reading:
             raise
         except Exception as error:  # Each library has its own for a damaged file.
             cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+            if "Frame requires too much memory" in cause:
+                raise InputError(
+                    f"{self._name}: it was compressed with a long window. Unpack it with `zstd -d --long=31`."
+                ) from None
             raise InputError(
                 f"{self._name}: this file is damaged or cut short: {cause}. Download or save it again."
             ) from None
