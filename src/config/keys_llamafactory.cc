@@ -68,8 +68,7 @@ std::vector<Section> honoured_llamafactory_keys() {
                       "Rows held out for evaluation: below 1 a share, otherwise a count."),
            choice_key("mix_strategy", "concat", "How data sets are joined",
                       "concat interleave_under interleave_over interleave_once"),
-           text_key("tokenized_path", "",
-                    "A folder of tokens to train on. If it is new, the job's tokens are saved there.")
+           text_key("tokenized_path", "", "A folder for the data's tokens, or without dataset, of tokens to train on.")
                .formerly("cache_path"),
            choice_key("tool_format", "", "The format of tools, in place of agent_template", "qwen llama3", "*"),
            {"interleave_probs", Type::kList, "", "The chance of drawing from each data set."},

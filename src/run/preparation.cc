@@ -115,7 +115,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   DataSettings& data = prepared_.job.data;
   prepared_.vectors_file = options.vectors_file;
   tuning_inputs_.frozen = options.frozen || !options.vectors_file.empty() || prepared_.job.evaluates_only;
-  adopt_saved_tokens(prepared_.job);
+  const Path saved_tokens = adopt_saved_tokens(prepared_.job);
   const Path& folder = prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kTokenizer, show_progress_);
   stored_ = read_model_spec(folder / "config.json");
   if (purpose == Purpose::kTrain) {
@@ -139,6 +139,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   if (purpose == Purpose::kPlan) forget_absent_adapters();
   stack_adapters(prepared_.job);
   read_tokenizer();
+  if (tokenizer_ && !saved_tokens.empty()) check_adopted_tokens(saved_tokens, data, tokenizer());
   if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
   // Until the rows are read, the job's names may mean the tower's modules.
   stored_.reads_images = stored_.tower && !tuning_inputs_.frozen && !data.datasets.empty();
@@ -274,8 +275,8 @@ void Preparation::read_data(int threads) {
     dataset.train_examples = dataset.evaluation_examples;
   } else {
     stream_as_before(job);
-    dataset = load_dataset(job.data, job.embedding, tokenizer(), facts(), threads);
-    keep_saved_tokens(job, dataset, /*may_write=*/purpose_ == Purpose::kTrain && show_progress_);
+    dataset = load_beside_saved_tokens(job, tokenizer(), facts(), threads,
+                                       /*may_write=*/purpose_ == Purpose::kTrain && show_progress_);
   }
   if (stored_.tower) use_tower(workload().has_images());
   check_positions(prepared_.dataset);

@@ -6,12 +6,16 @@
 
 namespace shardfit {
 
-// If the folder has rows, they take the place of the job's data sets. Not so where shardfit wrote it and those data
-// sets are here: keep_saved_tokens() then checks that it still holds them. Throws UserError.
-void adopt_saved_tokens(Job& job);
+// If the folder has rows and the job names no `dataset`, they become its data. Returns the folder then, and otherwise
+// an empty path. Throws UserError.
+Path adopt_saved_tokens(Job& job);
 
-// After the job's own data sets have been read. Writes the folder if it is missing or empty and `may_write` is set.
-// Throws UserError if it holds other rows, and RunError.
-void keep_saved_tokens(Job& job, const Dataset& dataset, bool may_write);
+// Of an adopted folder. Throws UserError if shardfit wrote it with another vocabulary or template.
+void check_adopted_tokens(const Path& folder, const DataSettings& data, const Tokenizer& tokenizer);
+
+// load_dataset() for the job's own data sets. Writes the folder if it is missing or empty and `may_write` is set.
+// Throws UserError if it holds other rows, whoever wrote them, and RunError.
+Dataset load_beside_saved_tokens(Job& job, const Tokenizer& tokenizer, const ModelFacts& model, int threads,
+                                 bool may_write);
 
 }  // namespace shardfit
