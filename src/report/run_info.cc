@@ -55,4 +55,6 @@ void write_run_info(const Job& job, const Plan& plan, const Workload& workload) 
   own.write(kRunInfoFile, info.dump(2, ' ', false, Json::error_handler_t::replace) + "\n", OwnFiles::Part::kLogs);
 }
 
+Json recorded_settings(const Path& folder) { return Json::parse(read_file(folder / kRunInfoFile)).at("settings"); }
+
 }  // namespace shardfit

@@ -163,7 +163,8 @@ struct RunLog::State {
     const bool events_go_on = events && events->follows_others() && !checkpoint.empty();
     if (events && !events_go_on) events->start_at(0);
     for (const TrackerSettings& tracker : output.trackers) {
-      warn_unless_written("the log in " + tracker.name, [&] { trackers.emplace_back(tracker, output); });
+      warn_unless_written("the log in " + tracker.name,
+                          [&] { trackers.emplace_back(tracker, output, recorded_settings(output.dir)); });
     }
     if (!checkpoint.empty()) restore(checkpoint, events && !events_go_on);
     if (events && events_go_on) events->start_at(first_step + 1);

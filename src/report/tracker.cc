@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "base/log.h"
-#include "checkpoint/output_folder.h"
 #include "report/job_summary.h"
 
 namespace shardfit {
@@ -25,11 +24,9 @@ std::string request_text(const Value& value) {
 
 }  // namespace
 
-Tracker::Tracker(const TrackerSettings& settings, const OutputSettings& output) : name_(settings.name) {
-  Json start = {{"tracker", name_},
-                {"name", run_name(output)},
-                {"run_info", (output.dir / kRunInfoFile).string()},
-                {"options", settings.options}};
+Tracker::Tracker(const TrackerSettings& settings, const OutputSettings& output, const Json& config)
+    : name_(settings.name) {
+  Json start = {{"tracker", name_}, {"name", run_name(output)}, {"config", config}, {"options", settings.options}};
   if (!settings.api_key.empty()) start["options"]["api_key"] = settings.api_key.reveal();
   thread_ = std::thread([this, request = Request{"start", request_text(start)}] { serve(request); });
 }

@@ -18,8 +18,8 @@ namespace shardfit {
 // that thread warns once and keeps trying.
 class Tracker {
  public:
-  // Once run_info.json is written. Throws UserError if there is no Python.
-  Tracker(const TrackerSettings& settings, const OutputSettings& output);
+  // `config` is the job's resolved_settings(). Throws UserError if there is no Python.
+  Tracker(const TrackerSettings& settings, const OutputSettings& output, const Json& config);
   Tracker(const Tracker&) = delete;
   Tracker& operator=(const Tracker&) = delete;
   ~Tracker();

@@ -140,3 +140,12 @@ def test_a_missing_client_gives_its_pip_line(make_job, tmp_path):
     job = make_job(report_to="wandb", plot_loss=True)
     result = job.train(env={"SHARDFIT_PYTHON": tmp_path / "bare/bin/python"})
     assert "pip install wandb" in result.stderr and "pip install matplotlib" in result.stderr and job.has_model()
+
+
+def test_evaluation_alone_is_tracked(make_job, mlflow_run):
+    job = make_job(do_train=False, do_eval=True, report_to=["wandb", "mlflow"])
+    assert "warning" not in job.train(env=offline(job.folder), cwd=job.folder).stderr
+    expected = [(0, job.read("eval_results.json")["eval_loss"])]
+    run, curve = mlflow_run(job.folder)
+    assert curve("eval_loss") == wandb_curve(wandb_records(job.folder), "eval/loss") == expected
+    assert run.info.status == "FINISHED" and run.data.params["template"] == job.keys["template"]

@@ -12,7 +12,6 @@ import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from . import InputError
@@ -121,8 +120,8 @@ _TRACKERS: dict[str, Callable[[Run], _Tracker]] = {"wandb": _Wandb, "swanlab": _
 _tracker: _Tracker
 
 
-def start(tracker: str, name: str, run_info: str, options: dict[str, str]) -> None:
-    """`run_info` is the run's file of that name, whose settings may be shown to anyone."""
+def start(tracker: str, name: str, config: dict[str, Any], options: dict[str, str]) -> None:
+    """`config` has the settings that may be shown to anyone."""
     global _tracker
     os.nice(10)  # The cores are the ranks'.
     # A scheduler sends it to every process, and the run then has its last steps to log. Unlike a mask, a handler is not
@@ -130,8 +129,7 @@ def start(tracker: str, name: str, run_info: str, options: dict[str, str]) -> No
     signal.signal(signal.SIGTERM, lambda *_: None)
     for variable, value in _NO_TELEMETRY.items():
         os.environ.setdefault(variable, value)
-    run = Run(name, json.loads(Path(run_info).read_bytes())["settings"], options)
-    _tracker = _TRACKERS[tracker](run)
+    _tracker = _TRACKERS[tracker](Run(name, config, options))
 
 
 def log(record: dict[str, Any], restored: bool) -> None:

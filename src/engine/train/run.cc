@@ -120,7 +120,7 @@ class RankRun {
     objective_->start({unused, {0, 0}, {}, [&] { rank.load(reference, reference); }});
     rank.load(prepared_.weights, prepared_.weights);
     const EvaluationRecord record = timed_evaluation(*objective_, dataset);
-    if (world_.rank == 0) report_evaluation(prepared_.job, record);
+    if (world_.rank == 0) report_evaluation(prepared_.job, plan_, record);
   }
 
   const RankRequest& request_;
