@@ -113,13 +113,13 @@ Path read_folder(Settings& settings, const std::vector<Path>& adapters, bool is_
 }
 
 // In a LLaMA-Factory file, push_to_hub and hub_model_id are the training run's own.
-UploadSettings read_export_upload(Settings& settings, const ExportJob& job, bool is_swift, Problems& problems) {
+UploadSettings read_export_upload(Settings& settings, const ExportJob& job, bool is_swift) {
   if (settings.given("export_hub_model_id") != nullptr) {
     settings.set_aside("push_to_hub hub_model_id hub_revision");
     return {.repository = settings.text("export_hub_model_id"), .is_private = settings.flag("hub_private_repo")};
   }
   if (!is_swift && settings.cite("push_to_hub").origin != kCommandLine) settings.set_aside("push_to_hub");
-  return read_upload(settings, job.dir, !is_swift || job.model.hub == Hub::kHuggingFace, problems);
+  return read_upload(settings, job.dir, is_swift && job.model.hub != Hub::kHuggingFace);
 }
 
 }  // namespace
@@ -161,7 +161,7 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
     job.shard_size = parse_bytes(size).value_or(job.shard_size);
   job.data = read_export_template(settings, is_swift);
   job.gguf = settings.given("gguf") == nullptr && settings.flag("to_ollama") ? "f16" : settings.text("gguf");
-  job.upload = read_export_upload(settings, job, is_swift, problems);
+  job.upload = read_export_upload(settings, job, is_swift);
   problems.throw_if_any();
 
   settings.report_keys_without_effect();

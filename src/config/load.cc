@@ -89,7 +89,7 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
   const bool mismatches = job.data.traits().rows == RowForm::kRated && job.data.rules.mismatches_within_steps;
   RankGroup group = read_rank_group(settings);
   const bool splits = settings.flag("split_batches");
-  if (settings.integer("max_steps") <= 0) settings.set_aside("streaming");
+  if (settings.integer("max_steps") <= 0 && purpose != Purpose::kPreview) settings.set_aside("streaming");
   const bool streams = settings.flag("streaming");
   const bool needs_ranks =
       train_batch_size || has_global_batch || fills_step || group.size > 1 || mismatches || splits || streams;
@@ -120,7 +120,8 @@ void read_steps(const std::optional<Value>& train_batch_size, const std::functio
   // In a block of one, a sample's KL row would be the sample itself.
   if (mismatches)
     job.data.mismatch_block = std::max<int64_t>(job.batch.rows_per_rank * job.batch.accumulation * ranks, 2);
-  if (streams) job.data.streamed_samples = job.batch.samples_in(job.batch.max_steps, std::max(ranks, 1));
+  if (streams)
+    job.data.streamed_samples = job.batch.samples_in(std::max<int64_t>(job.batch.max_steps, 1), std::max(ranks, 1));
   if (!job.batch.shuffle) settings.set_aside("group_by_length");
   if (job.batch.shuffle &&
       (settings.flag("group_by_length") || settings.text("train_sampling_strategy") == "group_by_length")) {
@@ -213,8 +214,7 @@ Job load_job(const std::vector<std::string>& arguments, Purpose purpose, const R
   job.optimizer = read_optimizer(settings, deepspeed.has_optimizer);
   job.schedule = read_schedule(settings, deepspeed.schedule, problems);
   job.output = read_output(settings, problems);
-  const bool uploads_to_hugging_face = !settings.keys().is_swift || job.model.hub == Hub::kHuggingFace;
-  job.output.upload = read_upload(settings, job.output.dir, uploads_to_hugging_face, problems);
+  job.output.upload = read_upload(settings, job.output.dir, is_swift && job.model.hub != Hub::kHuggingFace);
   if (is_swift ? settings.text("acc_strategy") == "seq" : settings.flag("compute_accuracy")) {
     job.output.row_accuracy = is_swift ? "seq_acc" : "accuracy";
   }

@@ -34,20 +34,21 @@ void read_swanlab(const Settings& settings, TrackerSettings& swanlab) {
 }  // namespace
 
 Section publishing_keys(bool is_swift) {
-  return {"Trackers and uploads",
-          {
-              flag_key("use_swanlab", "The same as swanlab in report_to."),
-              text_key("swanlab_project", "", "SwanLab's project."),
-              text_key("swanlab_workspace", "", "Its workspace."),
-              text_key(swanlab_name_key(is_swift), "", "The experiment's name there, if not run_name."),
-              choice_key("swanlab_mode", "", "Where it logs", "cloud online local offline disabled"),
-              text_key("swanlab_logdir", "", "Its folder, if not swanlog."),
-              {swanlab_token_key(is_swift), Type::kSecret, "", "Its key, if not that of `swanlab login`."},
-              flag_key("push_to_hub", "Upload the result to Hugging Face when the run is done."),
-              text_key("hub_model_id", "", "The repository, if not your own with the name of the output folder."),
-              flag_key("hub_private_repo", "If false, the repository is, or may be, public.", "true"),
-              text_key("hub_revision", "main", "The branch to upload to."),
-          }};
+  return {
+      "Trackers and uploads",
+      {
+          flag_key("use_swanlab", "The same as swanlab in report_to."),
+          text_key("swanlab_project", "", "SwanLab's project."),
+          text_key("swanlab_workspace", "", "Its workspace."),
+          text_key(swanlab_name_key(is_swift), "", "The experiment's name there, if not run_name."),
+          choice_key("swanlab_mode", "", "Where it logs", "cloud online local offline disabled"),
+          text_key("swanlab_logdir", "", "Its folder, if not swanlog."),
+          {swanlab_token_key(is_swift), Type::kSecret, "", "Its key, if not that of `swanlab login`."},
+          flag_key("push_to_hub", "Upload the result when the run is done. sft uploads to ModelScope, unless use_hf."),
+          text_key("hub_model_id", "", "The repository, if not your own with the name of the output folder."),
+          flag_key("hub_private_repo", "If false, the repository is, or may be, public.", "true"),
+          text_key("hub_revision", "main", "The branch to upload to."),
+      }};
 }
 
 void read_trackers(Settings& settings, OutputSettings& output, Problems& problems) {
@@ -76,20 +77,21 @@ void read_trackers(Settings& settings, OutputSettings& output, Problems& problem
   }
 }
 
-UploadSettings read_upload(Settings& settings, const Path& folder, bool to_hugging_face, Problems& problems) {
-  if (settings.flag("push_to_hub") && !to_hugging_face) {
-    problems.warn(settings.cite("push_to_hub"),
-                  "nothing is uploaded to ModelScope. For Hugging Face, add --use_hf true.");
-  }
-  if (!settings.flag("push_to_hub") || !to_hugging_face) {
+UploadSettings read_upload(Settings& settings, const Path& folder, bool prefers_modelscope) {
+  if (!settings.flag("push_to_hub")) {
     settings.set_aside("hub_model_id hub_private_repo hub_revision");
     return {};
   }
   const Path whole = folder.empty() ? folder : (std::filesystem::absolute(folder) / "").lexically_normal();
   const bool is_named = settings.given("hub_model_id") != nullptr;
-  return {.repository = is_named ? settings.text("hub_model_id") : whole.parent_path().filename().string(),
-          .revision = settings.text("hub_revision"),
-          .is_private = settings.flag("hub_private_repo")};
+  std::string name = is_named ? settings.text("hub_model_id") : whole.parent_path().filename().string();
+  if (name.starts_with("hf::")) {
+    name.erase(0, 4);
+  } else if (prefers_modelscope && !name.empty() && !name.starts_with("ms::")) {
+    name.insert(0, "ms::");
+  }
+  return {
+      .repository = name, .revision = settings.text("hub_revision"), .is_private = settings.flag("hub_private_repo")};
 }
 
 }  // namespace shardfit::config

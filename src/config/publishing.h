@@ -1,4 +1,4 @@
-// Where a run's log and its result go beyond the output folder: experiment trackers, and the Hugging Face Hub.
+// Where a run's log and its result go beyond the output folder: experiment trackers, and hubs.
 #pragma once
 
 #include "config/settings.h"
@@ -13,7 +13,8 @@ void read_trackers(Settings& settings, OutputSettings& output, Problems& problem
 // The space-separated keys that read_upload() reads.
 constexpr std::string_view kUploadKeys = "push_to_hub hub_model_id hub_private_repo hub_revision";
 
-// `folder` names the repository, where the job does not. Without `to_hugging_face`, push_to_hub means ModelScope.
-UploadSettings read_upload(Settings& settings, const Path& folder, bool to_hugging_face, Problems& problems);
+// `folder` names the repository, where the job does not. A name on ModelScope is given the prefix ms::, and one on
+// Hugging Face none. `prefers_modelscope` is for a name that the job writes without hf:: or ms::.
+UploadSettings read_upload(Settings& settings, const Path& folder, bool prefers_modelscope);
 
 }  // namespace shardfit::config

@@ -14,9 +14,14 @@
 namespace shardfit {
 namespace {
 
+constexpr std::string_view kModelScopeMark = "ms::";
+
+bool is_for_modelscope(const Job& job) { return job.output.upload.repository.starts_with(kModelScopeMark); }
+const char* upload_service(const Job& job) { return is_for_modelscope(job) ? "modelscope_upload" : "upload"; }
+
 Json target_of(const Job& job) {
-  const Secret& token = job.model.hugging_face_token;
-  return {{"repository", job.output.upload.repository},
+  const Secret& token = is_for_modelscope(job) ? job.model.modelscope_token : job.model.hugging_face_token;
+  return {{"repository", job.output.upload.repository.substr(is_for_modelscope(job) ? kModelScopeMark.size() : 0)},
           {"revision", job.output.upload.revision},
           {"token", token.empty() ? Json() : Json(token.reveal())}};
 }
@@ -42,9 +47,9 @@ FileNames files_of_result(const Job& job, const Path& folder) {
 
 void prepare_upload(const Job& job) {
   if (job.output.upload.repository.empty()) return;
-  Companion python("upload");
-  log_note(fmt::format("the result will be uploaded to {} on Hugging Face{}.",
-                       prepare_repository(python, job).get<std::string>(),
+  Companion python(upload_service(job));
+  log_note(fmt::format("the result will be uploaded to {} on {}{}.", prepare_repository(python, job).get<std::string>(),
+                       is_for_modelscope(job) ? "ModelScope" : "Hugging Face",
                        job.output.upload.is_private ? ", which is private" : ""));
 }
 
@@ -52,7 +57,7 @@ void upload_result(const Job& job, const Path& folder) {
   if (job.output.upload.repository.empty()) return;
   const FileNames names = files_of_result(job, folder);
   try {
-    Companion python("upload");
+    Companion python(upload_service(job));
     Json request = target_of(job);
     request.update({{"repository", prepare_repository(python, job)},  // It may have been made public since.
                     {"folder", folder.string()},
@@ -60,8 +65,9 @@ void upload_result(const Job& job, const Path& folder) {
                     {"show_progress", stderr_is_terminal()}});
     log_line("Uploaded the result: " + python.call("send", request).get<std::string>());
   } catch (const std::runtime_error& error) {
-    throw RunError(fmt::format("{} The result is safe in {}. Upload it later with `hf upload`; its files are {}.",
-                               error.what(), folder.string(), join(names)));
+    throw RunError(fmt::format("{} The result is safe in {}. Upload it later with `{} upload`; its files are {}.",
+                               error.what(), folder.string(), is_for_modelscope(job) ? "modelscope" : "hf",
+                               join(names)));
   }
 }
 

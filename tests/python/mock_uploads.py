@@ -1,4 +1,4 @@
-"""A stand-in for Hugging Face on the loopback interface, as much of it as an upload uses."""
+"""Stand-ins for Hugging Face and ModelScope on the loopback interface, as much of them as an upload uses."""
 
 import base64
 import json
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import mock_hubs
 
 USER, TOKEN = "some-user", "hf_madeUpTokenThatMayWrite"
+MODELSCOPE_TOKEN = "ms-made-up-token-that-may-write"
 
 
 @dataclass
@@ -58,9 +59,53 @@ class Handler(mock_hubs.Handler):
         return self.reply(200, body=commit)
 
 
+class ModelScopeHandler(Handler):
+    def answer(self, data=None, status=200):
+        self.reply(status, body={"Code": status, "Success": status == 200, "Message": "as asked", "Data": data or {}})
+
+    def do_GET(self):
+        if self.headers["Authorization"] != f"Bearer {MODELSCOPE_TOKEN}":
+            return self.answer(status=401)
+        path, _, query = self.path.partition("?")
+        if path.endswith("/users/me"):
+            return self.answer({"username": USER})
+        repository = self.server.repositories.get("/".join(path.split("/")[4:6]))
+        if not repository or ("Revision=" in query and "Revision=master" not in query):
+            return self.answer(status=404)
+        if path.endswith("/repo/files"):
+            return self.answer({"Files": [{"Type": "blob", "Path": name} for name in repository.files]})
+        return self.answer({"private": repository.private})
+
+    def do_POST(self):
+        hub, asked = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/api/v1/models":
+            name = f"{asked['Path']}/{asked['Name']}"
+            status = 409 if name in hub.repositories else 200
+            hub.repositories.setdefault(name, Repository(private=asked["Visibility"] == 1))
+            return self.answer(status=status)
+        if self.path.endswith("/objects/batch"):
+            places = [
+                {**blob, "actions": {"upload": {"href": f"{hub.url}/{blob['oid']}"}}} for blob in asked["objects"]
+            ]
+            return self.answer({"objects": places})
+        if hub.is_full:
+            return self.answer(status=400)
+        files = hub.repositories["/".join(self.path.split("/")[5:7])].files
+        for action in asked["actions"]:
+            if action["action"] == "delete":
+                del files[action["path"]]
+            else:
+                files[action["path"]] = hub.blobs.get(action["sha256"]) or base64.b64decode(action["content"])
+        return self.answer()
+
+    def do_PUT(self):
+        self.server.blobs[self.path[1:]] = self.rfile.read(int(self.headers["Content-Length"]))
+        self.answer()
+
+
 class MockUploads(mock_hubs.MockHub):
-    def __init__(self):
+    def __init__(self, handler=Handler):
         super().__init__({})
-        self.RequestHandlerClass = Handler
-        self.repositories = {}
+        self.RequestHandlerClass = handler
+        self.repositories, self.blobs = {}, {}
         self.is_full = False

@@ -1,10 +1,10 @@
-"""push_to_hub, through huggingface_hub to a mock."""
+"""push_to_hub, through each hub's own client to a mock."""
 
 import json
 
 import pytest
 
-from mock_uploads import TOKEN, USER, MockUploads, Repository
+from mock_uploads import MODELSCOPE_TOKEN, TOKEN, USER, MockUploads, ModelScopeHandler, Repository
 from program import only_error
 
 
@@ -18,6 +18,20 @@ def hub(tmp_path):
         "HF_HUB_OFFLINE": None,
         "HF_HUB_DISABLE_XET": 1,
         "HF_HUB_DISABLE_TELEMETRY": 1,
+    }
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def modelscope(tmp_path):
+    server = MockUploads(ModelScopeHandler)
+    server.env = {
+        "HOME": tmp_path / "home",
+        "MODELSCOPE_ENDPOINT": server.url,
+        "MODELSCOPE_API_TOKEN": None,
+        "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",  # Its client would ask the cloud's metadata service.
+        "no_proxy": "*",
     }
     yield server
     server.close()
@@ -41,15 +55,12 @@ def test_of_a_checkpoint_no_state_or_log_is_uploaded_and_an_export_replaces_it(s
     flags = ["--model", assets.model("llama"), "--dataset", rows, "--output_dir", tmp_path / "out", "--max_steps", 1]
     flags += ["--template", "chatml", "--device", "cpu", "--report_to", "none"]
     target = ["--push_to_hub", "true", "--hub_model_id", "some-team/sums"]
-    assert "nothing is uploaded to ModelScope" in shardfit("sft", *flags, *target, env=hub.env).stderr
-    assert not hub.repositories
-
     shardfit("sft", *flags, *target, "--use_hf", "true", env=hub.env)
     files = hub.repositories["some-team/sums"].files
     assert {"README.md", "adapter_config.json", "adapter_model.safetensors"} <= set(files)
     assert not [name for name in files if name.startswith(("shardfit", "args", "logging", "trainer"))]
 
-    adapter = next(tmp_path.glob("out/v1-*/checkpoint-1"))
+    adapter = next(tmp_path.glob("out/v0-*/checkpoint-1"))
     shardfit("export", "--adapters", adapter, *target, "--use_hf", "true", env=hub.env)
     assert "model.safetensors" in files and "adapter_config.json" not in files
 
@@ -96,3 +107,38 @@ def test_a_users_script_stays_here_and_the_repositorys_other_files_stay_there(ma
     job.train(env=hub.env)
     assert {name for name in files if name.endswith(".py")} == {"modeling_own.py", "layers.py"}
     assert {name for name in files if "safetensors" in name} == {"model.safetensors", "models/first/model.safetensors"}
+
+
+def test_sft_uploads_privately_to_modelscope_and_an_export_replaces_it(shardfit, assets, modelscope, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"query": "a", "response": "b"}\n')
+    flags = ["--model", assets.model("llama"), "--dataset", rows, "--output_dir", tmp_path / "out", "--max_steps", 1]
+    flags += ["--template", "chatml", "--device", "cpu", "--report_to", "none"]
+    target = ["--push_to_hub", "true", "--hub_model_id", "sums", "--hub_token", MODELSCOPE_TOKEN]
+    result = shardfit("sft", *flags, *target, env=modelscope.env)
+    assert MODELSCOPE_TOKEN not in result.stderr and "Upload Report" not in result.stdout + result.stderr
+    (adapter,) = tmp_path.glob("out/*/checkpoint-1")
+    repository = modelscope.repositories[f"{USER}/sums"]
+    files = repository.files
+    assert repository.private and {"README.md", "adapter_config.json", "adapter_model.safetensors"} <= set(files)
+    assert not [name for name in files if name.startswith(("shardfit", "args", "logging", "trainer"))]
+    assert all(content == (adapter / name).read_bytes() for name, content in files.items())
+
+    shardfit("export", "--adapters", adapter, *target, env=modelscope.env)
+    assert {"model.safetensors", "config.json"} <= set(files) and "adapter_config.json" not in files
+
+
+def test_what_modelscope_would_publish_or_refuse_is_known_before_the_run(make_job, modelscope):
+    modelscope.repositories["some-team/open"] = Repository(private=False)
+    job = make_job(max_steps=1, push_to_hub=True, hub_model_id="ms::some-team/open")
+    env = {**modelscope.env, "MODELSCOPE_API_TOKEN": MODELSCOPE_TOKEN}
+    assert "modelscope login" in only_error(job.train(env=modelscope.env, check=False))
+    assert "hub_private_repo" in only_error(job.train(env=env, check=False))
+    assert "a branch that is there" in only_error(
+        job.train("hub_private_repo=false", "hub_revision=b", env=env, check=False)
+    )
+    assert not job.output.exists()
+
+    modelscope.is_full = True
+    result = job.train("hub_private_repo=false", env=env, check=False)
+    assert result.returncode == 1 and "`modelscope upload`" in only_error(result) and job.has_model()

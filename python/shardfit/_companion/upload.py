@@ -1,7 +1,6 @@
 """The service that uploads a result to Hugging Face. src/run/upload.h is its client."""
 
 import glob
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,18 +8,8 @@ from pathlib import Path
 from huggingface_hub import HfApi, errors
 
 from . import InputError, RunError
+from ._uploaded import EARLIER, public_refusal, without_other_code
 from .hub import _cause, _redact, _show_progress
-
-# An earlier upload's weights would hide these, or be mixed with them. The repository's history keeps them. There is no
-# star here, since it matches a slash too.
-_EARLIER = [
-    "config.json",
-    "model.safetensors",
-    "model-?????-of-?????.safetensors",
-    "model.safetensors.index.json",
-    "adapter_config.json",
-    "adapter_model.safetensors",
-]
 
 
 @contextmanager
@@ -47,32 +36,10 @@ def prepare(repository: str, revision: str, private: bool, token: str | None) ->
         name: str = api.create_repo(repository, private=private, exist_ok=True).repo_id
         api.auth_check(name, write=True)  # The call above passes for any repository that can be read.
         if private and not api.model_info(name).private:
-            raise InputError(
-                f"{name}: this repository is public. To publish the model there, set hub_private_repo to false. "
-                "Otherwise give another hub_model_id."
-            )
+            raise public_refusal(name)
         if revision != "main":
             api.create_branch(name, branch=revision, exist_ok=True)
         return name
-
-
-def _without_other_code(folder: Path, files: list[str]) -> list[str]:
-    """A result has all Python files of its base's folder, a user's scripts too. The model's own are those that an
-    auto_map names, and those that they import."""
-
-    def text_of(name: str) -> str:
-        return (folder / name).read_text(encoding="utf-8", errors="replace")
-
-    configs = "".join(text_of(name) for name in files if name.endswith("config.json"))
-    maps = "".join(re.findall(r'"auto_map"\s*:\s*(?:\{[^}]*|\[[^]]*)', configs))
-    modules, needed = re.findall(r'(\w+)\.\w+"', maps), set()
-    while modules:
-        name = f"{modules.pop()}.py"
-        if name in files and name not in needed:
-            needed.add(name)
-            for line in re.findall(r"^\s*from\s+\.(.*)", text_of(name), re.MULTILINE):
-                modules += re.findall(r"\w+", line)
-    return [name for name in files if name in needed or not name.endswith(".py")]
 
 
 def send(repository: str, revision: str, token: str | None, folder: str, files: list[str], show_progress: bool) -> str:
@@ -83,8 +50,8 @@ def send(repository: str, revision: str, token: str | None, folder: str, files: 
             repo_id=repository,
             folder_path=folder,
             revision=revision,
-            allow_patterns=[glob.escape(name) for name in _without_other_code(Path(folder), files)],
-            delete_patterns=_EARLIER,
+            allow_patterns=[glob.escape(name) for name in without_other_code(Path(folder), files)],
+            delete_patterns=EARLIER,
             commit_message="Upload with shardfit",
         )
         return _redact(commit.commit_url)
