@@ -131,6 +131,7 @@ void check_gguf(const ExportJob& request, const PreparedJob& merged) {
         "Export without gguf, and try llama.cpp's convert_hf_to_gguf.py on the result.");
   }
   check_gguf_can_hold(merged.model_folder, tokenizer_folder(request, merged.model_folder));
+  if (merged.spec.tower) log_warning("the GGUF file has no vision tower, so llama.cpp will take text alone.");
 }
 
 }  // namespace

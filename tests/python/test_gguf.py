@@ -1,6 +1,7 @@
 """`export` to GGUF, read back by transformers and, among the slow tests, run by llama.cpp's llama-server."""
 
 import contextlib
+import copy
 import json
 import socket
 import subprocess
@@ -10,8 +11,15 @@ import gguf
 import pytest
 import requests
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, trainers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+    Qwen3_5Tokenizer,
+)
 
 import program
 import tiny
@@ -20,6 +28,12 @@ import tiny_families
 SHAPE = {**tiny_families.CONFIGS["llama"], "intermediate_size": 96, "rope_scaling": None}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 EXPERTS = {"num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DELTA_NET = {
+    **tiny_families.CONFIGS["qwen3_5"],
+    "intermediate_size": 96,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 CONFIGS = {
     "llama": SHAPE,
     "llama 3": {**SHAPE, "head_dim": 24, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 64}},
@@ -29,6 +43,8 @@ CONFIGS = {
     "qwen3": {**SHAPE, "model_type": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
     "mixtral": {**SHAPE, "model_type": "mixtral", "num_local_experts": 11},
     "qwen3_moe": {**SHAPE, "model_type": "qwen3_moe", **EXPERTS, "norm_topk_prob": True},
+    "qwen3_5": DELTA_NET,
+    "qwen3_5_moe": {**DELTA_NET, "model_type": "qwen3_5_moe_text", **EXPERTS, "shared_expert_intermediate_size": 64},
     "gemma3": {
         **tiny_families.CONFIGS["gemma3"],
         "num_hidden_layers": 7,
@@ -77,6 +93,23 @@ def test_split_and_fused_experts_give_the_same_file(shardfit, assets, tmp_path):
         assert found["blk.1.ffn_gate_inp.weight"].equal(model.model.layers[1].mlp.gate.weight)
 
 
+def test_qwen3_5_as_it_is_published_gives_the_file_of_its_text_model(shardfit, assets, tmp_path):
+    text = make_model(CONFIGS["qwen3_5"], assets.tokenizer, tmp_path / "text")
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model("qwen3_5", text_config=copy.deepcopy(DELTA_NET), vision_config=tower)
+    whole, own = AutoModelForImageTextToText.from_config(config), tiny_families.load(text)
+    whole.model.language_model, whole.lm_head = own.model, own.lm_head
+    config.save_pretrained(tmp_path / "whole")
+    save_file({**whole.state_dict(), "mtp.fc.weight": torch.ones(64, 128)}, tmp_path / "whole/model.safetensors")
+    assets.tokenizer.save_pretrained(tmp_path / "whole")
+    found = []
+    for name in ("text", "whole"):
+        reader = gguf.GGUFReader(export(shardfit, tmp_path / name, tmp_path / f"{name}-out", "q8_0"))
+        sizes = {key: field.contents() for key, field in reader.fields.items() if key.startswith("qwen35.")}
+        found.append(sizes | {tensor.name: tensor.data.tobytes() for tensor in reader.tensors})
+    assert found[0] == found[1] and {"blk.0.ssm_a", "qwen35.ssm.state_size"} <= set(found[0])
+
+
 def test_the_modelfile_has_the_template_with_the_users_text_as_text(shardfit, assets, tmp_path):
     flags = ["--template", "chatml", "--default_system", 'Say """ {{ .Prompt }}\nFROM elsewhere']
     export(shardfit, assets.model("llama"), tmp_path, "f16", *flags)
@@ -89,7 +122,9 @@ def test_the_modelfile_has_the_template_with_the_users_text_as_text(shardfit, as
     assert [file.name for file in tmp_path.glob("*.gguf")] == ["model-q8_0.gguf"]
 
 
-@pytest.mark.parametrize(("family", "cause"), [("gpt2", "family gpt2"), ("qwen2", "use_sliding_window")])
+@pytest.mark.parametrize(
+    ("family", "cause"), [("gpt2", "family gpt2"), ("qwen2", "use_sliding_window"), ("qwen3_5", "differ in width")]
+)
 def test_what_llama_cpp_would_compute_otherwise_is_refused_first(shardfit, assets, tmp_path, family, cause):
     model = make_model(tiny_families.CONFIGS[family], assets.tokenizer, tmp_path / "model")
     result = shardfit("export", "--model", model, "--export_dir", tmp_path / "out", "--to_ollama", "true", check=False)
@@ -146,6 +181,8 @@ def test_llama_cpp_gives_transformers_tokens_and_probabilities(shardfit, assets,
     tokenizer = sentencepiece_tokenizer() if family in ("gemma3", "mistral") else assets.tokenizer
     model = make_model(CONFIGS[family], tokenizer, tmp_path / "model")
     text = tiny.Writer(5).text(40, 40) + " It's 2024,\n  naïve 🙂"
+    if family.startswith("qwen3_5"):  # This family has its own way to cut a text into words.
+        tokenizer = Qwen3_5Tokenizer.from_pretrained(model)
     ids = tokenizer(text)["input_ids"]
     with torch.no_grad():
         expected = tiny_families.load(model)(torch.tensor([ids])).logits[0, -1].log_softmax(-1)

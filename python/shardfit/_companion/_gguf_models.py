@@ -1,6 +1,5 @@
 """A config.json in the terms of llama.cpp."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,8 @@ _ARCHITECTURES = {
     "smollm3": "smollm3",
     "granite": "granite",
     "olmo2": "olmo2",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
 }
 _ROTATES_NEIGHBOURS = ("llama", "smollm3", "granite")  # transformers pairs a head's halves in all of them.
 _GEMMA_PERIOD, _SMOLLM3_PERIOD = 6, 4  # Every so many layers, one has no window, or no rotation.
@@ -33,9 +34,10 @@ _GEMMA_PERIOD, _SMOLLM3_PERIOD = 6, 4  # Every so many layers, one has no window
 class Model:
     """Raises InputError for a model that llama.cpp would not compute as transformers does."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / "config.json"
-        self._config = config = json.loads(self._file.read_bytes())
+    word_cutter: str | None = None  # llama.cpp's name for it, where the family decides and not tokenizer.json.
+
+    def __init__(self, file: Path, config: dict[str, Any]) -> None:
+        self._file, self._config = file, config
         self.architecture = _ARCHITECTURES.get(config["model_type"], "")
         self._require(self.architecture, f"the family {config['model_type']}, only of {', '.join(_ARCHITECTURES)}")
         self._layers: int = config["num_hidden_layers"]
@@ -43,6 +45,7 @@ class Model:
         self._head: int = config.get("head_dim") or config["hidden_size"] // self._heads
         base = config.get("rope_theta", 1e6 if config["model_type"] == "mixtral" else 1e4)
         self._rope = self._rope_of("full_attention", base, config.get("rope_scaling"))
+        self._rotated = self._head
         self._check()
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
         self._names = gguf.get_tensor_name_map(architecture, self._layers)
@@ -92,13 +95,13 @@ class Model:
         writer.add_block_count(self._layers)
         writer.add_vocab_size(config["vocab_size"])
         writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_feed_forward_length(config.get("intermediate_size") or config["moe_intermediate_size"])
         writer.add_head_count(self._heads)
         writer.add_head_count_kv(config.get("num_key_value_heads") or self._heads)
         writer.add_key_length(self._head)
         writer.add_value_length(self._head)
         writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
-        writer.add_rope_dimension_count(self._head)
+        writer.add_rope_dimension_count(self._rotated)
         writer.add_rope_freq_base(rope["rope_theta"])
         if rope["rope_type"] in ("linear", "yarn"):
             writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
@@ -108,10 +111,10 @@ class Model:
             local = self._rope_of("sliding_attention", config.get("rope_local_base_freq", 1e4), None)
             writer.add_sliding_window(config["sliding_window"])
             writer.add_rope_freq_base_swa(local["rope_theta"])
-        if config["model_type"] in ("mixtral", "qwen3_moe"):
+        if config["model_type"] in ("mixtral", "qwen3_moe", "qwen3_5_moe_text"):
             writer.add_expert_count(config.get("num_experts") or config["num_local_experts"])
             writer.add_expert_used_count(config["num_experts_per_tok"])
-        if self.architecture == "qwen3moe":
+        if self.architecture in ("qwen3moe", "qwen35moe"):
             writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
         if self.architecture == "granite":
             writer.add_attention_scale(config.get("attention_multiplier", 1.0))
@@ -119,7 +122,8 @@ class Model:
             writer.add_residual_scale(config.get("residual_multiplier", 1.0))
             writer.add_logit_scale(config.get("logits_scaling", 1.0))
 
-    def name_of(self, tensor: str) -> str:
+    def name_of(self, tensor: str) -> str | None:
+        """None for one that llama.cpp has no use for."""
         name: str = self._names.get_name(tensor, try_suffixes=(".weight", ".bias"))
         self._require(name, f"a model with the tensor {tensor}")
         return name
@@ -131,9 +135,9 @@ class Model:
             return order.reshape(-1, 2, self._head // 2).swapaxes(1, 2).reshape(rows)
         return order
 
-    def offset(self, name: str) -> float:
+    def adjusted(self, name: str, rows: Floats) -> Floats:
         """Gemma's norms multiply by one plus their weight, and llama.cpp expects that sum."""
-        return float(self.architecture == "gemma3" and name.endswith("norm.weight"))
+        return rows + np.float32(1) if self.architecture == "gemma3" and name.endswith("norm.weight") else rows
 
     def made_tensors(self) -> dict[str, Floats]:
         """Llama 3's scaling is stored as a divisor for each frequency."""

@@ -39,7 +39,7 @@ def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
 class Vocabulary:
     """Raises InputError for a tokenizer that llama.cpp would not reproduce."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, word_cutter: str | None) -> None:
         self._folder = folder
         file = folder / "tokenizer.json"
         if not file.is_file():
@@ -50,7 +50,7 @@ class Vocabulary:
         names = [
             step.get("pattern", {}).get("Regex", step["type"]) for step in self._cuts if step.get("use_regex", True)
         ]
-        self._name = _BYTE_LEVEL.get((tuple(names), bool(model.get("ignore_merges"))))
+        self._name = word_cutter or _BYTE_LEVEL.get((tuple(names), bool(model.get("ignore_merges"))))
         if "merges" not in model or not (self._name or model.get("byte_fallback")):
             raise InputError(f"{file}: llama.cpp is not known to have this kind of tokenizer. Export without gguf.")
 

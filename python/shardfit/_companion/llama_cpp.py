@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as _Type
 
 from . import InputError, RunError
 from ._gguf_models import Floats, Model
+from ._gguf_qwen3_5 import DeltaNetModel
 from ._gguf_vocabulary import Vocabulary
 from ._modelfile import modelfile
 
@@ -71,6 +72,9 @@ def _tensors_in(files: list[str]) -> dict[str, _Tensor]:
             kinds = fused[2].split("_")
             for index, matrix in enumerate(stored.matrices(len(kinds))):
                 stacks[fused[1], f"{kinds[index % len(kinds)]}_proj"][index] = matrix
+        elif name.endswith(".conv1d.weight"):  # Without its axis of one input channel.
+            flat = replace(stored, shape=(stored.shape[0], stored.shape[-1]))
+            tensors[name] = _Tensor(flat.shape, [flat])
         else:
             tensors[name] = _Tensor(stored.shape, [stored])
     for (layer, kind), matrices in stacks.items():
@@ -80,7 +84,7 @@ def _tensors_in(files: list[str]) -> dict[str, _Tensor]:
 
 
 def _type_for(name: str, shape: tuple[int, ...], wanted: _Type) -> _Type:
-    if len(shape) == 1 or "ffn_gate_inp" in name:  # A router.
+    if len(shape) == 1 or "ffn_gate_inp" in name or "ssm_conv1d" in name:  # Routers and convolutions too.
         return _Type.F32
     return wanted if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else _Type.F16
 
@@ -90,22 +94,30 @@ def _encoded(model: Model, name: str, tensor: _Tensor, kind: _Type) -> np.ndarra
     for stored in tensor.parts:
         order = model.row_order(name, stored.shape[0])
         for rows in np.array_split(order, min(len(order), -(-math.prod(stored.shape) // _CHUNK))):
-            values = stored.rows(rows) + np.float32(model.offset(name))
+            values = model.adjusted(name, stored.rows(rows))
             if kind == _Type.F16 and np.abs(values).max() > np.finfo(np.float16).max:
                 raise InputError(f"{name} has a value too large for f16. Export with gguf=bf16.")
             parts.append(gguf.quantize(values, kind))
     return np.concatenate(parts)
 
 
+def _model_in(folder: Path) -> Model:
+    file = folder / "config.json"
+    config = json.loads(file.read_bytes())
+    if not config["model_type"].startswith("qwen3_5"):
+        return Model(file, config)
+    text_type = config["model_type"].removesuffix("_text") + "_text"
+    return DeltaNetModel(file, config.get("text_config", config) | {"model_type": text_type})
+
+
 def check(model_folder: str, tokenizer_folder: str) -> None:
-    Model(Path(model_folder))
-    Vocabulary(Path(tokenizer_folder))
+    Vocabulary(Path(tokenizer_folder), _model_in(Path(model_folder)).word_cutter)
 
 
 def convert(folder: str, weight_files: list[str], file: str, name: str, kind: str) -> str:
     """Writes `file`, which is to be called `name`, a tensor at a time. Returns its Modelfile."""
-    model, wanted = Model(Path(folder)), _Type[kind.upper()]
-    tensors = {model.name_of(key): value for key, value in _tensors_in(weight_files).items()}
+    model, wanted = _model_in(Path(folder)), _Type[kind.upper()]
+    tensors = {new: value for key, value in _tensors_in(weight_files).items() if (new := model.name_of(key))}
     types = {key: _type_for(key, tensor.shape, wanted) for key, tensor in tensors.items()}
     made = model.made_tensors()
     size = tensors["token_embd.weight"].shape[0]
@@ -114,7 +126,7 @@ def convert(folder: str, weight_files: list[str], file: str, name: str, kind: st
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{wanted.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     model.write(writer)
-    Vocabulary(Path(folder)).write(writer, size)
+    Vocabulary(Path(folder), model.word_cutter).write(writer, size)
     for key, values in made.items():
         writer.add_tensor_info(key, values.shape, values.dtype, values.nbytes)
     for key, tensor in tensors.items():
