@@ -7,6 +7,7 @@ import base64
 import contextlib
 import hashlib
 import io
+import signal
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,10 +48,11 @@ def _file_of(source: str) -> IO[bytes]:
 
 
 def _digest(file: IO[bytes]) -> int:
-    digest = hashlib.blake2b(digest_size=8)
+    digest, place = hashlib.blake2b(digest_size=8), file.tell()
+    file.seek(0)
     while block := file.read(1 << 18):
         digest.update(block)
-    file.seek(0)
+    file.seek(place)
     return int.from_bytes(digest.digest(), "little")
 
 
@@ -59,8 +61,7 @@ def _opened(source: str) -> Iterator[tuple[Image.Image, int]]:
     """The image with its header read, and the digest of its bytes."""
     try:
         with _file_of(source) as file:
-            digest = _digest(file)
-            yield Image.open(file, formats=_FORMATS), digest
+            yield Image.open(file, formats=_FORMATS), _digest(file)  # What is refused is not read to its end.
     except Image.DecompressionBombError:
         raise InputError(f"has over {_MOST_PIXELS:,} pixels, which is the limit. Save it smaller.") from None
     except UnidentifiedImageError:
@@ -99,6 +100,9 @@ def _bytes_per_pixel(image: Image.Image) -> int:
 
 
 def start() -> None:
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # A scheduler sends it to all, and the run must finish its step to save.
     Image.preinit()
 
 
