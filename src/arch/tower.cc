@@ -33,14 +33,15 @@ BlockDescription TowerSpec::describe_merger(const MergerSpec& merger) const {
   const Describer to(stack.blocks.front(), Side::kMixer, whole);
   const int64_t width = joined_width(merger);
   if (!merger.patch_norm.empty()) to.norm(MergerSpec::kPatchNorm, stored_name(merger.patch_norm), stack.hidden);
+  if (!merger.matrix.empty()) {  // transformers lists it before the norm.
+    to.weight(MergerSpec::kMatrix, {stored_name(merger.matrix), {width, output}, Role::kParameter});
+  }
   if (!merger.token_norm.empty()) {
     to.norm(MergerSpec::kTokenNorm, stored_name(merger.token_norm), width, merger.token_norm_kind);
   }
   if (merger.matrix.empty()) {
     to.linear(MergerSpec::kIn, {{stored_name(merger.in), width}}, width, /*bias=*/true);
     to.linear(MergerSpec::kOut, {{stored_name(merger.out), output}}, width, /*bias=*/true);
-  } else {
-    to.weight(MergerSpec::kMatrix, {stored_name(merger.matrix), {width, output}, Role::kParameter});
   }
   std::ranges::stable_sort(whole.slots, {}, &TensorSlot::role);
   return whole;

@@ -97,6 +97,7 @@ void read_qwen_tower(const ConfigFile& config, const ConfigFile& vision, int64_t
   attention.out = "attn.proj";
   attention.rotated = attention.head_dim;
   repeat_block(stack, {"norm1", attention}, {"norm2", mlp});
+  for (BlockSpec& block : stack.blocks) block.listed_first = {"norm1.", "norm2."};
 
   // Half of the frequencies are for a patch's row, and the same again for its column.
   const double theta = read_theta(vision.section("rope_parameters").value_or(vision), "rope_theta", 10000);
@@ -245,6 +246,7 @@ void read_gemma3_tower(const ConfigFile& config, const ConfigFile& vision, Tower
                     .gated = false,
                     .activation = read_tower_activation(vision, "gelu_pytorch_tanh")};
   repeat_block(stack, {"layer_norm1", attention}, {"layer_norm2", mlp});
+  for (BlockSpec& block : stack.blocks) block.listed_first = {"layer_norm1.", "self_attn.k_proj.", "self_attn.v_proj."};
 
   tower.module = "vision_tower.";
   tower.merger_module = "multi_modal_projector.";

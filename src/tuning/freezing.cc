@@ -23,11 +23,8 @@ void require_among(const std::string& module, const std::set<std::string>& known
                               did_you_mean(module, names), join(names)));
 }
 
-// As model.parameters() lists them.
-std::vector<TensorSpec> in_transformers_order(const ModelSpec& spec) {
-  std::vector<TensorSpec> listed = spec.all_tensors();
-  auto next = std::find_if(std::ranges::find(listed, spec.embedding.name, &TensorSpec::name), listed.end(),
-                           [](const TensorSpec& tensor) { return tensor.role != Role::kOutside; });
+// Writes the tensors of the decoder's layers, or of the tower's, from `next` on.
+void list_layers(const ModelSpec& spec, std::vector<TensorSpec>::iterator next) {
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
     const std::vector<std::string>& first = spec.blocks[layer].listed_first;
     std::vector<TensorSpec> tensors = describe(spec.blocks[layer]).tensors;
@@ -37,6 +34,16 @@ std::vector<TensorSpec> in_transformers_order(const ModelSpec& spec) {
     for (TensorSpec& tensor : tensors) tensor.name.insert(0, spec.prefix_of_layer(layer));
     next = std::ranges::move(tensors, next).out;
   }
+}
+
+// As model.parameters() lists them.
+std::vector<TensorSpec> in_transformers_order(const ModelSpec& spec) {
+  std::vector<TensorSpec> listed = spec.all_tensors();
+  if (const TowerSpec* tower = spec.used_tower()) {
+    list_layers(tower->stack, listed.begin() + std::ssize(tower->describe_stem().tensors));
+  }
+  list_layers(spec, std::find_if(std::ranges::find(listed, spec.embedding.name, &TensorSpec::name), listed.end(),
+                                 [](const TensorSpec& tensor) { return tensor.role != Role::kOutside; }));
   std::erase_if(listed, [](const TensorSpec& tensor) { return tensor.role == Role::kConstant; });
   return listed;
 }
@@ -127,6 +134,13 @@ std::set<std::string> frozen_by_layers(const ModelSpec& spec, const TuningSettin
 
 std::set<std::string> frozen_by_prefixes(const ModelSpec& spec, const TuningSettings& settings,
                                          int64_t unused_elements) {
+  if (spec.tower && !spec.reads_images) {  // The ratio and the names are about the whole model, also in a job on text.
+    ModelSpec whole = spec;
+    whole.reads_images = true;
+    std::set<std::string> of_whole = frozen_by_prefixes(whole, settings, unused_elements);
+    for (const TensorSpec& tensor : spec.tower->all_tensors()) of_whole.erase(tensor.name);
+    return of_whole;
+  }
   std::set<std::string> frozen;
   if (settings.frozen_ratio > 0) {
     auto left = static_cast<int64_t>((spec.parameters() + unused_elements) * settings.frozen_ratio);
