@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "checkpoint/embedding_files.h"
 #include "templates/chat_template.h"
+#include "templates/image_limits.h"
 #include "templates/jinja.h"
 
 namespace shardfit {
@@ -65,7 +66,9 @@ void describe_classifier(const SideFileSources& sources, Json& config) {
   config["id2label"] = {{"0", "LABEL_0"}};
   config["label2id"] = {{"LABEL_0", 0}};
   config.erase("num_labels");
-  if (sources.chat != nullptr) config["pad_token_id"] = sources.chat->pad_id;
+  if (sources.chat == nullptr) return;
+  config["pad_token_id"] = sources.chat->pad_id;
+  if (config.contains(kTextSection)) config[kTextSection]["pad_token_id"] = sources.chat->pad_id;  // This one is read.
 }
 
 // The config keeps the form it came in, so that the same versions of transformers read it.
@@ -192,6 +195,9 @@ void write_tokenizer(const SideFileSources& sources, const Tokenizer& tokenizer,
       keep_space_after_stops(tokenizer, *chat, settings, into);
     }
     record_prompt_settings(data, *chat, settings);
+    if (sources.model.spec.reads_images && !data.datasets.empty()) {  // `export` keeps the adapter's record.
+      settings[kImageLimitsKey] = record_of_image_limits(data);
+    }
     if (!chat->jinja.empty()) {  // Older readers look for it in the first of these files, newer ones in the second.
       settings["chat_template"] = chat->jinja;
       write_file(into / "chat_template.jinja", chat->jinja);

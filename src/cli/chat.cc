@@ -16,6 +16,7 @@
 #include "launch/language_model.h"
 #include "run/inputs.h"
 #include "run/preparation.h"
+#include "templates/image_limits.h"
 #include "templates/image_tokens.h"
 #include "templates/own_template.h"
 
@@ -112,6 +113,7 @@ Dialogue start_dialogue(const ChatJob& chat, const Preparation& inputs) {
   DataSettings settings = prepared.job.data;
   const bool as_trained =
       adopt_trained_template(inputs.tokenizer(), inputs.facts(), folder, chat.enable_thinking, settings);
+  adopt_image_limits(folder, settings);
   Dialogue dialogue(settings, inputs.tokenizer(), inputs.facts(), prepared.spec, chat.enable_thinking.value_or(false));
   dialogue.offer_tools(chat.tools);
   const bool only_continues = dialogue.encoder().format().template_name == "empty";

@@ -3,11 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
-
-#include <array>
 #include <utility>
+
 #include "base/error.h"
 #include "base/text.h"
 #include "generate/prompts.h"
@@ -57,9 +57,12 @@ const ImageRecord& Dialogue::attach(std::string_view written, int64_t most_patch
   const bool is_quoted =
       written.size() > 2 && written.front() == written.back() && contains("'\"", written.substr(0, 1));
   if (is_quoted) written = written.substr(1, written.size() - 2);  // As a terminal pastes a file's name.
+  std::string name(written);
+  for (std::size_t at = 0; !is_quoted && (at = name.find("\\ ", at)) != std::string::npos;)
+    name.erase(at++, 1);  // Or so.
   RowImage image;
   try {
-    image = encoder_.images()->measure({locate_image(written, std::array{Path(), image_dir_})}).front();
+    image = encoder_.images()->measure({locate_image(name, std::array{Path(), image_dir_})}).front();
   } catch (const BadRow& cause) {
     throw UserError(fmt::format("the image cannot be used, because {}.", cause.what()));
   }

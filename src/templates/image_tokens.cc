@@ -29,6 +29,8 @@ std::optional<ImageWords> image_words(const Tokenizer& tokenizer, const ModelFac
   ImageWords words{word(format.start_id), word(format.token_id), word(format.end_id),
                    format.family == ImageFormat::Family::kGemma3 ? "\n\n" : ""};
   if (words.start.empty() || words.token.empty() || words.end.empty()) return std::nullopt;
+  if (const std::string frames = "<|video_pad|>"; tokenizer.id_of(frames))
+    words.video = words.start + frames + words.end;
   return words;
 }
 

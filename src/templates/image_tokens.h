@@ -16,7 +16,8 @@ struct ImageWords {
   std::string start;
   std::string token;
   std::string end;
-  std::string gap;  // Before `start` and after `end`.
+  std::string gap;    // Before `start` and after `end`.
+  std::string video;  // What stands for one, which is only ever served. Empty: none.
 
   std::string for_processor() const { return gap.empty() ? start + token + end : start; }  // Which expands that.
 };

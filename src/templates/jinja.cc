@@ -40,8 +40,11 @@ constexpr const char* kTrimmedAnswer =
 std::string parts_as_text(const ImageWords& images) {
   return "{% set plain = namespace(messages=[]) %}{% for message in messages %}"
          "{% if message.content and message.content is not string %}{% set text %}{% for part in message.content %}"
-         "{% if part.type in ['image', 'image_url'] or 'image' in part %}" +
+         "{% if part.type in ['image', 'image_url'] or part.image %}" +
          jinja_print(images.for_processor()) +
+         (images.video.empty()
+              ? ""
+              : "{% elif part.type in ['video', 'video_url'] or part.video %}" + jinja_print(images.video)) +
          "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endset %}{% set message = dict(message, content=text) %}"
          "{% endif %}{% set plain.messages = plain.messages + [message] %}{% endfor %}"
          "{% set messages = plain.messages %}";
