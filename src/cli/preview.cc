@@ -12,6 +12,8 @@
 #include "dataset/stored_images.h"
 #include "generate/answer_text.h"
 #include "rows/image_source.h"
+#include "rows/media_files.h"
+#include "rows/texts.h"
 #include "run/inputs.h"
 #include "run/preparation.h"
 
@@ -183,13 +185,15 @@ void count_all(const Preparation& inputs, bool as_json, std::vector<std::string>
     Dataset all = load_dataset(lenient, job.embedding, inputs.tokenizer(), inputs.facts(), usable_cores());
     inputs.check_positions(all);
     warnings = all.warnings;
+    std::vector<std::string> refusing = warnings;  // The others are not shown twice.
+    std::erase_if(refusing, [](const std::string& warning) { return !contains(warning, kNeverTrainedOn); });
     const RowTally& tally = all.tally;
     const std::string text = fmt::format("=== Read: {}, {} cut, {} left out\n", counted(tally.read, "row"),
                                          with_commas(tally.cut), with_commas(tally.left_out())) +
                              totals_text("Training", all.train, job.data.traits()) +
                              totals_text("Evaluation", all.evaluation, job.data.traits());
     as_json ? log_line(std::string(trim(text))) : print_result(text);
-    check_losses(tally, job.data, {});
+    check_losses(tally, job.data, refusing);
   } catch (const UserError& error) {
     warnings.push_back(fmt::format("`train` would refuse this job. {}", error.what()));
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <limits>
 
 #include "base/error.h"
@@ -22,6 +23,7 @@ struct Reading {
   Split order;
   std::vector<bool> kept;
   std::vector<std::string> files;
+  std::vector<std::string> images_left_out;
   Remarks remarks;
   RowTally tally;
   bool has_tools = false;
@@ -151,6 +153,7 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
         reading.tally.cut += std::ranges::any_of(row.pieces, &EncodedRow::cut) ? 1 : 0;
         reading.has_tools |= row.has_tools;
         reading.has_images |= row.has_images;
+        std::ranges::copy(row.images_left_out, std::back_inserter(reading.images_left_out));
         if (store != nullptr) store->add(row, std::ssize(reading.files) - 1, line);
         progress.add(row);
         return wants_more();
@@ -281,6 +284,7 @@ void write_token_file(const DataJob& job, const Encoding& encoding, const Digest
                      .notes = reading.remarks.notes,
                      .warnings = reading.remarks.warnings,
                      .tally = reading.tally};
+  tables.images_left_out = std::move(reading.images_left_out);
   if (reading.has_tools && encoding.encoder.prints_date_for_tools()) tables.day = today();
   if (in_blocks) {
     int64_t& left_over = tables.tally.tokens_left_over;

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "rows/json_value.h"
+#include "rows/media_files.h"
 #include "rows/row_fields.h"
 #include "rows/token_row.h"
 
@@ -64,7 +65,13 @@ RowAudit::Fields RowAudit::fields_of(const Json& row) const {
 RowAudit::Tally& RowAudit::tally_of(std::vector<Tally>& tallies, const std::string& cause, const char* the_rest) {
   const auto found = std::ranges::find(tallies, cause, &Tally::cause);
   if (found != tallies.end()) return *found;
-  if (tallies.size() <= kCausesShown) tallies.push_back({tallies.size() < kCausesShown ? cause : the_rest});
+  const auto stops_job = [](const std::string& text) { return text.ends_with(kNeverTrainedOn); };
+  if (stops_job(cause) && std::ranges::none_of(tallies, stops_job, &Tally::cause)) {  // It is never among the rest.
+    return *tallies.insert(tallies.begin(), Tally{cause});
+  }
+  if (tallies.empty() || tallies.back().cause != the_rest) {
+    tallies.push_back({tallies.size() < kCausesShown ? cause : the_rest});
+  }
   return tallies.back();
 }
 

@@ -13,6 +13,7 @@
 #include "dataset/digest.h"
 #include "dataset/shuffle.h"
 #include "rows/detected_rows.h"
+#include "rows/media_files.h"
 #include "rows/preference_rows.h"
 #include "rows/row_fields.h"
 #include "rows/row_images.h"
@@ -291,10 +292,12 @@ RowUse row_use(const DataSettings& settings) {
 ConvertedRow RowConverter::convert(const Json& given, const DataSource& source, const RowEncoder* encoder,
                                    const Path& file) const {
   ConvertedRow result;
+  RowImages images;
   try {
+    refuse_tagged_media(given);
     const bool takes_images = reads_images && mentions_images(given, source);
     Json as_text = takes_images ? given : Json();
-    const RowImages images = takes_images ? RowImages(as_text, source, settings, file) : RowImages();
+    if (takes_images) images = RowImages(as_text, source, settings, file);
     const Json& row = takes_images ? as_text : given;
     const bool learns_tokens = use == RowUse::kConversation || use == RowUse::kText || use == RowUse::kTextStream;
     if (learns_tokens && holds_tokens(row, source)) {
@@ -315,7 +318,10 @@ ConvertedRow RowConverter::convert(const Json& given, const DataSource& source, 
   } catch (const UnusableRow& bad) {
     return {.fault = bad.what(), .well_formed = true};
   } catch (const BadRow& bad) {
-    return {.fault = bad.what(), .well_formed = result.well_formed, .identity = result.identity};
+    return {.fault = bad.what(),
+            .well_formed = result.well_formed,
+            .identity = result.identity,
+            .images_left_out = images.files()};
   }
   for (EncodedRow& piece : result.pieces) std::ranges::move(piece.remarks, std::back_inserter(result.remarks));
   return result;

@@ -31,6 +31,7 @@ struct ConvertedRow {
   std::optional<std::uint64_t> identity;
   bool has_tools = false;
   bool has_images = false;
+  std::vector<std::string> images_left_out;  // The files of a row that is left out, perhaps for their size.
 };
 
 // Any number of threads may use it at once. What it refers to must outlive it.

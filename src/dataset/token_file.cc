@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "rows/image_source.h"
 #include "templates/tools.h"
 
 namespace shardfit {
@@ -15,6 +16,7 @@ struct Trailer {
   Digest key;
   RowTally tally;
   std::array<char, 32> day{};
+  std::uint64_t stamps = 0;  // Of the images that were left out.
 };
 // After the trailer comes the digest of all that precedes it.
 constexpr Bytes kEndSize{sizeof(Trailer) + sizeof(Digest)};
@@ -69,6 +71,12 @@ class ListReader {
   std::span<const char> rest_;
 };
 
+std::uint64_t sum_of_stamps(const std::vector<std::string>& images) {
+  std::uint64_t sum = 0;
+  for (const std::string& image : images) sum += static_cast<std::uint64_t>(image_stamp(image));
+  return sum;
+}
+
 Trailer read_trailer(const File& file) {
   Trailer trailer;
   file.read_at(file.size() - kEndSize, &trailer, {sizeof trailer});
@@ -79,9 +87,12 @@ Trailer read_trailer(const File& file) {
 
 void write_tables(Spool& file, std::span<const RowPlace> places, const TokenTables& tables, const Digest& key) {
   align(file);
-  Trailer trailer{.tables = file.size(), .key = key, .tally = tables.tally};
+  Trailer trailer{
+      .tables = file.size(), .key = key, .tally = tables.tally, .stamps = sum_of_stamps(tables.images_left_out)};
   tables.day.copy(trailer.day.data(), trailer.day.size() - 1);
-  for (const auto* texts : {&tables.origins, &tables.notes, &tables.warnings}) write_texts(file, *texts);
+  for (const auto* texts : {&tables.images_left_out, &tables.origins, &tables.notes, &tables.warnings}) {
+    write_texts(file, *texts);
+  }
   for (const RowTable* table : {&tables.train, &tables.evaluation}) {
     file.append_one<int64_t>(std::ssize(table->rows));
     for (const int64_t row : table->rows) file.append_one(places[row]);
@@ -100,8 +111,10 @@ bool is_sound_token_file(const File& file, const Digest& key) {
   Digest checksum;
   file.read_at(covered, &checksum, {sizeof checksum});
   const Trailer trailer = read_trailer(file);
-  return trailer.key == key && digest_of(file, covered) == checksum &&
-         (trailer.day[0] == 0 || trailer.day.data() == today());
+  if (trailer.key != key || digest_of(file, covered) != checksum) return false;
+  const Mapping content(file, file.size());
+  return (trailer.day[0] == 0 || trailer.day.data() == today()) &&
+         trailer.stamps == sum_of_stamps(ListReader(content.as<char>().subspan(trailer.tables.count)).texts());
 }
 
 Dataset map_token_file(const File& file) {
@@ -110,6 +123,7 @@ Dataset map_token_file(const File& file) {
   const Trailer trailer = read_trailer(file);
   ListReader lists(mapped->content.as<char>().subspan(trailer.tables.count));
   Dataset dataset{.tally = trailer.tally};
+  lists.texts();  // The images that were left out.
   mapped->origins = lists.texts();
   dataset.notes = lists.texts();
   dataset.warnings = lists.texts();

@@ -12,7 +12,7 @@
 
 namespace shardfit {
 
-constexpr int kTokenFileVersion = 5;
+constexpr int kTokenFileVersion = 6;
 
 struct RowPlace {
   int64_t first_token = 0;
@@ -42,6 +42,7 @@ struct TokenTables {
   std::vector<std::string> warnings;
   RowTally tally;
   std::string day;  // The only one on which the tokens are right, if the template printed the date.
+  std::vector<std::string> images_left_out;  // Files. If one is changed, its row may fit after all.
 };
 
 // Ends a file that holds the tokens so far. Throws RunError.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 
 #include "base/redaction.h"
 #include "base/text.h"
@@ -31,7 +32,8 @@ std::string locate_image(std::string_view written, std::span<const Path> folders
   constexpr std::string_view kFileScheme = "file://";
   written = trim(written);
   if (is_inline_image(written) || is_web_image(written)) return std::string(written);
-  if (is_bare_base64(written)) return std::string(kInlineImageStart).append(written);
+  const bool may_be_base64 = is_bare_base64(written);  // Or a file that is named by a hash.
+  if (may_be_base64 && written.size() > NAME_MAX) return std::string(kInlineImageStart).append(written);
   if (written.starts_with(kFileScheme)) written.remove_prefix(kFileScheme.size());
   if (written.find('\0') != std::string_view::npos) throw BadRow("an image is neither a path nor base64");
 
@@ -39,6 +41,9 @@ std::string locate_image(std::string_view written, std::span<const Path> folders
   std::ranges::replace(with_slashes, '\\', '/');
   if (stays_inside && !stays_inside_folder(Path(with_slashes).lexically_normal().string())) {
     throw BadRow("it comes from a hub, and its image lies outside the folder of images");
+  }
+  if (const std::optional<std::string> home = environment("HOME"); home && !stays_inside && written.starts_with("~/")) {
+    return (std::filesystem::current_path() / *home / written.substr(2)).string();
   }
   const auto within = [](const Path& folder, std::string_view name) {
     return (std::filesystem::current_path() / folder / name).string();
@@ -48,7 +53,7 @@ std::string locate_image(std::string_view written, std::span<const Path> folders
       if (std::string path = within(folder, name); is_file(path)) return path;
     }
   }
-  return within(folders.front(), written);
+  return may_be_base64 ? std::string(kInlineImageStart).append(written) : within(folders.front(), written);
 }
 
 std::string image_name(std::string_view source) {

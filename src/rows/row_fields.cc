@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "rows/json_value.h"
+#include "rows/media_files.h"
 
 namespace shardfit {
 namespace {
@@ -27,9 +28,9 @@ Json parsed_if_text(const Json& value) {
 }
 
 // Where images are read, they have been taken out of the row by now.
-const char* why_not_read(std::string_view medium) {
+std::string why_not_read(std::string_view medium) {
   return contains(medium, "image") ? "and with this model and task only text is trained on"
-                                   : "and video and audio are not trained on";
+                                   : fmt::format("and video and audio{}", kNeverTrainedOn);
 }
 
 }  // namespace

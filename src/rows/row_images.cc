@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/text.h"
 #include "rows/image_source.h"
 #include "rows/json_value.h"
+#include "rows/media_files.h"
 #include "rows/row_fields.h"
 
 namespace shardfit {
@@ -83,6 +85,12 @@ std::string repeated(std::string_view text, int64_t times) {
   return all;
 }
 
+// In the middle of a sentence, or in an answer, it may be a word of some markup.
+bool has_tag_for_image(const Message& message) {
+  const std::string_view text = trim(message.text);
+  return !message.is_answer() && (text.starts_with(kImageTag) || text.ends_with(kImageTag));
+}
+
 [[noreturn]] void refuse_tag_count(int64_t tags, int64_t images) {
   throw BadRow(fmt::format("it has {} {} tags than images", tags > images ? "more" : "fewer", kImageTag));
 }
@@ -91,7 +99,7 @@ std::string repeated(std::string_view text, int64_t times) {
 
 bool mentions_images(const Json& row, const DataSource& source) {
   return !is_blank(field(row, source.image_column)) || !is_blank(first_field(row, kImageFields)) ||
-         points_to_image(row);
+         points_to_image(row) || !field_with_image(row).empty();
 }
 
 RowImages::RowImages(Json& row, const DataSource& source, const DataSettings& settings, const Path& file)
@@ -108,15 +116,16 @@ RowImages::RowImages(Json& row, const DataSource& source, const DataSettings& se
 
   const Json& objects = field(row, "objects");
   if (!is_blank(member(objects, "bbox")) || !is_blank(member(objects, "ref"))) {
-    throw BadRow(R"(its "objects" would have to be written into its text)");
+    throw BadRow(fmt::format(R"(it has "objects", and boxes outside the text{})", kNeverTrainedOn));
   }
   listed_ = sources_in(take_field(row, source.image_column));
   for (const std::string_view name : kImageFields) {
+    needs_list_ |= find_field(row, name) != nullptr;
     const Json cell = take_field(row, name);
     if (listed_.empty() && source.image_column.empty()) listed_ = sources_in(cell);
-    needs_list_ |= !cell.is_null();
   }
   rejected_ = sources_in(take_field(row, "rejected_images"));
+  unread_field_ = field_with_image(row);
   for (Json& value : row) {
     Json list = list_in_text(value);
     if (list.is_array() && points_to_image(list) && is_message(list.front())) value = std::move(list);
@@ -142,22 +151,39 @@ std::vector<std::string> RowImages::sources_in(const Json& cell) const {
   return sources;
 }
 
+std::vector<std::string> RowImages::files() const {
+  std::vector<std::string> found;
+  for (const std::vector<std::string>* sources : {&listed_, &rejected_, &in_parts_}) {
+    std::ranges::copy_if(*sources, std::back_inserter(found),
+                         [](const std::string& source) { return source.starts_with('/'); });
+  }
+  return found;
+}
+
 std::string RowImages::mark_for(std::string source) {
   in_parts_.push_back(std::move(source));
   return fmt::format("{0}{1}{0}", kPartMark, in_parts_.size() - 1);
 }
 
-void RowImages::take_parts(Json& value) {
-  if (value.is_string() && listed_.empty() && !stays_inside_) {
-    std::string& text = value.get_ref<std::string&>();
-    for (std::size_t open = 0; (open = text.find(kPathOpen, open)) != std::string::npos; ++open) {
-      const std::size_t start = open + kPathOpen.size();
-      const std::size_t close = text.find(kPathClose, start);
-      if (close == std::string::npos) break;
-      std::string source = locate_image(std::string_view(text).substr(start, close - start), folders_, stays_inside_);
-      if (is_file(source)) text.replace(open, close + kPathClose.size() - open, mark_for(std::move(source)));
+// At the start of a text, or after "Picture 1: ", an image is meant even if its file is missing. Elsewhere it may be
+// XML.
+void RowImages::take_paths(std::string& text) {
+  for (std::size_t open = 0; (open = text.find(kPathOpen, open)) != std::string::npos; ++open) {
+    const std::size_t start = open + kPathOpen.size();
+    const std::size_t close = text.find(kPathClose, start);
+    if (close == std::string::npos) break;
+    const std::string_view before = trim(std::string_view(text).substr(0, open));
+    const bool leads =
+        before.empty() || before.ends_with(kPartMark) || (before.starts_with("Picture ") && before.ends_with(':'));
+    std::string source = locate_image(std::string_view(text).substr(start, close - start), folders_, stays_inside_);
+    if (is_file(source) || (leads && names_image_file(source))) {
+      text.replace(open, close + kPathClose.size() - open, mark_for(std::move(source)));
     }
   }
+}
+
+void RowImages::take_parts(Json& value) {
+  if (value.is_string() && listed_.empty() && !stays_inside_) take_paths(value.get_ref<std::string&>());
   if (!value.is_structured()) return;
   if (is_message(value)) take_own_list(value);
   for (Json& each : value) {
@@ -182,6 +208,20 @@ void RowImages::take_own_list(Json& message) {
   for (std::string& source : sources) text.replace(text.find(kImageTag), kImageTag.size(), mark_for(std::move(source)));
 }
 
+// For a row that brings no image. Returns false if its tags call for one.
+bool RowImages::accept_without_images(Conversation& conversation, int64_t tags) const {
+  if (!unread_field_.empty()) {
+    const std::string unread =
+        fmt::format(R"(the image in {} is not read, as that field is not named "images")", in_quotes(unread_field_));
+    if (tags > 0) throw BadRow(unread);
+    conversation.remarks.push_back(unread);
+  }
+  if (tags == 0) return true;
+  if (needs_list_ || std::ranges::any_of(conversation.messages, has_tag_for_image)) return false;
+  conversation.remarks.push_back(fmt::format(R"({} stays text, as there is no field "images")", kImageTag));
+  return true;
+}
+
 void RowImages::place(Conversation& conversation, bool is_rejected) const {
   if (!is_active_) return;
   std::vector<Message>& messages = conversation.messages;
@@ -193,10 +233,14 @@ void RowImages::place(Conversation& conversation, bool is_rejected) const {
     tags += count_of(message.text, kImageTag);
     parts += count_of(message.text, kPartMark) / 2;
   }
-  const bool tags_are_text = list.empty() && parts == 0 && !needs_list_;
-  if (tags > 0 && tags_are_text) {
-    conversation.remarks.push_back(fmt::format(R"({} stays text, as there is no field "images")", kImageTag));
-    return;
+  if (std::ranges::any_of(messages, [](const Message& message) { return contains(message.text, kPathClose); })) {
+    conversation.remarks.push_back(
+        fmt::format("{}...{} is not read as an image, and stays text", kPathOpen, kPathClose));
+  }
+  if (list.empty() && parts == 0 && accept_without_images(conversation, tags)) return;
+  if (is_optional_ && tags == 0 && parts == 0) {
+    conversation.remarks.push_back(
+        fmt::format(R"(the images are not read, as "columns" has no "images" and the text no {})", kImageTag));
   }
   // A list beside parts that have their own sources repeats them.
   const int64_t wanted = tags == 0 && (is_optional_ || parts == std::ssize(list)) ? 0 : std::ssize(list);

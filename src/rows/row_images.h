@@ -11,7 +11,7 @@ namespace shardfit {
 
 constexpr std::string_view kImageTag = "<image>";  // As people write it.
 
-// Whether it has a field or a part for images, or a tag for one.
+// Whether it has a field or a part for images, or a tag for one. The field need not be one that is read.
 bool mentions_images(const Json& row, const DataSource& source);
 
 class RowImages {
@@ -25,12 +25,15 @@ class RowImages {
   void place(Conversation& conversation, bool is_rejected = false) const;
 
   const std::vector<std::string>& listed() const { return listed_; }  // The sources in the row's field for them.
+  std::vector<std::string> files() const;  // Of all its images, but for those that it holds or that are on the web.
 
  private:
   std::vector<std::string> sources_in(const Json& cell) const;
   std::string mark_for(std::string source);
   void take_parts(Json& value);
   void take_own_list(Json& message);
+  void take_paths(std::string& text);
+  bool accept_without_images(Conversation& conversation, int64_t tags) const;
 
   bool is_active_ = false;
   bool needs_list_ = false;    // The row has a field or a part for images, so a tag is never text.
@@ -38,6 +41,7 @@ class RowImages {
   bool adds_tags_ = false;     // For images that have none.
   bool stays_inside_ = false;  // See locate_image().
   std::string content_key_;
+  std::string unread_field_;  // Seems to hold an image, under a name that is not read.
   std::vector<Path> folders_;
   std::vector<std::string> listed_;
   std::vector<std::string> rejected_;

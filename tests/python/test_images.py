@@ -6,8 +6,11 @@ import http.server
 import io
 import json
 import math
+import os
 import random
+import re
 import runpy
+import shutil
 import struct
 import subprocess
 import sys
@@ -21,7 +24,7 @@ import torch
 from peft import PeftModel
 from PIL import Image, ImageOps
 from pyarrow import parquet
-from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, ProcessorMixin
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 import program
@@ -29,8 +32,6 @@ import tiny_vision
 
 sys.path.insert(0, str(program.ROOT / "python"))
 from shardfit._companion import images as decoder
-
-TEMPLATES = {"qwen2_5_vl": "qwen2_vl", "qwen3_vl": "qwen3_vl_nothink", "gemma3": "gemma3"}
 
 
 @pytest.fixture(scope="module")
@@ -72,9 +73,10 @@ def train(folder, base, check=True, **keys):
     return program.run("train", *job(base, **usual | keys), "--device", "cpu", cwd=folder, check=check)
 
 
-def chat(folder, subject, lines, *flags):
+def chat(folder, subject, lines, *flags, env=None):
     command = [program.PROGRAM, "chat", subject, "--device", "cpu", "--temperature", "0", "--json", *flags]
-    said = subprocess.run(command, input=lines, cwd=folder, capture_output=True, text=True, check=False)
+    variables = os.environ | (env or {})
+    said = subprocess.run(command, input=lines, cwd=folder, env=variables, capture_output=True, text=True, check=False)
     assert said.returncode == 0, said.stderr
     return [json.loads(line) for line in said.stdout.splitlines()]
 
@@ -162,6 +164,8 @@ def test_every_spelling_gives_the_same_row(model, tmp_path):
         chat_row("What?", images=["media\\a.png"]),
         chat_row(images="['a.png']"),
         chat_row(images=[coded]),
+        chat_row(images=["~/media/a.png"]),
+        chat_row(images=[shutil.copy(file, tmp_path / ("Qk" + 40 * "x")).name]),  # As a BMP in base64 begins.
         chat_row(images=[{"bytes": None, "path": f"file://{file}"}]),
         chat_row([{"type": "image"}, what], images=["a.png"]),
         chat_row([{"type": "image", "image": "a.png"}, what]),
@@ -172,7 +176,7 @@ def test_every_spelling_gives_the_same_row(model, tmp_path):
         {"query": "<image>What?", "response": "This.", "images": ["a.png"]},
     ]
     write_rows(tmp_path, rows)
-    shown, _ = preview(tmp_path, *job(model(), media_dir="media"))
+    shown, _ = preview(tmp_path, *job(model(), media_dir="media"), env={"HOME": tmp_path})
 
     table = [{"instruction": "<image>What?", "output": "This.", "photo": {"bytes": file.read_bytes(), "path": "x"}}]
     parquet.write_table(pa.Table.from_pylist(table), tmp_path / "rows.parquet")
@@ -230,29 +234,23 @@ def test_every_mode_looks_as_in_a_viewer(tmp_path):
     assert (decoded(saved(Image.new("P", (4, 4)), tmp_path / "clear.png", transparency=0)) == 255).all()
 
 
-def processed(family, folder, messages, pictures):
-    """AutoProcessor needs torchvision for Qwen's videos, so there its two other parts are used."""
-    if family == "gemma3":
-        processor = AutoProcessor.from_pretrained(folder)
-        text = processor.apply_chat_template(messages)
-        return processor(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    inputs = dict(AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt"))
-    text, *rest = tokenizer.apply_chat_template(messages, tokenize=False).split(tokenizer.image_token)
-    for grid, after in zip(inputs["image_grid_thw"], rest, strict=True):
-        text += tokenizer.image_token * (int(grid.prod()) // 4) + after
-    ids = tokenizer(text, return_tensors="pt").input_ids
-    return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == tokenizer.image_token_id).int()}
+def processed(folder, messages, pictures):
+    """Qwen's processors have a part for videos, which needs torchvision. A blank stands in for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
+        processor = AutoProcessor.from_pretrained(folder, backend="pil", video_processor="")
+    text = processor.apply_chat_template(messages)
+    return dict(processor(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"))
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
 def test_resized_pixels_and_the_saved_processor_give_the_runs_loss(model, tmp_path, family):
     exif = Image.Exif()
     exif[0x0112] = 6
     noise(150, 101).save(tmp_path / "a.jpg", exif=exif)
     noise(45, 70, seed=1).save(tmp_path / "b.png")
     write_rows(tmp_path, [chat_row("One<image>and<image>two", images=["a.jpg", "b.png"])])
-    keys = {"template": TEMPLATES[family], "image_max_pixels": 10_000}
+    keys = {"template": tiny_vision.TEMPLATES[family], "image_max_pixels": 10_000}
     [row], _ = preview(tmp_path, *job(model(family), **keys))
     train(tmp_path, model(family), learning_rate=0, **keys)
 
@@ -260,7 +258,7 @@ def test_resized_pixels_and_the_saved_processor_give_the_runs_loss(model, tmp_pa
         pictures = [ImageOps.exif_transpose(photo).resize((82, 121)), noise(45, 70, seed=1)]
     text = [{"type": "text", "text": word} for word in ("One", "and", "two")]
     messages = chat_row([text[0], {"type": "image"}, text[1], {"type": "image"}, text[2]])["messages"]
-    inputs = processed(family, tmp_path / "out", messages, pictures)
+    inputs = processed(tmp_path / "out", messages, pictures)
     assert inputs["input_ids"][0].tolist() == row["input_ids"]
     tuned = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", dtype=torch.float32)
     assert first_loss(tmp_path) == pytest.approx(
@@ -274,7 +272,7 @@ def test_the_models_own_template_gives_its_processors_tokens(model, tmp_path, fa
     row = chat_row([{"type": "image"}, {"type": "text", "text": "What?"}], images=["a.png"])
     write_rows(tmp_path, [row])
     [shown], _ = preview(tmp_path, *job(model(family), template=None))
-    inputs = processed(family, model(family), row["messages"], [noise(300, 200)])
+    inputs = processed(model(family), row["messages"], [noise(300, 200)])
     assert shown["input_ids"] == inputs["input_ids"][0].tolist()
 
 
@@ -285,12 +283,41 @@ def test_chat_with_an_adapter_on_the_tower_answers_as_peft_does(model, tmp_path)
     [reply] = chat(tmp_path, "out", "/image a.png\nWhat is <image>?\n", "--max_new_tokens", "6")
 
     parts = [{"type": "text", "text": "What is "}, {"type": "image"}, {"type": "text", "text": "?"}]
-    inputs = processed("qwen2_5_vl", tmp_path / "out", chat_row(parts)["messages"], [noise(60, 90)])
+    inputs = processed(tmp_path / "out", chat_row(parts)["messages"], [noise(60, 90)])
     size = len(reply["input_ids"])
     assert reply["input_ids"] == inputs["input_ids"][0, :size].tolist()
-    inputs |= {name: inputs[name][:, :size] for name in ("input_ids", "mm_token_type_ids")}
+    inputs |= {name: inputs[name][:, :size] for name in ("input_ids", "attention_mask", "mm_token_type_ids")}
     tuned = PeftModel.from_pretrained(tiny_vision.load(model()), tmp_path / "out")
     assert tuned.generate(**inputs, do_sample=False, max_new_tokens=6)[0, size:].tolist() == reply["output_ids"]
+
+
+def test_chat_sizes_images_as_the_run_did_unless_it_is_told_otherwise(model, tmp_path):
+    noise(560, 560).save(tmp_path / "my photo.png")
+    write_rows(tmp_path, [chat_row(images=["my photo.png"])])
+    token = json.loads((model() / "config.json").read_text())["image_token_id"]
+
+    def tokens(subject, *flags, env=None):
+        [reply] = chat(tmp_path, subject, "/image my\\ photo.png\nWhat?\n", "--max_new_tokens", "1", *flags, env=env)
+        return reply["input_ids"].count(token)
+
+    train(tmp_path, model(), finetuning_type="lora", freeze_vision_tower=False, image_max_pixels=140**2)
+    export = ["export", "--adapter_name_or_path", "out", "--template", "qwen2_vl", "--export_dir", "merged"]
+    program.run(*export, cwd=tmp_path)
+    assert [tokens("out"), tokens("merged"), tokens("out", "--image_max_pixels", str(280**2))] == [25, 25, 100]
+
+    flags = ["--dataset", "rows.jsonl", "--max_steps", 1, "--output_dir", "swift", "--device", "cpu"]
+    program.run("sft", "--model", model(), *flags, cwd=tmp_path, env={"IMAGE_MAX_TOKEN_NUM": 37})
+    assert [tokens("swift"), tokens("swift", env={"MAX_PIXELS": str(50 * 28**2)})] == [36, 49]
+
+
+def test_the_saved_template_takes_parts_as_datasets_and_servers_give_them(model, tmp_path):
+    write_rows(tmp_path, [chat_row("Only text")])
+    train(tmp_path, model())
+    parts = [{"type": "image"}, {"type": "video"}, {"type": "text", "text": "What?", "image": None}]
+    text = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
+        chat_row(parts)["messages"], tokenize=False
+    )
+    assert "user\n<|vision_start|><|image_pad|><|vision_end|><|vision_start|><|video_pad|><|vision_end|>What?<" in text
 
 
 def header_only(width, height):
@@ -366,6 +393,60 @@ def test_what_cannot_be_trained_on_is_named(model, tmp_path):
     rows, remarks = preview(tmp_path, *job(model()))
     assert len(rows) == 1 and "images" not in rows[0]
     assert [cause for _, cause in bad if cause not in remarks] == []
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        (chat_row("<video>What?", videos=["a.mp4"]), '"videos"'),
+        (chat_row([{"type": "input_audio"}]), '"input_audio"'),
+        (chat_row("<audio>What?", audio_path="a.wav"), '"audio_path"'),
+        (chat_row("<ref-object>", images=["a.png"], objects={"ref": ["cat"]}), '"objects"'),
+    ],
+    ids=["column", "part", "tag", "objects"],
+)
+def test_one_row_with_video_or_audio_stops_the_job_unless_it_may_lose_rows(model, tmp_path, row, named):
+    other_faults = [chat_row([{"type": f"image_{kind}"}]) for kind in range(11)]  # More than are listed by name.
+    write_rows(tmp_path, [chat_row("Only text")] * 188 + other_faults + [row])
+    assert "188 rows to train on" in train(tmp_path, model(), max_dropped_rows=0.06, output_dir="allowed").stderr
+    result = train(tmp_path, model(), check=False)  # From the token cache.
+    assert result.returncode == 2 and not (tmp_path / "out").exists()
+    assert all(part in program.only_error(result) for part in ("rows.jsonl:200", named, "`max_dropped_rows` to 0.06"))
+    assert "`train` would refuse this job" in preview(tmp_path, *job(model()))[1]
+
+
+def test_an_image_that_is_not_read_is_never_passed_over_in_silence(model, tmp_path):
+    noise(56, 56).save(tmp_path / "a.png")
+    cell = {"bytes": base64.b64encode((tmp_path / "a.png").read_bytes()).decode()}
+    rows = {
+        'left out because the image in "image_path" is not read': [chat_row("Is <image> red?", image_path="a.png")],
+        'left out because the image in "photo" is not read': [chat_row(photo=cell)],
+        "left out because it has more <image> tags": [chat_row(), chat_row("Is <image> red?", image=None)],
+        'in 1 row the image in "file_name" is not read': [chat_row("What?", file_name="a.png")],
+        "in 1 row <image> stays text": [chat_row("What does <image> do in SVG?")],
+        "in 1 row <img>...</img> is not read": [chat_row("Parse <img>b.png</img>")],
+    }
+    page = chat_row(answer="<video></video>", image=cell)
+    write_rows(tmp_path, [*(row for some in rows.values() for row in some), page])
+    shown, remarks = preview(tmp_path, *job(model()))
+    assert len(shown) == 4 and [cause for cause in rows if cause not in remarks] == []
+    assert "2 rows left out because it has more" in remarks
+
+    write_rows(tmp_path, [chat_row("Picture 1: <img>a.png</img>\nPicture 2: <img>b.png</img>\nWhat?")])
+    assert re.search(r"rows.jsonl:1: there is no image .*b.png", program.only_error(train(tmp_path, model(), False)))
+
+    write_rows(tmp_path, [{"instruction": "What?", "output": "This.", "images": ["a.png"]}])
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"rows": {"file_name": "rows.jsonl"}}))
+    assert '"columns" has no "images"' in preview(tmp_path, *job(model(), dataset="rows", dataset_dir="."))[1]
+
+
+def test_a_row_that_was_too_long_comes_back_once_its_image_is_smaller(model, tmp_path):
+    noise(56, 56).save(tmp_path / "small.png")
+    noise(560, 560).save(tmp_path / "large.png")
+    write_rows(tmp_path, [chat_row(images=["small.png"])] * 3 + [chat_row(images=["large.png"])])
+    assert "3 rows to train on" in train(tmp_path, model(), cutoff_len=100).stderr
+    noise(56, 56).save(tmp_path / "large.png")
+    assert "4 rows to train on" in train(tmp_path, model(), cutoff_len=100).stderr
 
 
 @pytest.mark.parametrize("how", [{}, {"mask_history": True}, {"train_on_prompt": True}, "left", "right"], ids=str)

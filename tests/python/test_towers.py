@@ -85,8 +85,8 @@ def preview(job):
     return [json.loads(line) for line in printed.splitlines()]
 
 
-def log_probabilities(model, job, row, side=""):
-    """Of the labels of one sequence of a previewed row."""
+def arguments_of(model, job, row, side=""):
+    """For one sequence of a previewed row."""
     ids = torch.tensor([row[f"{side}input_ids"]])
     arguments = {}
     if images := [Image.open(Path(job.keys["dataset_dir"]) / each["path"]) for each in row.get(f"{side}images", [])]:
@@ -95,7 +95,12 @@ def log_probabilities(model, job, row, side=""):
         processed = kind.from_pretrained(job.keys["model_name_or_path"])(images=images, return_tensors="pt")
         arguments = {key: processed[key] for key in ("pixel_values", "image_grid_thw") if key in processed}
         arguments["token_type_ids" if gemma else "mm_token_type_ids"] = (ids == model.config.image_token_id).int()
-    logits = model(input_ids=ids, use_cache=False, **arguments).logits[0, :-1]
+    return {"input_ids": ids, "use_cache": False, **arguments}
+
+
+def log_probabilities(model, job, row, side=""):
+    """Of its labels."""
+    logits = model(**arguments_of(model, job, row, side)).logits[0, :-1]
     labels = torch.tensor(row[f"{side}labels"][1:])
     return -torch.nn.functional.cross_entropy(logits, labels, reduction="none")[labels != oracle.NO_LABEL]
 
