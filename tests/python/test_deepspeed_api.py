@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import program
 import stand_in
@@ -36,6 +38,12 @@ def assert_checks_pass(name, root, ranks, pattern="", **options):
 def test_the_engine_gives_the_results_of_pytorch_and_resumes_on_other_ranks(tmp_path):
     assert_checks_pass("engine_checks", tmp_path, ranks=2)
     assert_checks_pass("resume_checks", tmp_path, ranks=3, env={"SHARDFIT_SHARED_MEMORY": "0"})
+
+    saved = tmp_path / "engine_checks/stage3"
+    env = os.environ | {"PYTHONPATH": str(program.ROOT / "python"), "SHARDFIT_PROGRAM": str(program.PROGRAM)}
+    command = [sys.executable, "zero_to_fp32.py", ".", "whole", "--safe_serialization"]
+    subprocess.run(command, cwd=saved, env=env, check=True)
+    torch.testing.assert_close(load_file(saved / "whole/model.safetensors"), torch.load(saved / "pytorch_model.bin"))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import shutil
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,17 @@ from torch import nn
 from . import _checkpoint_files as files
 from . import _native, comm
 from ._state import State
+
+_CONVERTER = b'''#!/usr/bin/env python3
+"""Writes a checkpoint's weights as a model's files: python zero_to_fp32.py . OUTPUT"""
+
+import importlib
+
+import shardfit
+
+shardfit.replace_deepspeed()
+importlib.import_module("deepspeed.utils.zero_to_fp32").main()
+'''
 
 
 def _other_entries(module: nn.Module, state: State, without_frozen: bool = False) -> dict[str, Any]:
@@ -68,6 +80,9 @@ def save(
             frozen=[member.name for member in members if not member.bundle.trained],
         )
         files.commit(root / tag, manifest)
+        if not (converter := root / "zero_to_fp32.py").exists():  # DeepSpeed's may be there, for its checkpoints.
+            files.replace_file(converter, lambda file: file.write(_CONVERTER))
+            converter.chmod(converter.stat().st_mode | stat.S_IXUSR)
         if save_latest:
             files.replace_file(root / "latest", lambda file: file.write(tag.encode()))
 

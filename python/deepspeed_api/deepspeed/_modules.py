@@ -91,7 +91,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "utils.zero_to_fp32": _from(
         _zero_to_fp32,
         "get_fp32_state_dict_from_zero_checkpoint convert_zero_checkpoint_to_fp32_state_dict "
-        "load_state_dict_from_zero_checkpoint",
+        "load_state_dict_from_zero_checkpoint main",
     ),
     "zero": _ZERO,
     "zero.partition_parameters": _PARTITION_PARAMETERS,

@@ -10,13 +10,14 @@ import abc
 import enum
 import itertools
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+
+from ._edits import accept_edits
 
 _ids = itertools.count()
 _DS_ATTRIBUTES = ("ds_id", "ds_shape", "ds_numel", "ds_status", "ds_tensor", "ds_persist", "ds_active_sub_modules")
@@ -104,12 +105,14 @@ def show(parameter: nn.Parameter, values: torch.Tensor) -> None:
     parameter.__class__ = nn.Parameter
     parameter.data = values
     parameter.ds_status = ZeroParamStatus.AVAILABLE
+    accept_edits(parameter)
 
 
 def hide(parameter: nn.Parameter, empty: torch.Tensor) -> None:
     parameter.__class__ = nn.Parameter
     parameter.data = empty
     parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+    accept_edits(parameter)
     parameter.__class__ = Released
 
 
@@ -168,11 +171,5 @@ class Released(nn.Parameter):
                 # Parameter(released) has taken it for a subclass, and wants back what it now is.
                 is_wrapped = sys._getframe(1).f_code is nn.Parameter.__new__.__code__
                 return nn.Parameter(result) if is_wrapped else result
-            if name.endswith("_") and not name.endswith("__"):
-                warnings.warn(
-                    f"{name} on a sharded parameter changes nothing. Put it under "
-                    "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0).",
-                    stacklevel=2,
-                )
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)

@@ -18,11 +18,13 @@ from torch import nn
 
 from . import _native
 from ._building import Pieces, can_be_sharded
+from ._edits import accept_edits, has_edits
 from ._native import Array
-from ._parameters import Home, hide, home_of, link, shape_of, show
+from ._parameters import Home, Released, hide, home_of, link, shape_of, show
 from ._units import bundle_names, find_units
 
 _engines = itertools.count(1)
+_GATHER_IT = "Change it under deepspeed.zero.GatheredParameters(parameter, modifier_rank=0)."
 
 
 class Lender(Protocol):
@@ -63,7 +65,6 @@ class Member(Home):
         self.bundle = bundle
         self.shape = shape_of(parameter)
         self.view: torch.Tensor = None  # Valid while the bundle is gathered.
-        self.version = 0  # The parameter's, when the masters last agreed with it.
         self.pins = 0  # While there are any, the parameter is a copy of its own.
 
     def gathers_on_use(self) -> bool:
@@ -73,9 +74,7 @@ class Member(Home):
         self.state.lender.lend(self.bundle)
 
     def assign(self, parameter: nn.Parameter, values: torch.Tensor) -> None:
-        raise RuntimeError(
-            f"{self.name} is sharded. Change it under deepspeed.zero.GatheredParameters(parameter, modifier_rank=0)."
-        )
+        raise RuntimeError(f"{self.name} is sharded. {_GATHER_IT}")
 
     def copy(self, parameter: nn.Parameter) -> nn.Parameter:
         raise RuntimeError(f"{self.name} is sharded. Copy the model under deepspeed.zero.GatheredParameters.")
@@ -83,12 +82,13 @@ class Member(Home):
     def pin(self, parameter: nn.Parameter, to_modify: bool) -> Callable[[int | None], None]:
         state = self.state
         if state.stage < 3:
-            return lambda source: state.adopt(self) if source is not None else None
+            return lambda source: state.adopt([self]) if source is not None else None
         if self.gathers_on_use():  # The backward may need it again.
             state.lender.lend(self.bundle)
             if state.lender.is_in_call() and not to_modify:
                 return lambda source: None
         if self.pins == 0:
+            self.refuse_lost_edits()
             self.copy_weights()
         self.pins += 1
         return self._unpin
@@ -112,17 +112,18 @@ class Member(Home):
         self.pins -= 1
         if self.pins == 0 and self.bundle.holds > 0:
             self.state.gather(self.bundle)
-            self.show_view()
+            show(self.parameter, self.view)
         elif self.pins == 0:
             hide(self.parameter, self.state.empty)
 
-    def show_view(self) -> None:
-        show(self.parameter, self.view)
-        self.version = self.parameter._version
-
     def has_changed(self) -> bool:
-        """Since it was shown. A change in place through `.data` leaves no trace."""
-        return bool(self.parameter._version != self.version or self.parameter.data_ptr() != self.view.data_ptr())
+        """Since it was shown."""
+        return has_edits(self.parameter) or self.parameter.data_ptr() != self.view.data_ptr()
+
+    def refuse_lost_edits(self) -> None:
+        if isinstance(self.parameter, Released) and has_edits(self.parameter):
+            accept_edits(self.parameter)
+            raise RuntimeError(f"{self.name} was changed in place while it was sharded, to no effect. {_GATHER_IT}")
 
     def check_shape(self) -> None:
         if self.parameter.shape != self.shape:
@@ -193,6 +194,7 @@ class State:
             f"initializes {len(self.members)} parameters, {len(self.trained)} of them trained, at stage {stage} in "
             f"{self.dtype} (names and shapes: {hashlib.sha256(described.encode()).hexdigest()[:8]})"
         )
+        self._tell_of_lost_edits()
         for member in self.members:
             if isinstance(earlier := home_of(member.parameter), Member):
                 earlier.state.dissolve()
@@ -209,6 +211,15 @@ class State:
             self.dtype,
             str(offload_folder or ""),
         )
+
+    def _tell_of_lost_edits(self) -> None:
+        """No error: transformers initialises again what it has loaded, and counts on that having no effect."""
+        lost = [
+            each.name for each in self.members if isinstance(each.parameter, Released) and has_edits(each.parameter)
+        ]
+        if lost:
+            others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+            _native.tell(f"warning: after zero.Init, a change to {lost[0]}{others} had no effect. {_GATHER_IT}")
 
     def _names_of(self, module: nn.Module, optimized: list[nn.Parameter]) -> dict[nn.Parameter, str]:
         names = {parameter: name for name, parameter in module.named_parameters()}
@@ -266,11 +277,13 @@ class State:
     def hold(self, bundle: Bundle) -> bool:
         """Returns whether that took the engine, as it does unless the bundle is held or pinned already."""
         needed = [member for member in bundle.members if member.pins == 0] if bundle.holds == 0 else []
+        for member in needed:
+            member.refuse_lost_edits()
         if needed:
             self.gather(bundle)
         bundle.holds += 1
         for member in needed:
-            member.show_view()
+            show(member.parameter, member.view)
         return bool(needed)
 
     def release(self, bundle: Bundle) -> None:
@@ -322,21 +335,24 @@ class State:
                 old.copy_(torch.where(old.to(new.dtype) == new, old, new) if only_changes else new)
             self.native.set_share(array, group, share)
 
-    def adopt(self, member: Member) -> None:
-        """Below stage 3: takes over what the script has made of a parameter on this rank."""
-        parameter = member.parameter
-        if parameter.data_ptr() != member.view.data_ptr():
-            member.check_shape()
-            member.view.copy_(parameter.data)
-            parameter.data = member.view
-        if member.bundle.trained and self.dtype != torch.float32:
-            self.write(Array.MASTERS, {member: member.view}, only_changes=True)
-        member.version = parameter._version
+    def adopt(self, members: list[Member]) -> None:
+        """Below stage 3: takes over what the script has made of parameters of one bundle on this rank."""
+        for member in members:
+            if member.parameter.data_ptr() != member.view.data_ptr():
+                member.check_shape()
+                member.view.copy_(member.parameter.data)
+                member.parameter.data = member.view
+            accept_edits(member.parameter)
+        if members[0].bundle.trained and self.dtype != torch.float32:
+            self.write(Array.MASTERS, {member: member.view for member in members}, only_changes=True)
 
     def adopt_changes(self) -> None:
-        for member in self.members if self.stage < 3 else []:
-            if member.has_changed():
-                self.adopt(member)
+        for bundle in self.bundles:
+            if self.stage == 3:
+                for member in bundle.members:
+                    member.refuse_lost_edits()
+            elif changed := [member for member in bundle.members if member.has_changed()]:
+                self.adopt(changed)
 
     def show_new_weights(self) -> None:
         """In the copies that GatheredParameters has out."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 from pathlib import Path
 from typing import Any
@@ -58,3 +59,18 @@ def load_state_dict_from_zero_checkpoint(
 ) -> nn.Module:
     model.cpu().load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False)
     return model
+
+
+def main() -> None:
+    """The command of the zero_to_fp32.py in a folder of checkpoints, with DeepSpeed's arguments."""
+    parser = argparse.ArgumentParser(description="Writes a checkpoint's weights as a model's files, in fp32.")
+    parser.add_argument("checkpoint_dir", help="the folder with the file `latest`")
+    parser.add_argument("output_dir")
+    parser.add_argument("--max_shard_size", default="5GB")
+    parser.add_argument("--safe_serialization", action="store_true", help="write safetensors")
+    parser.add_argument("-t", "--tag", help="default: the one in `latest`")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true")
+    try:
+        convert_zero_checkpoint_to_fp32_state_dict(**vars(parser.parse_args()))
+    except (OSError, RuntimeError) as error:
+        parser.exit(1, f"error: {error}\n")

@@ -332,6 +332,50 @@ def edits_last_in_bf16(stage):
     assert kept[1].isfinite().all()
 
 
+@check(stage=(0, 1, 2), tier=("", "host"))
+def edits_through_data_last_in_bf16(stage, tier):
+    with variables(offload=tier), told():
+        engine, _ = start(
+            Plain(), stage, lambda model: torch.optim.AdamW(model.parameters(), 0), bf16={"enabled": True}
+        )
+        expected, kept = masters(engine), engine.last.weight.data.view(-1)
+        for step in range(2):
+            engine.blocks[1].up.weight.data[step].fill_(3)
+            kept[step] = 5
+            expected["blocks.1.up.weight"][step], expected["last.weight"][0, step] = 3, 5
+            train(engine, [step])
+    assert_close(masters(engine), expected, rtol=0, atol=0)
+
+
+@check()
+def edit_through_data_between_forward_and_backward_is_no_error():
+    engine, twin = start(Plain(), 2, gradient_accumulation_steps=1, gradient_clipping=0)
+    for model in (engine, twin.model):
+        loss = model(micro_batches(0, 0)[0])
+        model.last.weight.data.mul_(2)
+        loss.backward()
+    assert_close(safe_get_full_grad(engine.first.weight), twin.model.first.weight.grad)
+
+
+@check(edit=("data", "detached"), then=("forward", "save"))
+def edit_of_a_sharded_parameter_is_refused(edit, then):
+    engine, _ = follows_pytorch(Plain(), 3)
+    weight = engine.blocks[2].up.weight
+    (weight.data if edit == "data" else weight.detach()).clamp_(-0.01, 0.01)
+    with raises(RuntimeError, r"blocks\.2\.up\.weight was changed in place while it was sharded.*GatheredParameters"):
+        train(engine, [3]) if then == "forward" else engine.save_checkpoint(folder() / "edited")
+
+
+@check()
+def edit_after_init_is_named():
+    with deepspeed.zero.Init(config_dict_or_path=config(3)):
+        model = Plain()
+    model.last.weight.data.zero_()
+    with told() as messages:
+        deepspeed.initialize(model=model, config=config(3))
+    assert ("a change to last.weight had no effect" in messages.getvalue()) == (dist.get_rank() == 0)
+
+
 @check()
 def replaced_data_is_trained_below_stage_3():
     engine, twin = start(Plain(), 2)

@@ -262,6 +262,7 @@ class ChangesWeightsInItsForward(Plain):
         with torch.no_grad():
             self.blocks[1].up.weight.data = self.blocks[1].up.weight.data.clamp(-0.1, 0.1)
             self.blocks[1].down.weight.clamp_(-0.05, 0.05)
+        self.blocks[1].up.bias.data[::2].clamp_(-0.05, 0.05)
         return super().body(x, side)
 
 
