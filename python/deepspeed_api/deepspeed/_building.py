@@ -141,7 +141,7 @@ def cut_whole_parameters(spare: Callable[[nn.Parameter], bool] | None = None) ->
             dtype = (_contexts[-1].dtype if is_new else None) or parameter.dtype
             Pieces.cut(parameter, parameter.data.to(dtype), 0, dtype)
     if sum(shape_of(parameter).numel() for parameter in ready) >= _MAPPED_BYTES:
-        _native.return_free_memory()
+        _native.ops().return_free_memory()
 
 
 def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:

@@ -74,11 +74,6 @@ def classes() -> Any:
     return torch.classes.shardfit
 
 
-def return_free_memory() -> None:
-    """Whole parameters leave holes in malloc's heap, which it would keep."""
-    ctypes.CDLL(None).malloc_trim(0)
-
-
 def tell(message: str, *, on_any_rank: bool = False) -> None:
     """In one write, so that the lines of different ranks do not mix."""
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else int(os.environ.get("RANK", 0))

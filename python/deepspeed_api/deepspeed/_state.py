@@ -200,7 +200,7 @@ class State:
                 earlier.state.dissolve()
             if not isinstance(home_of(member.parameter), Pieces):
                 Pieces.cut(member.parameter, member.parameter.data, 0, self.dtype)
-        _native.return_free_memory()
+        _native.ops().return_free_memory()
         self.native = _native.classes().State(
             [bundle.name for bundle in self.bundles],
             [int(bundle.trained) for bundle in self.bundles],
@@ -250,7 +250,7 @@ class State:
                 for member in bundle.members:
                     link(member.parameter, member, owns=False, sharded=False)
             _native.ops().settle("")
-        _native.return_free_memory()
+        _native.ops().return_free_memory()
 
     def dissolve(self) -> None:
         """Gives the parameters up, for another engine to take."""

@@ -3,13 +3,13 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
-#include <malloc.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
 #include "binding/gatherer.h"
 #include "binding/json_config.h"
 #include "binding/state_files.h"
+#include "binding/tensor_pool.h"
 #include "config/schedule.h"
 #include "hardware/machine.h"
 #include "train/loss_scaler.h"
@@ -244,6 +244,7 @@ void connect_ranks(const Integers& place, const std::string& address, int64_t po
   world.address = address;
   world.port = static_cast<int>(port);
   world.launcher_serves_store = true;
+  if (device.is_cpu()) install_tensor_pool();
   open_session = new Session(*library_platform, world, device,
                              {std::chrono::seconds(silence_seconds), std::chrono::seconds(timeout_seconds)});
 }
@@ -287,12 +288,6 @@ std::vector<Tensor> saved_masters(const std::string& folder, const Texts& files,
   return tensors;
 }
 
-// torch's CPU allocator keeps no count, but takes all from malloc.
-int64_t heap_in_use() {
-  const auto heap = mallinfo2();
-  return static_cast<int64_t>(heap.uordblks + heap.hblkhd);
-}
-
 void define_operators(torch::Library& library) {
   library.def("connect", &connect_ranks);
   library.def("settle", &wait_for_exchanges);
@@ -301,7 +296,8 @@ void define_operators(torch::Library& library) {
   library.def("read_config", &read_json_config);
   library.def("scheduled_rate", &scheduled_rate);
   library.def("saved_masters", &saved_masters);
-  library.def("heap_in_use", &heap_in_use);
+  library.def("heap_in_use", []() -> int64_t { return heap_in_use().count; });
+  library.def("return_free_memory", &return_free_memory);
   library.def("available_memory", []() -> int64_t { return available_memory().count; });
   library.def("format_bytes", [](int64_t count) -> std::string { return format_bytes({count}); });
   library.def("parse_bytes",

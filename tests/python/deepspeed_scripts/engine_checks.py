@@ -5,10 +5,12 @@ import copy
 import gc
 import json
 import math
+import random
 import re
 import shutil
 import types
 import weakref
+from pathlib import Path
 
 import deepspeed
 import harness
@@ -548,6 +550,30 @@ def room_that_a_larger_batch_did_not_need_is_given_back():
     if dist.get_rank() == 0:
         _, last_table = messages.getvalue().split("for a larger batch")[1].split("shardfit's plan")
         assert rows_of(last_table)["optimizer state"][1:] == [0, 0], last_table
+
+
+def resident():
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@check()
+def large_tensors_keep_their_values_and_leave_no_holes():
+    """Small ones that outlive them pin the holes in malloc's heap, as autograd's nodes do."""
+    start(Plain(), 3)
+    chance, before, live, small, peak = random.Random(0), resident(), {}, [], 0
+    for number in range(600):
+        slot = chance.randrange(12)
+        if slot in live:
+            value, values = live.pop(slot)
+            assert values.min() == values.max() == value
+            del values
+        size = chance.choice((2**17, 2**19, 2**20)) + number * chance.randrange(2000)
+        live[slot] = number, torch.full((size,), float(number))
+        small.append(torch.ones(1000))
+        peak = max(peak, sum(values.nbytes for _, values in live.values()))
+        assert resident() - before < peak * 17 / 16 + 2**23
+    (batch,) = torch.utils.data.DataLoader([live[0][1]], num_workers=1)
+    assert batch.min() == batch.max() == live[0][0]
 
 
 @check()
