@@ -28,12 +28,16 @@ from ._schedules import schedule_from
 from ._state import State
 from ._units import mark_leaves
 from ._update import Updater
-from ._utilities import DeepSpeedDataLoader
+from ._utilities import DeepSpeedDataLoader, without_effect
 
 _NORM_EPSILON = 1e-6
 _MISSED_GATHER = (
     "A weight was needed in the backward before any output of its module: a result left that module by some other way, "
     "such as a global list. Return it instead, or use stage 2."
+)
+_NO_OPTIMIZER = (
+    "this engine has no optimizer. Pass one to initialize, or name one in the configuration. A Trainer makes such an "
+    "engine if evaluate() comes before train(): set eval_on_start instead."
 )
 _running_scales: list[float] = []  # Of the loss, for each engine.backward() that is running.
 
@@ -100,6 +104,10 @@ class ZeROOptimizer(torch.optim.Optimizer):
 
 
 class DeepSpeedEngine(nn.Module):
+    # The engine logs neither throughput nor events, but scripts report to both.
+    tput_timer = types.SimpleNamespace(update_epoch_count=without_effect)
+    monitor = types.SimpleNamespace(enabled=False, write_events=without_effect)
+
     def __init__(
         self,
         model: nn.Module,
@@ -233,9 +241,7 @@ class DeepSpeedEngine(nn.Module):
     ) -> torch.Tensor:
         self._check_owner()
         if self._updater is None:
-            raise RuntimeError(
-                "this engine has no optimizer. Pass one to initialize, or name one in the configuration."
-            )
+            raise RuntimeError(_NO_OPTIMIZER)
         if scale_wrt_gas and self._accumulation > 1:
             loss = loss / self._accumulation
         _running_scales.append(self._guard.scale)
@@ -263,9 +269,7 @@ class DeepSpeedEngine(nn.Module):
     def _update(self) -> None:
         self._check_owner()
         if self._updater is None:
-            raise RuntimeError(
-                "this engine has no optimizer. Pass one to initialize, or name one in the configuration."
-            )
+            raise RuntimeError(_NO_OPTIMIZER)
         state, groups = self._state, self._updater.groups()
         self._calls.forget_forward()
         self._reducer.take_back_mean()
@@ -420,6 +424,8 @@ class DeepSpeedEngine(nn.Module):
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         self._check_owner()
         return self._state.whole_state_dict(self.module, exclude_frozen_parameters)
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
     def save_16bit_model(
         self,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import enum
 import logging
+import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -70,6 +72,28 @@ def checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def without_effect(*arguments: Any, **options: Any) -> None:
     """For what only prepares DeepSpeed's own machinery."""
+
+
+def recursive_getattr(model: nn.Module, module_name: str) -> Any:
+    return operator.attrgetter(module_name)(model)
+
+
+def recursive_setattr(model: nn.Module, module_name: str, module: Any) -> None:
+    parent, _, name = module_name.rpartition(".")
+    setattr(model.get_submodule(parent), name, module)
+
+
+ZeroStageEnum = enum.IntEnum("ZeroStageEnum", "disabled optimizer_states gradients weights", start=0)
+
+
+class OpBuilder:
+    """Scripts compile DeepSpeed's optimizers ahead of time with this. Ours are compiled already."""
+
+    def load(self, verbose: bool = True) -> None:
+        pass
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        return True
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:

@@ -676,6 +676,17 @@ def configuration_and_data_from_arguments():
 
 
 @check()
+def modules_are_replaced_by_name_as_deepspeed_chat_does():
+    from deepspeed.compression.helper import recursive_getattr, recursive_setattr
+
+    model = Plain()
+    for name in ("first", "blocks.2.up"):
+        recursive_setattr(model, name, nn.Sequential(recursive_getattr(model, name), nn.Tanh()))
+    assert [type(module[1]) for module in (model.first, model.blocks[2].up)] == [nn.Tanh] * 2
+    follows_pytorch(model, 3)
+
+
+@check()
 def what_is_not_offered_is_named():
     from deepspeed.moe.layer import MoE
     from deepspeed.pipe import PipelineModule
