@@ -24,12 +24,17 @@ constexpr Bytes kCudaHostRuntime = gib(2);
 // Of the layer that takes the most.
 Bytes attention_temporaries(const BufferInputs& inputs, const Placement& placement) {
   Bytes most;
-  for (AttentionLoad load : inputs.layout.attentions) {
+  std::vector<AttentionLoad> loads = inputs.layout.attentions;
+  if (inputs.spec.reads_images && inputs.spec.tower->tokens_attend_both_ways) {
+    // A pass with images takes another kernel than one with text alone, and either may need more.
+    loads.reserve(2 * loads.size());
+    for (const AttentionLoad& load : inputs.layout.attentions) loads.emplace_back(load).unusual = true;
+  }
+  for (AttentionLoad load : loads) {
     load.compute = placement.compute;
     load.tokens = placement.limits.pass_tokens;
     load.rows = std::min(placement.limits.rows, load.tokens);
     load.longest_row = inputs.longest_row;
-    load.unusual |= inputs.spec.reads_images && inputs.spec.tower->tokens_attend_both_ways;
     Bytes unfolded;  // Copies of q, k, v, the output, its gradient and the log sums. See ops/forked_attention.h.
     if (inputs.shares_prompts) {
       load.tokens *= 2;

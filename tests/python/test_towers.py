@@ -374,10 +374,19 @@ def test_one_image_of_fifty_times_the_area_in_the_last_row_stays_within_the_plan
     assert any("the largest image has 3,200" in reason for reason in job.read("plan.json")["reasons"])
 
 
+def test_on_a_gpu_gemmas_passes_without_images_have_room_for_flash_attention(image_job, tmp_path):
+    data = write_rows("gemma3", tmp_path, [[(1, 1)]] + [[]] * 255)
+    job = image_job("gemma3", dataset_dir=str(data), per_device_train_batch_size=256, bf16=True)
+    plan = program.plan(job.file, "--gpus", "1xH100", env=jobs.ENVIRONMENT)
+    (reserve,) = (buffer["bytes"] for buffer in plan["buffers"] if buffer["name"] == "attention_temporaries")
+    # FlashAttention's backward sums the queries' gradient in fp32, and pads each row by 128 tokens.
+    assert plan["sweeps"] == 1 and reserve > 4 * 256 * 128 * 3 * 16
+
+
 @pytest.mark.skipif(**stand_in.NOT_BUILT)
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma3"])
 def test_on_the_stand_in_a_step_with_images_waits_once_and_stays_within_the_plan(image_job, tmp_path, family):
-    job = image_job(family, bf16=True, **UNFROZEN)
+    job = image_job(family, bf16=True, per_device_train_batch_size=1, max_steps=6, **UNFROZEN)  # Some have none.
     program.run("train", job.file, "--device", "cuda", env=jobs.ENVIRONMENT | stand_in.environment(tmp_path / "card"))
     (card,) = stand_in.cards(tmp_path / "card")
     assert len(card.steps()) == job.keys["max_steps"]
