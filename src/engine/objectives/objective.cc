@@ -23,10 +23,13 @@ Swept Objective::forward(const Deal& deal, int64_t sweep, bool for_backward) {
 void Objective::foresee(const RowList& examples, int64_t step) const {
   if (!parts_.model.layout.tower) return;
   const Dataset& dataset = parts_.prepared.dataset;
-  const Deal dealt = deal({dataset.train, dataset.train_examples.flatten(examples)}, step);
+  foresee(deal({dataset.train, dataset.train_examples.flatten(examples)}, step));
+}
+
+void Objective::foresee(const Deal& dealt) const {
   for (const SweepRows& sweep : dealt.own) {
     for (const RowList& pass : sweep) {
-      for (const int64_t place : pass) parts_.sweeper.images().expect(dataset.train, dealt.rows.list[place]);
+      for (const int64_t place : pass) parts_.sweeper.images().expect(dealt.rows.from, dealt.rows.list[place]);
     }
   }
 }
@@ -44,7 +47,9 @@ void Objective::for_each_deal(const TokenRows& from, int64_t count, std::string_
     }
     RowList list(range.size());
     std::iota(list.begin(), list.end(), range.begin);
-    action(deal({from, std::move(list)}, 0));
+    const Deal dealt = deal({from, std::move(list)}, 0);
+    foresee(dealt);
+    action(dealt);
   }
 }
 

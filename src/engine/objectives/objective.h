@@ -61,6 +61,7 @@ class Objective {
 
   // Has the images of this rank's share of that step decoded ahead. Steps are announced in order.
   void foresee(const RowList& examples, int64_t step) const;
+  void foresee(const Deal& dealt) const;  // Each of its sweeps must then be run.
 
   // Queues a sweep's way through the layers and the head.
   Swept forward(const Deal& deal, int64_t sweep, bool for_backward);

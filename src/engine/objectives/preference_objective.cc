@@ -65,6 +65,7 @@ PreferenceObjective::PreferenceObjective(const Parts& parts)
 // Without a gradient, and with the same bits on every rank.
 std::vector<AnswerSums> PreferenceObjective::sum_answers(const TokenRows& from, const RowList& rows, int64_t turn) {
   const Deal dealt = deal({from, rows}, turn);
+  foresee(dealt);
   const auto own = std::make_shared<std::vector<double>>();  // For each of this rank's rows, its place and its sums.
   for (int64_t sweep = 0; sweep < dealt.sweeps(); ++sweep) {
     const SharedBatch batch = forward(dealt, sweep, /*for_backward=*/false).batch;
