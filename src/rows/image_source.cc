@@ -1,10 +1,13 @@
 #include "rows/image_source.h"
 
 #include <sys/stat.h>
+#include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <cstdlib>
+#include <memory>
 
 #include "base/redaction.h"
 #include "base/text.h"
@@ -19,6 +22,14 @@ bool is_bare_base64(std::string_view text) {
   constexpr std::array kStarts = {"/9j/", "iVBORw0K", "UklGR", "R0lGOD", "Qk", "SUkq", "TU0A", "AAAA"};
   return text.size() >= kShortestImage && text.find('.') == std::string_view::npos &&
          std::ranges::any_of(kStarts, [text](const char* start) { return text.starts_with(start); });
+}
+
+// `form` is UTF8PROC_COMPOSE or UTF8PROC_DECOMPOSE. A Mac names its files in the second, and people type the first.
+std::string with_accents(const std::string& name, utf8proc_option_t form) {
+  utf8proc_uint8_t* text = nullptr;
+  const auto size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(name.data()), std::ssize(name), &text, form);
+  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(text, std::free);
+  return size < 0 ? name : std::string(reinterpret_cast<const char*>(text), size);
 }
 
 }  // namespace
@@ -48,7 +59,8 @@ std::string locate_image(std::string_view written, std::span<const Path> folders
   const auto within = [](const Path& folder, std::string_view name) {
     return (std::filesystem::current_path() / folder / name).string();
   };
-  for (const std::string_view name : {written, std::string_view(with_slashes)}) {
+  for (const std::string& name : {std::string(written), with_slashes, with_accents(with_slashes, UTF8PROC_COMPOSE),
+                                  with_accents(with_slashes, UTF8PROC_DECOMPOSE)}) {
     for (const Path& folder : folders) {
       if (std::string path = within(folder, name); is_file(path)) return path;
     }

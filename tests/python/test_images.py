@@ -22,7 +22,7 @@ import pyarrow as pa
 import pytest
 import torch
 from peft import PeftModel
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from pyarrow import parquet
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, ProcessorMixin
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -158,6 +158,8 @@ def test_every_spelling_gives_the_same_row(model, tmp_path):
     file = tmp_path / "media/a.png"
     noise(60, 90).save(file)
     coded, what = base64.b64encode(file.read_bytes()).decode(), {"type": "text", "text": "What?"}
+    for name in ("cafe\u0301.png", "th\u00e9.png"):  # The rows write the accent in the other way.
+        shutil.copy(file, tmp_path / name)
     rows = [
         chat_row(images=["a.png"]),
         chat_row(image=str(file)),
@@ -165,6 +167,8 @@ def test_every_spelling_gives_the_same_row(model, tmp_path):
         chat_row(images="['a.png']"),
         chat_row(images=[coded]),
         chat_row(images=["~/media/a.png"]),
+        chat_row(images=["caf\u00e9.png"]),
+        chat_row(images=["the\u0301.png"]),
         chat_row(images=[shutil.copy(file, tmp_path / ("Qk" + 40 * "x")).name]),  # As a BMP in base64 begins.
         chat_row(images=[{"bytes": None, "path": f"file://{file}"}]),
         chat_row([{"type": "image"}, what], images=["a.png"]),
@@ -176,7 +180,8 @@ def test_every_spelling_gives_the_same_row(model, tmp_path):
         {"query": "<image>What?", "response": "This.", "images": ["a.png"]},
     ]
     write_rows(tmp_path, rows)
-    shown, _ = preview(tmp_path, *job(model(), media_dir="media"), env={"HOME": tmp_path})
+    in_ascii = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    shown, _ = preview(tmp_path, *job(model(), media_dir="media"), env={"HOME": tmp_path, **in_ascii})
 
     table = [{"instruction": "<image>What?", "output": "This.", "photo": {"bytes": file.read_bytes(), "path": "x"}}]
     parquet.write_table(pa.Table.from_pylist(table), tmp_path / "rows.parquet")
@@ -219,8 +224,13 @@ def test_every_mode_looks_as_in_a_viewer(tmp_path):
     grey = np.arange(256, dtype=np.uint8).reshape(16, 16)
     ramp = np.stack([grey] * 3, axis=2).astype(int)
     ink = Image.fromarray(np.stack([0 * grey] * 3 + [255 - grey], axis=2))  # Black, and ever more transparent.
+    history = PngImagePlugin.PngInfo()
+    history.add_text("history", "x" * 3_000_000, zip=True)
     for source in (
         saved(Image.fromarray(grey), tmp_path / "grey.png"),
+        saved(Image.fromarray(grey), tmp_path / "edited.png", pnginfo=history),
+        saved(Image.fromarray(grey.astype(np.float32) / 255), tmp_path / "float.tiff"),
+        saved(Image.fromarray(grey.astype(np.uint16) * 257), tmp_path / "deep.pgm"),
         saved(Image.fromarray(grey).convert("P"), tmp_path / "palette.gif"),
         saved(Image.fromarray(grey.astype(np.uint16) * 257), tmp_path / "deep.png"),
         saved(Image.fromarray(grey.astype(">u2") * 257), tmp_path / "deep.tiff"),
@@ -333,6 +343,12 @@ def half_of(kind):
     return whole.getvalue()[: whole.tell() // 2]
 
 
+def tiff_of(kind):
+    whole = io.BytesIO()
+    Image.fromarray(np.arange(256, dtype=kind).reshape(16, 16)).save(whole, "tiff")
+    return whole.getvalue()
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -341,8 +357,11 @@ def half_of(kind):
         (half_of("jpeg"), "truncated"),
         (half_of("png"), "truncated"),
         (header_only(60_000, 60_000), "over 200,000,000 pixels"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (tiff_of(np.float32), "from 0 to 255, on no known scale"),
+        (tiff_of(np.int32), "from 0 to 255, on no known scale"),
     ],
-    ids=["missing", "text", "half a JPEG", "half a PNG", "huge"],
+    ids=["missing", "text", "half a JPEG", "half a PNG", "huge", "pointer", "floats", "integers"],
 )
 def test_a_bad_image_is_named_with_its_row_before_the_run(model, tmp_path, content, cause):
     noise(56, 56).save(tmp_path / "good.png")

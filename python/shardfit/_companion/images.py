@@ -7,6 +7,7 @@ import base64
 import contextlib
 import hashlib
 import io
+import os
 import signal
 import warnings
 from collections.abc import Iterator
@@ -16,13 +17,14 @@ from typing import IO, Any
 from . import InputError
 
 try:
-    from PIL import Image, UnidentifiedImageError
+    from PIL import Image, PngImagePlugin, UnidentifiedImageError
 except ModuleNotFoundError:
     raise ModuleNotFoundError(name="pillow") from None
 
 _MOST_PIXELS = 200_000_000
 _MOST_FETCHED = 64 << 20  # Bytes.
 _SECONDS_TO_ANSWER = 30
+_LFS_POINTER = b"version https://git-lfs"
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "AVIF")  # Pillow reads others by running programs.
 
 _ORIENTATION = 0x0112
@@ -38,13 +40,14 @@ _TURNS = {
 _SIDEWAYS = (5, 6, 7, 8)
 
 Image.MAX_IMAGE_PIXELS = _MOST_PIXELS // 2  # Pillow refuses twice this, from the header.
+PngImagePlugin.MAX_TEXT_CHUNK = 8 << 20  # Editors keep their history there, and printers their colours.
 warnings.simplefilter("ignore")  # Of metadata that is not used, and of large images that are within the limit.
 
 
 def _file_of(source: str) -> IO[bytes]:
     if source.startswith("data:"):
         return io.BytesIO(base64.b64decode(source.partition(",")[2] + "=="))  # Some writers leave the padding out.
-    return Path(source).open("rb")
+    return Path(os.fsdecode(source.encode())).open("rb")  # In UTF-8, whatever the locale.
 
 
 def _digest(file: IO[bytes]) -> int:
@@ -61,6 +64,8 @@ def _opened(source: str) -> Iterator[tuple[Image.Image, int]]:
     """The image with its header read, and the digest of its bytes."""
     try:
         with _file_of(source) as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InputError("is only a pointer of Git LFS. Run `git lfs pull` in its folder.")
             yield Image.open(file, formats=_FORMATS), _digest(file)  # What is refused is not read to its end.
     except Image.DecompressionBombError:
         raise InputError(f"has over {_MOST_PIXELS:,} pixels, which is the limit. Save it smaller.") from None
@@ -77,6 +82,16 @@ def _orientation(image: Image.Image) -> Any:
         return image.getexif().get(_ORIENTATION)
     except Exception:
         return None
+
+
+def _check_brightness(image: Image.Image) -> None:
+    """Nothing says which 32-bit or signed value is white, but for floats from 0 to 1."""
+    if image.mode != "F" and (image.mode, image.format) != ("I", "TIFF"):
+        return
+    extremes: Any = image.getextrema()
+    least, most = extremes
+    if image.mode != "F" or not -0.01 <= least <= most <= 1.01:
+        raise InputError(f"has values from {least:g} to {most:g}, on no known scale. Save it with 8 or 16 bits.")
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -112,6 +127,7 @@ def measure(source: str) -> dict[str, int]:
         size = image.size
         is_draft = image.draft(None, (1, 1)) is not None
         image.load()
+        _check_brightness(image)
         width, height = size if is_draft else image.size
         if _orientation(image) in _SIDEWAYS:
             width, height = height, width
