@@ -60,6 +60,34 @@ void list_experts_before_router(ModelSpec& spec) {
   }
 }
 
+void give_qwen_experts(const ConfigFile& config, ExpertsSpec experts, ModelSpec& spec) {
+  experts.rule.normalize = config.flag("norm_topk_prob", false);
+  const int64_t step = config.integer("decoder_sparse_step", 1, kMaxLayers, 1);
+  const std::vector<int64_t> dense = config.integers("mlp_only_layers", 0, kMaxLayers);
+  give_experts(spec, std::move(experts),
+               [&](int64_t layer) { return (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0; });
+}
+
+void share_gated_expert(const ConfigFile& config, int64_t default_width, ExpertsSpec& experts) {
+  experts.shared = "shared_expert";
+  experts.shared_width = config.integer("shared_expert_intermediate_size", 1, kMaxMlp, default_width);
+  experts.shared_gate = "shared_expert_gate";
+}
+
+void read_qwen2_moe(const ConfigFile& config, ModelSpec& spec) {
+  read_like_llama(with_default(config, "intermediate_size", 5632),
+                  {.default_positions = 32768, .default_kv_heads = 16, .qkv_bias = config.flag("qkv_bias", true)},
+                  spec);
+  if (config.flag("use_sliding_window", false)) {
+    const int64_t end = config.integer("max_window_layers", 0, kMaxLayers, 28);
+    read_windows(config, spec, window_size(config, kDefaultWindow),
+                 [end](int64_t layer) { return layer % 2 == 0 && layer < end; });
+  }
+  ExpertsSpec experts = read_expert_sizes(config, {"num_experts", 60, 4, "moe_intermediate_size", 1408}, spec);
+  share_gated_expert(config, 5632, experts);
+  give_qwen_experts(config, std::move(experts), spec);
+}
+
 void read_qwen3_moe(const ConfigFile& config, ModelSpec& spec) {
   const bool bias = config.flag("attention_bias", false);
   read_like_llama(
@@ -70,12 +98,8 @@ void read_qwen3_moe(const ConfigFile& config, ModelSpec& spec) {
     for (AttentionSpec* attention : branches_of<AttentionSpec>(spec))
       attention->window = window_size(config, kDefaultWindow);
   }
-  ExpertsSpec experts = read_expert_sizes(config, {"num_experts", 128, 8, "moe_intermediate_size", 768}, spec);
-  experts.rule.normalize = config.flag("norm_topk_prob", false);
-  const int64_t step = config.integer("decoder_sparse_step", 1, kMaxLayers, 1);
-  const std::vector<int64_t> dense = config.integers("mlp_only_layers", 0, kMaxLayers);
-  give_experts(spec, experts,
-               [&](int64_t layer) { return (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0; });
+  give_qwen_experts(config, read_expert_sizes(config, {"num_experts", 128, 8, "moe_intermediate_size", 768}, spec),
+                    spec);
   list_experts_before_router(spec);
 }
 
@@ -84,9 +108,7 @@ void read_qwen3_5_moe(const ConfigFile& config, ModelSpec& spec) {
   ExpertsSpec experts = read_expert_sizes(config, {"num_experts", 256, 8, "moe_intermediate_size", 512}, spec);
   experts.fused = true;
   experts.peft_knows_split_names = false;
-  experts.shared = "shared_expert";
-  experts.shared_width = config.integer("shared_expert_intermediate_size", 1, kMaxMlp, 512);
-  experts.shared_gate = "shared_expert_gate";
+  share_gated_expert(config, 512, experts);
   give_experts(spec, experts);
 }
 
@@ -181,11 +203,8 @@ void read_gpt_oss(const ConfigFile& config, ModelSpec& spec) {
 }  // namespace
 
 std::vector<Family> experts_families() {
-  return {{"qwen3_moe", read_qwen3_moe},
-          {"qwen3_5_moe_text", read_qwen3_5_moe},
-          {"mixtral", read_mixtral},
-          {"glm4_moe", read_glm4_moe},
-          {"gpt_oss", read_gpt_oss}};
+  return {{"qwen2_moe", read_qwen2_moe}, {"qwen3_moe", read_qwen3_moe}, {"qwen3_5_moe_text", read_qwen3_5_moe},
+          {"mixtral", read_mixtral},     {"glm4_moe", read_glm4_moe},   {"gpt_oss", read_gpt_oss}};
 }
 
 }  // namespace shardfit

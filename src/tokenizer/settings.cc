@@ -176,9 +176,9 @@ TokenizerClass class_of(const SettingsFile& config, const Path& model_folder) {
       {"Qwen2Tokenizer", kQwen2},     {"Qwen3_5Tokenizer", kQwen35}, {"ChatGLMTokenizer", kChatGlm},
       {"ChatGLM4Tokenizer", kChatGlm}};
   static const std::map<std::string, TokenizerClass> types = {
-      {"llama", kLlama},     {"mistral", kLlama},     {"phi3", kLlama},     {"gemma", kGemma}, {"gemma2", kGemma},
-      {"gemma3", kGemma},    {"gemma3_text", kGemma}, {"gpt2", kGpt2},      {"qwen2", kQwen2}, {"qwen3", kQwen2},
-      {"qwen3_moe", kQwen2}, {"mixtral", kLlama},     {"chatglm", kChatGlm}};
+      {"llama", kLlama},     {"mistral", kLlama},     {"phi3", kLlama},    {"gemma", kGemma},    {"gemma2", kGemma},
+      {"gemma3", kGemma},    {"gemma3_text", kGemma}, {"gpt2", kGpt2},     {"qwen2", kQwen2},    {"qwen3", kQwen2},
+      {"qwen2_moe", kQwen2}, {"qwen3_moe", kQwen2},   {"mixtral", kLlama}, {"chatglm", kChatGlm}};
   const SettingsFile model(model_folder / "config.json");
   if (model.text("model_type").starts_with("qwen3_5")) return kQwen35;  // Its published files name Qwen2's class.
   std::string name = config.text("tokenizer_class");

@@ -295,6 +295,7 @@ def save_adapter(model, folder, **settings):
     ("family", "settings", "keys"),
     [
         ("qwen3_moe", {"target_modules": "all-linear"}, {"ranks": 2, "stage": 3, **RECOMPUTED}),
+        ("qwen2_moe", {"target_modules": "all-linear"}, KEPT),
         ("glm4_moe", {"target_modules": "all-linear"}, RECOMPUTED),
         ("mixtral", {"target_modules": ["q_proj", "gate"], "target_parameters": STACKS[1:]}, KEPT),
         ("mixtral", {"target_modules": [], "target_parameters": STACKS[:1]}, KEPT),
@@ -339,6 +340,7 @@ def shapes_in(adapter):
     ("family", "targets", "settings"),
     [
         ("glm4_moe", "q_proj,gate_proj,up_proj,down_proj", {}),
+        ("qwen2_moe", "q_proj,gate_proj,up_proj,down_proj", {}),
         ("mixtral", "w1,w2,w3,gate", {}),
         ("qwen3_5_moe_text", "gate_proj,up_proj,down_proj", {}),
         ("qwen3_5_moe_text", "all", {"target_modules": "all-linear"}),

@@ -27,6 +27,15 @@ _COMMON = {
     "num_experts_per_tok": 2,
 }
 CONFIGS = {
+    "qwen2_moe": {
+        "num_experts": 6,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 40,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 11,
+        "max_window_layers": 2,
+    },
     # Seven experts make groups of unequal size.
     "qwen3_moe": {"num_experts": 7, "moe_intermediate_size": 24, "mlp_only_layers": [1], "norm_topk_prob": False},
     "qwen3_5_moe_text": {

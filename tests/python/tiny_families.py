@@ -89,6 +89,7 @@ CONFIGS = {
     },
     "glm": {**_LLAMA, "model_type": "glm", "head_dim": 16},
     "glm4": {**_LLAMA, "model_type": "glm4", "head_dim": 24},
+    "gemma": {**_LLAMA, "model_type": "gemma", "head_dim": 24, "hidden_act": "gelu", "attention_bias": True},
     "gemma2": {**_GEMMA, "model_type": "gemma2", "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3": {
         **_GEMMA,
