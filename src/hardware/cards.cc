@@ -37,6 +37,8 @@ CardName read_card_name(std::string_view name) {
     const std::size_t unit = std::min(word.find_first_not_of("0123456789"), word.size());
     if (const std::string rest = word.substr(unit); unit > 0 && (rest == "g" || rest == "gb" || rest == "gib")) {
       result.gb = parse_integer(word.substr(0, unit)).value_or(0);
+    } else if (unit > 0 && rest == "s") {
+      result.words.insert(result.words.end(), {word.substr(0, unit), "super"});
     } else if (std::ranges::count(kFiller, word) == 0 && !word.starts_with("sxm") && !word.starts_with("hbm")) {
       result.words.push_back(word);
     }
@@ -67,7 +69,9 @@ const std::vector<Card>& known_cards() {
       {"T4", 16, mib(14912), 75, 8.1, 65, 320, 0, 16},
       {"V100-16GB", 16, mib(16160), 70, 15.7, 125, 900, 150, 16},
       {"V100-32GB", 32, mib(32494), 70, 15.7, 125, 900, 150, 16},
-      {"A10", 24, mib(22587), 86, 31.2, 125, 600, 0, 32},  // The A10G's memory, which is the lesser.
+      {"A10", 24, mib(22587), 86, 31.2, 125, 600, 0, 32},  // The A10G's memory.
+      {"A10G", 24, mib(22587), 86, 35, 70, 600, 0, 32},
+      {"A30", 24, derived(24), 80, 10.3, 165, 933, 0, 32},
       {"A40", 48, mib(45416), 86, 37.4, 149.7, 696, 0, 32},
       {"A100-40GB", 40, mib(40326), 80, 19.5, 312, 1555, 300, 32},
       {"A100-80GB", 80, mib(81151), 80, 19.5, 312, 2039, 300, 32},
@@ -76,7 +80,8 @@ const std::vector<Card>& known_cards() {
       {"A800", 80, mib(81151), 80, 19.5, 312, 2039, 200, 32},          // An A100 with less NVLink, and its memory.
       {"A800-PCIe", 80, mib(81151), 80, 19.5, 312, 1935, 0, 32},
       {"L4", 24, mib(22565), 89, 30.3, 121, 300, 0, 32},
-      {"L40", 48, mib(45416), 89, 90.5, 181, 864, 0, 32},  // The A40's memory: both have 48 GB less ECC.
+      {"L20", 48, mib(45416), 89, 59.8, 119.5, 864, 0, 32},  // The A40's memory, as is the L40's.
+      {"L40", 48, mib(45416), 89, 90.5, 181, 864, 0, 32},    // The A40's memory: both have 48 GB less ECC.
       {"L40S", 48, mib(45467), 89, 91.6, 362, 864, 0, 32},
       {"H20", 96, mib(97285), 90, 44, 148, 4000, 450, 64},
       {"H100-80GB", 80, mib(81079), 90, 67, 989, 3350, 450, 64},
@@ -87,11 +92,16 @@ const std::vector<Card>& known_cards() {
       {"H200", 141, mib(143052), 90, 67, 989, 4800, 450, 64},
       {"B200", 180, mib(182620), 100, 75, 2250, 7700, 900, 64},
 
+      {"RTX-A4000", 16, derived(16), 86, 19.2, 76.7, 448, 0, 32},
+      {"RTX-A4500", 20, derived(20), 86, 23.7, 94.6, 640, 0, 32},
       {"RTX-A5000", 24, derived(24), 86, 27.8, 111, 768, 0, 32},
       {"RTX-A6000", 48, mib(48569), 86, 38.7, 154.8, 768, 0, 32},
+      {"RTX-4000-Ada", 20, derived(20), 89, 26.7, 107, 360, 0, 32},
+      {"RTX-5000-Ada", 32, derived(32), 89, 65.3, 261, 576, 0, 32},
       {"RTX-6000-Ada", 48, mib(48537), 89, 91.1, 364, 960, 0, 32},
       {"RTX-PRO-6000", 96, mib(97247), 120, 126, 504, 1792, 0, 64},
 
+      {"RTX2060", 6, derived(6), 75, 6.5, 25.8, 336, 0, 16},
       {"RTX2060-Super", 8, derived(8), 75, 7.2, 28.7, 448, 0, 16},
       {"RTX2070", 8, derived(8), 75, 7.5, 29.9, 448, 0, 16},
       {"RTX2070-Super", 8, derived(8), 75, 9.1, 36.2, 448, 0, 16},
@@ -127,6 +137,7 @@ const std::vector<Card>& known_cards() {
       {"RTX5070Ti", 16, mib(15808), 120, 43.9, 87.9, 896, 0, 64},
       {"RTX5080", 16, derived(16), 120, 56.3, 112.6, 960, 0, 64},
       {"RTX5090", 32, mib(32119), 120, 104.8, 209.5, 1792, 0, 64},
+      {"RTX5090D", 32, mib(32119), 120, 104.8, 209.5, 1792, 0, 64},  // Taken to be an RTX5090.
   };
   return cards;
 }
@@ -137,6 +148,18 @@ const Card* find_card(std::string_view name) {
     if (wanted.gb.value_or(card->nominal_gb) == card->nominal_gb) return card;
   }
   return nullptr;
+}
+
+std::optional<Card> find_resized_card(std::string_view name) {
+  constexpr int64_t kMostGb = 1024;
+  const CardName wanted = read_card_name(name);
+  const std::vector<const Card*> sizes = cards_of_model(wanted.model());
+  const int64_t gb = wanted.gb.value_or(0);
+  if (sizes.empty() || gb < 1 || gb > kMostGb) return std::nullopt;
+  Card card = *sizes.front();
+  card.nominal_gb = static_cast<int>(gb);
+  card.memory = derived(card.nominal_gb);
+  return card;
 }
 
 const Card& nearest_card(std::string_view driver_name, Bytes memory) {

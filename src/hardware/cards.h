@@ -1,6 +1,7 @@
 // The cards that the planner knows, and the names that they go by.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -27,6 +28,9 @@ const std::vector<Card>& known_cards();
 // By a name as people type it, or as the driver gives it: "4090", "rtx 6000 ada", "a100_80g", "NVIDIA A100-SXM4-80GB".
 // Without a size, a model that comes in several means its smallest. Null if there is none.
 const Card* find_card(std::string_view name);
+
+// A known model with another size of memory, as in "RTX 4090 48GB". It keeps the known one's name.
+std::optional<Card> find_resized_card(std::string_view name);
 
 // The card whose rates stand for a GPU that its driver calls `driver_name`: that model, else the one that it is a
 // variant of, else a common one of about that size.

@@ -12,13 +12,13 @@
 #include "hardware/assumed_rates.h"
 #include "hardware/calibration.h"
 #include "hardware/cards.h"
+#include "hardware/described_cards.h"
 #include "hardware/gpu_probe.h"
 #include "hardware/machine.h"
 
 namespace shardfit {
 namespace {
 
-constexpr int kMostLocalRanks = 1024;
 constexpr int kMostRanks = 65536;
 
 // Of the available RAM, where the user gives no limit. The rest is for the page cache and for other programs.
@@ -67,46 +67,6 @@ void divide_ram(Bytes available, const ResourceSettings& resources, const std::v
   }
   node.pooled = false;
   node.host = std::min(resources.host_memory.value_or(std::max(pool - granted, least_host)), available - granted);
-}
-
-struct DescribedCard {
-  std::string name;
-  const Card* like;
-  Bytes memory;
-};
-
-[[noreturn]] void refuse_gpus(std::string_view item, std::string_view problem) {
-  std::vector<std::string> names;
-  for (const Card& card : known_cards()) names.emplace_back(card.name);
-  throw UserError(fmt::format(
-      "--gpus: {} {}. Write one node's cards as in 8xH200, 4x24GiB or 15GiB,15GiB,12GiB. The known cards are {}.",
-      in_quotes(item), problem, join(names)));
-}
-
-std::vector<DescribedCard> parse_gpus(const std::string& text) {
-  std::vector<DescribedCard> cards;
-  for (const std::string& item : split_list(text)) {
-    std::string_view name = item;
-    int64_t count = 1;
-    if (const std::size_t times = name.find_first_of("xX*"); times != std::string_view::npos) {
-      if (const std::optional<int64_t> number = parse_integer(trim(name.substr(0, times)))) {
-        count = *number;
-        name = trim(name.substr(times + 1));
-      }
-    }
-    if (count < 1 || count > kMostLocalRanks - std::ssize(cards)) {
-      refuse_gpus(item, fmt::format("is out of range: a node has 1 to {} cards", with_commas(kMostLocalRanks)));
-    }
-    if (const Card* card = find_card(name)) {
-      cards.insert(cards.end(), count, {std::string(card->name), card, card->memory});
-    } else if (const std::optional<Bytes> size = parse_bytes(name); size && *size >= mib(1)) {
-      cards.insert(cards.end(), count, {"GPU", &nearest_card("", *size), *size});
-    } else {
-      refuse_gpus(item, "is neither a known card nor a size with its unit");
-    }
-  }
-  if (cards.empty()) refuse_gpus(text, "names no card");
-  return cards;
 }
 
 }  // namespace

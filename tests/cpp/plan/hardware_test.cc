@@ -146,6 +146,25 @@ TEST(DescribedHardware, HasTheMemoryThatCudaOffersAndNoOtherLimit) {
   EXPECT_THAT(refusal([&] { describe_hardware(capped); }), HasSubstr("lists 3 sizes"));
 }
 
+TEST(DescribedHardware, IsCountedAsPeopleWriteIt) {
+  for (const auto& [typed, count, name] : {std::tuple{"4090x2", 2, "RTX4090"},
+                                           {"RTX 4090 x 4", 4, "RTX4090"},
+                                           {"A100-80*8", 8, "A100-80GB"},
+                                           {"8×A10G", 8, "A10G"},
+                                           {"2 RTX 3090", 2, "RTX3090"},
+                                           {"4070S+4070 Super", 2, "RTX4070-Super"},
+                                           {"4090 48GB", 1, "RTX4090 with 48 GB"},
+                                           {"2x2080ti-22G", 2, "RTX2080Ti with 22 GB"}}) {
+    const Hardware hardware = describe_hardware(gpus(typed));
+    ASSERT_EQ(std::ssize(hardware.ranks), count) << typed;
+    EXPECT_EQ(hardware.ranks.back().name, name);
+  }
+  const RankHardware resized = describe_hardware(gpus("2080ti 22G")).ranks.front();
+  EXPECT_EQ(resized.budget, gib(22) - mib(600));
+  EXPECT_EQ(resized.compute_capability, 75);
+  EXPECT_THAT(refusal([] { describe_hardware(gpus("0,1")); }), HasSubstr("CUDA_VISIBLE_DEVICES"));
+}
+
 TEST(DescribedHardware, RefusesNonsense) {
   for (const char* text : {"8xH900", "0xH200", "8", "4x24", "x", ",", "9223372036854775807xT4", "-1x24GiB"}) {
     EXPECT_THAT(refusal([&] { describe_hardware(gpus(text)); }), HasSubstr("--gpus: ")) << text;
