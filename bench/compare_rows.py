@@ -15,15 +15,18 @@ from typing import Any
 from measuring import PROGRAM, ROOT
 from row_samples import Row, write_data, write_model
 
-# Left out: chatglm2 and chatglm6b, which LLaMA-Factory lacks.
-LLAMA_FACTORY = """alpaca chatglm3 chatml cpm4 deepseek3 deepseekr1 default empty ernie_nothink gemma gemma2 gemma3
-glm4 glm4_7 glm4_moe glmz1 gpt_oss granite3 granite4 llama2 llama3 ministral ministral3 mistral mistral_small olmo
-phi phi4 phi4_mini qwen qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_nothink smollm smollm2"""
-SWIFT = """chatglm2 chatglm4 chatml deepseek_r1 deepseek_v2_5 default dummy ernie gemma gemma3_text gemma3_vision
-glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 mistral_2501 mistral_2503 mistral_2506 mistral_2512
-mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_5 qwen3_emb qwen3_nothinking
-qwen3_thinking"""
+# Left out: names that these releases lack, such as chatglm2, and those that need a processor for images.
+LLAMA_FACTORY = """alpaca breeze chatglm3 chatml chatml_de cpm4 deepseek deepseek3 deepseekcoder deepseekr1 default
+empty ernie ernie_nothink fewshot gemma gemma2 gemma3 glm4 glm4_7 glm4_moe glmz1 gpt_oss granite3 granite4 llama2
+llama2_zh llama3 ministral ministral3 mistral mistral_small olmo openchat openchat-3.6 opencoder phi phi4
+phi4_mini qwen qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_nothink sailor seed_coder smollm smollm2 solar vicuna
+xuanyuan yi zephyr"""
+SWIFT = """chatglm2 chatglm4 chatml deepseek deepseek_coder deepseek_r1 deepseek_v2_5 default dummy ernie gemma
+gemma3_text gemma3_vision glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 minicpm mistral_2501 mistral_2503
+mistral_2506 mistral_2512 mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen3 qwen3_5 qwen3_8
+qwen3_coder qwen3_emb qwen3_nothinking qwen3_thinking qwq qwq_preview yi_coder zephyr"""
 SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "llama3", "mistral_2512", "qwen")  # The starts of their names.
+SWIFT_WITHOUT_TOOLS = ("qwen3_coder", "qwen3_emb")
 OTHER_TOOLS = ("glm4_7", "glm4_moe", "granite4")  # src/templates/README.md says how they differ.
 
 
@@ -55,6 +58,7 @@ def llama_factory_cases(model: str) -> Iterator[Case]:
         yield case(template, cutoff_len=96)
         yield case(template, cutoff_len=96, mask_history=True)
     yield case("qwen3", enable_thinking=False)
+    yield case("qwen3_6", mask_history=True, preserve_thinking=True)
     yield case("deepseekr1", enable_thinking=False, mask_history=True)
     yield case("mistral", train_on_prompt=True, default_system="Answer in French.")
     for template in ("llama3", "qwen", "default"):
@@ -67,7 +71,7 @@ def swift_cases(model: str) -> Iterator[Case]:
         return Case(command, {"model": model, "template": template, "dataset": files, "dataset_shuffle": False, **keys})
 
     for template in SWIFT.split():
-        tools = " tools agent" if template.startswith(SWIFT_WITH_TOOLS) and template != "qwen3_emb" else ""
+        tools = " tools agent" if template.startswith(SWIFT_WITH_TOOLS) and template not in SWIFT_WITHOUT_TOOLS else ""
         # Without a system text ms-swift leaves the placeholder {{SYSTEM}} in mistral_nemo's rows.
         yield case(
             template,
@@ -79,6 +83,12 @@ def swift_cases(model: str) -> Iterator[Case]:
         yield case("qwen3", "messages irregular tools", loss_scale=scale)
     for template in ("deepseek_r1", "glm4_5", "glm4_7", "qwen3_5"):
         yield case(template, loss_scale="last_round")
+    yield case("qwen3_8", loss_scale="last_round")
+    yield case("qwen3_5", loss_scale="last_round", preserve_thinking=True)
+    for template in ("qwen3_5", "qwen3_8", "qwq_preview"):
+        yield case(template, preserve_thinking=False)
+    yield case("qwen3_5", add_non_thinking_prefix=False)
+    yield case("qwen3_5", disable_ignore_empty_think=True)
     yield case("qwen3_thinking", loss_scale="ignore_empty_think")
     for strategy in ("delete", "left", "right"):
         yield case("llama", max_length=48, truncation_strategy=strategy, system="Be kind.")

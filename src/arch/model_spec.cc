@@ -135,8 +135,9 @@ void ModelSpec::store_under(const std::string& prefix) {
   stored_prefix = prefix;
 }
 
-ModelSpec read_model_spec(const Path& config_json) {
-  const ConfigFile whole(config_json);
+ModelSpec read_model_spec(const Path& config_json) { return read_model_spec(ConfigFile(config_json)); }
+
+ModelSpec read_model_spec(const ConfigFile& whole) {
   const std::optional<ConfigFile> decoder = unwrap(whole);
   const ConfigFile& config = decoder ? *decoder : whole;
   const Family& family = family_of(config);

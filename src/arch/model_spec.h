@@ -30,6 +30,7 @@ struct RotaryAxis {
   int64_t step = 1;
 };
 
+class ConfigFile;
 struct TowerSpec;
 
 // What a reward model has in place of an output layer: one number for a text, from its last token.
@@ -135,5 +136,6 @@ struct ModelSpec {
 
 // Throws UserError for a missing or broken file, an unknown model type, or sizes that make no sense.
 ModelSpec read_model_spec(const Path& config_json);
+ModelSpec read_model_spec(const ConfigFile& whole);
 
 }  // namespace shardfit

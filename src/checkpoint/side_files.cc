@@ -15,6 +15,7 @@
 #include "templates/chat_template.h"
 #include "templates/image_limits.h"
 #include "templates/jinja.h"
+#include "tuning/rope_scaling.h"
 
 namespace shardfit {
 namespace {
@@ -76,6 +77,7 @@ void write_config(const SideFileSources& sources, const Path& into) {
   const DType compute = sources.job.compute;
   const char* dtype = compute == DType::kFloat32 ? "float32" : compute == DType::kBFloat16 ? "bfloat16" : "float16";
   Json config = read_json_object(sources.model_folder / "config.json");
+  apply_rope_scaling(sources.job.model.rope_scaling, config);
   if (!config.contains("dtype")) config["torch_dtype"] = dtype;
   const ModelSpec& spec = sources.model.spec;
   const bool grown = spec.vocabulary != spec.stored_vocabulary;
@@ -224,6 +226,7 @@ void write_all(const SideFileSources& sources, const Path& into) {
     lora.base_model = base_model_name(sources);
     lora.revision = sources.job.model.revision;
     write_lora_config(into, lora, model.spec, model.tuning);
+    record_rope_scaling(sources.job.model.rope_scaling, into);
   }
   const std::optional<ScoreHead>& score = model.spec.score;
   if (model.spec.has_output || (score && !score->file.empty())) write_generation_config(sources, into);

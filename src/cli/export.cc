@@ -19,6 +19,7 @@
 #include "run/upload.h"
 #include "templates/encoding.h"
 #include "tuning/merged_adapters.h"
+#include "tuning/rope_scaling.h"
 #include "tuning/score_head.h"
 
 namespace shardfit {
@@ -76,7 +77,7 @@ std::vector<SavedAdapter> prepare_merge(const ExportJob& request, PreparedJob& m
   const Path& folder = merged.model_folder = locate(job.model, ModelFiles::kWeights);
   warn_if_superseded(folder);
   check_output_folder(job.output, folder, "export_dir", "exist_ok");
-  TunedModel model{read_model_spec(folder / "config.json")};
+  TunedModel model{read_scaled_model(folder, request.adapters, job)};
   if (job.data.task == Task::kEmbedding || holds_embedding_model(folder)) {
     job.data.task = Task::kEmbedding;
     job.data.rules = DataRules::kSwift;

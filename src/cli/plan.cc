@@ -149,9 +149,16 @@ Plan plan_job(Preparation& inputs) {
 }
 
 int plan_command(Arguments arguments) {
-  const Dialect dialect = take_dialect(arguments);
+  const std::size_t words = arguments.size();
+  Dialect dialect = take_dialect(arguments);
+  const bool names_dialect = arguments.size() < words;
   const bool as_json = take_flag(arguments, "json");
   const bool with_origins = take_flag(arguments, "origins");
+  put_gpus_last(arguments);
+  if (!names_dialect && has_only_swift_keys(arguments)) {
+    dialect = Dialect::kSwift;
+    log_remarks({"these are ms-swift's keys, so the plan is for `shardfit sft`."}, {});
+  }
   if (name_leading_model(arguments, dialect)) {
     const Job job = load_job(arguments, Purpose::kPlan, ranks_to_plan_for, dialect);
     const Arguments precision = usual_precision(job);

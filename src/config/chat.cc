@@ -72,7 +72,8 @@ KeyTable make_chat_keys() {
                "bnb_4bit_use_double_quant"),
   };
   table.groups = {
-      {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
+      {Role::kUnsupported, "Remove it if shardfit trained the model, which then has it. Else set it in config.json.",
+       "", "rope_scaling"},
       {Role::kUnsupported, "To answer the rows of a file, run a job with do_predict.", "", "result_path"},
       {Role::kUnsupported,
        "Remove it: an answer is drawn token by token, until a stop token of the template or the model.", "",

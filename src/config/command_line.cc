@@ -66,7 +66,7 @@ class Parser {
   // `key` is null if it is unknown: its words are taken too, so that it gives one message.
   bool takes_several_words(const Key* key) const {
     if (key == nullptr) return keys_.is_swift;
-    return key->type == Type::kWords ||
+    return key->type == Type::kWords || key->name == "loss_type" ||  // ms-swift can mix several losses.
            (keys_.is_swift && key->role != Role::kHonoured && key->type == Type::kAnything);
   }
 

@@ -20,6 +20,12 @@ namespace shardfit {
 // Where a model's id is looked up. Unstated: in ModelScope's cache, then at Hugging Face.
 enum class Hub { kUnstated, kHuggingFace, kModelScope };
 
+// A job's own scaling of the rotary position embedding. tuning/rope_scaling.h fits it to the model.
+struct RopeScaling {
+  std::string parameters;  // A JSON object, as in config.json. Empty: the model's own scaling stays.
+  int64_t positions = 0;   // Without a factor among the parameters, the length that it is to reach.
+};
+
 struct ModelSettings {
   std::string name_or_path;
   std::string revision = "main";
@@ -29,6 +35,8 @@ struct ModelSettings {
   // Empty: the hub's own library finds one.
   Secret hugging_face_token;
   Secret modelscope_token;
+
+  RopeScaling rope_scaling;
 };
 
 // What becomes of a row that is longer than cutoff_len.
@@ -87,6 +95,9 @@ struct DataSettings {
   bool enable_thinking = true;
   bool train_on_prompt = false;
   bool mask_history = false;
+  std::optional<bool> preserve_thinking;  // Whether earlier answers keep their thoughts. Empty: see earlier_answers().
+  bool adds_empty_thoughts = true;        // ms-swift's add_non_thinking_prefix.
+  bool hides_empty_thoughts = true;       // Its hybrid templates imply +ignore_empty_think.
   bool learn_empty_thoughts = true;       // Off with ms-swift's loss_scale +ignore_empty_think.
   std::vector<std::string> weight_rules;  // The other parts of that key: names in templates/token_weights.cc.
   // A rated sample's KL row has the answer of the sample before it, going round within blocks of this many.

@@ -111,6 +111,10 @@ void list_encoding(const DataSettings& data, FieldList& all) {
   all.add(kOnEncoding, "train_on_prompt", data.train_on_prompt, chat);
   all.add(kOnEncoding, "mask_history", data.mask_history, chat);
   all.add_as(kOnEncoding, "ignore_empty_think", only_if(!data.learn_empty_thoughts, true), data.learn_empty_thoughts);
+  all.add(kOnEncoding, "preserve_thinking", data.preserve_thinking);
+  all.add(kOnEncoding, "add_non_thinking_prefix", data.adds_empty_thoughts, !data.adds_empty_thoughts);
+  all.add_as(kOnEncoding, "disable_ignore_empty_think", only_if(!data.hides_empty_thoughts, true),
+             data.hides_empty_thoughts);
   all.add(kOnEncoding, "loss_scale_rules", data.weight_rules);
   all.add(kOnCache, "the block of KL rows", data.mismatch_block, data.traits().rows == RowForm::kRated);
   all.add(kOnEncoding, "add_tokens", data.added_tokens);
@@ -266,6 +270,8 @@ Json job_fields(const Job& job, unsigned bearings) {
   list_sharding(job.zero, job.loss_scale, all);
   list_course(job, all);
   all.add(kOnUpdate, "seed", job.seed);
+  const std::string& scaling = job.model.rope_scaling.parameters;
+  all.add_as(kOnUpdate, "rope_scaling", only_if(!scaling.empty(), scaling));
   all.add_as(kOnPrecision, "compute_dtype", name_of(job.compute), job.compute, job.compute_from_model);
   all.add(kOnRanks, "do_train", job.trains);
   all.add(kOnRanks, "do_eval without do_train", job.evaluates_only);

@@ -107,6 +107,11 @@ const Key* KeyTable::find(std::string_view name) const {
   return found == by_name.end() ? nullptr : &by_name.at(found->second.name);
 }
 
+bool KeyTable::honours(std::string_view name) const {
+  const Key* key = find(name);
+  return key != nullptr && key->role == Role::kHonoured;
+}
+
 std::vector<std::string> KeyTable::names() const {
   std::vector<std::string> result;
   result.reserve(by_name.size());

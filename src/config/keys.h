@@ -84,6 +84,7 @@ struct KeyTable {
   void index();
   // Takes `-` for `_`, and older spellings. Null if there is no such key.
   const Key* find(std::string_view name) const;
+  bool honours(std::string_view name) const;
   // The honoured ones first.
   std::vector<std::string> names() const;
 };

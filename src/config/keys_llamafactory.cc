@@ -78,6 +78,7 @@ std::vector<Section> honoured_llamafactory_keys() {
            text_key("template", "", "The chat template, if not the model's own.").formerly("prompt_template"),
            {"default_system", Type::kProse, "", "The system text of rows that have none, in place of the template's."},
            flag_key("enable_thinking", "If false, a reasoning template drops the thoughts from answers.", "true"),
+           flag_key("preserve_thinking", "Earlier answers keep their thoughts, even where only the last is learned."),
            flag_key("train_on_prompt", "Learn the prompts too."),
            flag_key("mask_history", "Learn only the last answer."),
            number_key("cutoff_len", "2048", whole_numbers(1, 1e7), "Longer samples are cut to this many tokens."),
@@ -105,7 +106,6 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "use_dft_loss use_asft_loss use_eaft_loss ignore_pad_token_for_loss=true", "neft_alpha"},
     {Role::kUnsupported, "Write the data set as NAME@SPLIT.", "", "split=train"},
     {Role::kUnsupported, "Use cutoff_len.", "", "max_source_length max_target_length reserved_label_len=1"},
-    {Role::kUnsupported, "Remove it to use the template as it is.", "preserve_thinking"},
     {Role::kUnsupported, "Make the change in the model's folder first, or remove the key.",
      "split_special_tokens train_from_scratch shift_attn", "new_special_tokens_config mixture_of_depths"},
 
@@ -117,7 +117,7 @@ constexpr KeyGroup kOtherLlamaFactoryKeys[] = {
      "flash_attn=auto enable_liger_kernel use_unsloth use_unsloth_gc use_reentrant_gc use_v1_kernels low_cpu_mem_usage "
      "upcast_layernorm upcast_lmhead_output",
      "offload_folder sequence_parallel_mode megatron_bridge_args hyper_parallel_cp_size kt_cpu_activation "
-     "kt_non_expert_weight_path"},
+     "kt_non_expert_weight_path kt_config"},
     {Role::kNoEffect, "Models and data are read by shardfit's own code",
      "use_fast_tokenizer data_shared_file_system visual_inputs", "preprocessing_num_workers preprocessing_batch_size"},
     {Role::kNoEffect, "The format of rows comes from dataset_info.json, or is detected", "",

@@ -108,8 +108,14 @@ std::vector<Section> honoured_swift_keys(bool pretraining) {
            text_key("loss_scale", pretraining ? "all" : "default",
                     "Learn the answers (default), the last one (last_round) or all. Add rules with +: "
                     "ignore_empty_think, ignore_think_prefix, react, hermes, qwen, agentflan or alpha_umi."),
+           flag_key("add_non_thinking_prefix", "A hybrid model's answer without a thought gets an empty one.", "true"),
+           flag_key("disable_ignore_empty_think", "That empty thought is learned, unless loss_scale says otherwise."),
+           flag_key("preserve_thinking",
+                    "Whether earlier answers keep their thoughts. If not given, they lose them with last_round.", ""),
            number_key("max_length", "", whole_numbers(-1, 1e7),
                       "The tokens of the longest sample, if not the model's limit."),
+           number_key("max_model_len", "", whole_numbers(-1, 1e7),
+                      "The default of max_length, and the length that rope_scaling is to reach."),
            choice_key("truncation_strategy", "delete",
                       "Whether a longer sample is dropped, cut on that side, or cut into pieces",
                       "delete left truncation_left right split"),
@@ -183,11 +189,9 @@ constexpr KeyGroup kOtherSwiftKeys[] = {
     {Role::kUnsupported, "Add those rows to dataset, as in swift/self-cognition#500.", "",
      "self_cognition_sample train_dataset_mix_ratio"},
     {Role::kUnsupported, "Remove it to use the rows and the template as they are.",
-     "disable_auto_column_mapping add_non_thinking_prefix=true disable_ignore_empty_think preserve_thinking "
-     "use_loss_scale decision_shuffle_fields",
+     "disable_auto_column_mapping use_loss_scale decision_shuffle_fields",
      "tools_prompt packing_strategy=binpack decision_drop_instructions "
      "decision_subsample_options decision_state_as_text"},
-    {Role::kUnsupported, "Use max_length.", "", "max_model_len"},
     {Role::kUnsupported, "Remove it: shardfit runs no Python code.", "",
      "external_plugins custom_register_path callbacks"},
     {Role::kUnsupported, "Make the change in the model's folder first, or remove the key.", "", "init_strategy"},

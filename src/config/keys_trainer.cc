@@ -33,6 +33,12 @@ std::vector<Section> honoured_trainer_keys() {
                "agent_template", "",
                "The format of tools and their calls, if not the template's own, such as hermes, llama3 or qwen3_5."),
        }},
+      {"Long samples",
+       {
+           {"rope_scaling", Type::kAnything, "",
+            "linear, dynamic, yarn or llama3: scales the rotary positions by the least whole factor that the longest "
+            "sample needs, if any. Or a map as in config.json, with a factor."},
+       }},
       {"A template of your own",
        {
            {"template_user", Type::kProse, "",
@@ -49,7 +55,7 @@ std::vector<Section> honoured_trainer_keys() {
                "A step has this x gradient_accumulation_steps x ranks samples. It sets the maths, not the memory.")
                .formerly("per_gpu_train_batch_size"),
            number_key("gradient_accumulation_steps", "1", kBatchFactor, "See per_device_train_batch_size."),
-           number_key("num_train_epochs", "3", {.high = 1e6}, "Passes over the data; may be fractional."),
+           number_key("num_train_epochs", "3", kNotNegative, "Passes over the data; may be fractional."),
            number_key("max_steps", "-1", whole_numbers(-1), "If positive, the number of steps, in place of epochs."),
            flag_key("dataloader_drop_last", "Leave out the samples that do not fill an epoch's last batch."),
            choice_key("train_sampling_strategy", "random", "The order of the samples in an epoch",
@@ -71,7 +77,8 @@ std::vector<Section> honoured_trainer_keys() {
       {"Optimizer",
        {
            choice_key("optim", "adamw_torch", "AdamW, under any of its names. With 8bit its state has 8 bits",
-                      "adamw_torch adamw_torch_fused adamw_apex_fused paged_adamw_32bit adamw_8bit adamw_bnb_8bit "
+                      "adamw_torch adamw_torch_fused adamw_apex_fused adamw_torch_npu_fused paged_adamw_32bit "
+                      "adamw_8bit adamw_bnb_8bit "
                       "paged_adamw_8bit",
                       "*"),
            number_key("learning_rate", "5e-5", kNotNegative, "The peak rate."),
@@ -82,7 +89,8 @@ std::vector<Section> honoured_trainer_keys() {
            number_key("max_grad_norm", "1", kNotNegative, "The limit on the global gradient norm; 0 for none."),
            choice_key("lr_scheduler_type", "linear", "The schedule",
                       "constant constant_with_warmup linear cosine cosine_with_restarts cosine_with_min_lr "
-                      "cosine_warmup_with_min_lr polynomial inverse_sqrt warmup_stable_decay reduce_lr_on_plateau"),
+                      "cosine_warmup_with_min_lr polynomial inverse_sqrt warmup_stable_decay reduce_lr_on_plateau",
+                      "greedy"),
            {"lr_scheduler_kwargs", Type::kAnything, "", "The schedule's parameters, as a map or as JSON."},
            number_key("warmup_ratio", "0", kShare, "The share of all steps that warm up, rounded up."),
            number_key("warmup_steps", "0", kStepsOrShare, "If positive, wins over warmup_ratio. Below 1, a share."),
@@ -174,7 +182,6 @@ constexpr KeyGroup kOtherTrainerKeys[] = {
     {Role::kUnsupported, "Remove it to use plain LoRA.", "use_dora"},
     {Role::kUnsupported, "Remove it to train on the mean cross-entropy of the learned tokens.",
      "average_tokens_across_devices=true", "label_smoothing_factor=0 neftune_noise_alpha past_index=-1"},
-    {Role::kUnsupported, "Set it in the model's config.json.", "", "rope_scaling"},
     {Role::kUnsupported, "Use per_device_train_batch_size, which counts the samples of each rank.", "",
      "parallelism_config mp_parameters"},
 

@@ -6,6 +6,7 @@
 #include "config/image_keys.h"
 #include "config/preference_keys.h"
 #include "config/quantization.h"
+#include "config/rope_keys.h"
 #include "config/trainer.h"
 
 namespace shardfit::config {
@@ -115,7 +116,17 @@ void read_labels(Settings& settings, DataSettings& data) {
   }
   data.train_on_prompt = settings.flag("train_on_prompt");
   data.mask_history = settings.flag("mask_history") || data.traits().compares_answers();
+  if (settings.flag("preserve_thinking") && data.mask_history) {
+    data.preserve_thinking = true;
+  } else {
+    settings.set_aside("preserve_thinking");
+  }
   data.cutoff_len = settings.integer("cutoff_len");
+  if (settings.given("cutoff_len") == nullptr) {
+    settings.warn_of_ignored("max_length", fmt::format("this limits generation alone. Samples are cut to {} tokens, "
+                                                       "unless you set cutoff_len.",
+                                                       with_commas(data.cutoff_len)));
+  }
   data.neat_packing = settings.flag("neat_packing");
   data.packing_written = settings.flag("packing") || data.neat_packing;
   data.packing = data.packing_written || (data.task == Task::kPretrain && settings.given("packing") == nullptr);
@@ -161,6 +172,7 @@ void read_llamafactory_job(Settings& settings, Purpose purpose, Job& job, Proble
     job.data.saved_tokens.clear();
   }
   read_labels(settings, job.data);
+  job.model.rope_scaling = read_rope_scaling(settings, job.data.cutoff_len - (job.data.packing_written ? 1 : 0));
   read_llamafactory_template(settings, job.data);
   job.tuning = read_tuning(settings, job.data, problems);
   job.data.images = read_llamafactory_images(settings);

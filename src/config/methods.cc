@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "config/command_line.h"
 
 namespace shardfit {
@@ -12,6 +13,36 @@ bool gives_any(const Job& job, std::initializer_list<const char*> keys) {
 }
 
 }  // namespace
+
+void put_gpus_last(std::vector<std::string>& arguments) {
+  const auto last = std::find(arguments.rbegin(), arguments.rend(), "--gpus");
+  if (last == arguments.rend()) return;
+  const auto first_word = last.base();
+  const auto end = std::find_if(first_word, arguments.end(), [](const std::string& word) {
+    return word.starts_with('-') || word.find_first_of("=/") != std::string::npos || config::has_job_extension(word) ||
+           is_there(word);
+  });
+  if (end == first_word) return;
+  std::string cards = join({first_word, end}, " ");
+  arguments.erase(first_word - 1, end);
+  arguments.emplace_back("--gpus");
+  arguments.push_back(std::move(cards));
+}
+
+bool has_only_swift_keys(const std::vector<std::string>& arguments) {
+  const bool has_file = !arguments.empty() && config::has_job_extension(arguments.front()) &&
+                        Path(arguments.front()).filename() != "config.json";
+  bool some_are_its_own = false;
+  for (const std::string& word : arguments) {
+    if (!word.starts_with("--") && word.find('=') == std::string::npos) continue;
+    const std::string name = word.substr(0, word.find('=')).substr(word.starts_with("--") ? 2 : 0);
+    const bool of_swift = config::keys_of(Dialect::kSwift).honours(name);
+    const bool of_llama_factory = config::keys_of(Dialect::kLlamaFactory).honours(name);
+    if (name == "config" || (of_llama_factory && !of_swift)) return false;
+    some_are_its_own |= of_swift && !of_llama_factory;
+  }
+  return some_are_its_own && !has_file;
+}
 
 bool name_leading_model(std::vector<std::string>& arguments, Dialect dialect) {
   if (arguments.empty()) return false;

@@ -8,6 +8,12 @@
 
 namespace shardfit {
 
+// So that the model may follow it. A card's name in several words becomes one word.
+void put_gpus_last(std::vector<std::string>& arguments);
+
+// Whether a command line without a job file has keys that only ms-swift has, and none that only LLaMA-Factory has.
+bool has_only_swift_keys(const std::vector<std::string>& arguments);
+
 // If the first of `arguments` is a model and no job file, makes it the value of the model's key and returns true.
 bool name_leading_model(std::vector<std::string>& arguments, Dialect dialect);
 

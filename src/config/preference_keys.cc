@@ -15,19 +15,35 @@ constexpr const char* kAnswerMetrics = " logps/chosen logps/rejected logits/chos
 
 constexpr KeyGroup kOtherRlhfKeys[] = {
     {Role::kUnsupported, "Remove it, and name one loss in loss_type.", "", "ld_alpha loss_weights"},
+    {Role::kUnsupported, "Remove it: the reference stays as it is.", "sync_ref_model"},
     {Role::kUnsupported, "Give the reference's folder as ref_model.", "", "ref_model_revision"},
     {Role::kNoEffect, "The reference model is never held beside the trained one",
      "precompute_ref_log_probs offload_model offload_optimizer", "ref_model_type"},
     {Role::kNoEffect, "They are options of PPO, GRPO and distillation",
      "use_vllm log_completions whiten_rewards async_generate dynamic_sample overlong_filter seq_kd kl_in_reward "
-     "vllm_enforce_eager vllm_enable_prefix_caching offload_teacher_model log_entropy",
+     "vllm_enforce_eager vllm_enable_prefix_caching offload_teacher_model log_entropy "
+     "vllm_enable_expert_parallel vllm_disable_custom_all_reduce vllm_use_async_engine vllm_disable_cascade_attn "
+     "vllm_enable_lora vllm_server_pass_dataset enable_flattened_weight_sync wandb_log_unique_prompts use_gym_env "
+     "chord_enable_phi_function rlsd_negative_only fipo_clip_high_only log_rollout_offpolicy_metrics",
      "reward_model reward_adapters reward_model_type reward_model_revision reward_template reward_funcs reward_weights "
      "reward_model_plugin num_generations num_iterations max_completion_length response_length num_ppo_epochs kl_coef "
      "cliprange cliprange_value vf_coef gamma lam num_mini_batches local_rollout_forward_batch_size "
      "num_sample_generations missing_eos_penalty epsilon epsilon_high scale_rewards importance_sampling_level "
      "steps_per_generation generation_batch_size max_resample_times sleep_level vllm_mode vllm_gpu_memory_utilization "
      "vllm_max_model_len vllm_tensor_parallel_size vllm_server_host vllm_server_port move_model_batches teacher_model "
-     "teacher_adapters teacher_deepspeed lmbda sft_alpha discopop_tau"},
+     "teacher_adapters teacher_deepspeed lmbda sft_alpha discopop_tau "
+     "teacher_model_type teacher_model_revision teacher_model_server teacher_tag_key teacher_kl_coef gkd_logits_topk "
+     "vllm_pipeline_parallel_size vllm_data_parallel_size vllm_max_num_seqs vllm_limit_mm_per_prompt vllm_quantization "
+     "vllm_reasoning_parser vllm_mm_processor_cache_gb vllm_speculative_config vllm_engine_kwargs vllm_server_base_url "
+     "vllm_server_timeout vllm_server_group_port min_p delta cosine_min_len_value_wrong cosine_max_len_value_wrong "
+     "cosine_min_len_value_correct cosine_max_len_value_correct cosine_max_len repetition_n_grams "
+     "repetition_max_penalty chord_sft_dataset chord_sft_per_device_train_batch_size chord_mu_warmup_steps "
+     "chord_mu_decay_steps chord_mu_peak chord_mu_valley ref_model_sync_steps ref_model_mixup_alpha "
+     "multi_turn_scheduler max_turns completion_length_limit_scope gym_env soft_max_length soft_cache_length "
+     "top_entropy_quantile tau_pos tau_neg real_tau advantage_estimator advantage_reweight rlsd_lambda "
+     "rlsd_reweight_clip_range rlsd_lambda_warmup_steps rlsd_lambda_decay_steps sdar_loss_coef sdar_gate_beta "
+     "fipo_decay_rate fipo_clip_range fipo_safety_threshold num_generations_eval rollout_importance_sampling_mode "
+     "rollout_importance_sampling_threshold off_policy_sequence_mask_delta"},
 };
 
 void read_pair_loss(std::string_view name, PreferenceSettings& preference) {

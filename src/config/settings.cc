@@ -10,6 +10,7 @@
 #include "config/argparse.h"
 #include "config/command_line.h"
 #include "config/document.h"
+#include "config/key_hints.h"
 
 namespace shardfit::config {
 namespace {
@@ -87,22 +88,6 @@ void set_variables(const Value& variables, Problems& problems) {
 Path with_home(const std::string& written) {
   const std::optional<std::string> home = environment("HOME");
   return written.starts_with("~/") && home ? *home + written.substr(1) : written;
-}
-
-std::string hint_for_unknown(const std::string& name, const KeyTable& keys) {
-  const Key* foreign = keys_of(keys.is_swift ? Dialect::kLlamaFactory : Dialect::kSwift).find(name);
-  std::string hint = did_you_mean(name, keys.names());
-  if (const auto whole = keys_starting_with(name, keys); hint.empty() && whole.size() > 1) {
-    constexpr std::size_t kNamed = 4;
-    hint = fmt::format(" It is the start of {}.", first_few(whole, kNamed));
-  }
-  if (foreign != nullptr && foreign->role == Role::kHonoured) {
-    hint += keys.is_swift ? " It is a key of LLaMA-Factory, whose jobs `shardfit train` runs."
-                          : " It is a key of ms-swift, whose jobs `shardfit sft` runs.";
-  }
-  const Key* of_rlhf = keys.is_swift ? keys_of(Dialect::kSwiftRlhf).find(name) : nullptr;
-  if (of_rlhf != nullptr && of_rlhf->role == Role::kHonoured) hint += " It is a key of `shardfit rlhf`.";
-  return hint.empty() ? " Remove it; --help lists the keys." : hint;
 }
 
 }  // namespace
@@ -203,6 +188,9 @@ bool Settings::check(const Key& key, Value& value) {
 }
 
 bool Settings::check_choice(const Key& key, Value& value) {
+  if (value.kind == Value::Kind::kList && value.items.size() == 1) {  // As ms-swift records its loss_type.
+    value = scalar(value.name, value.origin, value.items.front().text);
+  }
   // A YAML library reads a bare `no` as false, and writes it back so.
   const std::string word = value.flag() == false ? "no" : lower(trim(value.text));
   if (is_one_of(word, key.choices)) {
@@ -316,6 +304,10 @@ void Settings::refuse_ignored(std::string_view keys, std::string_view remedy) {
       problems_.add(found->second, fmt::format("this is not supported yet. {}", remedy));
     }
   }
+}
+
+void Settings::warn_of_ignored(std::string_view key, std::string_view message) {
+  if (const auto found = ignored_.find(key); found != ignored_.end()) problems_.warn(found->second, message);
 }
 
 void Settings::report_unknown_keys(bool allowed) {

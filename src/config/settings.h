@@ -55,6 +55,8 @@ class Settings {
 
   // Refuses those of the space-separated `keys`, none of them honoured, that are switched on: in this job they matter.
   void refuse_ignored(std::string_view keys, std::string_view remedy);
+  // Warns if `key`, which is not honoured, is switched on: its name promises more than it does.
+  void warn_of_ignored(std::string_view key, std::string_view message);
 
   // As errors, or as one warning.
   void report_unknown_keys(bool allowed);

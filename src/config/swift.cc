@@ -11,6 +11,7 @@
 #include "config/image_keys.h"
 #include "config/preference_keys.h"
 #include "config/quantization.h"
+#include "config/rope_keys.h"
 #include "config/trainer.h"
 
 namespace shardfit::config {
@@ -185,7 +186,19 @@ void read_loss_scale(Settings& settings, DataSettings& data) {
   }
 }
 
+void read_thinking(Settings& settings, DataSettings& data) {
+  data.adds_empty_thoughts = settings.flag("add_non_thinking_prefix");
+  data.hides_empty_thoughts = !settings.flag("disable_ignore_empty_think");
+  if (settings.given("preserve_thinking") != nullptr) data.preserve_thinking = settings.flag("preserve_thinking");
+  if (data.template_name == "qwen3_8") {
+    settings.refuse_ignored("enable_thinking",
+                            "It adds the reasoning effort to the system text, as the model's own template does. "
+                            "Leave template out.");
+  }
+}
+
 void read_lengths(Settings& settings, DataSettings& data) {
+  settings.set_default("max_length", settings.text("max_model_len"));
   data.cutoff_len = std::max<int64_t>(0, settings.integer("max_length"));
   const std::string strategy = settings.text("truncation_strategy");
   data.overlong = strategy == "delete"  ? Overlong::kDrop
@@ -238,6 +251,12 @@ void refuse_implied_settings(Settings& settings, const Job& job) {
   if (has_arguments(job.model.name_or_path) || std::ranges::any_of(job.tuning.adapters, has_arguments)) {
     settings.refuse_ignored("load_args load_data_args", "Remove it, and give the settings of that args.json yourself.");
   }
+  if (!job.data.weight_rules.empty()) {
+    settings.refuse_ignored("is_binary_loss_scale",
+                            "It would switch off the weights of loss_scale. Remove one of them.");
+  }
+  if (job.predicts)
+    settings.refuse_ignored("enable_thinking", "Remove it: answers are asked for as they were trained.");
   if (settings.given("task_type") == nullptr) {
     settings.refuse_ignored("num_labels", "It asks for a classifier. Remove it to train a language model.");
   }
@@ -295,7 +314,9 @@ void read_swift_job(Settings& settings, Purpose purpose, Dialect dialect, Job& j
   } else {
     read_loss_scale(settings, data);
   }
+  read_thinking(settings, data);
   read_lengths(settings, data);
+  job.model.rope_scaling = read_rope_scaling(settings, std::max(settings.integer("max_model_len"), data.cutoff_len));
   const Value keywords = settings.map("model_kwargs", R"(a map, such as {"max_pixels": 1003520})");
   bool reads_keyword = read_swift_images(settings, keywords, data.images, problems);
   if (!data.traits().compares_answers()) job.embedding = read_embedding(settings, data.task, keywords, reads_keyword);

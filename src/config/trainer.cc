@@ -162,9 +162,14 @@ BatchSettings read_batch(Settings& settings) {
   if (settings.number("num_train_epochs") == 0 && settings.integer("max_steps") <= 0 && !settings.broken("max_steps")) {
     settings.refuse("num_train_epochs", "0 leaves nothing to train. Raise it, or set max_steps.");
   }
+  constexpr int64_t kMostEpochs = 1'000'000;  // Beside max_steps, a larger number only stands for "no limit".
+  if (settings.number("num_train_epochs") > kMostEpochs && settings.integer("max_steps") <= 0) {
+    settings.refuse("num_train_epochs",
+                    fmt::format("the most is {}. Lower it, or end the run with max_steps.", with_commas(kMostEpochs)));
+  }
   return {.rows_per_rank = settings.integer("per_device_train_batch_size"),
           .accumulation = settings.integer("gradient_accumulation_steps"),
-          .epochs = settings.number("num_train_epochs"),
+          .epochs = std::min<double>(settings.number("num_train_epochs"), kMostEpochs),
           .max_steps = std::max<int64_t>(0, settings.integer("max_steps")),
           .drop_last = settings.flag("dataloader_drop_last"),
           .shuffle_seed = settings.integer("data_seed")};

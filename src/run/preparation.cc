@@ -26,6 +26,7 @@
 #include "tuning/formats.h"
 #include "tuning/merged_adapters.h"
 #include "tuning/modules.h"
+#include "tuning/rope_scaling.h"
 #include "tuning/score_head.h"
 #include "tuning/tower_tuning.h"
 #include "tuning/untrained_tokens.h"
@@ -117,7 +118,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   tuning_inputs_.frozen = options.frozen || !options.vectors_file.empty() || prepared_.job.evaluates_only;
   const Path saved_tokens = adopt_saved_tokens(prepared_.job);
   const Path& folder = prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kTokenizer, show_progress_);
-  stored_ = read_model_spec(folder / "config.json");
+  stored_ = read_scaled_model(folder, prepared_.job.tuning.adapters, prepared_.job);
   if (purpose == Purpose::kTrain) {
     if (!stored_.cannot_train.empty()) throw UserError(stored_.cannot_train);
     if (!tuning_inputs_.frozen && options.checks_output) check_output();

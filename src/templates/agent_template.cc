@@ -13,7 +13,7 @@ namespace {
 
 struct AgentFormat {
   std::string_view name;
-  const char* home;       // The template of ms-swift whose format it is.
+  const char* home;       // The template of ms-swift whose format it is. Null: only a model's own has it.
   const char* signature;  // What a Jinja template with this format contains.
 };
 
@@ -22,6 +22,7 @@ constexpr std::array kAgentFormats = {AgentFormat{"hermes", "qwen2_5", "<args-js
                                       AgentFormat{"glm4", "glm4", "可用工具"},
                                       AgentFormat{"chatglm4", "chatglm4", "可用工具"},
                                       AgentFormat{"qwen3_5", "qwen3_5", "<function=example_function_name>"},
+                                      AgentFormat{"qwen3_coder", nullptr, "<function=example_function_name>"},
                                       AgentFormat{"glm4_5", "glm4_5", "<arg_key>"},
                                       AgentFormat{"glm4_7", "glm4_7", "<arg_key>"},
                                       AgentFormat{"mistral", "mistral_2512", "[TOOL_CALLS]"}};
@@ -43,6 +44,12 @@ const AgentFormat& find_agent_format(const std::string& name) {
 void apply_agent_template(const DataSettings& settings, ChatTemplate& chat) {
   if (settings.agent_template.empty()) return;
   const AgentFormat& format = find_agent_format(settings.agent_template);
+  if (format.home == nullptr) {
+    throw UserError(
+        fmt::format("`agent_template` \"{}\" is written only by the model's own chat template. Leave "
+                    "`template` out.",
+                    format.name));
+  }
   const ChatTemplate& home = *find_template(DataRules::kSwift, format.home);
   if (home.tool_style == ToolStyle::kHermes ||
       home.tool_style == ToolStyle::kSwiftQwen35) {  // Plain text, which suits any template.

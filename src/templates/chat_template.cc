@@ -85,6 +85,13 @@ std::string_view strip_spaces(std::string_view text) {
   return text;
 }
 
+EarlierAnswers earlier_answers(const ChatTemplate& chat, const DataSettings& settings) {
+  const bool like_the_last = chat.keeps_thoughts || !settings.mask_history;
+  if (!settings.preserve_thinking.value_or(like_the_last)) return EarlierAnswers::kLoseThoughts;
+  const bool by_turns = chat.assembly == Assembly::kTurns && !settings.traits().compares_answers();
+  return like_the_last || by_turns ? EarlierAnswers::kLikeTheLast : EarlierAnswers::kAsWritten;
+}
+
 const ChatTemplate* find_template(const DataRules& rules, std::string_view name) {
   const std::vector<ChatTemplate>& table = known_templates(rules);
   const auto found = std::ranges::find(table, name, &ChatTemplate::name);

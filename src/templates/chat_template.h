@@ -96,7 +96,12 @@ struct ChatTemplate {
   std::string whole_system_start;    // A system text that starts so stands in place of `prefix` and `system`.
   std::string channel_mark;          // An answer that does not start so gets `default_channel` before it.
   std::string default_channel;
+  bool keeps_thoughts = false;  // Of earlier answers, even where only the last is learned.
 };
+
+// What a template that thinks makes of the answers before the last.
+enum class EarlierAnswers { kLoseThoughts, kAsWritten, kLikeTheLast };
+EarlierAnswers earlier_answers(const ChatTemplate& chat, const DataSettings& settings);
 
 const std::vector<ChatTemplate>& known_templates(const DataRules& rules);
 

@@ -33,6 +33,7 @@ constexpr FamilyRule kFamilies[] = {
     {nullptr, "glm4_5", "<sop>", "glm4_moe"},
     {nullptr, "glm4", "<sop>", "glm4"},
     {nullptr, "chatglm4", "<sop>", "glm"},
+    {nullptr, "qwen3_8", kImStart, "qwen3_5", "qwen3.8"},
     {nullptr, "qwen3_5", kImStart, "qwen3_5"},
     {"qwen3_vl_nothink", "qwen3_vl", kImStart, "qwen3_vl"},
     {"qwen2_vl", "qwen2_5_vl", kImStart, "qwen2_5_vl"},
@@ -76,6 +77,14 @@ std::optional<ChatTemplate> template_of_family(const DataRules& rules, const Tok
   return std::nullopt;
 }
 
+// A key about thoughts that the model's own template would not follow. Null if there is none.
+const char* key_for_named_template(const DataSettings& settings, std::string_view jinja) {
+  if (settings.preserve_thinking.has_value() && contains(jinja, "</think>")) return "preserve_thinking";
+  if (!contains(jinja, "enable_thinking")) return nullptr;  // No answer gets an empty thought.
+  if (!settings.adds_empty_thoughts) return "add_non_thinking_prefix";
+  return settings.hides_empty_thoughts ? nullptr : "disable_ignore_empty_think";
+}
+
 std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const Tokenizer& tokenizer,
                                            const ModelFacts& model, std::vector<std::string>& notes) {
   const DataRules& rules = settings.rules;
@@ -100,6 +109,14 @@ std::optional<ChatTemplate> choose_unnamed(const DataSettings& settings, const T
     if (const ChatTemplate* chat = find_template(rules, "qwen3_emb")) return noted(*chat, "by the model's name");
   }
   if (settings.use_chat_template && !tokenizer.chat_template().empty()) {
+    if (const char* key = key_for_named_template(settings, tokenizer.chat_template())) {
+      std::optional<ChatTemplate> family = template_of_family(rules, tokenizer, model);
+      if (!family || family->thinking != Thinking::kHybrid || !contains(tokenizer.chat_template(), "enable_thinking")) {
+        throw UserError(fmt::format(
+            "`{}` acts on a named template, not on the model's own. Name a `template`, or remove that key.", key));
+      }
+      return noted(*std::move(family), fmt::format("that of the model's family, for `{}`", key).c_str());
+    }
     notes.emplace_back("Template: the model's own.");
     return std::nullopt;
   }

@@ -24,6 +24,11 @@ constexpr const char* kMistralSmallSystem =
     "accurately answer the question, you do not try to answer it right away and you rather ask the user to clarify "
     "their request (e.g. \"What are some good restaurants around me?\" => \"Where are you?\" or \"When is the next "
     "flight to Tokyo\" => \"Where do you travel from?\")";
+constexpr const char* kMimoSystem = "You are MiMo, an AI assistant developed by Xiaomi.";
+constexpr const char* kCoderRefusal =
+    ", and you only answer questions related to computer science. For politically sensitive questions, security and "
+    "privacy issues, and other non-computer science questions, you will refuse to answer";
+constexpr const char* kQwqSystem = "You are a helpful and harmless assistant. You are Qwen developed by Alibaba. ";
 constexpr const char* kChatGpt = "You are ChatGPT, a large language model trained by OpenAI.";
 
 // A format in which each message is `open`, the role, `middle`, the text, `end` and `gap`.
@@ -143,6 +148,115 @@ class Table {
   std::vector<ChatTemplate> entries_;
 };
 
+std::string coder_system(const char* model_and_maker, const char* end) {
+  return std::string("You are an AI programming assistant, utilizing the ") + model_and_maker + kCoderRefusal + end;
+}
+
+// Of the models that others trained in the shape of Llama, Mistral or Qwen.
+void add_llama_factory_relatives(Table& table) {
+  ChatTemplate& chat = table.chat;
+  const Slots until_eos = {"{x}", eos()};
+  chat = chatml().turns();
+  chat.replaces_eos = false;
+  table.add("yi");
+  chat.observation = chatml().prompt("tool");
+  chat.default_system = "You are OpenCoder, created by OpenCoder Team.";
+  table.add("opencoder");
+  Roles roles = chatml();
+  roles.assistant = "answer";
+  chat = roles.turns();
+  chat.user = roles.prompt("question");
+  chat.replaces_eos = false;
+  chat.default_system =
+      "You are an AI assistant named Sailor created by Sea AI Lab. Your answer should be friendly, unbiased, faithful, "
+      "informative and detailed.";
+  table.add("sailor");
+  roles = chatml();
+  roles.gap = "\n\n";
+  chat = roles.turns();
+  chat.observation = roles.prompt("tool");
+  chat.replaces_eos = false;
+  chat.default_system = "<global_setting>\nthink_mode=True\n</global_setting>";
+  table.add("ernie");
+
+  chat = {.prefix = {bos()},
+          .system = {"{x}\n\n"},
+          .user = {"User: {x}\n\nAssistant:"},
+          .answer_header = "Assistant:",
+          .assistant = until_eos,
+          .signature = "User: "};
+  table.add("deepseek");
+  chat = {.prefix = {bos()},
+          .user = {"### Instruction:\n{x}\n### Response:"},
+          .answer_header = "### Response:",
+          .assistant = {"\n{x}\n<|EOT|>\n"},
+          .default_system = coder_system("DeepSeek Coder model, developed by DeepSeek Company", ".\n"),
+          .markers = {"<|EOT|>"},
+          .signature = "### Instruction:"};
+  table.add("deepseekcoder");
+  chat = {.system = {bos(), "system\n{x}", eos()},
+          .user = {bos(), "user\n{x}", eos(), bos(), "assistant\n"},
+          .answer_header = "assistant\n",
+          .assistant = until_eos,
+          .default_system = coder_system("Seed-Coder model, developed by ByteDance Seed", ".\n\n")};
+  table.add("seed_coder");
+  chat = {.prefix = {bos()},
+          .user = {"<用户>{x}<AI>"},
+          .answer_header = "<AI>",
+          .assistant = until_eos,
+          .signature = "<AI>"};
+  table.add("cpm");
+
+  chat = {.user = {"USER: {x} ASSISTANT:"},
+          .answer_header = " ASSISTANT:",
+          .assistant = until_eos,
+          .default_system =
+              "A chat between a curious user and an artificial intelligence assistant. The assistant gives helpful, "
+              "detailed, and polite answers to the user's questions.",
+          .signature = "USER:"};
+  table.add("vicuna");
+  chat = {.user = {"Human: {x} Assistant:"},
+          .answer_header = " Assistant:",
+          .assistant = until_eos,
+          .default_system =
+              "以下是用户和人工智能助手之间的对话。用户以Human开头，人工智能助手以Assistant开头，"
+              "会对人类提出的问题给出有帮助、高质量、详细和礼貌的回答，"
+              "并且总是拒绝参与与不道德、不安全、有争议、政治敏感等相关的话题、问题和指示。\n",
+          .signature = "Human: "};
+  table.add("xuanyuan");
+  chat = {.system = {"<|system|>\n{x}", eos()},
+          .user = {"<|user|>\n{x}", eos(), "<|assistant|>\n"},
+          .answer_header = "<|assistant|>\n",
+          .assistant = until_eos,
+          .default_system = "You are Zephyr, a helpful assistant.",
+          .signature = "<|assistant|>"};
+  table.add("zephyr");
+  chat = {.prefix = {bos()},
+          .user = {"GPT4 Correct User: {x}", eos(), "GPT4 Correct Assistant:"},
+          .answer_header = "GPT4 Correct Assistant:",
+          .assistant = until_eos,
+          .signature = "GPT4 Correct"};
+  table.add("openchat");
+  roles = llama3();
+  roles.assistant = "GPT4 Correct Assistant";
+  chat.user = roles.prompt("GPT4 Correct User");
+  chat.answer_header = roles.header();
+  chat.markers = roles.markers;
+  chat.stops = {roles.end};
+  table.add("openchat-3.6");
+
+  chat = {.system = {"### System:\n{x}\n\n"},
+          .user = {"### User:\n{x}\n\n### Assistant:\n"},
+          .answer_header = "### Assistant:\n",
+          .signature = "### User:",
+          .efficient_eos = true};
+  table.add("solar");
+  chat = {.prefix = {bos()}, .user = {"[INST] {x} [/INST] "}, .signature = "[INST]", .efficient_eos = true};
+  table.add("breeze");
+  chat = {.assistant = {"{x}\n\n"}, .efficient_eos = true};
+  table.add("fewshot");
+}
+
 std::vector<ChatTemplate> llama_factory_templates() {
   Table table;
   ChatTemplate& chat = table.chat;
@@ -166,6 +280,8 @@ std::vector<ChatTemplate> llama_factory_templates() {
   chat.observation = chatml().prompt("tool");
   chat.stops.emplace_back("<|im_start|>");
   table.add("chatml");
+  chat.default_system = "Du bist ein freundlicher und hilfsbereiter KI-Assistent.";
+  table.add("chatml_de");
   chat = chatml().turns();
   chat.replaces_eos = false;
   table.add("smollm");
@@ -184,12 +300,16 @@ std::vector<ChatTemplate> llama_factory_templates() {
   chat.thinking = Thinking::kHybrid;
   table.add("qwen3");
   table.add("qwen3_vl");
+  chat.default_system = kMimoSystem;
+  table.add("mimo_vl");
+  chat.default_system = "";
   chat.tool_style = ToolStyle::kQwen35;
   chat.before_calls = "\n\n";
   table.add("qwen3_5");
   table.add("qwen3_6");
   chat.thinking = Thinking::kNone;
   table.add("qwen3_5_nothink");
+  table.add("qwen3_6_nothink");
   chat = chatml().turns();
   chat.prefix = {bos()};
   chat.observation = chatml().prompt("tool");
@@ -217,6 +337,7 @@ std::vector<ChatTemplate> llama_factory_templates() {
   chat.thinking = Thinking::kHybrid;
   chat.efficient_eos = true;
   table.add("gpt_oss");
+  table.add("gpt");
 
   chat = deepseek();
   chat.prefix = {bos()};
@@ -231,6 +352,9 @@ std::vector<ChatTemplate> llama_factory_templates() {
           .system_place = SystemPlace::kFirstPrompt,
           .signature = "[INST]"};
   table.add("llama2");
+  chat.default_system = "You are a helpful assistant. 你是一个乐于助人的助手。";
+  table.add("llama2_zh");
+  chat.default_system = "";
   chat.prefix = {bos()};
   chat.system = {"{x}\n\n"};
   chat.tool_style = ToolStyle::kMistral;
@@ -314,7 +438,50 @@ std::vector<ChatTemplate> llama_factory_templates() {
   table.add("glm4_moe");
   chat.thought = {"<think>", "</think>", "</think>"};
   table.add("glm4_7");
+  add_llama_factory_relatives(table);
   return table.take();
+}
+
+void add_swift_relatives(Table& table) {
+  ChatTemplate& chat = table.chat;
+  chat = {.prefix = {bos()},
+          .system = {"{x}\n\n"},
+          .user = {"User: {x}\n\nAssistant:"},
+          .answer_header = "Assistant:",
+          .tool_style = ToolStyle::kNone,
+          .signature = "User: ",
+          .separator = {eos()},
+          .suffix = {eos()}};
+  table.add("deepseek");
+  chat = {.user = {"### Instruction:\n{x}\n### Response:\n"},
+          .answer_header = "### Response:\n",
+          .default_system = coder_system("Deepseek Coder model, developed by Deepseek Company", "\n"),
+          .tool_style = ToolStyle::kNone,
+          .markers = {"<|EOT|>"},
+          .signature = "### Instruction:",
+          .stops = {"<|EOT|>"},
+          .separator = {"\n<|EOT|>\n"},
+          .suffix = {"\n<|EOT|>"}};
+  table.add("deepseek_coder");
+  chat = {.system = {"<|system|>\n{x}</s>\n"},
+          .user = {"<|user|>\n{x}</s>\n<|assistant|>\n"},
+          .answer_header = "<|assistant|>\n",
+          .tool_style = ToolStyle::kNone,
+          .markers = {"</s>"},
+          .signature = "<|assistant|>",
+          .stops = {"</s>"},
+          .separator = {"</s>\n"},
+          .suffix = {"</s>"}};
+  table.add("zephyr");
+  chat = {.prefix = {"<s>"},
+          .user = {"<用户>{x}<AI>"},
+          .answer_header = "<AI>",
+          .tool_style = ToolStyle::kNone,
+          .markers = {"<s>", "</s>"},
+          .signature = "<AI>",
+          .stops = {"</s>"},
+          .suffix = {"</s>"}};
+  table.add("minicpm");
 }
 
 std::vector<ChatTemplate> swift_templates() {
@@ -349,10 +516,14 @@ std::vector<ChatTemplate> swift_templates() {
   chat.suffix = chat.separator;
   chat.uses_framing = true;
   table.add("chatml");
+  chat.default_system = kHelpful;
+  table.add("yi_coder");
+  chat.default_system = "";
   chat.uses_framing = false;
+  chat.stops.emplace_back("<|endoftext|>");
+  table.add("qwen3_coder");  // Its tools have a format that only the model's own template writes.
   chat.observation = chatml().tool_response();
   chat.tool_style = ToolStyle::kHermes;
-  chat.stops.emplace_back("<|endoftext|>");
   chat.default_system = kHelpful;
   table.add("qwen");
   table.add("qwen2_vl");
@@ -361,12 +532,20 @@ std::vector<ChatTemplate> swift_templates() {
   table.add("qwen2_5");
   chat.default_system = "Please reason step by step, and put your final answer within \\boxed{}.";
   table.add("qwen2_5_math");
+  chat.default_system = std::string(kQwqSystem) + "You should think step-by-step.";
+  table.add("qwq_preview");
+  chat.default_system =
+      std::string(kQwqSystem) + "Answer in the language of the question. You should think step-by-step.";
+  table.add("qvq");
+  chat.default_system = kMimoSystem;
+  table.add("mimo_vl");
   chat.default_system = "";
   table.add("qwen3_nothinking");
   table.add("qwen3_vl");
   chat.thinking = Thinking::kAlways;
   chat.open_answer = chat.thought.open;
   table.add("qwen3_thinking");
+  table.add("qwq");
   chat.thinking = Thinking::kHybrid;
   chat.open_answer = chat.thought.empty;
   table.add("qwen3");
@@ -374,6 +553,8 @@ std::vector<ChatTemplate> swift_templates() {
   chat.before_calls = "\n\n";
   chat.trims_messages = true;
   table.add("qwen3_5");
+  chat.keeps_thoughts = true;
+  table.add("qwen3_8");
 
   chat = ernie();
   chat.tool_style = ToolStyle::kNone;
@@ -513,6 +694,7 @@ std::vector<ChatTemplate> swift_templates() {
   chat.open_answer = "</think>";
   chat.trims_before_calls = false;
   table.add("glm4_7");
+  add_swift_relatives(table);
 
   std::vector<ChatTemplate> entries = table.take();
   for (ChatTemplate& entry : entries) entry.assembly = Assembly::kJoined;

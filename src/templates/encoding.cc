@@ -179,7 +179,10 @@ struct RowEncoder::Parts {
     apply_agent_template(settings, chat);
     std::string name = chat.name;
     const bool is_swift_hybrid = chat.assembly == Assembly::kJoined && chat.thinking == Thinking::kHybrid;
-    learns_empty_thoughts = settings.learn_empty_thoughts && !is_swift_hybrid;
+    learns_empty_thoughts = settings.learn_empty_thoughts && !(is_swift_hybrid && settings.hides_empty_thoughts);
+    if (is_swift_hybrid ? !settings.adds_empty_thoughts : settings.preserve_thinking == false) {
+      chat.thinking = Thinking::kAlways;
+    }
     if (!settings.use_chat_template) chat = without_chat(chat);
     if (settings.traits().gives_vector && settings.template_name.empty() && name == "dummy") {
       put_system_first(chat);

@@ -111,10 +111,11 @@ void adjust_answer(Answer& answer, const EncodingRules& rules, bool is_last) {
   if (!text.starts_with(chat.channel_mark)) text.insert(0, chat.default_channel);
   if (chat.thinking == Thinking::kNone) return;
   const ThoughtWords& words = chat.thought;
-  if (rules.settings.mask_history && !is_last) {
+  const EarlierAnswers rule = is_last ? EarlierAnswers::kLikeTheLast : earlier_answers(chat, rules.settings);
+  if (rule == EarlierAnswers::kLoseThoughts) {
     text = std::string(words.removed).append(strip_spaces(words.after(text)));
-  } else if (chat.thinking == Thinking::kHybrid && !text.starts_with(words.open_mark()) &&
-             !text.starts_with(words.empty)) {
+  } else if (rule == EarlierAnswers::kLikeTheLast && chat.thinking == Thinking::kHybrid &&
+             !text.starts_with(words.open_mark()) && !text.starts_with(words.empty)) {
     const bool only_calls = answer.front().is_call || (text.empty() && answer.size() > 1);
     text.insert(0, chat.trims_before_calls && only_calls ? trim(words.empty) : std::string_view(words.empty));
   }

@@ -49,7 +49,8 @@ std::optional<std::string> system_text(const ChatTurns& grouped, const ChatTempl
 // Takes out the thoughts that the job does not want, and returns whether the answer is to get an empty one.
 bool prepare_thoughts(const EncodingRules& rules, std::vector<AnswerPart>& answer, bool is_last) {
   if (rules.chat.thinking == Thinking::kNone) return false;
-  const bool is_history = rules.settings.mask_history && !is_last;
+  const EarlierAnswers rule = is_last ? EarlierAnswers::kLikeTheLast : earlier_answers(rules.chat, rules.settings);
+  const bool is_history = rule == EarlierAnswers::kLoseThoughts;
   const ThoughtWords& words = rules.chat.thought;
   bool has_thought = false;
   for (AnswerPart& part : answer) {
@@ -58,7 +59,7 @@ bool prepare_thoughts(const EncodingRules& rules, std::vector<AnswerPart>& answe
     if (may_change && (is_history || !rules.settings.enable_thinking)) part.text = without_thoughts(part.text, words);
     has_thought |= contains(part.text, words.open_mark()) || contains(part.text, words.close_mark());
   }
-  return !is_history && !has_thought;
+  return rule == EarlierAnswers::kLikeTheLast && !has_thought;
 }
 
 // What of a frame goes around a stretch of its message.

@@ -82,6 +82,8 @@ class JinjaWriter {
   }
 
  private:
+  bool loses_thoughts() const { return earlier_answers(chat_, settings_) == EarlierAnswers::kLoseThoughts; }
+
   std::string worded(std::string jinja) const {
     const ThoughtWords& words = chat_.thought;
     const std::array<std::pair<std::string_view, std::string_view>, 4> names = {
@@ -104,7 +106,7 @@ class JinjaWriter {
     }
     jinja += " %}";
     if (chat_.thinking != Thinking::kNone && !settings_.enable_thinking) jinja += kNoThinking;
-    if (chat_.thinking != Thinking::kNone && settings_.mask_history) jinja += kLastAnswerOnly;
+    if (chat_.thinking != Thinking::kNone && loses_thoughts()) jinja += kLastAnswerOnly;
     return jinja;
   }
 
@@ -176,12 +178,13 @@ class JinjaWriter {
   // Changes `content` as the encoder changes an answer, and prints any thought that goes before it.
   std::string thoughts() const {
     if (chat_.thinking == Thinking::kNone) return "";
-    const std::string current = settings_.mask_history ? "loop.last" : "true";
+    const std::string current =
+        earlier_answers(chat_, settings_) == EarlierAnswers::kLikeTheLast ? "true" : "loop.last";
     const ThoughtWords& words = chat_.thought;
     std::string empty = jinja_print(words.empty);
     if (joined_) {
       std::string jinja;
-      if (settings_.mask_history) {
+      if (loses_thoughts()) {
         jinja = when("not loop.last",
                      worded("{% set content = content.split($END)[-1] | trim %}") + jinja_print(words.removed));
       }
@@ -198,7 +201,7 @@ class JinjaWriter {
     }
     const std::string remove = R"({% set content = without_thoughts(content).lstrip('\n') %})";
     return (!settings_.enable_thinking ? remove
-            : settings_.mask_history   ? when("not loop.last", remove)
+            : loses_thoughts()         ? when("not loop.last", remove)
                                        : "") +
            when(current + worded(" and $START not in content and $END not in content"), empty);
   }

@@ -41,6 +41,12 @@ def test_each_method_is_the_job_that_its_flags_make_and_its_longest_row_is_the_l
     assert found["full"]["plan"]["tokens_per_second"] < found["lora"]["plan"]["tokens_per_second"]
 
 
+def test_the_model_the_card_and_the_keys_may_come_as_people_type_them(model):
+    expected = methods("sft", model, *CARD, "--max_length", 512)
+    assert methods("--gpus", "RTX", "4090", model, "--max_length", 512) == expected
+    assert program.plan("--model", model, *CARD, "max_length=512", "--bf16") == expected["lora"]["plan"]
+
+
 def test_the_table_shows_what_fits_and_stops_at_the_models_length(model):
     (model / "config.json").write_text(json.dumps(CONFIG | {"max_position_embeddings": 5000}))
     text = program.run("plan", model / "config.json", *CARD, "--host-memory", "32GiB").stdout

@@ -13,14 +13,16 @@ from program import ROOT
 
 CHAT_FORMAT = ROOT / "build/tests/cpp/chat_format"
 
-LLAMA_FACTORY = """alpaca chatglm2 chatglm3 chatglm6b chatml cpm4 deepseek3 deepseekr1 default empty ernie_nothink
-gemma gemma2 gemma3 glm4 glm4_7 glm4_moe glmz1 gpt_oss granite3 granite4 llama2 llama3 ministral ministral3 mistral
-mistral_small olmo phi phi4 phi4_mini qwen qwen2_vl qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_nothink qwen3_vl
-qwen3_vl_nothink smollm smollm2"""
-SWIFT = """chatglm2 chatglm4 chatglm6b chatml deepseek_r1 deepseek_v2_5 default dummy ernie gemma gemma3_text
-gemma3_vision glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 mistral_2501 mistral_2503 mistral_2506 mistral_2512
-mistral_2512_thinking mistral_nemo phi3 phi4 qwen qwen2_5 qwen2_5_math qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_emb
-qwen3_nothinking qwen3_thinking qwen3_vl"""
+LLAMA_FACTORY = """alpaca breeze chatglm2 chatglm3 chatglm6b chatml chatml_de cpm cpm4 deepseek deepseek3
+deepseekcoder deepseekr1 default empty ernie ernie_nothink fewshot gemma gemma2 gemma3 glm4 glm4_7 glm4_moe glmz1 gpt
+gpt_oss granite3 granite4 llama2 llama2_zh llama3 mimo_vl ministral ministral3 mistral mistral_small olmo openchat
+openchat-3.6 opencoder phi phi4 phi4_mini qwen qwen2_vl qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen3_6_nothink
+qwen3_nothink qwen3_vl qwen3_vl_nothink sailor seed_coder smollm smollm2 solar vicuna xuanyuan yi zephyr"""
+SWIFT = """chatglm2 chatglm4 chatglm6b chatml deepseek deepseek_coder deepseek_r1 deepseek_v2_5 default dummy ernie
+gemma gemma3_text gemma3_vision glm4 glm4_5 glm4_7 gpt_oss llama llama3 llama3_2 mimo_vl minicpm mistral_2501
+mistral_2503 mistral_2506 mistral_2512 mistral_2512_thinking mistral_nemo phi3 phi4 qvq qwen qwen2_5 qwen2_5_math
+qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_8 qwen3_coder qwen3_emb qwen3_nothinking qwen3_thinking qwen3_vl qwq
+qwq_preview yi_coder zephyr"""
 SWIFT_WITH_TOOLS = ("chatglm4", "glm4", "glm4_5", "glm4_7", "llama3", "mistral_2512", "qwen2_5", "qwen3", "qwen3_5")
 
 SPECIAL_TOKENS = """<s> </s> <|endoftext|> <|im_start|> <|im_end|> <|im_sep|> <|start_header_id|> <|end_header_id|>
@@ -122,7 +124,7 @@ def check_saved_template(shardfit, model, dialect, rows, **keys):
     for prompt, text in zip(model.render(asked, jinja, add_generation_prompt=True), texts, strict=True):
         answer = text.removeprefix(prompt)
         assert answer != text
-        assert len(answer) < (120 if keys.get("template") == "gpt_oss" else 60)
+        assert len(answer) < (120 if keys.get("template") in ("gpt", "gpt_oss") else 60)
 
 
 @pytest.mark.parametrize("template", LLAMA_FACTORY.split())
@@ -158,11 +160,48 @@ def test_the_saved_template_renders_swifts_rows(shardfit, model, template):
         ("sft", {"template": "glm4_7", "loss_scale": "last_round"}),
         ("sft", {"template": "qwen3_5", "loss_scale": "last_round"}),
         ("sft", {"template": "gpt_oss", "system": "<|start|>system<|message|>Reasoning: high<|end|>"}),
+        ("train", {"template": "qwen3_6", "mask_history": "true", "preserve_thinking": "true"}),
+        ("sft", {"template": "qwen3_5", "loss_scale": "last_round", "preserve_thinking": "true"}),
+        ("sft", {"template": "qwen3_8", "loss_scale": "last_round"}),
+        ("sft", {"template": "qwen3", "preserve_thinking": "false"}),
+        ("sft", {"template": "qwen3", "add_non_thinking_prefix": "false"}),
         ("sft", {"template": "qwen", "use_chat_template": "false"}),
     ],
 )
 def test_the_saved_template_follows_the_jobs_switches(shardfit, model, dialect, keys):
     check_saved_template(shardfit, model, dialect, PLAIN + WITH_SYSTEM + THOUGHTS, **keys)
+
+
+EMPTY = "<think>\n\n</think>\n\n"
+FIRST = "<think>\nAdd.\n</think>\n\n7"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "keys", "answers"),
+    [
+        ("train", {"mask_history": "true"}, ["7", "Yes."]),
+        ("train", {"mask_history": "true", "preserve_thinking": "true"}, [FIRST, EMPTY + "Yes."]),
+        ("sft", {}, [FIRST, EMPTY + "Yes."]),
+        ("sft", {"loss_scale": "last_round", "preserve_thinking": "true"}, [FIRST, "Yes."]),
+        ("sft", {"preserve_thinking": "false"}, ["7", "Yes."]),
+        ("sft", {"add_non_thinking_prefix": "false"}, [FIRST, "Yes."]),
+    ],
+)
+def test_the_keys_for_thoughts_decide_what_earlier_answers_read(shardfit, model, dialect, keys, answers):
+    (text,) = model.training_texts(shardfit, dialect, THOUGHTS[:1], template="qwen3", **keys)
+    assert re.findall(r"assistant\n(.*?)<\|im_end", text, re.DOTALL)[:2] == answers
+
+
+def test_a_key_for_thoughts_is_never_lost_on_a_models_own_template(shardfit, tmp_path):
+    jinja = "{% for m in messages %}{{ m.content }}</s>{% endfor %}{# enable_thinking </think> #}"
+    model = Model(tmp_path, jinja, model_type="qwen3")
+    assert model.training_texts(shardfit, "sft", PLAIN[:1], add_non_thinking_prefix="false") == [
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello.<|im_end|>\n"
+    ]
+    row = json.loads(shardfit("preview", *model.job("sft", {"disable_ignore_empty_think": "true"}), "--json").stdout)
+    assert model.tokenizer.decode([label for label in row["labels"] if label >= 0]).startswith(EMPTY + "Hello.")
+    job = model.job("train", {"mask_history": "true", "preserve_thinking": "true"})
+    assert "Name a `template`" in shardfit("preview", *job, check=False).stderr
 
 
 def test_mistrals_default_system_text_comes_from_the_models_file(shardfit, tmp_path):

@@ -170,3 +170,10 @@ def test_preferences_are_evaluated_alone_against_the_merged_adapter(shardfit, as
     loss, _ = preference_oracle.pair_loss(job.method, policy.double(), reference.double(), job.samples())
     found = json.loads((job.output / "eval_results.json").read_text())
     assert found["eval_loss"] == pytest.approx(loss.item(), rel=1e-4)
+
+
+def test_endless_epochs_end_with_max_steps_and_max_length_is_not_taken_for_the_cutoff(make_job):
+    job = make_job(num_train_epochs=8_000_000_000, cutoff_len=None, max_length=64)
+    result = program.run(*job.arguments("plan", "--json"), env=jobs.ENVIRONMENT)
+    assert json.loads(result.stdout)["total_steps"] == 5
+    assert "max_length: this limits generation alone" in result.stderr

@@ -177,6 +177,13 @@ TEST(Swift, AFlagBeatsTheEnvironmentWhichBeatsTheFilesVariables) {
   EXPECT_EQ(sft("--task_type embedding --loss_type contrastive").embedding.loss, EmbeddingLoss::kContrastive);
 }
 
+TEST(Swift, MaxModelLenIsTheDefaultLength) {
+  EXPECT_EQ(sft("--max_model_len 4096").data.cutoff_len, 4096);
+  const Job job = sft("--max_model_len 4096 --max_length 100 --rope_scaling yarn");
+  EXPECT_EQ(job.data.cutoff_len, 100);
+  EXPECT_EQ(job.model.rope_scaling.positions, 4096);
+}
+
 TEST(Swift, EachMistakeGivesOneMessage) {
   const std::pair<const char*, const char*> mistakes[] = {
       {"--traget_modules a b", "Did you mean \"target_modules\""},
@@ -184,6 +191,11 @@ TEST(Swift, EachMistakeGivesOneMessage) {
       {"--max_length 5 6", "\"6\" belongs to no key"},
       {"--tuner_type adalora", "Use lora or full"},
       {"--quant_bits 4", "quant_bits: this needs quant_method"},
+      {"--loss_type infonce contrastive", "a list is not supported yet"},
+      {"--max_seq_length 5", "Did you mean \"max_length\""},
+      {"--rope_scaling yarn", "Give max_model_len"},
+      {"--loss_scale hermes --is_binary_loss_scale true", "switch off the weights"},
+      {"--template qwen3_8 --enable_thinking true", "reasoning effort"},
       {"--early_stop_interval 2", "early_stop_interval"},
       {"--torch_dtype bfloat16 --fp16 true", "Make them agree"},
       {R"(--torch_dtype bfloat16 --deepspeed {"bf16":{"enabled":false}})", "bf16.enabled is false"},
