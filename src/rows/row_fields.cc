@@ -27,6 +27,19 @@ Json parsed_if_text(const Json& value) {
   }
 }
 
+// The datasets library's Sequence stores a list of objects as an object of lists. Null if it is not one of those.
+Json zipped_lists(const Json& lists) {
+  Json items = Json::array();
+  for (const auto& [key, list] : lists.get_ref<const Json::object_t&>()) {
+    if (!list.is_array() || list.size() != lists.front().size()) return nullptr;
+    for (std::size_t at = 0; at < list.size(); ++at) items[at][key] = list[at];
+  }
+  return items;
+}
+
+// Tables whose messages differ in their fields often store each as JSON text.
+bool is_object_as_text(const Json& item) { return item.is_string() && parsed_if_text(item).is_object(); }
+
 // Where images are read, they have been taken out of the row by now.
 std::string why_not_read(std::string_view medium) {
   return contains(medium, "image") ? "and with this model and task only text is trained on"
@@ -134,8 +147,17 @@ std::string optional_text(const Json& row, std::string_view name) {
 
 const Json& required_list(const Json& row, std::string_view name, Json& parsed) {
   const Json& value = field(row, name);
+  if (value.is_array() && !value.empty() && std::ranges::all_of(value, is_object_as_text)) {
+    parsed = Json::array();
+    for (const Json& item : value) parsed.push_back(parsed_if_text(item));
+    return parsed;
+  }
   if (value.is_array()) return value;
-  parsed = parsed_if_text(value);
+  parsed = value.is_object() && !value.empty() ? zipped_lists(value) : parsed_if_text(value);
+  if (parsed.is_null() && value.is_string() && value.get_ref<const std::string&>().starts_with('[')) {
+    throw BadRow(
+        fmt::format("{} is a list that is cut short or is not JSON; write it with json.dumps", in_quotes(name)));
+  }
   if (!parsed.is_array()) throw BadRow(fmt::format("{} is missing or not a list", in_quotes(name)));
   return parsed;
 }

@@ -65,6 +65,24 @@ def zipped(content):
     return file.getvalue()
 
 
+def as_type(kind):
+    """Parquet of ROWS, with columns of that type."""
+    return written(
+        lambda rows, file: parquet.write_table(rows.cast(pa.schema(dict.fromkeys(ROWS[0], kind))), file), ROWS
+    )
+
+
+def stream(rows, file):
+    with pa.ipc.new_stream(file, rows.schema) as writer:
+        writer.write_table(rows)
+
+
+def with_odd_columns(rows, file):
+    never = pa.array([2**62] * len(rows), pa.timestamp("us"))
+    tags = pa.array([[(b"key", b"\xff")]] * len(rows), pa.map_(pa.binary(), pa.binary()))
+    parquet.write_table(rows.append_column("until", never).append_column("tags", tags), file)
+
+
 CELLS = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
 FILES = {
     "rows.parquet": written(parquet.write_table, ROWS, row_group_size=2),
@@ -72,6 +90,11 @@ FILES = {
     "rows.jsonl.gz": gzip.compress(LINES[:30].encode()) + gzip.compress(LINES[30:].encode()),
     "utf-16.csv.gz": gzip.compress(table().encode("utf-16")),
     "rows.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "parallel.jsonl.zst": b"P*M\x18\1\0\0\0x" + pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "joined.arrow": written(stream, ROWS[:1]) + written(stream, ROWS[1:]),
+    "categories.parquet": as_type(pa.dictionary(pa.int32(), pa.string())),
+    "bytes.parquet": as_type(pa.binary_view()),
+    "odd.parquet": written(with_odd_columns, ROWS),
     "rows.jsonl.bz2": bz2.compress(LINES.encode()),
     "rows.jsonl.xz": lzma.compress(LINES.encode()),
     "rows.zip": zipped(LINES),
@@ -92,10 +115,10 @@ class Reader:
         (self.folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
         return name
 
-    def run(self, command, dataset, *flags, swift=False, status=0, **variables):
+    def run(self, command, dataset, *flags, swift=False, status=0, rows=10_000, **variables):
         model = ("sft", "--model") if swift else ("--model_name_or_path",)
         words = (*model, self.assets.model("llama"), "--template", "chatml", "--dataset", dataset, *flags)
-        words += ("--json", "--device", "cpu", *(("--rows", 10_000) if command == "preview" else ()))
+        words += ("--json", "--device", "cpu", *(("--rows", rows) if command == "preview" else ()))
         result = program.run(command, *words, cwd=self.folder, env=self.environment | variables, check=False)
         assert result.returncode == status, result.stderr
         return result
@@ -147,6 +170,48 @@ def test_a_file_that_is_cut_short_is_refused(reader, name):
     assert f"{name}: this file is damaged or cut short" in reader.refusal(reader.put(name, FILES[name][:-9]))
 
 
+def test_a_table_that_would_lose_or_garble_rows_is_refused(reader):
+    twice = written(lambda rows, file: parquet.write_table(rows.append_column("output", rows["input"]), file), ROWS)
+    legacy = written(parquet.write_table, [{"query": "q", "response": "你好".encode("gbk")}])
+    causes = {
+        "killed.arrow": (written(stream, ROWS)[:-8], "its end mark is missing"),
+        "twice.parquet": (twice, 'two columns are named "output"'),
+        "legacy.parquet": (legacy, '"response" is not text'),
+        "table.zip": (zipped(FILES["rows.parquet"]), "Unpack it"),
+        "long.jsonl.zst": (b"\x28\xb5\x2f\xfd\0\xa8\x09\0\0{", "--long=31"),
+    }
+    for name, (content, cause) in causes.items():
+        message = reader.refusal(reader.put(name, content))
+        assert name in message and cause in message
+
+
+def test_a_folder_of_shards_neither_loses_nor_repeats_one(reader):
+    for number, rows in enumerate([ROWS[:1], [], ROWS[1:]]):
+        reader.put(f"rows/part-{number}-of-4.parquet", written(parquet.write_table, rows))
+    reader.put("rows/_committed_1", {"added": []})
+    assert reader.tokens("rows") == reader.expected(ROWS)
+    assert "only 3 of the 4 shards part-*" in reader.run("preview", "rows").stderr
+    reader.put("rows/part-3-of-4.parquet", b"")
+    assert "part-3-of-4.parquet: this file is damaged" in reader.refusal("rows")
+    reader.put("rows/part-0-of-4.jsonl", lines(ROWS[:1]))
+    assert "read twice" in reader.refusal("rows")
+
+
+def test_messages_are_read_however_a_table_stores_them(reader):
+    messages = [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": "Ici."}]
+    expected = reader.expected([{"messages": messages}])
+    for stored in (
+        list(map(json.dumps, messages)),
+        {key: [message[key] for message in messages] for key in messages[0]},
+        [{key: text.encode() for key, text in message.items()} for message in messages],
+    ):
+        assert (
+            reader.tokens(reader.put("rows.parquet", written(parquet.write_table, [{"messages": stored}]))) == expected
+        )
+    cut = workbook(Rows=[["messages"], [json.dumps(messages)[:-9]]])
+    assert "cut short or is not JSON" in reader.refusal(reader.put("rows.xlsx", cut))
+
+
 def test_messages_with_calls_survive_the_datasets_library(reader):
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     other = {"type": "function", "function": {"name": "say", "arguments": {"text": "hi"}}}
@@ -171,6 +236,10 @@ def test_messages_with_calls_survive_the_datasets_library(reader):
 def test_a_cell_is_read_as_it_was_typed_and_is_known_by_its_row(reader):
     typed = {"7": (7.0, "General"), "007": (7, "000"), "1.50": (1.5, "0.00"), "12.5%": (0.125, "0%")}
     typed |= {"2024-03-01": (datetime.datetime(2024, 3, 1), "yyyy-mm-dd"), "a\nb": ("a_x000D_\nb", "General")}
+    typed |= {"$1,234.50": (1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)'), "-3.00 €": (-3, "0.00\\ [$€-407]")}
+    typed |= {"0.00001": (1e-5, "General"), "1 1/2": (1.5, "# ?/?"), "12 kg": (12, '0" kg"'), "0.125": (0.125, "0.0")}
+    typed |= {"9:30": (datetime.time(9, 30), "h:mm"), "1:05 PM": (datetime.time(13, 5), "h:mm AM/PM")}
+    typed |= {"30:00:07": (datetime.timedelta(hours=30, seconds=7), "[h]:mm:ss")}
     book = openpyxl.Workbook()
     book.active.append(["Query", "Response"])
     for number, (value, form) in enumerate(typed.values(), start=2):
@@ -179,10 +248,27 @@ def test_a_cell_is_read_as_it_was_typed_and_is_known_by_its_row(reader):
     book.active.append(["no answer"])
     book.save(reader.folder / "rows.xlsx")
     assert reader.tokens("rows.xlsx") == reader.expected([{"query": "q", "response": text} for text in typed])
-    assert "(rows.xlsx:8)" in reader.run("preview", "rows.xlsx").stderr
+    assert f"(rows.xlsx:{len(typed) + 2})" in reader.run("preview", "rows.xlsx").stderr
     book.active.append(["q", "=1+1"])
     book.save(reader.folder / "rows.xlsx")
-    assert "B9 is a formula without a result" in reader.refusal("rows.xlsx")
+    assert f"B{len(typed) + 3} is a formula without a result" in reader.refusal("rows.xlsx")
+    book.active.delete_rows(len(typed) + 3)
+    book.active["B2"], book.active["B2"].number_format = datetime.datetime(2024, 1, 2), "d-mmm"
+    book.save(reader.folder / "rows.xlsx")
+    assert "B2 holds the date 2024-01-02 but shows only a part" in reader.refusal("rows.xlsx")
+
+
+def test_a_header_of_two_rows_is_no_sample_and_a_wide_one_loses_no_text(reader):
+    book = openpyxl.Workbook()
+    for row in (["query", "response", "source"], [None, None, "who", "when"], ["a", "b", "me", "now"]):
+        book.active.append(row)
+    for cells in ("A1:A2", "B1:B2", "C1:D1"):
+        book.active.merge_cells(cells)
+    book.save(reader.folder / "rows.xlsx")
+    assert reader.tokens("rows.xlsx") == reader.expected([{"query": "a", "response": "b"}])
+    book.active["C1"] = "system"
+    book.save(reader.folder / "rows.xlsx")
+    assert '"system" is merged over several columns' in reader.refusal("rows.xlsx")
 
 
 def test_of_several_sheets_one_must_be_named(reader):
@@ -295,6 +381,14 @@ def test_streaming_fetches_only_the_start_of_a_hubs_file(reader, hub):
     assert hub.bytes_sent < len(hub.files["train-0.jsonl"]) / 4
 
 
+@pytest.mark.parametrize("flags", [["--streaming"], ["--streaming", "--max_steps", 10**6]])
+def test_a_streamed_preview_fetches_only_what_it_shows(reader, hub, flags):
+    hub.files = {"train-0.jsonl": lines(OTHERS) * 10_000, "train-1.jsonl": b"never read"}
+    assert len(reader.tokens(DATA_ID, *flags, rows=5)) == 5
+    assert hub.downloaded() == {"train-0.jsonl"}
+    assert hub.bytes_sent < len(hub.files["train-0.jsonl"]) / 4
+
+
 def test_streaming_reads_the_rows_that_the_steps_need(reader):
     name = reader.put("rows.jsonl", lines(OTHERS) + b"{ not JSON\n")
     assert reader.count(name, *STREAM) == 10
@@ -388,6 +482,19 @@ def test_tokenized_path_is_saved_for_the_datasets_library_and_trained_on(make_jo
     assert "not those of the job's data" in program.only_error(job.train("cutoff_len=20", check=False))
     job.train("dataset=null", "val_size=0")
     assert (job.logged("loss"), job.logged("eval_loss")) == losses
+    for change, cause in (("template=alpaca", "made with the template"), ("add_tokens=zzzz", "another tokenizer")):
+        assert cause in program.only_error(job.train("dataset=null", change, check=False))
+
+
+def test_another_programs_tokens_must_be_those_of_the_hubs_data(reader, hub):
+    """LLaMA-Factory would train on the folder, whatever the job's data and template are by now."""
+    name, flags = f"{DATA_ID}:small", ("--tokenized_path", "tokens")
+    datasets.Dataset.from_list(reader.expected(ROWS)[::-1]).save_to_disk(reader.folder / "tokens")
+    assert reader.count(name, *flags) == 3
+    for other in ((f"{DATA_ID}:large",), (name, "--train_on_prompt", "true")):
+        assert "not those of the job's data" in reader.refusal(*other, *flags, command="plan")
+    assert "remove `dataset`" in reader.refusal("gone.jsonl", *flags, command="plan")
+    assert reader.count("null", *flags) == 3
 
 
 def test_self_cognition_rows_get_the_models_name(reader):
