@@ -179,6 +179,13 @@ std::string totals_text(const char* part, const TokenRows& rows, const TaskTrait
 // `warnings` become those of all rows.
 void count_all(const Preparation& inputs, bool as_json, std::vector<std::string>& warnings) {
   const Job& job = inputs.prepared().job;
+  const auto show = [as_json](const std::string& text) {
+    as_json ? log_line(std::string(trim(text))) : print_result(text);
+  };
+  if (job.data.streamed_samples > 0) {
+    show("=== With `streaming`, only these rows are read. `plan` counts those of the run.\n");
+    return;
+  }
   DataSettings lenient = job.data;
   lenient.max_dropped_rows = 1;
   try {
@@ -192,7 +199,7 @@ void count_all(const Preparation& inputs, bool as_json, std::vector<std::string>
                                          with_commas(tally.cut), with_commas(tally.left_out())) +
                              totals_text("Training", all.train, job.data.traits()) +
                              totals_text("Evaluation", all.evaluation, job.data.traits());
-    as_json ? log_line(std::string(trim(text))) : print_result(text);
+    show(text);
     check_losses(tally, job.data, refusing);
   } catch (const UserError& error) {
     warnings.push_back(fmt::format("`train` would refuse this job. {}", error.what()));
