@@ -129,6 +129,9 @@ Dialogue start_dialogue(const ChatJob& chat, const Preparation& inputs) {
 
 int chat_command(Arguments arguments) {
   const bool json = take_flag(arguments, "json");
+  if (!arguments.empty() && arguments.front().ends_with(".gguf") && is_file(arguments.front())) {
+    throw UserError(arguments.front() + ": GGUF is not read. Give the model's folder, or run this file in llama.cpp.");
+  }
   if (!arguments.empty()) arguments.front() = model_in_run(arguments.front());
   ChatJob chat = load_chat_job(std::move(arguments));
   if (ModelSettings& model = chat.job.model; model.name_or_path.empty()) {

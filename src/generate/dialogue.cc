@@ -43,7 +43,14 @@ Dialogue::Dialogue(const DataSettings& settings, const Tokenizer& tokenizer, con
 void Dialogue::offer_tools(std::string_view json) {
   try {
     const Json tools = read_tools(json);
-    tools_ = tools.empty() ? "" : python_json(tools);
+    tools_.clear();
+    if (tools.empty()) return;
+    const std::vector<int32_t> without = encode(0, "?").ids;
+    tools_ = python_json(tools);
+    if (encode(0, "?").ids != without) return;
+    throw UserError(
+        "tools: the chat template has no place for them, so the model would never see them. Name one that has, as "
+        "with --template qwen, or use a model that was tuned for tools.");
   } catch (const BadRow& cause) {
     throw UserError(fmt::format("tools: {}. Give a JSON list of functions, as in OpenAI's API.", cause.what()));
   }

@@ -25,7 +25,7 @@ class Dialogue {
   const RowEncoder& encoder() const { return encoder_; }
 
   // `json` lists functions as a row's "tools" does, or is empty. In a message, each line that starts with "/tool " then
-  // begins the result of a call. Throws UserError.
+  // begins the result of a call. Throws UserError, also if the template leaves them out.
   void offer_tools(std::string_view json);
 
   // Adds an image to the next message, which may say where with <image>. Throws UserError, also if it has more than

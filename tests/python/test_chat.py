@@ -430,3 +430,14 @@ def test_a_named_template_takes_tools_and_mistakes_are_named(assets):
     assert '"name": "add"' in prompt and "<tool_response>\n4\n</tool_response>" in prompt
     assert "must follow an answer" in only_error(chat(*qwen, json.dumps(TOOLS), lines=["/tool 4"], status=2))
     assert "not JSON" in only_error(chat(*qwen, "[{", status=2))
+
+
+def test_tools_that_the_template_leaves_out_and_a_gguf_file_are_refused(assets, tmp_path):
+    model = shutil.copytree(assets.model("llama"), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    assert "no place for them" in only_error(chat(model, "--tools", json.dumps(TOOLS), status=2))
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert "llama.cpp" in only_error(chat(tmp_path / "model.gguf", status=2))
