@@ -140,8 +140,8 @@ const std::vector<Command>& commands() {
       {.name = "export",
        .run = export_command,
        .summary = "Merge an adapter into its model",
-       .usage = "shardfit export [JOB.yaml] [key=value | --key value ...]\n\n"
-                "  shardfit export --adapter_name_or_path output --export_dir merged\n"
+       .usage = "shardfit export [FOLDER | JOB.yaml] [key=value | --key value ...]\n\n"
+                "  shardfit export output --export_dir merged\n"
                 "  shardfit export --adapters output/checkpoint-100 --merge_lora true\n",
        .keys =
            [](const Arguments& /*arguments*/) {

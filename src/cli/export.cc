@@ -135,11 +135,23 @@ void check_gguf(const ExportJob& request, const PreparedJob& merged) {
   if (merged.spec.tower) log_warning("the GGUF file has no vision tower, so llama.cpp will take text alone.");
 }
 
+// A leading folder is what to export, as it is what `chat` talks to.
+Arguments with_folder_named(Arguments arguments) {
+  if (std::error_code absent; arguments.empty() || !std::filesystem::is_directory(arguments.front(), absent)) {
+    return arguments;
+  }
+  const Path folder = model_in_run(arguments.front());
+  arguments.front() = folder;
+  const bool is_adapter = is_file(folder / "adapter_config.json");
+  arguments.insert(arguments.begin(), is_adapter ? "--adapter_name_or_path" : "--model_name_or_path");
+  return arguments;
+}
+
 }  // namespace
 
 int export_command(const Arguments& arguments) {
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit should come back as an error that can be explained.
-  ExportJob request = load_export_job(arguments);
+  ExportJob request = load_export_job(with_folder_named(arguments));
   add_base_adapters(request.adapters, request.model.name_or_path, request.warnings);
   log_remarks(request.notes, request.warnings);
   PreparedJob merged{job_of(request)};

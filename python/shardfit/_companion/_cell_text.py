@@ -33,7 +33,7 @@ def number_text(value: float, number_format: str) -> str:
             whole, rest = divmod(ratio, 1) if form["mixed"] else (0, ratio)
             return f"{sign}{whole} {rest}" if whole else f"{sign}{rest}"
     forms = list(_DIGITS.finditer(pattern))
-    if len(forms) != 1 or "/" in pattern:
+    if len(forms) != 1 or "/" in pattern or pattern.startswith(",", forms[0].end()):  # The last shows thousands.
         return f"{sign}{exact:f}"
     (form,) = forms
     exact = exact.scaleb(2) if form["percent"] else exact
@@ -41,7 +41,7 @@ def number_text(value: float, number_format: str) -> str:
     width = form["whole"].count("0") + places + bool(places)
     digits = f"{exact:0{width}{',' if ',' in form['whole'] else ''}.{places}f}"
     before, after = number_format[: form.start()], number_format[form.end() : len(pattern)]
-    return f"{sign}{_shown(before)}{digits}{form['percent']}{_shown(after).rstrip(',')}".strip()
+    return f"{sign}{_shown(before)}{digits}{form['percent']}{_shown(after)}".strip()
 
 
 def is_part_of_date(number_format: str) -> bool:
