@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._edits import accept_edits
+from ._edits import accept_edits, note_edit, note_use
 
 _ids = itertools.count()
 _DS_ATTRIBUTES = ("ds_id", "ds_shape", "ds_numel", "ds_status", "ds_tensor", "ds_persist", "ds_active_sub_modules")
@@ -50,6 +50,7 @@ class Home(abc.ABC):
     """Where one parameter's values are."""
 
     shape: torch.Size
+    is_in_engine = False
 
     @abc.abstractmethod
     def gathers_on_use(self) -> bool: ...
@@ -112,7 +113,7 @@ def hide(parameter: nn.Parameter, empty: torch.Tensor) -> None:
     parameter.__class__ = nn.Parameter
     parameter.data = empty
     parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
-    accept_edits(parameter)
+    accept_edits(parameter, is_empty=True)
     parameter.__class__ = Released
 
 
@@ -139,6 +140,13 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tenso
         yield from tensors_in(item, seen)
 
 
+def _is_computed(parameter: nn.Parameter, values: torch.Tensor) -> bool:
+    """Whether `parameter.data = values` is meant to change it, and not only its type or device."""
+    with torch._C.DisableTorchFunctionSubclass():
+        is_alike = values.dtype == parameter.dtype and values.device == parameter.device
+        return is_alike and not torch._C._is_alias_of(values, parameter)
+
+
 class Released(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         home = home_of(self)
@@ -156,8 +164,11 @@ class Released(nn.Parameter):
             name, needs_values = owner, owner in _VALUE_PROPERTIES
         home = home_of(args[0]) if args and isinstance(args[0], Released) else None
 
-        if home is not None and name == "__set__" and owner == "data" and args[1].numel() > 0:
-            return home.assign(*args)
+        if home is not None and name == "__set__" and owner == "data":
+            if args[1].numel() > 0:
+                return home.assign(*args)
+            if home.is_in_engine and _is_computed(*args):  # As it builds a model, transformers pads biases by nothing.
+                note_edit(args[0])
         if home is not None and name in _ABOUT_SHAPE and home.gathers_on_use():
             return function(torch.empty(home.shape, dtype=args[0].dtype, device="meta"), *args[1:], **kwargs)
         if needs_values:
@@ -171,5 +182,10 @@ class Released(nn.Parameter):
                 # Parameter(released) has taken it for a subclass, and wants back what it now is.
                 is_wrapped = sys._getframe(1).f_code is nn.Parameter.__new__.__code__
                 return nn.Parameter(result) if is_wrapped else result
+            if home is not None and name == "detach":
+                return args[0].data
+            for operand in operands:
+                if isinstance(operand, Released) and name != "data":
+                    note_use(operand)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)

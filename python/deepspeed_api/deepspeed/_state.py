@@ -58,6 +58,8 @@ class Bundle:
 
 
 class Member(Home):
+    is_in_engine = True
+
     def __init__(self, state: State, parameter: nn.Parameter, name: str, bundle: Bundle) -> None:
         self.state = state
         self.parameter = parameter
@@ -122,7 +124,7 @@ class Member(Home):
 
     def refuse_lost_edits(self) -> None:
         if isinstance(self.parameter, Released) and has_edits(self.parameter):
-            accept_edits(self.parameter)
+            accept_edits(self.parameter, is_empty=True)
             raise RuntimeError(f"{self.name} was changed in place while it was sharded, to no effect. {_GATHER_IT}")
 
     def check_shape(self) -> None:

@@ -117,6 +117,7 @@ def safe_get_full_fp32_param(param: nn.Parameter) -> torch.Tensor | None:
 
 def safe_set_full_fp32_param(param: nn.Parameter, value: torch.Tensor) -> None:
     if (member := _member(param)) is not None:
+        member.state.adopt_changes()  # The whole bundle is shown anew.
         member.state.write(member.bundle.weights, {member: value.detach().view(member.shape)})
         member.state.native.publish(member.bundle.index)
         member.state.show_new_weights()

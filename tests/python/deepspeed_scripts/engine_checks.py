@@ -359,11 +359,65 @@ def edit_through_data_between_forward_and_backward_is_no_error():
     assert_close(safe_get_full_grad(engine.first.weight), twin.model.first.weight.grad)
 
 
-@check(edit=("data", "detached"), then=("forward", "save"))
+@check(stage=(2, 3))
+def edit_through_data_that_autograd_has_saved_is_no_error(stage):
+    class Saves(Plain):
+        def body(self, x, side):
+            weight = self.blocks[0].norm.weight
+            x = x * weight.data * weight.data[0]
+            weight.data.clamp_(-2, 2)
+            return super().body(x, side)
+
+    follows_pytorch(Saves(), stage)
+
+
+@check()
+def copies_kept_from_a_gather_are_the_scripts_own():
+    engine, twin = start(Plain(), 3)
+    with Gathered(engine.parameters()):
+        kept = [engine.first.weight.data, *engine.module.state_dict().values()]
+    for step in range(2):
+        engine.module.state_dict()
+        for values in kept:
+            values.mul_(0.5)
+        train(engine, [step])
+    twin.train(range(2))
+    assert_alike(engine, twin)
+
+
+@check()
+def moving_a_sharded_model_is_no_edit():
+    engine, twin = start(Plain(), 3)
+    engine.module.to(engine.device).bfloat16().float()
+    for value in engine.parameters():
+        value.data = value.data.contiguous()
+    train(engine, [0])
+    twin.train([0])
+    assert_alike(engine, twin)
+
+
+@check()
+def edit_lasts_when_a_neighbour_is_set():
+    engine, _ = start(Plain(), 2, bf16={"enabled": True})
+    engine.blocks[1].up.weight.data.fill_(3)
+    deepspeed.utils.safe_set_full_fp32_param(engine.blocks[1].up.bias, torch.ones(48))
+    assert (masters(engine)["blocks.1.up.weight"] == 3).all()
+
+
+EDITS = {
+    "data": lambda weight: weight.data.clamp_(-0.01, 0.01),
+    "detached": lambda weight: weight.detach().clamp_(-0.01, 0.01),
+    "itself": lambda weight: weight.clamp_(-0.01, 0.01),
+    "view": lambda weight: weight.view(-1).clamp_(-0.01, 0.01),
+    "assigned": lambda weight: setattr(weight, "data", weight.data.clamp(-0.01, 0.01)),
+}
+
+
+@check(edit=EDITS, then=("forward", "save"))
 def edit_of_a_sharded_parameter_is_refused(edit, then):
     engine, _ = follows_pytorch(Plain(), 3)
-    weight = engine.blocks[2].up.weight
-    (weight.data if edit == "data" else weight.detach()).clamp_(-0.01, 0.01)
+    with torch.no_grad():
+        EDITS[edit](engine.blocks[2].up.weight)
     with raises(RuntimeError, r"blocks\.2\.up\.weight was changed in place while it was sharded.*GatheredParameters"):
         train(engine, [3]) if then == "forward" else engine.save_checkpoint(folder() / "edited")
 
