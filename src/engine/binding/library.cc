@@ -244,9 +244,9 @@ void connect_ranks(const Integers& place, const std::string& address, int64_t po
   world.address = address;
   world.port = static_cast<int>(port);
   world.launcher_serves_store = true;
-  if (device.is_cpu()) install_tensor_pool();
   open_session = new Session(*library_platform, world, device,
                              {std::chrono::seconds(silence_seconds), std::chrono::seconds(timeout_seconds)});
+  if (device.is_cpu()) install_tensor_pool();
 }
 
 // The script's own collectives then start behind all of ours.

@@ -8,7 +8,7 @@
 
 namespace shardfit {
 
-void install_tensor_pool();  // As torch's allocator for the CPU, for good. Earlier tensors stay valid.
+void install_tensor_pool();  // Once: as torch's allocator for the CPU. Earlier tensors stay valid.
 
 Bytes heap_in_use();  // By the pool's tensors, and by all that comes from malloc.
 
