@@ -38,8 +38,8 @@ void LossTrend::add(int64_t step, double loss, double least_rise) {
   }
 }
 
-std::string LossTrend::describe() const {
-  return fmt::format("the loss has climbed from {:.3g} around step {} to {:.3g}", low.mean, with_commas(low.step),
+std::string LossTrend::describe(std::string_view subject) const {
+  return fmt::format("{} has climbed from {:.3g} around step {} to {:.3g}", subject, low.mean, with_commas(low.step),
                      mean);
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace shardfit {
 
@@ -22,7 +23,7 @@ struct LossTrend {
   // Whether the weights that gave the last loss are about as good as the run has had.
   bool is_steady() const { return last <= low.mean + low.margin && mean <= low.mean + low.noise; }
   bool has_diverged() const { return diverged_step > 0; }
-  std::string describe() const;  // A clause, for a run that has diverged.
+  std::string describe(std::string_view subject = "the loss") const;  // A clause, for a run that has diverged.
 
   int64_t steps = 0;
   double last = 0;

@@ -6,6 +6,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "dataset/steps.h"
@@ -82,6 +83,10 @@ class Objective {
 
   virtual void judge_first_loss(double /*loss*/) const {}  // Warns if it shows a mistake.
   virtual double least_rise() const { return 1; }          // The least climb of the loss that counts as a divergence.
+
+  // The figure whose climb shows a divergence, if the step has one. The same on every rank.
+  virtual std::optional<double> watched(const StepSums::Totals& /*totals*/, double loss) const { return loss; }
+  virtual const char* watched_name() const { return "the loss"; }
 
  protected:
   bool is_leader() const { return parts_.rank.collectives.rank() == 0; }

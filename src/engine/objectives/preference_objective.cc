@@ -23,7 +23,9 @@ enum PreferenceTally {
   kNll,
   kOddsLoss,
   kLogOdds,
-  kCentering
+  kCentering,
+  kDesirableSum,  // These two are not weighted.
+  kDesirableTokens
 };
 
 // Where a row's sequences lie among its targets. A reward model has one target in each.
@@ -273,6 +275,10 @@ void PreferenceObjective::judge(const Batch& batch, const TargetScores& all_scor
     tallies[kOddsLoss] += terms.weight * judged.loss / settings_.beta;
     tallies[kLogOdds] += terms.weight * judged.log_odds;
     tallies[kCentering] += terms.weight * judged.centering;
+    if (is_rated_ && terms.score > 0) {
+      tallies[kDesirableSum] += answers[0].sum;
+      tallies[kDesirableTokens] += answers[0].tokens;
+    }
     for (int side = 0; side < (is_rated_ ? 1 : 2); ++side) {
       const ScoredAnswer& answer = answers[side];
       const double factor =
@@ -339,6 +345,17 @@ Evaluated PreferenceObjective::evaluate() {
 // IPO starts at the square of 1 / (2 beta), and swings in proportion.
 double PreferenceObjective::least_rise() const {
   return settings_.loss == PairLoss::kSquared ? std::max(0.25 / (settings_.beta * settings_.beta), 1.0) : 1;
+}
+
+// KTO's loss is bounded, and a ruined model's is about what the run began with.
+std::optional<double> PreferenceObjective::watched(const StepSums::Totals& totals, double loss) const {
+  if (!is_rated_) return loss;
+  const double cross_entropy = -totals.tallies[kDesirableSum] / totals.tallies[kDesirableTokens];
+  return std::isfinite(cross_entropy) ? std::optional(cross_entropy) : std::nullopt;
+}
+
+const char* PreferenceObjective::watched_name() const {
+  return is_rated_ ? "the cross-entropy of the desirable answers" : Objective::watched_name();
 }
 
 }  // namespace shardfit

@@ -27,6 +27,8 @@ class PreferenceObjective : public Objective {
   Metrics metrics(const StepSums::Totals& totals) const override;
   Evaluated evaluate() override;
   double least_rise() const override;
+  std::optional<double> watched(const StepSums::Totals& totals, double loss) const override;
+  const char* watched_name() const override;
 
  private:
   // What a sample's loss takes from the samples around it.

@@ -47,6 +47,7 @@ Measured Step::compute_gradient(const RowList& examples, int64_t step, double lo
   measured.gradient_norm = std::sqrt(totals.squares) / dealt.gradient_scale;
   measured.metrics = objective_.metrics(totals);
   measured.loss += rank_.routers().report(measured.metrics);
+  measured.watched = objective_.watched(totals, measured.loss);
   return measured;
 }
 

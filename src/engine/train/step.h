@@ -14,6 +14,7 @@ struct Measured {
   std::vector<int64_t> rank_tokens;
   double flops = 0;  // Without recomputation.
   Metrics metrics;
+  std::optional<double> watched;  // For a divergence: mostly the loss.
 };
 
 class Step {

@@ -250,7 +250,7 @@ void Trainer::train_step() {
     record.tokens += measured.rank_tokens[rank];
   }
   if (log_) log_->add_step(record);
-  if (!record.skipped) watch_loss(record.loss);
+  if (const std::optional<double> watched = measured.watched; watched && !record.skipped) watch_loss(*watched);
   if (guard_.gives_up() || (step == steps_.total_steps() && state_.updates == 0)) {
     const std::string cause = diagnose(rank_, step_, rows, guard_.last_step(step, state_.updates));
     if (log_) log_->fail(cause);
@@ -272,7 +272,7 @@ void Trainer::watch_loss(double loss) {
   if (had_diverged) {
     log_->add_recovery();
   } else {
-    log_->add_divergence(trend.describe(), divergence_advice());
+    log_->add_divergence(trend.describe(objective_->watched_name()), divergence_advice());
   }
 }
 
@@ -395,7 +395,7 @@ RunOutcome Trainer::finish_log() {
     totals_.phases.push_back({forward, backward, update, for_ranks, for_copies});
   }
   if (totals_.seconds > 0) totals_.share_of_peak = flops_ / (totals_.seconds * peak_flops(plan_));
-  if (state_.trend.has_diverged()) totals_.diverged = state_.trend.describe();
+  if (state_.trend.has_diverged()) totals_.diverged = state_.trend.describe(objective_->watched_name());
   totals_.peak_is_assumed = !peak_is_known(plan_);
   return log_ ? log_->finish(totals_) : RunOutcome();
 }
