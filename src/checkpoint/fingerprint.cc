@@ -12,6 +12,7 @@
 #include "dataset/checksum.h"
 #include "tuning/expert_adapters.h"
 #include "tuning/lora_config.h"
+#include "weights/elements.h"
 
 namespace shardfit {
 namespace {
@@ -95,6 +96,19 @@ Facts tuning_of(const PreparedJob& prepared) {
   return facts;
 }
 
+// The models of different runs often have one name. The start of each tensor tells them apart, and is quickly read.
+std::string sampled_checksum(const ModelSpec& spec, const WeightIndex& weights) {
+  constexpr int64_t kElementsOfEach = 256;
+  Checksum checksum;
+  std::vector<float> values;
+  for (const TensorSpec& tensor : spec.all_tensors()) {
+    values.resize(std::min(kElementsOfEach, tensor.elements()));
+    read_elements(weights.at(tensor.name), 0, values);
+    checksum.add(std::as_bytes(std::span(values)));
+  }
+  return checksum.hex();
+}
+
 // The keys that only one has, or whose values differ.
 std::vector<std::string> differing_keys(const Facts& saved, const Facts& now) {
   std::vector<Facts::value_type> entries;
@@ -165,7 +179,20 @@ Facts input_checksums(const PreparedJob& prepared) {
     if (!is_file(address)) facts[Path(address).filename()] += checksum_of(address);
   }
   for (const Path& adapter : prepared.job.tuning.adapters) facts[kStartAdapter] += adapter_checksum(adapter);
+  if (std::string reference = reference_checksum(prepared); !reference.empty())
+    facts[kReference] = std::move(reference);
   return facts;
+}
+
+std::string reference_checksum(const PreparedJob& prepared) {
+  const PreferenceSettings& settings = prepared.job.preference;
+  std::string checksum;
+  if (!settings.has_reference) return checksum;
+  if (!settings.reference_model.empty()) {
+    checksum = sampled_checksum(prepared.spec, prepared.reference ? *prepared.reference : prepared.weights);
+  }
+  for (const Path& adapter : settings.reference_adapters) checksum += adapter_checksum(adapter);
+  return checksum;
 }
 
 std::string adapter_checksum(const Path& folder) {

@@ -26,6 +26,10 @@ Facts input_checksums(const PreparedJob& prepared);  // By the last part of the 
 constexpr const char* kStartAdapter = "/adapter";  // No file has this name.
 std::string adapter_checksum(const Path& folder);
 
+// Of the reference model and adapter that a job names, or empty. input_checksums() has it under kReference.
+constexpr const char* kReference = "/reference";
+std::string reference_checksum(const PreparedJob& prepared);
+
 // The members of an object, each as JSON text.
 Facts facts_in(const Json& object);
 

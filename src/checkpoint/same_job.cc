@@ -167,7 +167,15 @@ class Comparison {
     const bool by_weights = !adapters.empty() && saved_.inputs.contains(kStartAdapter);
     Json update = job_fields(job_, kOnUpdate);
     if (by_weights) update.erase("adapter_name_or_path");
+    const std::string reference = saved_.inputs.contains(kReference) ? reference_checksum(prepared_) : "";
+    if (!reference.empty()) {  // Likewise.
+      update.erase("ref_model");
+      update.erase("ref_model_adapters");
+    }
     Changes changes = changes_in(update);
+    if (!reference.empty() && saved_.inputs.at(kReference) != reference) {
+      changes.emplace_back("ref_model or its adapter has other weights than the run's reference had");
+    }
     if (by_weights && saved_.inputs.at(kStartAdapter) != adapter_checksum(adapters.front())) {
       changes.push_back(fmt::format("{} is {}, which has other weights than the run started from",
                                     key_of(job_, "adapter_name_or_path"), adapters.front().string()));

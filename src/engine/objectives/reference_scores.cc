@@ -1,41 +1,17 @@
 #include "objectives/reference_scores.h"
 
-#include <algorithm>
 #include <cmath>
-#include <span>
 
 #include "checkpoint/fingerprint.h"
 #include "dataset/checksum.h"
-#include "weights/elements.h"
 
 namespace shardfit {
-namespace {
-
-// The models of different runs often have one name. The start of each tensor tells them apart, and is quickly read.
-std::string sampled_checksum(const ModelSpec& spec, const WeightIndex& weights) {
-  constexpr int64_t kElementsOfEach = 256;
-  Checksum checksum;
-  std::vector<float> values;
-  for (const TensorSpec& tensor : spec.all_tensors()) {
-    values.resize(std::min(kElementsOfEach, tensor.elements()));
-    read_elements(weights.at(tensor.name), 0, values);
-    checksum.add(std::as_bytes(std::span(values)));
-  }
-  return checksum.hex();
-}
-
-}  // namespace
 
 // The resume check has compared the job's own model with the checkpoint's, so what is left is another reference, or
 // another quantisation of it.
 ReferenceScores::ReferenceScores(const PreparedJob& prepared)
     : data_(prepared.dataset), sums_(data_.train.count() + data_.evaluation.count(), {NAN, NAN}) {
-  const PreferenceSettings& settings = prepared.job.preference;
-  std::string names = name_of(prepared.job.tuning.base_format);
-  if (!settings.reference_model.empty()) {
-    names += sampled_checksum(prepared.spec, prepared.reference ? *prepared.reference : prepared.weights);
-  }
-  for (const Path& adapter : settings.reference_adapters) names += adapter_checksum(adapter);
+  const std::string names = name_of(prepared.job.tuning.base_format) + reference_checksum(prepared);
   const Fingerprint fingerprint = fingerprint_of(prepared);
   key_ = checksum_of(fingerprint.train.checksum + fingerprint.evaluation.checksum + names) + '\n';
 }
