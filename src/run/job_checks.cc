@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/text.h"
+#include "checkpoint/output_folder.h"
 #include "dataset/steps.h"
 
 namespace shardfit {
@@ -41,6 +43,23 @@ std::optional<std::string> lacks_negatives(const Job& job, const Examples& examp
       "the rows hard negatives (negative_messages), or {}let other rows serve: with --per_device_train_batch_size 2 or "
       "more, or with --infonce_whole_step true and --gradient_accumulation_steps 2 or more.",
       cause, first);
+}
+
+void check_judges_result(const PreparedJob& prepared) {
+  const Job& job = prepared.job;
+  const Path& folder = job.output.dir;
+  const std::vector<Path>& adapters = job.tuning.adapters.empty() ? job.tuning.merged_adapters : job.tuning.adapters;
+  const Path& judged = adapters.empty() ? prepared.model_folder : adapters.back();
+  const std::vector<Path> trained = holds_result(folder) ? std::vector{folder} : checkpoints_in(folder);
+  const auto is_judged = [&judged](const Path& model) {
+    std::error_code absent;
+    return std::filesystem::equivalent(judged, model, absent);
+  };
+  if (trained.empty() || std::ranges::any_of(trained, is_judged)) return;
+  throw UserError(fmt::format(
+      "{}: output_dir holds a trained model, but the job runs {}, whose results would pass for that model's. Name {} "
+      "as the model or the adapter, or give another output_dir.",
+      folder.string(), adapters.empty() ? job.model.name_or_path : judged.string(), trained.front().string()));
 }
 
 }  // namespace shardfit

@@ -12,6 +12,7 @@
 #include "generate/predictions.h"
 #include "launch/signals.h"
 #include "run/inputs.h"
+#include "run/job_checks.h"
 
 namespace shardfit {
 namespace {
@@ -104,6 +105,7 @@ int predict_only(const Job& job) {
   std::vector<Path> adapters = job.tuning.merged_adapters;
   adapters.insert(adapters.end(), job.tuning.adapters.begin(), job.tuning.adapters.end());
   Preparation model = open_model(job, std::move(adapters));
+  check_judges_result(model.prepared());
   log_remarks(model.notes(), model.warnings());
   const Prediction prediction(model, node);
   log_remarks({}, prediction.questions_.warnings);

@@ -111,25 +111,12 @@ Plan plan_for(const Preparation& inputs, const Hardware& hardware, const std::op
   throw DoesNotFit("the job does not fit, so it was not started. The plan says what is short, and what would fit.");
 }
 
-// The results in a trained model's folder are that model's.
-void check_evaluates_result(const PreparedJob& prepared) {
-  const Job& job = prepared.job;
-  const Path& folder = job.output.dir;
-  const std::vector<Path>& adapters = job.tuning.adapters.empty() ? job.tuning.merged_adapters : job.tuning.adapters;
-  const Path& evaluated = adapters.empty() ? prepared.model_folder : adapters.back();
-  if (std::error_code absent; !holds_result(folder) || std::filesystem::equivalent(evaluated, folder, absent)) return;
-  throw UserError(
-      fmt::format("{}: output_dir holds a trained model, but the job evaluates {}, whose loss would pass for that "
-                  "model's. Name this folder as the model or the adapter, or give another output_dir.",
-                  folder.string(), adapters.empty() ? job.model.name_or_path : evaluated.string()));
-}
-
 // The first thing that is written. The run holds the lock for as long as it lasts.
 std::unique_ptr<OutputLock> start(Preparation& inputs, const Plan& plan) {
   Job& job = inputs.prepared().job;
   OutputSettings& output = job.output;
   if (!trains(inputs)) {
-    if (job.evaluates_only && !output.add_version) check_evaluates_result(inputs.prepared());
+    if (job.evaluates_only && !output.add_version) check_judges_result(inputs.prepared());
     announce(inputs, plan);
     if (!job.evaluates_only) return nullptr;
     if (std::exchange(output.add_version, false)) output.dir = make_version_folder(output.dir);
