@@ -6,6 +6,7 @@
 #include <cmath>
 #include <iterator>
 #include <limits>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -61,6 +62,35 @@ class Progress {
   int64_t shown_ = 0;
   int64_t records_ = 0;
   int64_t tokens_ = 0;  // Of the block that is being filled.
+};
+
+// Of each row read. A row of tokens is a copy of the text that gives those tokens.
+class RowIdentities {
+ public:
+  void add(const ConvertedRow& row) {
+    all_.push_back(row.identity.value_or(kUnreadable));
+    has_tokens_ |= row.is_tokens;
+    if (row.is_tokens) return;
+    for (const EncodedRow& piece : row.pieces) texts_.emplace_back(identity_as_tokens(piece), all_.back());
+  }
+
+  std::vector<std::uint64_t> take() {
+    std::vector<TextOfTokens> texts = std::move(texts_);
+    if (!has_tokens_) return std::move(all_);
+    std::ranges::sort(texts);
+    for (std::uint64_t& identity : all_) {
+      const auto text = std::ranges::lower_bound(texts, identity, {}, &TextOfTokens::first);
+      if (text != texts.end() && text->first == identity) identity = text->second;
+    }
+    return std::move(all_);
+  }
+
+ private:
+  using TextOfTokens = std::pair<std::uint64_t, std::uint64_t>;  // A piece's identity as tokens, and its row's.
+
+  std::vector<std::uint64_t> all_;
+  std::vector<TextOfTokens> texts_;
+  bool has_tokens_ = false;
 };
 
 // Once the rows are arranged.
@@ -120,7 +150,7 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
   Workers workers(job.threads);
   Reading reading;
   const bool evaluates = !job.first_rows && (!job.evaluation.empty() || settings.val_size > 0);
-  std::vector<std::uint64_t> identities;  // Of each row, if `evaluates`.
+  RowIdentities identities;  // If `evaluates`.
   const int64_t cutoff = encoding == nullptr ? 1 : encoding->cutoff;
   Progress progress(job.converter.use, cutoff, pack_size_of(job, cutoff));
   const auto read_sets = [&](const std::vector<DataSource>& sources) {
@@ -147,7 +177,7 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
         if (reading.files.empty() || reading.files.back() != file.native()) reading.files.push_back(file);
         if (row.well_formed || settings.rules.draws_malformed_rows) drawn.push_back(std::ssize(reading.kept));
         reading.kept.push_back(row.fault.empty());
-        if (evaluates) identities.push_back(row.identity.value_or(kUnreadable));
+        if (evaluates) identities.add(row);
         ++reading.tally.read;
         if (!row.fault.empty()) ++(row.identity ? reading.tally.unusable : reading.tally.unreadable);
         reading.tally.cut += std::ranges::any_of(row.pieces, &EncodedRow::cut) ? 1 : 0;
@@ -168,7 +198,7 @@ Reading read_all(const DataJob& job, const Encoding* encoding, RowStore* store, 
       reading.order.train.insert(reading.order.train.end(), set.rows.begin(), set.rows.end());
   } else {
     std::vector<DrawnSet> evaluation = read_sets(job.evaluation);
-    reading.order = arrange_rows(settings, std::move(train), std::move(evaluation), identities);
+    reading.order = arrange_rows(settings, std::move(train), std::move(evaluation), identities.take());
     count_draws(reading);
   }
   return reading;
@@ -184,6 +214,7 @@ std::vector<bool> find_needed(const DataJob& job) {
   std::vector<bool> needed(reading.kept.size());
   for (const int64_t row : reading.order.train) needed[row] = true;
   for (const int64_t row : reading.order.evaluation) needed[row] = true;
+  for (const int64_t row : reading.order.copies) needed[row] = true;  // With their tokens known, the split may move.
   return needed;
 }
 

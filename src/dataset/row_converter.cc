@@ -50,6 +50,8 @@ class Identity {
     return add(conversation.tools);
   }
 
+  Identity& add_tokens(std::span<const int32_t> ids) { return add(digest_of(std::as_bytes(ids)).hex()); }
+
   std::uint64_t value() const { return digest_of(std::as_bytes(std::span(text_))).low; }
 
  private:
@@ -179,10 +181,11 @@ void convert_tokens(const Json& row, const RowImages& images, RowUse use, const 
   std::vector<TokenSequence> sequences = read_token_row(row);
   result.well_formed = true;
   Identity identity;
-  for (const TokenSequence& each : sequences) identity.add(digest_of(std::as_bytes(std::span(each.ids))).hex());
+  for (const TokenSequence& each : sequences) identity.add_tokens(each.ids);
   for (const std::string& image : images.listed()) identity.add(image);
   result.has_images = !images.listed().empty();
   result.identity = identity.value();
+  result.is_tokens = true;
   if (use != RowUse::kTextStream) {
     std::erase_if(sequences, [](const TokenSequence& each) { return count_targets(each.labels) == 0; });
   }
@@ -288,6 +291,8 @@ RowUse row_use(const DataSettings& settings) {
   if (settings.traits().has_answers || settings.rules.texts_are_answers) return RowUse::kConversation;
   return settings.packing ? RowUse::kTextStream : RowUse::kText;
 }
+
+std::uint64_t identity_as_tokens(const EncodedRow& piece) { return Identity().add_tokens(piece.ids).value(); }
 
 ConvertedRow RowConverter::convert(const Json& given, const DataSource& source, const RowEncoder* encoder,
                                    const Path& file) const {

@@ -29,10 +29,14 @@ struct ConvertedRow {
   bool well_formed = false;          // If not, ms-swift leaves it out before its draws.
   // Equal for rows that teach the same, whatever their format and other fields. Unset for a row that cannot be read.
   std::optional<std::uint64_t> identity;
+  bool is_tokens = false;  // The file has its ids, not its text.
   bool has_tools = false;
   bool has_images = false;
   std::vector<std::string> images_left_out;  // The files of a row that is left out, perhaps for their size.
 };
+
+// The identity of a row that a file gives as these tokens.
+std::uint64_t identity_as_tokens(const EncodedRow& piece);
 
 // Any number of threads may use it at once. What it refers to must outlive it.
 struct RowConverter {
