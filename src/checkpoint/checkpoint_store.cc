@@ -268,7 +268,7 @@ void CheckpointStore::make_room(int64_t saves) {
 
   const Bytes result = result_size(prepared_);
   const DiskDemand demand{
-      .checkpoint = saves_state_ ? plan_.checkpoint_disk + side_files_size(prepared_) : result,
+      .checkpoint = saves_state_ ? plan_.checkpoint_disk + carried_size(prepared_) : result,
       .result = output_.result_in_checkpoint ? Bytes{} : result,
       .saves = saves,
       .limit = output_.save_total_limit,

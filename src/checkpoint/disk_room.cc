@@ -19,10 +19,12 @@ Bytes DiskDemand::peak() const {
   return std::max(checkpoint, std::max(while_saving, at_the_end) - earlier_run);
 }
 
-Bytes side_files_size(const PreparedJob& prepared) {
+Bytes carried_size(const PreparedJob& prepared) {
   constexpr int64_t kBlock = 4096;
   Bytes size;
   for (const SideFile& file : prepared.side_files) size += Bytes{round_up(file.content->size().count, kBlock)};
+  for (const UnusedTensor& unused : prepared.unused)
+    size += size_of(unused.entry.tensor.dtype) * unused.entry.tensor.elements;
   return size;
 }
 
@@ -32,10 +34,7 @@ Bytes result_size(const PreparedJob& prepared) {
   for (const TensorSpec& tensor : whole ? prepared.spec.all_tensors() : trained_tensors(prepared)) {
     elements += tensor.elements();
   }
-  Bytes size = size_of(prepared.job.compute) * elements + side_files_size(prepared);
-  for (const UnusedTensor& unused : prepared.unused)
-    size += size_of(unused.entry.tensor.dtype) * unused.entry.tensor.elements;
-  return size;
+  return size_of(prepared.job.compute) * elements + carried_size(prepared);
 }
 
 void check_room(const Path& dir, Bytes needed, std::string_view subject, std::string_view remedy) {

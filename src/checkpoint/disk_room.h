@@ -19,7 +19,8 @@ struct DiskDemand {
 
 // The weights in the job's compute type, and the files beside them.
 Bytes result_size(const PreparedJob& prepared);
-Bytes side_files_size(const PreparedJob& prepared);
+// What every checkpoint and result has beside the planned tensors: those files, and tensors that the job does not use.
+Bytes carried_size(const PreparedJob& prepared);
 
 // Throws DoesNotFit if the disk of `dir` has less free than `needed`, which `subject` take.
 void check_room(const Path& dir, Bytes needed, std::string_view subject, std::string_view remedy);
