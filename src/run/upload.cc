@@ -4,11 +4,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/own_files.h"
 #include "companion/companion.h"
+#include "report/job_summary.h"
 #include "report/run_log.h"
 
 namespace shardfit {
@@ -32,6 +34,16 @@ Json prepare_repository(Companion& python, const Job& job) {
   return python.call("prepare", target);
 }
 
+// An upload removes the earlier weights, without which an adapter on them is of no use.
+void check_spares_base(const Job& job, const std::string& repository) {
+  const bool is_base =
+      lower(hub_id(job.model).value_or("")) == lower(repository) && job.model.revision == job.output.upload.revision;
+  if (!is_base || job.tuning.method != Method::kLora) return;
+  throw UserError(fmt::format(
+      "{}: the adapter would replace the model that it is trained on. Give another hub_model_id or hub_revision.",
+      repository));
+}
+
 FileNames files_of_result(const Job& job, const Path& folder) {
   const OwnFiles own(folder);
   FileNames names = own.names(OwnFiles::Part::kModel);  // In a checkpoint, these are all of its files.
@@ -48,7 +60,9 @@ FileNames files_of_result(const Job& job, const Path& folder) {
 void prepare_upload(const Job& job) {
   if (job.output.upload.repository.empty()) return;
   Companion python(upload_service(job));
-  log_note(fmt::format("the result will be uploaded to {} on {}{}.", prepare_repository(python, job).get<std::string>(),
+  const std::string repository = prepare_repository(python, job);
+  check_spares_base(job, repository);
+  log_note(fmt::format("the result will be uploaded to {} on {}{}.", repository,
                        is_for_modelscope(job) ? "ModelScope" : "Hugging Face",
                        job.output.upload.is_private ? ", which is private" : ""));
 }

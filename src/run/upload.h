@@ -6,7 +6,7 @@
 namespace shardfit {
 
 // Before the work: makes the repository. Throws UserError if the user may not write there, or if it is public and the
-// job does not say so, and RunError if the Hub cannot be reached.
+// job does not say so, or if it holds the base of the job's adapter, and RunError if the Hub cannot be reached.
 void prepare_upload(const Job& job);
 
 // Of `folder`, the model or adapter and its card: no log, no optimizer state, and no file that shardfit did not write.
