@@ -14,7 +14,8 @@ namespace {
 
 constexpr std::string_view kMask = "***";
 constexpr std::size_t kShortestSecret = 8;
-constexpr std::array kTokenVariables = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MODELSCOPE_API_TOKEN"};
+constexpr std::array kTokenVariables = {"HF_TOKEN",      "HUGGING_FACE_HUB_TOKEN", "MODELSCOPE_API_TOKEN",
+                                        "WANDB_API_KEY", "SWANLAB_API_KEY",        "MLFLOW_TRACKING_TOKEN"};
 
 constexpr std::string_view kAlphanumeric = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
 constexpr std::string_view kEndsOfUrl = " \t\r\n\"'\\<>#";
