@@ -116,7 +116,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   DataSettings& data = prepared_.job.data;
   prepared_.vectors_file = options.vectors_file;
   tuning_inputs_.frozen = options.frozen || !options.vectors_file.empty() || prepared_.job.evaluates_only;
-  const Path saved_tokens = adopt_saved_tokens(prepared_.job);
+  const std::optional<DataSettings> asked_data = adopt_saved_tokens(prepared_.job);
   const Path& folder = prepared_.model_folder = locate(prepared_.job.model, ModelFiles::kTokenizer, show_progress_);
   stored_ = read_scaled_model(folder, prepared_.job.tuning.adapters, prepared_.job);
   if (purpose == Purpose::kTrain) {
@@ -140,7 +140,7 @@ Preparation::Preparation(Job job, Purpose purpose, const Options& options)
   if (purpose == Purpose::kPlan) forget_absent_adapters();
   stack_adapters(prepared_.job);
   read_tokenizer();
-  if (tokenizer_ && !saved_tokens.empty()) check_adopted_tokens(saved_tokens, data, tokenizer());
+  if (tokenizer_ && asked_data) check_adopted_tokens(*asked_data, data, tokenizer());
   if (purpose == Purpose::kPreview) prepared_.job.tuning = {};  // The rows are the same, whatever is trained.
   // Until the rows are read, the job's names may mean the tower's modules.
   stored_.reads_images = stored_.tower && !tuning_inputs_.frozen && !data.datasets.empty();

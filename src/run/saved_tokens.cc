@@ -9,9 +9,12 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "checkpoint/fingerprint.h"
 #include "companion/companion.h"
+#include "config/job_fields.h"
 #include "dataset/checksum.h"
 #include "dataset/stored_images.h"
+#include "rows/dataset_info.h"
 #include "rows/json_value.h"
 
 namespace shardfit {
@@ -46,6 +49,13 @@ std::string checksum_of_vocabulary(const Tokenizer& tokenizer) {
   return checksum.hex();
 }
 
+// What tells that the folder is stale where the data is not at hand. Any seed, and streaming, may use the same rows.
+Json settings_of_rows(const DataSettings& data) {
+  Json settings = job_fields({.data = data}, kOnSelection | kOnEncoding);
+  for (const char* key : {"data_seed", "streaming_samples"}) settings.erase(key);
+  return settings;
+}
+
 // Null if another program wrote the folder.
 Json read_mark(const Path& folder) {
   return is_file(folder / kTokensMark) ? read_json_object(folder / kTokensMark) : Json();
@@ -60,6 +70,7 @@ std::vector<std::size_t> row_hashes(const Dataset& dataset) {
       Checksum checksum;
       checksum.add(std::as_bytes(rows->ids(row)));
       checksum.add(std::as_bytes(rows->labels(row).subspan(1)));  // The first is never scored.
+      for (const std::uint64_t digest : rows->image_digests(row)) checksum.add(std::as_bytes(std::span(&digest, 1)));
       hashes.push_back(Digest::Hash{}(checksum.digest()));
     }
   }
@@ -124,8 +135,8 @@ void write_tokens(const Dataset& dataset, const DataSettings& data, const Tokeni
     write_split(python, dataset.evaluation, whole / "validation");
     python.call("finish", {{"folder", whole.string()}, {"fingerprint", checksum}});
     const Json mark = {
-        {"rows", checksum}, {"vocabulary", checksum_of_vocabulary(tokenizer)}, {"template", data.template_name}};
-    write_file(whole / kTokensMark, mark.dump(2) + "\n");
+        {"rows", checksum}, {"vocabulary", checksum_of_vocabulary(tokenizer)}, {"settings", settings_of_rows(data)}};
+    write_file(whole / kTokensMark, mark.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
     std::filesystem::rename(whole, folder, error);
     if (error && !is_file(folder / kTokensMark)) {
       throw RunError(fmt::format("{}: cannot write the tokens: {}.", folder.string(), error.message()));
@@ -137,71 +148,117 @@ void write_tokens(const Dataset& dataset, const DataSettings& data, const Tokeni
   std::filesystem::remove_all(draft, error);
 }
 
-}  // namespace
-
-Path adopt_saved_tokens(Job& job) {
-  Path folder = job.data.saved_tokens;
-  const bool has_own_rows = !job.data.datasets.empty() || (!job.trains && !job.data.evaluation_datasets.empty());
-  if (folder.empty() || !has_entries(folder) || has_own_rows) return {};
-  DataSettings data = reading_folder(job.data);
-  if (!job.data.evaluation_datasets.empty()) data.evaluation_datasets = job.data.evaluation_datasets;
-  if (data.evaluation_datasets.empty() && job.output.evaluate_at_end && data.val_size == 0) {
-    throw UserError(fmt::format("{}: it has no split \"validation\" to evaluate on. Add `val_size`.", folder.string()));
-  }
-  if (!data.evaluation_datasets.empty() || !(job.output.evaluate_at_end || job.predicts)) data.val_size = 0;
-  job.data = std::move(data);
-  job.notes.push_back(fmt::format("the rows are the tokens in {}.", folder.string()));
-  return folder;
+bool are_here(const std::vector<std::string>& names, const DataSettings& data) {
+  return std::ranges::none_of(names, [&data](const std::string& name) { return is_elsewhere(name, data); });
 }
 
-void check_adopted_tokens(const Path& folder, const DataSettings& data, const Tokenizer& tokenizer) {
-  const Json mark = read_mark(folder);
+// Whether the job's own data sets are read, although the folder has rows. Nothing is fetched just to compare them.
+bool reads_own_rows(const Job& job) {
+  const DataSettings& data = job.data;
+  if (!are_here(data.evaluation_datasets, data)) return false;
+  if (!job.trains && !data.evaluation_datasets.empty()) return true;
+  const bool has_other_packs = data.packing && !is_file(data.saved_tokens / kTokensMark);
+  return !data.datasets.empty() && are_here(data.datasets, data) && data.streamed_samples == 0 && !has_other_packs;
+}
+
+// Makes the folder's splits the job's data, and returns the settings that it had.
+DataSettings take_folder(Job& job) {
+  const std::string folder = job.data.saved_tokens.string();
+  DataSettings data = reading_folder(job.data);
+  const std::vector<std::string>& named = job.data.evaluation_datasets;
+  if (!named.empty() && (data.evaluation_datasets.empty() || are_here(named, job.data))) {
+    data.evaluation_datasets = named;
+  }
+  if (data.evaluation_datasets.empty() && job.output.evaluate_at_end && data.val_size == 0) {
+    throw UserError(fmt::format("{}: it has no split \"validation\" to evaluate on. Add `val_size`.", folder));
+  }
+  if (!data.evaluation_datasets.empty() || !(job.output.evaluate_at_end || job.predicts)) data.val_size = 0;
+  job.notes.push_back(fmt::format("the rows are the tokens in {}{}.", folder,
+                                  job.data.datasets.empty() ? "" : ", in place of `dataset`"));
+  return std::exchange(job.data, std::move(data));
+}
+
+}  // namespace
+
+std::optional<DataSettings> adopt_saved_tokens(Job& job) {
+  const Path& folder = job.data.saved_tokens;
+  if (folder.empty() || !has_entries(folder) || reads_own_rows(job)) return std::nullopt;
+  return take_folder(job);
+}
+
+void check_adopted_tokens(DataSettings asked, const DataSettings& data, const Tokenizer& tokenizer) {
+  const std::string folder = asked.saved_tokens.string();
+  const Json mark = read_mark(asked.saved_tokens);
   if (mark.is_null()) return;
   constexpr const char* kAnew = "give `dataset` and a new tokenized_path";
   if (member(mark, "vocabulary") != checksum_of_vocabulary(tokenizer)) {
     throw UserError(fmt::format(
         "{}: these tokens were made with another tokenizer, or other added tokens. Use the model that they were made "
         "for, or {}.",
-        folder.string(), kAnew));
+        folder, kAnew));
   }
-  if (const Json& name = member(mark, "template"); name != data.template_name) {
-    const bool is_own = name == "";
-    throw UserError(
-        fmt::format("{}: these tokens were made with {}, and the model would be saved with another. {}, or {}.",
-                    folder.string(), is_own ? "the model's own template" : "the template " + name.dump(),
-                    is_own ? "Remove `template`" : "Set `template` to that", kAnew));
+  asked.cutoff_len = data.cutoff_len;  // As the model has settled it.
+  Facts now = facts_in(settings_of_rows(asked));
+  if (data.evaluation_datasets == asked.evaluation_datasets && !data.evaluation_datasets.empty()) {
+    now.erase("eval_dataset");
   }
+  if (asked.datasets.empty()) {  // The result is saved with the template. The rest only says how to read `dataset`.
+    std::erase_if(now, [](const auto& setting) { return setting.first != "template"; });
+  }
+  const std::vector<std::string> changes = changed_settings(facts_in(member(mark, "settings")), now);
+  if (changes.empty()) return;
+  throw UserError(fmt::format("{}: these tokens were made with other settings: {}. Restore those, or {}.", folder,
+                              join(changes, "; "), kAnew));
 }
 
 Dataset load_beside_saved_tokens(Job& job, const Tokenizer& tokenizer, const ModelFacts& model, int threads,
                                  bool may_write) {
-  const Path& folder = job.data.saved_tokens;
+  const Path folder = job.data.saved_tokens;
   const auto load = [&](const DataSettings& data) {
     return load_dataset(data, job.embedding, tokenizer, model, threads);
   };
   if (folder.empty() || !has_entries(folder)) {
     Dataset dataset = load(job.data);
-    if (!folder.empty() && may_write) {
+    if (folder.empty() || !may_write) return dataset;
+    if (job.data.streamed_samples > 0) {
+      job.warnings.push_back(
+          fmt::format("no tokens are saved in {}, since `streaming` reads only a part of the data.", folder.string()));
+    } else {
       write_tokens(dataset, job.data, tokenizer);
       job.notes.push_back(fmt::format("the tokens are saved in {}.", folder.string()));
     }
     return dataset;
   }
 
+  const auto load_folder = [&](std::string warning) {
+    const DataSettings asked = take_folder(job);
+    check_adopted_tokens(asked, job.data, tokenizer);
+    job.warnings.push_back(std::move(warning));
+    return load(job.data);
+  };
   DataSettings saved = reading_folder(job.data);
   saved.val_size = 0;
-  saved.streamed_samples = 0;
+  saved.max_dropped_rows = 1;
   Dataset dataset;
   try {
     dataset = load(job.data);
-  } catch (const std::runtime_error& error) {
-    throw UserError(fmt::format("{} To train on the tokens in {} without comparing them with it, remove `dataset`.",
-                                error.what(), folder.string()));
+  } catch (const UserError& error) {
+    return load_folder(fmt::format("{} could not be compared with `dataset`. {}", folder.string(), error.what()));
   }
   const Json mark = read_mark(folder);
-  if (mark.is_null() ? row_hashes(load(saved)) == row_hashes(dataset)
-                     : member(mark, "rows") == checksum_of_rows(dataset)) {
-    return dataset;
+  if (member(mark, "rows") == checksum_of_rows(dataset)) return dataset;
+  const std::vector<std::size_t> own = row_hashes(dataset);
+  const std::vector<std::size_t> stored = row_hashes(load(saved));
+  if (own == stored) return dataset;
+
+  // Another program draws and leaves out other rows than shardfit, so only having none in common proves it stale.
+  const auto shared =
+      std::ranges::count_if(stored, [&own](std::size_t hash) { return std::ranges::binary_search(own, hash); });
+  if (mark.is_null() && shared > 0) {
+    return load_folder(fmt::format(
+        "{} has only {} in common with `dataset`: it has {}, and the data gives {}. If the data has "
+        "changed, remove the folder.",
+        folder.string(), counted(shared, "row"), with_commas(std::ssize(stored)), with_commas(std::ssize(own))));
   }
   throw UserError(fmt::format(
       "{}: these tokens are not those of the job's data, which has changed since, or has another template, tokenizer "

@@ -482,19 +482,43 @@ def test_tokenized_path_is_saved_for_the_datasets_library_and_trained_on(make_jo
     assert "not those of the job's data" in program.only_error(job.train("cutoff_len=20", check=False))
     job.train("dataset=null", "val_size=0")
     assert (job.logged("loss"), job.logged("eval_loss")) == losses
-    for change, cause in (("template=alpaca", "made with the template"), ("add_tokens=zzzz", "another tokenizer")):
+    for change, cause in (("template=alpaca", 'is "alpaca"'), ("add_tokens=zzzz", "another tokenizer")):
         assert cause in program.only_error(job.train("dataset=null", change, check=False))
 
 
-def test_another_programs_tokens_must_be_those_of_the_hubs_data(reader, hub):
-    """LLaMA-Factory would train on the folder, whatever the job's data and template are by now."""
-    name, flags = f"{DATA_ID}:small", ("--tokenized_path", "tokens")
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_job_resumes_from_its_tokenized_path_once_the_data_is_gone(make_job, packing):
+    job = make_job(val_size=0.1, max_steps=2, save_strategy="steps", save_steps=1, packing=packing, cutoff_len=128)
+    data = job.own_copy("dataset_dir")
+    job.set(tokenized_path=str(job.folder / "tokens"))
+    job.train()
+    losses = job.logged("loss")
+    job.plan("seed=7")
+    shutil.rmtree(data)
+    job.train(f"resume_from_checkpoint={job.output / 'checkpoint-1'}")
+    assert job.logged("loss") == losses
+    job.plan("seed=7", "streaming=true")
+    for change, cause in (("cutoff_len=20", "cutoff_len was 128 and is 20"), ("dataset=other", "dataset was")):
+        assert cause in program.only_error(job.train(change, "overwrite_output_dir=true", check=False))
+
+
+def test_a_streamed_job_saves_no_tokens(make_job):
+    job = make_job(max_steps=1, streaming=True)
+    assert "no tokens are saved" in job.train(f"tokenized_path={job.folder / 'tokens'}").stderr
+    assert not (job.folder / "tokens").exists()
+
+
+def test_another_programs_tokens_are_trained_on_unless_they_are_known_to_be_stale(reader, hub):
+    flags = ("--tokenized_path", "tokens")
     datasets.Dataset.from_list(reader.expected(ROWS)[::-1]).save_to_disk(reader.folder / "tokens")
-    assert reader.count(name, *flags) == 3
-    for other in ((f"{DATA_ID}:large",), (name, "--train_on_prompt", "true")):
+    same, more = reader.put("same.jsonl", lines(ROWS)), reader.put("more.jsonl", lines(ROWS + OTHERS))
+    for name in (same, more, reader.put("empty.jsonl", b""), "gone.jsonl", "unlisted", f"{DATA_ID}:large", "null"):
+        assert reader.count(name, *flags) == 3
+    assert not hub.downloaded()
+    assert "only 3 rows in common" in reader.run("plan", more, *flags).stderr
+    for other in ((reader.put("other.jsonl", lines(OTHERS)),), (same, "--train_on_prompt", "true")):
         assert "not those of the job's data" in reader.refusal(*other, *flags, command="plan")
-    assert "remove `dataset`" in reader.refusal("gone.jsonl", *flags, command="plan")
-    assert reader.count("null", *flags) == 3
+    assert reader.count("other.jsonl", *flags, "--packing", "true") == 3
 
 
 def test_self_cognition_rows_get_the_models_name(reader):
