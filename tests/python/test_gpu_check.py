@@ -142,7 +142,7 @@ def test_a_planted_wait_fails_the_check(folder, tmp_path):
 def test_the_dense_families_are_checked(folder, tmp_path):
     result, checks = check(folder, tmp_path, "--only", "families")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert sum("errors" in entry for entry in checks.values()) == 12
+    assert sum("errors" in entry for entry in checks.values()) == 16
 
 
 @pytest.mark.slow
