@@ -1,6 +1,9 @@
 #include "config/borrowed_keys.h"
 
+#include <algorithm>
+
 #include "config/hub_access.h"
+#include "config/rope_keys.h"
 #include "config/trainer.h"
 
 namespace shardfit::config {
@@ -31,6 +34,14 @@ ModelSettings read_model(const Settings& settings) {
                       .cache_dir = settings.path("cache_dir")};
   read_hub_access(settings, /*as_trainer=*/false, model);
   return model;
+}
+
+RopeScaling read_scaling_of_training(Settings& settings) {
+  const int64_t positions =
+      std::max({settings.integer("cutoff_len"), settings.integer("max_length"), settings.integer("max_model_len")});
+  RopeScaling scaling = read_rope_scaling(settings, positions);
+  if (scaling.parameters.empty()) settings.set_aside("cutoff_len");
+  return scaling;
 }
 
 std::vector<Path> read_adapters(const Settings& settings) {

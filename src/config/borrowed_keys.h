@@ -17,6 +17,7 @@ Section borrowed(std::string_view title, Dialect dialect, std::string_view names
 void accept_training_keys(KeyTable& table, std::string_view honoured);
 
 ModelSettings read_model(const Settings& settings);
+RopeScaling read_scaling_of_training(Settings& settings);  // To reach cutoff_len, max_length and max_model_len.
 std::vector<Path> read_adapters(const Settings& settings);
 void enter_adapter_folder(const Settings& settings, std::vector<Path>& adapters);
 std::optional<DType> read_dtype(const Settings& settings);  // Empty for auto.

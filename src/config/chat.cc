@@ -32,8 +32,8 @@ Section model_keys() {
                      "auto bfloat16 bf16 float16 fp16 float32 fp32")
               .formerly("torch_dtype dtype"),
           number_key("max_length", "", whole_numbers(2, 1 << 24),
-                     "The tokens of the whole conversation, if not the model's limit, 8,192 or what fits.")
-              .formerly("max_model_len"),
+                     "The tokens of the whole conversation, if not the model's limit, 8,192 or what fits."),
+          number_key("max_model_len", "", whole_numbers(2, 1 << 24), "The same, if max_length is not given."),
           Key{"default_system", Type::kProse, "", "The system text, if not the one that was trained."}.formerly(
               "system"),
           flag_key("enable_thinking", "If false, a reasoning model answers at once. By default, as trained.", ""),
@@ -63,7 +63,7 @@ KeyTable make_chat_keys() {
       borrowed("As in a LLaMA-Factory job", Dialect::kLlamaFactory,
                "model_revision cache_dir adapter_folder template add_tokens add_special_tokens template_user "
                "template_assistant template_system template_prefix template_stop device device_memory host_memory "
-               "quantization_bit quantization_method quantization_type double_quantization"),
+               "quantization_bit quantization_method quantization_type double_quantization rope_scaling cutoff_len"),
       borrowed("Downloads", Dialect::kSwift, kHubKeys),
       borrowed("Images, as in a LLaMA-Factory job", Dialect::kLlamaFactory, kLlamaFactoryImageKeys),
       borrowed("Images, as in an ms-swift job", Dialect::kSwift, kSwiftImageKeys),
@@ -72,8 +72,6 @@ KeyTable make_chat_keys() {
                "bnb_4bit_use_double_quant"),
   };
   table.groups = {
-      {Role::kUnsupported, "Remove it if shardfit trained the model, which then has it. Else set it in config.json.",
-       "", "rope_scaling"},
       {Role::kUnsupported, "To answer the rows of a file, run a job with do_predict.", "", "result_path"},
       {Role::kUnsupported,
        "Remove it: an answer is drawn token by token, until a stop token of the template or the model.", "",
@@ -204,9 +202,10 @@ ChatJob load_chat_job(std::vector<std::string> arguments) {
   Settings settings(arguments, chat_keys(), problems);
   settings.report_unknown_keys(allows_extra_arguments());
 
+  const char* context_key = settings.given("max_length") != nullptr ? "max_length" : "max_model_len";
   ChatJob chat{.job = {.trains = false},
                .dtype = read_dtype(settings),
-               .context = integer_if_given(settings, "max_length"),
+               .context = integer_if_given(settings, context_key),
                .seed = integer_if_given(settings, "seed")};
   if (settings.given("enable_thinking") != nullptr) chat.enable_thinking = settings.flag("enable_thinking");
   chat.tools = settings.text("tools");
@@ -215,6 +214,7 @@ ChatJob load_chat_job(std::vector<std::string> arguments) {
   }
   Job& job = chat.job;
   read_subject(settings, subject, job, problems);
+  job.model.rope_scaling = read_scaling_of_training(settings);
   job.data = read_template(settings);
   job.data.images = read_llamafactory_images(settings);
   read_swift_images(settings, {}, job.data.images, problems);

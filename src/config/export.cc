@@ -37,21 +37,22 @@ KeyTable make_export_keys() {
                .formerly("torch_dtype dtype"),
            choice_key("gguf", "", "Also write one GGUF file of this type, and Ollama's Modelfile", "f16 bf16 q8_0"),
            flag_key("to_ollama", "The same as gguf=f16."),
-           text_key("export_hub_model_id", "", "Upload the model to this repository on Hugging Face."),
+           text_key("export_hub_model_id", "",
+                    "Upload the model to this repository: on Hugging Face, or with ms:: on ModelScope."),
        }},
       borrowed("As in a LLaMA-Factory job", Dialect::kLlamaFactory,
                "model_revision cache_dir adapter_folder template default_system enable_thinking add_tokens "
-               "add_special_tokens template_user template_assistant template_system template_prefix template_stop"),
+               "add_special_tokens template_user template_assistant template_system template_prefix template_stop "
+               "rope_scaling cutoff_len"),
       borrowed("Downloads", Dialect::kSwift, kHubKeys),
       borrowed("Uploads, on the command line or beside adapters", Dialect::kSwift, kUploadKeys),
-      borrowed("As in an ms-swift job", Dialect::kSwift, "model_type system use_chat_template new_special_tokens"),
+      borrowed("As in an ms-swift job", Dialect::kSwift,
+               "model_type system use_chat_template new_special_tokens max_length max_model_len"),
   };
   table.groups = {
       {Role::kUnsupported, "Export a merged model first, and convert that with the other tool.",
        "to_mcore to_hf to_peft_format to_cached_dataset", "export_quantization_bit quant_bits quant_method"},
       {Role::kNoEffect, "Adapters are merged into the weights as the model's files have them", "", "quantization_bit"},
-      {Role::kUnsupported, "Remove it if shardfit trained the model, which then has it. Else set it in config.json.",
-       "", "rope_scaling"},
       {Role::kNotDone, "The model is written to a folder, as safetensors.",
        "export_legacy_format safe_serialization=true"},
       {Role::kNoEffect, "They are options of a feature that is off", "test_convert_precision save_missing_weights",
@@ -117,7 +118,8 @@ Path read_folder(Settings& settings, const std::vector<Path>& adapters, bool is_
 UploadSettings read_export_upload(Settings& settings, const ExportJob& job, bool is_swift) {
   if (settings.given("export_hub_model_id") != nullptr) {
     settings.set_aside("push_to_hub hub_model_id hub_revision");
-    return {.repository = settings.text("export_hub_model_id"), .is_private = settings.flag("hub_private_repo")};
+    return {.repository = upload_name(settings.text("export_hub_model_id"), /*prefers_modelscope=*/false),
+            .is_private = settings.flag("hub_private_repo")};
   }
   if (!is_swift && settings.cite("push_to_hub").origin != kCommandLine) settings.set_aside("push_to_hub");
   return read_upload(settings, job.dir, is_swift && job.model.hub != Hub::kHuggingFace);
@@ -142,6 +144,7 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
 
   ExportJob job;
   job.model = read_model(settings);
+  job.model.rope_scaling = read_scaling_of_training(settings);
   job.adapters = read_adapters(settings);
   if (job.adapters.empty()) refuse_forgotten_adapter(settings);
   settings.set_aside(kKeysOfTraining);

@@ -77,6 +77,11 @@ void read_trackers(Settings& settings, OutputSettings& output, Problems& problem
   }
 }
 
+std::string upload_name(const std::string& written, bool prefers_modelscope) {
+  if (written.starts_with("hf::")) return written.substr(4);
+  return prefers_modelscope && !written.empty() && !written.starts_with("ms::") ? "ms::" + written : written;
+}
+
 UploadSettings read_upload(Settings& settings, const Path& folder, bool prefers_modelscope) {
   if (!settings.flag("push_to_hub")) {
     settings.set_aside("hub_model_id hub_private_repo hub_revision");
@@ -84,14 +89,10 @@ UploadSettings read_upload(Settings& settings, const Path& folder, bool prefers_
   }
   const Path whole = folder.empty() ? folder : (std::filesystem::absolute(folder) / "").lexically_normal();
   const bool is_named = settings.given("hub_model_id") != nullptr;
-  std::string name = is_named ? settings.text("hub_model_id") : whole.parent_path().filename().string();
-  if (name.starts_with("hf::")) {
-    name.erase(0, 4);
-  } else if (prefers_modelscope && !name.empty() && !name.starts_with("ms::")) {
-    name.insert(0, "ms::");
-  }
-  return {
-      .repository = name, .revision = settings.text("hub_revision"), .is_private = settings.flag("hub_private_repo")};
+  const std::string name = is_named ? settings.text("hub_model_id") : whole.parent_path().filename().string();
+  return {.repository = upload_name(name, prefers_modelscope),
+          .revision = settings.text("hub_revision"),
+          .is_private = settings.flag("hub_private_repo")};
 }
 
 }  // namespace shardfit::config

@@ -13,8 +13,11 @@ void read_trackers(Settings& settings, OutputSettings& output, Problems& problem
 // The space-separated keys that read_upload() reads.
 constexpr std::string_view kUploadKeys = "push_to_hub hub_model_id hub_private_repo hub_revision";
 
-// `folder` names the repository, where the job does not. A name on ModelScope is given the prefix ms::, and one on
-// Hugging Face none. `prefers_modelscope` is for a name that the job writes without hf:: or ms::.
+// A repository on ModelScope is given the prefix ms::, and one on Hugging Face none. `prefers_modelscope` is for a name
+// that is written without hf:: or ms::.
+std::string upload_name(const std::string& written, bool prefers_modelscope);
+
+// `folder` names the repository, where the job does not.
 UploadSettings read_upload(Settings& settings, const Path& folder, bool prefers_modelscope);
 
 }  // namespace shardfit::config

@@ -251,7 +251,8 @@ void refuse_implied_settings(Settings& settings, const Job& job) {
   if (has_arguments(job.model.name_or_path) || std::ranges::any_of(job.tuning.adapters, has_arguments)) {
     settings.refuse_ignored("load_args load_data_args", "Remove it, and give the settings of that args.json yourself.");
   }
-  if (!job.data.weight_rules.empty()) {
+  if (std::ranges::any_of(job.data.weight_rules,
+                          [](const std::string& rule) { return rule != "ignore_think_prefix"; })) {
     settings.refuse_ignored("is_binary_loss_scale",
                             "It would switch off the weights of loss_scale. Remove one of them.");
   }

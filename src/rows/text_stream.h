@@ -50,10 +50,10 @@ class TextStream {
   int64_t column_ = 1;
 };
 
-std::string text_extension(const Path& path);
+std::string text_extension(const Path& path);  // In lower case. ".csv" for rows.csv.gz too.
 
 // Whether its name is that of a compressed file, a table that is not text, or a workbook.
-bool is_binary_format(const Path& path);  // In lower case. ".csv" for rows.csv.gz too.
+bool is_binary_format(const Path& path);
 
 void append_utf8(char32_t code, std::string& text);
 

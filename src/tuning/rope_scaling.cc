@@ -89,14 +89,16 @@ ModelSpec read_scaled_model(const Path& folder, const std::vector<Path>& adapter
   const Path file = folder / "config.json";
   ModelSpec plain = read_model_spec(file);
   RopeScaling& scaling = job.model.rope_scaling;
+  const RopeScaling recorded = recorded_scaling(adapters);
+  const int64_t reach = recorded.parameters.empty() ? plain.max_positions : recorded.positions;
   if (!scaling.parameters.empty() && !Json::parse(scaling.parameters).contains("factor") &&
-      scaling.positions <= plain.max_positions) {
+      scaling.positions <= reach) {
     job.notes.push_back(
-        fmt::format("rope_scaling has no effect: the model takes {} as it is.", counted(plain.max_positions, "token")));
+        fmt::format("rope_scaling has no effect: the model takes {} as it is.", counted(reach, "token")));
     scaling = {};
   }
   if (scaling.parameters.empty()) {
-    scaling = recorded_scaling(adapters);
+    scaling = recorded;
     return scaling.parameters.empty() ? plain : with_scaling(file, scaling);
   }
 

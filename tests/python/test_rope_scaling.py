@@ -71,6 +71,24 @@ def test_an_adapter_brings_its_scaling_to_evaluation_and_export(shardfit, make_j
     assert again == pytest.approx(expected, rel=jobs.LOSS_TOLERANCE)
 
 
+def test_export_and_chat_take_the_file_that_was_trained_with(shardfit, make_job, tmp_path):
+    job, scaled = short_job(make_job, "yarn", finetuning_type="lora")
+    job.train()
+    chat = shardfit("chat", job.file, "max_new_tokens=1", "device=cpu", "max_length=64", "max_model_len=100")
+    assert "the model takes 128 tokens" in chat.stderr
+    for name, flags in (("recorded", ["cutoff_len=40"]), ("foreign", [])):
+        shardfit("export", job.file, f"adapter_name_or_path={job.output}", f"export_dir={tmp_path / name}", *flags)
+        assert config_of(tmp_path / name)["rope_scaling"] == config_of(scaled)["rope_scaling"]
+        (job.output / "shardfit_rope_scaling.json").unlink(missing_ok=True)
+
+
+def test_a_new_adapter_does_not_inherit_the_scaling_of_the_one_it_replaces(make_job):
+    job, _ = short_job(make_job, "yarn", finetuning_type="lora", overwrite_output_dir=True)
+    job.train()
+    job.train("rope_scaling=null")
+    assert not (job.output / "shardfit_rope_scaling.json").exists()
+
+
 def test_a_model_that_is_long_enough_keeps_its_own_scaling(make_job):
     job = make_job(rope_scaling="linear", max_steps=2, cutoff_len=128)
     set_rotary(job.own_copy("model_name_or_path"), 128, rope_type="yarn", factor=4.0, **ORIGINAL)

@@ -63,6 +63,8 @@ def test_of_a_checkpoint_no_state_or_log_is_uploaded_and_an_export_replaces_it(s
     adapter = next(tmp_path.glob("out/v0-*/checkpoint-1"))
     shardfit("export", "--adapters", adapter, *target, "--use_hf", "true", env=hub.env)
     assert "model.safetensors" in files and "adapter_config.json" not in files
+    shardfit("export", adapter, "--export_dir", tmp_path / "m", "--export_hub_model_id", "hf::some-team/m", env=hub.env)
+    assert hub.repositories["some-team/m"].private
 
 
 def test_a_public_repository_or_a_bad_token_is_refused_before_the_run(make_job, hub):
@@ -107,6 +109,14 @@ def test_a_users_script_stays_here_and_the_repositorys_other_files_stay_there(ma
     job.train(env=hub.env)
     assert {name for name in files if name.endswith(".py")} == {"modeling_own.py", "layers.py"}
     assert {name for name in files if "safetensors" in name} == {"model.safetensors", "models/first/model.safetensors"}
+
+
+def test_an_adapters_rope_scaling_is_uploaded_and_goes_with_it(make_job, hub):
+    job = make_job(max_steps=1, finetuning_type="lora", push_to_hub=True, hub_model_id="a/b", overwrite_output_dir=True)
+    job.train('rope_scaling={"rope_type": "linear", "factor": 2}', env=hub.env)
+    assert "shardfit_rope_scaling.json" in hub.repositories["a/b"].files
+    job.train(env=hub.env)
+    assert "shardfit_rope_scaling.json" not in hub.repositories["a/b"].files
 
 
 def test_sft_uploads_privately_to_modelscope_and_an_export_replaces_it(shardfit, assets, modelscope, tmp_path):

@@ -14,6 +14,7 @@ EARLIER = [
     "model.safetensors.index.json",
     "adapter_config.json",
     "adapter_model.safetensors",
+    "shardfit_rope_scaling.json",
 ]
 
 

@@ -115,9 +115,8 @@ def _bytes_per_pixel(image: Image.Image) -> int:
 
 
 def start() -> None:
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # A scheduler sends it to all, and the run must finish its step to save.
+    # A scheduler sends it to all, and the run must finish its step to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Image.preinit()
 
 

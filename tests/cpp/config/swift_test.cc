@@ -182,6 +182,7 @@ TEST(Swift, MaxModelLenIsTheDefaultLength) {
   const Job job = sft("--max_model_len 4096 --max_length 100 --rope_scaling yarn");
   EXPECT_EQ(job.data.cutoff_len, 100);
   EXPECT_EQ(job.model.rope_scaling.positions, 4096);
+  EXPECT_NO_THROW(sft("--loss_scale ignore_think_prefix --is_binary_loss_scale true"));  // Its weights are 0 and 1.
 }
 
 TEST(Swift, EachMistakeGivesOneMessage) {
