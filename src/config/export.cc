@@ -13,8 +13,8 @@ namespace shardfit {
 namespace config {
 namespace {
 
-// Of a training job's keys, those that are read to tell that it trains an adapter.
-constexpr std::string_view kKeysOfTraining = "finetuning_type do_train";
+// Of a training job's keys, those that are read to tell that it trains, and what.
+constexpr std::string_view kKeysOfTraining = "finetuning_type do_train dataset";
 
 KeyTable make_export_keys() {
   KeyTable table;
@@ -82,15 +82,33 @@ DataSettings read_export_template(Settings& settings, bool is_swift) {
   return data;
 }
 
-// A training file does not name its own result as an adapter, so exporting with it alone would give the untrained
-// model.
-void refuse_forgotten_adapter(Settings& settings) {
+void refuse_start_of_training(Settings& settings, const std::string& run_folder) {
+  const bool trains =
+      settings.given("do_train") != nullptr ? settings.flag("do_train") : settings.given("dataset") != nullptr;
+  if (!trains || settings.given("model_name_or_path") == nullptr) return;
+  if (settings.cite("model_name_or_path").origin == kCommandLine) return;
+  std::error_code absent;
+  for (Path above = std::filesystem::absolute(settings.input_path("model_name_or_path"), absent);
+       above.has_relative_path(); above = above.parent_path()) {
+    if (std::filesystem::equivalent(above, settings.path("output_dir"), absent)) return;  // It names the result.
+  }
+  settings.refuse("model_name_or_path",
+                  fmt::format("this is the model that the job starts from, so it would be exported untrained. For the "
+                              "result, run `shardfit export {} export_dir=FOLDER`. For this model, name it on the "
+                              "command line.",
+                              run_folder));
+}
+
+// A training file does not name its own result, so exporting with it alone would give the untrained model.
+void refuse_forgotten_result(Settings& settings) {
   const bool has_run_folder =
       settings.given("output_dir") != nullptr && settings.cite("output_dir").origin != kCommandLine;
   std::error_code absent;
   const bool holds_adapter =
       has_run_folder && std::filesystem::exists(settings.path("output_dir") / "adapter_config.json", absent);
-  if (!holds_adapter && !(settings.text("finetuning_type") == "lora" && settings.flag("do_train"))) return;
+  if (!holds_adapter && !(settings.text("finetuning_type") == "lora" && settings.flag("do_train"))) {
+    return refuse_start_of_training(settings, has_run_folder ? settings.text("output_dir") : "RUN");
+  }
   settings.refuse("adapter_name_or_path",
                   fmt::format("this key is missing, although {}, so the model would be exported untrained. Add "
                               "adapter_name_or_path={}.",
@@ -146,7 +164,7 @@ ExportJob load_export_job(const std::vector<std::string>& arguments) {
   job.model = read_model(settings);
   job.model.rope_scaling = read_scaling_of_training(settings);
   job.adapters = read_adapters(settings);
-  if (job.adapters.empty()) refuse_forgotten_adapter(settings);
+  if (job.adapters.empty()) refuse_forgotten_result(settings);
   settings.set_aside(kKeysOfTraining);
   job.dir = read_folder(settings, job.adapters, is_swift);
   enter_adapter_folder(settings, job.adapters);
