@@ -8,6 +8,7 @@ import pytest
 
 import program
 import tiny
+from mock_uploads import Repository
 from preference_jobs import PreferenceJob
 from preference_oracle import Method
 from program import only_error
@@ -97,3 +98,26 @@ def test_an_adapter_is_not_uploaded_over_its_base(make_job, assets, hub, tmp_pat
     assert not job.output.exists()
     job.train(env=hub.env)
     assert "model.safetensors" in hub.repositories["some-team/base"].files
+
+
+def test_an_upload_leaves_nothing_of_an_earlier_model_to_be_served(make_job, hub):  # noqa: F811
+    earlier = {"model-q8_0.gguf", "Modelfile", "value_head.safetensors", "shardfit_base_adapters.json", "modules.json"}
+    files = dict.fromkeys([*earlier, "mine.gguf", "chat_template.jinja"], b"old")
+    hub.repositories["some-team/m"] = Repository(private=True, files=files)
+    make_job(max_steps=1, push_to_hub=True, hub_model_id="some-team/m").train(env=hub.env)
+    assert not earlier & set(files)
+    assert [name for name, content in files.items() if content == b"old"] == ["mine.gguf"]
+
+
+def test_export_with_a_training_file_never_gives_the_untrained_model(make_job, tmp_path):
+    job = make_job(max_steps=1)
+    job.train()
+    swift = tmp_path / "swift.yaml"
+    swift.write_text(f"model: {job.keys['model_name_or_path']}\ndataset: rows.jsonl\noutput_dir: {job.output}\n")
+    target = f"export_dir={tmp_path / 'exported'}"
+    for file in (job.file, swift):
+        assert f"`shardfit export {job.output} " in only_error(program.run("export", file, target, check=False))
+    program.run("export", job.output, target)
+    program.run("export", job.file, target, "exist_ok=true", f"model_name_or_path={job.keys['model_name_or_path']}")
+    job.set(model_name_or_path=str(job.output))
+    program.run("export", job.file, target, "exist_ok=true")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from . import InputError
 
-# An earlier upload's weights would hide these, or be mixed with them. The repository's history keeps them. There is no
-# star here, since it matches a slash too.
+# These files of an earlier upload would hide the new ones, or be mixed with them. The repository's history keeps them.
+# There is no star here, since it matches a slash too.
 EARLIER = [
     "config.json",
     "model.safetensors",
@@ -15,6 +15,15 @@ EARLIER = [
     "adapter_config.json",
     "adapter_model.safetensors",
     "shardfit_rope_scaling.json",
+    "shardfit_base_adapters.json",
+    "shardfit_embedding.json",
+    "modules.json",
+    "value_head.safetensors",
+    "chat_template.jinja",
+    "model-f16.gguf",
+    "model-bf16.gguf",
+    "model-q8_0.gguf",
+    "Modelfile",
 ]
 
 
