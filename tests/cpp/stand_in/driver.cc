@@ -1,7 +1,9 @@
-// libcuda. A module is what the stand-in's NVRTC has made: the name of one kernel.
+// libcuda. A module is what the stand-in's NVRTC has made: the name of one kernel. Later releases of
+// torch also load binaries of their own, whose kernels go by the names that are asked for.
 #include <cuda.h>
 
 #include <string>
+#include <string_view>
 
 #include "stand_in/card.h"
 #include "stand_in/queues.h"
@@ -11,7 +13,7 @@ struct CUfunc_st {
 };
 
 struct CUmod_st {
-  CUfunc_st function;
+  std::string kernel;  // Empty in a binary.
 };
 
 struct CUctx_st {};
@@ -63,11 +65,13 @@ CUresult cuCtxSetCurrent(CUcontext) { return use_card(card_in_use()), CUDA_SUCCE
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (!thread_has_context) return CUDA_ERROR_INVALID_CONTEXT;
-  return give(module, new CUmod_st{{static_cast<const char*>(image)}});
+  constexpr std::string_view kFatBinary = "\x50\xed\x55\xba";
+  const std::string_view text = static_cast<const char*>(image);
+  return give(module, new CUmod_st{std::string(text.starts_with(kFatBinary) ? "" : text)});
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
-  return give(function, &module->function);
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  return give(function, new CUfunc_st{module->kernel.empty() ? name : module->kernel});
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
