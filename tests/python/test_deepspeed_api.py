@@ -103,6 +103,23 @@ def test_the_example_learns_and_goes_on_under_torchrun(tmp_path):
     assert len(losses) == 40 and losses[20] < losses[0] / 2 and losses[-1] < 0.1
 
 
+def test_no_thread_of_gloo_outlives_the_script(tmp_path):
+    """One that still holds a tensor as Python shuts down would abort a rank whose script has succeeded."""
+    script = tmp_path / "ends.py"
+    script.write_text(
+        "import multiprocessing.util, pathlib, deepspeed, torch\n"
+        "def count():\n"
+        "    names = [file.read_text() for file in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "    print(sum('gloo_runloop' in name for name in names))\n"
+        "engine = deepspeed.initialize(model=torch.nn.Linear(2, 2), config={'train_batch_size': 1})[0]\n"
+        "torch.distributed.all_reduce(torch.ones(2), group=engine.data_parallel_group)\n"
+        "count()\n"
+        "multiprocessing.util.Finalize(None, count, exitpriority=-2)\n"
+    )
+    running, left = map(int, run(script, ranks=1).stdout.split())
+    assert running > 0 and left == 0
+
+
 def test_a_rank_that_leaves_early_is_named(tmp_path):
     script = tmp_path / "leaves.py"
     script.write_text(

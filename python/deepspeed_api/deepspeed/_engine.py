@@ -127,7 +127,6 @@ class DeepSpeedEngine(nn.Module):
         self.global_rank, self.local_rank = dist.get_rank(), comm.get_local_rank()
         self.world_size = self.dp_world_size = dist.get_world_size()
         self.mp_world_size, self.mpu = 1, None
-        self.data_parallel_group = dist.group.WORLD
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self.collate_fn = collate_fn
         self._micro_batch, self._accumulation = settings.batch(self.world_size)
@@ -199,6 +198,11 @@ class DeepSpeedEngine(nn.Module):
             with contextlib.suppress(AttributeError):
                 return getattr(self.module, name)
         raise AttributeError(f"neither shardfit's DeepSpeedEngine nor its module has {name!r}")
+
+    @property
+    def data_parallel_group(self) -> Any:
+        """Not kept, so that its threads end before Python does."""
+        return dist.group.WORLD
 
     def _check_owner(self) -> None:
         if self._state.dissolved:

@@ -79,6 +79,14 @@ def init_distributed(
         store = _serve_on_loopback(port, timeout) if rank == 0 else dist.TCPStore(_LOOPBACK, port, timeout=timeout)
         options = {"store": store, "rank": rank, "world_size": max(world_size, 0) or int(os.environ["WORLD_SIZE"])}
     dist.init_process_group(backend, timeout=timeout, **options)
+    if backend == "gloo":
+        multiprocessing.util.Finalize(None, _end_process_group, exitpriority=-1)  # After _depart.
+
+
+def _end_process_group() -> None:
+    """Joins Gloo's threads. One that lets go of a tensor while Python shuts down aborts the process."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 def _from_all(value: Any) -> list[Any]:

@@ -11,6 +11,7 @@ import random
 import socket
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import shardfit
@@ -24,14 +25,16 @@ from safetensors.torch import load_file  # noqa: E402
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer, TrainingArguments  # noqa: E402, F401
 
 
+def is_complete(checkpoint):
+    """The Trainer's rank 0 writes its state last, but does not wait for the others to write their generators'."""
+    state = checkpoint / "trainer_state.json"
+    has_state = state.exists() and state.read_text().endswith("}\n")
+    return has_state and all(map(zipfile.is_zipfile, checkpoint.glob("rng_state*.pth")))
+
+
 def completed(output):
-    """The Trainer writes its state last."""
-    steps = [
-        int(path.parent.name.split("-")[1])
-        for path in output.glob("checkpoint-*/trainer_state.json")
-        if path.read_text().endswith("}\n")
-    ]
-    return max(steps, default=0)
+    steps = sorted((int(path.name.split("-")[1]) for path in output.glob("checkpoint-*")), reverse=True)
+    return next((step for step in steps if is_complete(output / f"checkpoint-{step}")), 0)
 
 
 def run_rank(variables, output, steps, start):
@@ -77,7 +80,7 @@ def main():
     counts = [(2, 4, 2, 1)[attempt % 4] for attempt in range(kills + 1)]
     for count in counts[:-1]:
         before, ranks = completed(output), start_ranks(count, output, steps)
-        while not (output / f"checkpoint-{before + 1}/trainer_state.json").exists():
+        while completed(output) <= before:
             assert all(rank.is_alive() for rank in ranks), (folder / "log").read_text()
             time.sleep(0.005)
         time.sleep(chance.uniform(0, 0.15))
