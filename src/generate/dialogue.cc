@@ -17,6 +17,7 @@
 #include "rows/texts.h"
 #include "rows/tool_calls.h"
 #include "templates/image_tokens.h"
+#include "tokenizer/normalizer.h"
 
 namespace shardfit {
 namespace {
@@ -64,9 +65,7 @@ const ImageRecord& Dialogue::attach(std::string_view written, int64_t most_patch
   const bool is_quoted =
       written.size() > 2 && written.front() == written.back() && contains("'\"", written.substr(0, 1));
   if (is_quoted) written = written.substr(1, written.size() - 2);  // As a terminal pastes a file's name.
-  std::string name(written);
-  for (std::size_t at = 0; !is_quoted && (at = name.find("\\ ", at)) != std::string::npos;)
-    name.erase(at++, 1);  // Or so.
+  const std::string name = is_quoted ? std::string(written) : replace_all(written, "\\ ", " ");  // Or so.
   RowImage image;
   try {
     image = encoder_.images()->measure({locate_image(name, std::array{Path(), image_dir_})}).front();

@@ -97,4 +97,4 @@ def note_edit(parameter: nn.Parameter) -> None:
 
 def has_edits(parameter: nn.Parameter) -> bool:
     watch = _watch_of(parameter)
-    return watch.count() != watch.accepted or watch.version not in (None, _version_of(parameter))
+    return watch.count() != watch.accepted or (watch.version is not None and watch.version != _version_of(parameter))

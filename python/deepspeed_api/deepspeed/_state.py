@@ -122,8 +122,11 @@ class Member(Home):
         """Since it was shown."""
         return has_edits(self.parameter) or self.parameter.data_ptr() != self.view.data_ptr()
 
+    def has_lost_edits(self) -> bool:
+        return isinstance(self.parameter, Released) and has_edits(self.parameter)
+
     def refuse_lost_edits(self) -> None:
-        if isinstance(self.parameter, Released) and has_edits(self.parameter):
+        if self.has_lost_edits():
             accept_edits(self.parameter, is_empty=True)
             raise RuntimeError(f"{self.name} was changed in place while it was sharded, to no effect. {_GATHER_IT}")
 
@@ -216,10 +219,7 @@ class State:
 
     def _tell_of_lost_edits(self) -> None:
         """No error: transformers initialises again what it has loaded, and counts on that having no effect."""
-        lost = [
-            each.name for each in self.members if isinstance(each.parameter, Released) and has_edits(each.parameter)
-        ]
-        if lost:
+        if lost := [member.name for member in self.members if member.has_lost_edits()]:
             others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
             _native.tell(f"warning: after zero.Init, a change to {lost[0]}{others} had no effect. {_GATHER_IT}")
 
